@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: demo test test-slow lint
+
+demo: $(INSTALLED)
+	$(BIN)/infer run sample_data/prompts.jsonl --model $(DEMO_MODEL) --overwrite
+	@head -n 3 sample_data/prompts.results.jsonl
+
+test: $(INSTALLED)
+	$(BIN)/pytest -q -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -q -m slow
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd .venv/typing && ../bin/mypy --config-file ../../pyproject.toml -p infer.cli -p infer.jobs -p infer.engine -p infer.kernels
+	$(BIN)/pytest -q tests/test_layers.py
+
+# mypy and editors cannot follow the package-dir mapping, so .venv/typing/infer links to the repository.
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	mkdir -p .venv/typing && ln -sfn ../.. .venv/typing/infer
+	touch $@

@@ -1,0 +1,1 @@
+"""Options, the dashboard, log lines and exit codes."""

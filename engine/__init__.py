@@ -1,0 +1,1 @@
+"""Requests in, completions out: the plan, the scheduler, the KV cache, models and sampling."""

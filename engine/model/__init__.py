@@ -1,0 +1,1 @@
+"""Finding a model, reading its configuration and weights, and running its layers."""

@@ -1,0 +1,1 @@
+"""Files in, files out: rows, records, the checkpoint, signals and workers."""

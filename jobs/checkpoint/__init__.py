@@ -1,0 +1,1 @@
+"""The folder `OUT.job`, whose format docs/checkpoint.md describes."""

@@ -1,0 +1,1 @@
+"""The file formats that rows come from and records go to."""

@@ -1,0 +1,1 @@
+"""Engines in child processes, and what is done when one fails."""

@@ -1,0 +1,1 @@
+"""Threaded, vectorised C kernels, compiled at first use."""

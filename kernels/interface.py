@@ -1,0 +1,114 @@
+"""What every kernel back end offers: tensors in, tensors out."""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+BLOCK_SIZE = 16
+"""Positions in one block of the KV cache."""
+
+NO_TOKEN = -1
+"""What `sample` gives for a row that holds a NaN or +inf, or no finite logit."""
+
+Matrix = TypeVar("Matrix")
+"""A weight matrix, laid out as its back end likes it."""
+
+Plan = TypeVar("Plan")
+"""Whatever a back end works out once a step, for attention in every layer."""
+
+
+class KernelsUnavailable(Exception):
+    """A back end cannot run here. The message says why, and what would mend it."""
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of a layer's attention. `query` is a multiple of `kv`, and `size` is even."""
+
+    query: int
+    kv: int
+    size: int
+
+
+@dataclass(frozen=True)
+class PagedBatch:
+    """Where a step's sequences lie, in host memory.
+
+    A sequence's queries are the last of its positions, and each attends to its own position and all before it.
+    Sequences may share blocks. Slots past a sequence's length may hold anything, NaN included.
+    """
+
+    query_starts: NDArray[np.int32]  # [sequences + 1], offsets into the step's tokens; no sequence is empty
+    lengths: NDArray[np.int32]  # [sequences], positions in the cache, this step's included
+    block_tables: NDArray[np.int32]  # [sequences, blocks of the longest], padded with 0
+
+
+@dataclass(frozen=True)
+class SamplingBatch:
+    """How to draw from each row of logits. Every tensor is [rows], on the logits' device.
+
+    The logits are divided by the temperature, then cut by min-p, top-k and top-p in turn, each working on what
+    the one before left. Ties at a cut stay: top-p keeps a token if the likelier ones hold less than p.
+    The winner is the kept token with the highest scaled logit plus its Gumbel noise, which noise.py defines.
+    """
+
+    temperature: Tensor  # float32; 0 takes the highest logit, and the lowest token among equals
+    top_k: Tensor  # int32; 0 is off
+    top_p: Tensor  # float32; 1 is off
+    min_p: Tensor  # float32; 0 is off
+    keys: Tensor  # int64
+    all_greedy: bool  # known on the host, so that no back end has to ask the device
+
+
+class Kernels(Protocol[Matrix, Plan]):
+    """The operations of a decoder. Activations are contiguous, of type `dtype`, on `device`."""
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype
+
+    def new_cache(self, blocks: int, layers: int, heads: Heads, *, host: bool = False) -> Tensor:
+        """Uninitialised room for keys and values, [blocks, layers, ...], in host memory if `host`.
+
+        Strides and the other dimensions are the back end's own. `cache[:, layer]` is one layer's cache, and
+        `a[i] = b[j]` copies a block. Host pages that were never written take up no memory.
+        """
+
+    def pack(self, weight: Tensor) -> Matrix:
+        """Take in a weight, [outputs, inputs], from host memory and of any floating type."""
+
+    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+        """Take in the two weights of a gated unit, each [outputs, inputs]."""
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        """Rows `tokens` ([tokens], int64) of a packed matrix, so that a tied head is stored once."""
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        """[tokens, inputs] to [tokens, outputs]."""
+
+    def gated_linear(self, x: Tensor, weights: Matrix) -> Tensor:
+        """silu(x gateᵀ) * (x upᵀ): [tokens, inputs] to [tokens, outputs]."""
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        """Add `update` to `residual` in place (both [tokens, hidden]), and return the sum normalised."""
+
+    def rotate_and_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads) -> Tensor:
+        """Rotate queries and keys, write keys and values to one layer's cache, and return the queries.
+
+        qkv: [tokens, (query + 2 kv) * size]. The result: [tokens, query * size].
+        rotation: [tokens, size] float32, cosines then sines; element i of a head pairs with element i + size / 2.
+        slots: [tokens] int64, block * BLOCK_SIZE + offset.
+        """
+
+    def plan_attention(self, batch: PagedBatch, heads: Heads) -> Plan:
+        """Prepare a step's layout for `attention`."""
+
+    def attention(self, queries: Tensor, cache: Tensor, plan: Plan, heads: Heads, scale: float) -> Tensor:
+        """Causal attention over one layer's cache. Queries and result: [tokens, query * size]."""
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        """Draw a token, or NO_TOKEN, from each row: [rows, vocabulary] float32 to [rows] int64."""
