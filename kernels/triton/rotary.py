@@ -1,0 +1,83 @@
+"""The rotary embedding and the write to the KV cache, in one pass over a layer's projections."""
+
+# mypy: allow-untyped-decorators
+
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from infer.kernels.interface import BLOCK_SIZE, Heads
+from infer.kernels.triton.launch import launch
+from infer.kernels.triton.tiling import Tiling
+
+
+def rotate_and_store(
+    qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads, tiling: Tiling
+) -> Tensor:
+    """Shapes are those of `Kernels.rotate_and_store`. cache: [blocks, key or value, position, kv head, size]."""
+    queries = qkv.new_empty(len(qkv), heads.query * heads.size)
+    row_count = qkv.numel() // heads.size
+    launch(
+        _rotary_kernel,
+        -(-row_count // tiling.rotary_rows),
+        qkv.device,
+        qkv=qkv,
+        rotation=rotation.contiguous(),
+        slots=slots.contiguous(),
+        queries=queries,
+        cache=cache,
+        row_count=row_count,
+        QUERY_HEADS=heads.query,
+        KV_HEADS=heads.kv,
+        SIZE=heads.size,
+        BLOCK_SIZE=BLOCK_SIZE,
+        BLOCK_STRIDE=cache.stride(0),
+        HALF_WIDTH=tiling.width // 2,
+        ROWS=tiling.rotary_rows,
+    )
+    return queries
+
+
+# Triton would otherwise compile again for a count that is a multiple of 16, or for slots cut from a larger buffer.
+@triton.jit(do_not_specialize=["row_count"], do_not_specialize_on_alignment=["slots"])
+def _rotary_kernel(
+    qkv: tl.tensor,  # [tokens, QUERY_HEADS + 2 * KV_HEADS, SIZE]
+    rotation: tl.tensor,  # [tokens, SIZE]
+    slots: tl.tensor,  # [tokens] int64
+    queries: tl.tensor,  # [tokens, QUERY_HEADS, SIZE]
+    cache: tl.tensor,  # [blocks, 2, BLOCK_SIZE, KV_HEADS, SIZE], with blocks BLOCK_STRIDE apart
+    row_count: tl.int32,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    HALF_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A program takes ROWS rows of `qkv`, each one head of one token, be it a query, a key or a value."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    token = (rows // (QUERY_HEADS + 2 * KV_HEADS)).to(tl.int64)
+    head = rows % (QUERY_HEADS + 2 * KV_HEADS)
+    is_value = head >= QUERY_HEADS + KV_HEADS
+    columns = tl.arange(0, HALF_WIDTH)[None, :]
+    inside = (rows < row_count) & (columns < SIZE // 2)
+
+    source = qkv + rows.to(tl.int64) * SIZE + columns
+    first, second = tl.load(source, mask=inside), tl.load(source + SIZE // 2, mask=inside)
+    angles = rotation + token * SIZE + columns
+    cos, sin = tl.load(angles, mask=inside), tl.load(angles + SIZE // 2, mask=inside)
+    turned_first, turned_second = first * cos - second * sin, second * cos + first * sin  # in float32, as the angles
+    first = tl.where(is_value, first, turned_first.to(first.dtype))
+    second = tl.where(is_value, second, turned_second.to(second.dtype))
+
+    # Two pairs of stores, because a tl.where between pointers loses their alignment, and with it the wide stores.
+    target = queries + (token * QUERY_HEADS + head) * SIZE + columns
+    tl.store(target, first, mask=inside & (head < QUERY_HEADS))
+    tl.store(target + SIZE // 2, second, mask=inside & (head < QUERY_HEADS))
+
+    slot = tl.load(slots + token, mask=rows < row_count)
+    row_in_block = (tl.where(is_value, BLOCK_SIZE, 0) + slot % BLOCK_SIZE) * KV_HEADS + (head - QUERY_HEADS) % KV_HEADS
+    target = cache + slot // BLOCK_SIZE * BLOCK_STRIDE + row_in_block * SIZE + columns
+    tl.store(target, first, mask=inside & (head >= QUERY_HEADS))
+    tl.store(target + SIZE // 2, second, mask=inside & (head >= QUERY_HEADS))
