@@ -1,0 +1,195 @@
+"""The `cpu` back end: checks the tensors, makes room for the result, and calls the C kernels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from infer.kernels.cpu.library import load_kernels
+from infer.kernels.cpu.matrix import PackedMatrix
+from infer.kernels.cpu.memory import Arena, reserve
+from infer.kernels.interface import BLOCK_SIZE, Heads, KernelsUnavailable, PagedBatch, SamplingBatch
+
+MAX_HEAD_SIZE = 512  # cache.h's MAX_WIDTH
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """plan.h's Plan, with the arrays that must outlive it."""
+
+    address: int
+    tokens: int
+    heads: Heads
+    memory: NDArray[np.uint8]
+    block_tables: NDArray[np.int32]
+
+
+class CpuKernels:
+    """Activations and the cache are float32 whatever `dtype` is: that is what the weights are rounded to.
+
+    `target` is the compiler's flags for the instruction set; the default is all that this processor has.
+    """
+
+    name = "cpu"
+
+    def __init__(self, dtype: torch.dtype, *, target: Sequence[str] | None = None) -> None:
+        if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise KernelsUnavailable(f"the cpu kernels do not offer {dtype}: use float32, bfloat16 or float16")
+        self.device = torch.device("cpu")
+        self.dtype = torch.float32
+        self._precision = dtype
+        self._c = load_kernels(target)
+        self._arena = Arena()
+
+    def new_cache(self, blocks: int, layers: int, heads: Heads, *, host: bool = False) -> Tensor:
+        """[blocks, layers, kv head, key or value, floats], as cache.h lays it out.
+
+        In memory the layers are outermost, so that one layer's attention touches few pages.
+        """
+        shape = (layers, blocks, *_block_shape(heads))
+        return reserve(4 * math.prod(shape)).view(torch.float32).view(shape).transpose(0, 1)
+
+    def pack(self, weight: Tensor) -> PackedMatrix:
+        return PackedMatrix(self._c, self._arena, self._precision, weight)
+
+    def pack_gated(self, gate: Tensor, up: Tensor) -> PackedMatrix:
+        return PackedMatrix(self._c, self._arena, self._precision, gate, up)
+
+    def embed(self, tokens: Tensor, table: PackedMatrix) -> Tensor:
+        if table.gated:
+            raise ValueError("embed needs a matrix from pack, not from pack_gated")
+        count = tokens.shape[0]
+        source, result = _address("tokens", tokens, (count,), torch.int64), _empty(count, table.inputs)
+        outside = self._c.embed(table.address, source, count, result.data_ptr(), torch.get_num_threads())
+        if outside >= 0:
+            raise IndexError(f"token {int(tokens[outside])} (row {outside}) is not in a table of {table.outputs}")
+        return result
+
+    def linear(self, x: Tensor, weight: PackedMatrix) -> Tensor:
+        if weight.gated:
+            raise ValueError("linear needs a matrix from pack, not from pack_gated")
+        return self._multiply(x, weight)
+
+    def gated_linear(self, x: Tensor, weights: PackedMatrix) -> Tensor:
+        if not weights.gated:
+            raise ValueError("gated_linear needs a matrix from pack_gated, not from pack")
+        return self._multiply(x, weights)
+
+    def _multiply(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
+        rows = x.shape[0]
+        source, result = _address("x", x, (rows, matrix.inputs)), _empty(rows, matrix.outputs)
+        if rows:
+            self._c.multiply(matrix.address, source, rows, result.data_ptr(), torch.get_num_threads())
+        return result
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        rows, hidden = residual.shape
+        result = _empty(rows, hidden)
+        self._c.add_rms_norm(
+            _address("residual", residual, (rows, hidden)),
+            None if update is None else _address("update", update, (rows, hidden)),
+            _address("weight", weight, (hidden,)),
+            eps,
+            rows,
+            hidden,
+            result.data_ptr(),
+            torch.get_num_threads(),
+        )
+        return result
+
+    def rotate_and_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads) -> Tensor:
+        tokens = qkv.shape[0]
+        result = _empty(tokens, heads.query * heads.size)
+        outside = self._c.rotate_and_store(
+            _address("qkv", qkv, (tokens, (heads.query + 2 * heads.kv) * heads.size)),
+            _address("rotation", rotation, (tokens, heads.size)),
+            _address("slots", slots, (tokens,), torch.int64),
+            tokens,
+            *_cache_arguments(cache, heads),
+            result.data_ptr(),
+            torch.get_num_threads(),
+        )
+        if outside >= 0:
+            raise IndexError(f"slot {int(slots[outside])} (row {outside}) is not in a cache of {len(cache)} blocks")
+        return result
+
+    def plan_attention(self, batch: PagedBatch, heads: Heads) -> AttentionPlan:
+        starts, lengths = (np.ascontiguousarray(array, np.int32) for array in (batch.query_starts, batch.lengths))
+        tables = np.array(batch.block_tables, np.int32, order="C")  # a copy: the caller may go on to change its own
+        sequences, width = tables.shape
+        if starts.shape != (sequences + 1,) or lengths.shape != (sequences,) or (not sequences and starts[0]):
+            raise ValueError(f"{sequences} block tables do not fit query starts {starts} and lengths {lengths}")
+        tokens = int(starts[-1])
+        memory = np.empty(self._c.plan_bytes(sequences, max(tokens, 0) * (heads.query // heads.kv)), np.uint8)
+        addresses = [array.ctypes.data for array in (memory, starts, lengths, tables)]
+        bad = self._c.plan_attention(*addresses, sequences, width, heads.query, heads.kv, torch.get_num_threads())
+        if bad >= 0:
+            raise ValueError(
+                f"sequence {bad} has queries {starts[bad]} to {starts[bad + 1]} and length {lengths[bad]}: queries "
+                f"count from 0, it needs from 1 to its length of them, and its {width} blocks must hold that length "
+                "and not be negative"
+            )
+        return AttentionPlan(addresses[0], tokens, heads, memory, tables)
+
+    def attention(self, queries: Tensor, cache: Tensor, plan: AttentionPlan, heads: Heads, scale: float) -> Tensor:
+        if (heads.query, heads.kv) != (plan.heads.query, plan.heads.kv):
+            raise ValueError(f"the plan was made for {plan.heads}, not {heads}: make one for each shape of layer")
+        shape = (plan.tokens, heads.query * heads.size)
+        source, result = _address("queries", queries, shape), _empty(*shape)
+        outside = self._c.attention(
+            plan.address, source, scale, *_cache_arguments(cache, heads), result.data_ptr(), torch.get_num_threads()
+        )
+        if outside >= 0:
+            raise IndexError(f"block {outside} is not in a cache of {len(cache)} blocks")
+        return result
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        rows, vocabulary = logits.shape
+        tokens = torch.empty(rows, dtype=torch.int64)
+        done = self._c.sample(
+            _address("logits", logits, (rows, vocabulary)),
+            rows,
+            vocabulary,
+            _address("temperature", batch.temperature, (rows,)),
+            _address("top_k", batch.top_k, (rows,), torch.int32),
+            _address("top_p", batch.top_p, (rows,)),
+            _address("min_p", batch.min_p, (rows,)),
+            _address("keys", batch.keys, (rows,), torch.int64),
+            tokens.data_ptr(),
+            torch.get_num_threads(),
+        )
+        if not done:
+            raise MemoryError(f"no room to sample from {vocabulary} logits")
+        return tokens
+
+
+def _empty(rows: int, columns: int) -> Tensor:
+    return torch.empty(rows, columns, dtype=torch.float32)
+
+
+def _address(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
+    """C trusts what it is given, so every tensor passes here first."""
+    if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu or not tensor.is_contiguous():
+        raise ValueError(
+            f"{name} must be a contiguous {dtype} tensor of shape {shape} on the cpu, but is {tensor.dtype} of shape "
+            f"{tuple(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
+        )
+    return tensor.data_ptr()
+
+
+def _block_shape(heads: Heads) -> tuple[int, int, int]:
+    if heads.size > MAX_HEAD_SIZE:
+        raise KernelsUnavailable(
+            f"the cpu kernels take heads of up to {MAX_HEAD_SIZE} elements, not {heads.size}: use the reference kernels"
+        )
+    return heads.kv, 2, BLOCK_SIZE * (heads.size + -heads.size % 16)
+
+
+def _cache_arguments(cache: Tensor, heads: Heads) -> tuple[int, ...]:
+    """One layer's cache as C takes it: address, blocks, block stride, query heads, kv heads and head size."""
+    blocks, block = cache.shape[0], _block_shape(heads)
+    return _address("cache", cache, (blocks, *block)), blocks, math.prod(block), heads.query, heads.kv, heads.size

@@ -1,0 +1,132 @@
+"""Compiles C for this processor at first use, and keeps the library for later runs."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from infer.kernels.interface import KernelsUnavailable
+
+SOURCES = Path(__file__).parent
+
+_FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-fPIC", "-shared")
+_NATIVE = ("-march=native",) if platform.machine().lower() in ("x86_64", "amd64") else ("-mcpu=native",)
+_PROCESSOR_FIELDS = (
+    "vendor_id",
+    "cpu family",
+    "model",
+    "flags",
+    "Features",
+    "CPU implementer",
+    "CPU part",
+    "cpu",
+    "isa",
+)
+_ADVICE = "install gcc or clang (on Debian or Ubuntu: apt install build-essential), or name a C compiler in $CC"
+
+
+def load_library(code: str, target: Sequence[str] | None = None) -> ctypes.CDLL:
+    """Load `code`, which may include this folder's files, compiling it unless it is cached.
+
+    `target` is the compiler's flags for the instruction set; the default is all that this processor has.
+    """
+    command = [*_compiler(), *_FLAGS, *(_NATIVE if target is None else target)]
+    name = f"cpu-{_fingerprint(code, command)}"
+    folder = _cache_folder()
+    if folder and (cached := _load_cached(folder, name)):
+        return cached
+    try:
+        with tempfile.TemporaryDirectory(prefix="infer-", ignore_cleanup_errors=True) as scratch:
+            built = _compile(code, command, Path(scratch) / f"{name}.so")
+            if folder:
+                with contextlib.suppress(OSError):  # read-only, full, or mounted noexec
+                    return ctypes.CDLL(str(_publish(built.read_bytes(), folder, name)))
+            return ctypes.CDLL(str(built))
+    except OSError as error:
+        raise KernelsUnavailable(
+            f"the cpu kernels could not be built and loaded ({error}): "
+            "point $INFER_CACHE_DIR and $TMPDIR at folders that you may write to and run programs from"
+        ) from error
+
+
+def _compiler() -> list[str]:
+    named = os.environ.get("CC", "").strip()
+    if not named:
+        if found := shutil.which("cc") or shutil.which("gcc") or shutil.which("clang"):
+            return [found]
+        raise KernelsUnavailable(f"the cpu kernels need a C compiler, and none is on the PATH: {_ADVICE}")
+    with contextlib.suppress(ValueError):  # an unclosed quote
+        program, *arguments = shlex.split(named)
+        if found := shutil.which(program):
+            return [found, *arguments]
+    raise KernelsUnavailable(f"the cpu kernels need a C compiler, and $CC ({named}) is not a program: {_ADVICE}")
+
+
+def _cache_folder() -> Path | None:
+    if chosen := os.environ.get("INFER_CACHE_DIR"):
+        return Path(chosen).absolute()
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "infer"
+    except RuntimeError:  # a container's user may have no home
+        return None
+
+
+def _fingerprint(code: str, command: list[str]) -> str:
+    """Of all that shapes the library. The compiler's file stands for its version, which would take a process to ask."""
+    compiler = os.stat(command[0])
+    sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))]
+    parts = (code, sources, command, compiler.st_size, compiler.st_mtime_ns, _processor(), platform.libc_ver())
+    return _digest(repr(parts).encode())
+
+
+def _processor() -> list[str]:
+    """What tells apart the nodes of a cluster that share a cache folder."""
+    try:
+        with open("/proc/cpuinfo") as lines:
+            first = list(iter(lambda: lines.readline().strip(), ""))
+    except OSError:
+        return [platform.machine(), platform.node()]
+    return [platform.machine(), *(line for line in first if line.partition(":")[0].strip() in _PROCESSOR_FIELDS)]
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:20]
+
+
+def _load_cached(folder: Path, name: str) -> ctypes.CDLL | None:
+    """A library's name ends in its content's digest, since loading a damaged one can crash the process."""
+    with contextlib.suppress(OSError):
+        for path in folder.glob(f"{name}-*.so"):
+            with contextlib.suppress(OSError):
+                if path.name == f"{name}-{_digest(path.read_bytes())}.so":
+                    return ctypes.CDLL(str(path))
+    return None
+
+
+def _compile(code: str, command: list[str], library: Path) -> Path:
+    arguments = [*command, f"-I{SOURCES}", "-x", "c", "-", "-o", str(library), "-lm"]
+    run = subprocess.run(arguments, input=code, capture_output=True, text=True, errors="replace")
+    if run.returncode or not library.exists():
+        lines = run.stderr.strip().splitlines() or [f"exit status {run.returncode}"]
+        reason = next((line for line in lines if "error" in line), lines[-1])
+        raise KernelsUnavailable(f"{command[0]} could not compile the cpu kernels ({reason}): {_ADVICE}")
+    return library
+
+
+def _publish(content: bytes, folder: Path, name: str) -> Path:
+    """Others see the whole library or none of it. Racing builders write the same bytes, or different names."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{name}-{_digest(content)}.so"
+    partial = folder / f".{name}-{os.urandom(8).hex()}.partial"
+    try:
+        partial.write_bytes(content)
+        return partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,48 @@
+"""The C kernels as Python functions."""
+
+import ctypes
+from collections.abc import Sequence
+
+import torch
+
+from infer.kernels.cpu.build import SOURCES, load_library
+
+_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float, "": None}
+
+# Arguments, then the result: p is a pointer, i an int64_t and f a float.
+_SIGNATURES = {
+    "add_rms_norm": "pppfiipi:",
+    "attention": "ppfpiiiiipi:i",
+    "embed": "ppipi:i",
+    "has_bfloat16_dot": ":i",
+    "matrix_bytes": "p:i",
+    "multiply": "ppipi:",
+    "pack": "pppi:",
+    "plan_attention": "ppppiiiii:i",
+    "plan_bytes": "ii:i",
+    "rotate_and_store": "pppipiiiiipi:i",
+    "sample": "piippppppi:i",
+    "use_openmp": "ppp:",
+}
+
+
+def load_kernels(target: Sequence[str] | None = None) -> ctypes.CDLL:
+    """All the C files as one unit, so that the compiler starts, and reads its vector headers, once."""
+    code = "".join(f'#include "{path.name}"\n' for path in sorted(SOURCES.glob("*.c")))
+    library = load_library(code, target)
+    for name, signature in _SIGNATURES.items():
+        arguments, result = signature.split(":")
+        function = getattr(library, name)
+        function.argtypes, function.restype = [_TYPES[letter] for letter in arguments], _TYPES[result]
+    library.use_openmp(*torch_openmp())
+    return library
+
+
+def torch_openmp() -> list[int | None]:
+    """The addresses that threads.h needs in torch's OpenMP runtime, or nulls if torch has none."""
+    try:
+        runtime = ctypes.CDLL(torch._C.__file__)  # a lookup here also searches the libraries that it links
+        functions = (runtime.GOMP_parallel, runtime.omp_get_thread_num, runtime.omp_get_num_threads)
+    except (OSError, AttributeError):
+        return [None, None, None]
+    return [ctypes.cast(function, ctypes.c_void_p).value for function in functions]

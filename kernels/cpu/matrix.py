@@ -1,0 +1,60 @@
+"""Chooses how a weight is stored, and packs it as matrix.h lays it out."""
+
+import ctypes
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from infer.kernels.cpu.memory import Arena
+
+
+class Format(IntEnum):
+    FLOAT32 = 0
+    BFLOAT16 = 1  # float32 arithmetic
+    BFLOAT16_DOT = 2  # activations are rounded to bfloat16 too
+
+
+class _Header(ctypes.Structure):
+    _fields_ = (
+        ("words", ctypes.c_void_p),
+        *((name, ctypes.c_int64) for name in ("outputs", "inputs", "format", "gated")),
+    )
+
+
+class PackedMatrix:
+    """One weight, or a gate and an up projection, each [outputs, inputs], rounded to `precision`."""
+
+    def __init__(self, library: ctypes.CDLL, arena: Arena, precision: torch.dtype, *weights: Tensor) -> None:
+        shapes = [tuple(weight.shape) for weight in weights]
+        if len(shapes[0]) != 2 or 0 in shapes[0] or len(set(shapes)) > 1:
+            raise ValueError(f"weights must be [outputs, inputs], not empty and of one shape, but are {shapes}")
+        self.outputs, self.inputs = shapes[0]
+        self.gated = len(weights) == 2
+
+        rounded = [_round(weight, precision) for weight in weights]
+        if precision == torch.bfloat16 and library.has_bfloat16_dot():
+            self.format = Format.BFLOAT16_DOT
+        else:
+            self.format = Format.BFLOAT16 if all(map(_fits_bfloat16, rounded)) else Format.FLOAT32
+        stored = torch.float32 if self.format == Format.FLOAT32 else torch.bfloat16
+        sources = [weight.to(stored).contiguous() for weight in rounded]
+
+        self._header = _Header(None, self.outputs, self.inputs, self.format, self.gated)
+        self.address = ctypes.addressof(self._header)
+        self._words = arena.take(library.matrix_bytes(self.address))
+        self._header.words = self._words.data_ptr()
+        library.pack(self.address, sources[0].data_ptr(), sources[-1].data_ptr(), torch.get_num_threads())
+
+
+def _round(weight: Tensor, precision: torch.dtype) -> Tensor:
+    if weight.dtype == torch.bfloat16 and precision == torch.float32:
+        return weight.cpu()  # widening changes nothing, and most checkpoints come this way
+    return weight.to("cpu", precision)
+
+
+def _fits_bfloat16(weight: Tensor) -> bool:
+    """The first row settles it for nearly every weight that does not."""
+    return weight.dtype == torch.bfloat16 or all(
+        torch.equal(part.bfloat16().to(part.dtype), part) for part in (weight[0], weight)
+    )

@@ -1,0 +1,38 @@
+"""Memory for weights and the KV cache: mapped on first touch, in huge pages where the system grants them."""
+
+import contextlib
+import mmap
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+_REGION = 64 << 20
+
+
+def reserve(size: int) -> Tensor:
+    """`size` bytes that start on a huge page. They are given back when the last view of them goes."""
+    try:
+        region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"the system refused {size / 2**30:.1f} GiB of memory ({error.strerror})") from error
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every Linux
+        region.madvise(mmap.MADV_HUGEPAGE)
+    whole = torch.frombuffer(region, dtype=torch.uint8)
+    start = -whole.data_ptr() % _HUGE_PAGE
+    return whole[start : start + size]
+
+
+class Arena:
+    """Hands out pieces of large regions, since a small model's matrices would each fill only part of a huge page."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, size: int) -> Tensor:
+        size += -size % _CACHE_LINE
+        if size > len(self._free):
+            self._free = reserve(max(size, _REGION))
+        piece, self._free = self._free[:size], self._free[size:]
+        return piece

@@ -1,0 +1,95 @@
+// Finds which queries can read the cache together, and cuts a step into tasks for the threads.
+//
+// Sorting the sequences by their block tables makes neighbours of those that share leading blocks, at every level
+// of nesting. Then all that attention needs of the prefix tree is how much each query shares with the one before.
+#include <stdlib.h>
+
+#include "plan.h"
+
+#define READING_COST 10  // of a span from memory, in queries' worth of arithmetic
+#define SMALLEST_CHUNK 64  // in the same unit, times spans
+
+typedef struct {
+    const int32_t *blocks;
+    int32_t length, first_token, tokens;
+} Sequence;
+
+static int64_t common_blocks(const Sequence *a, const Sequence *b) {
+    int64_t limit = divide_up(least(a->length, b->length), BLOCK), count = 0;
+    while (count + 16 <= limit && !memcmp(a->blocks + count, b->blocks + count, 16 * sizeof(int32_t))) count += 16;
+    while (count < limit && a->blocks[count] == b->blocks[count]) count++;
+    return count;
+}
+
+static int by_blocks(const void *left, const void *right) {
+    const Sequence *a = left, *b = right;
+    int64_t common = common_blocks(a, b);
+    if (common * BLOCK >= least(a->length, b->length)) return a->length - b->length;
+    return a->blocks[common] - b->blocks[common];
+}
+
+static int64_t spans_of(const Query *query) { return divide_up(query->length, SPAN); }
+
+static void list_queries(Query *query, const Sequence *sorted, int64_t sequences, int64_t query_heads, int64_t group) {
+    for (const Sequence *s = sorted; s < sorted + sequences; s++) {
+        int64_t shared = s == sorted ? 0 : common_blocks(s - 1, s) / SPAN_BLOCKS;
+        for (int64_t token = 0; token < s->tokens; token++)
+            for (int64_t head = 0; head < group; head++, query++) {
+                *query = (Query){s->blocks, (s->first_token + token) * query_heads + head,
+                                 s->length - s->tokens + token + 1, 0};
+                query->shared = least(shared, spans_of(query));
+                shared = spans_of(query);
+            }
+    }
+}
+
+static int64_t cost_of(const Query *query) { return spans_of(query) + READING_COST * (spans_of(query) - query->shared); }
+
+// Large chunks read the cache less often, and small ones let the threads finish together: so they shrink as the
+// work runs out. A cut falls between register tiles, or between queries that share nothing.
+static void cut_chunks(Plan *plan, int64_t queries, int64_t kv_heads, int64_t threads) {
+    int64_t remaining = 0, start = 0, cost = 0;
+    for (int64_t i = 0; i < queries; i++) remaining += cost_of(&plan->queries[i]);
+    plan->chunks = plan->chunk_starts[0] = 0;
+    for (int64_t end = 1; end <= queries; end++) {
+        cost += cost_of(&plan->queries[end - 1]);
+        int64_t wanted = most(SMALLEST_CHUNK, remaining / most(2, 2 * threads / kv_heads));
+        bool full = end == queries || end - start == CHUNK_QUERIES;
+        if (full || (cost >= wanted && ((end - start) % QUERY_TILE == 0 || !plan->queries[end].shared))) {
+            plan->chunk_starts[++plan->chunks] = start = end;
+            remaining -= cost;
+            cost = 0;
+        }
+    }
+}
+
+EXPORT int64_t plan_bytes(int64_t sequences, int64_t queries) {
+    return sizeof(Plan) + queries * sizeof(Query) + sequences * sizeof(Sequence) + (queries + 1) * sizeof(int32_t);
+}
+
+// Fills `plan`, which has `plan_bytes` of room and points into `tables` afterwards.
+// Returns the index of a sequence that makes no sense, or -1 once the work is done.
+EXPORT int64_t plan_attention(Plan *plan, const int32_t *query_starts, const int32_t *lengths, const int32_t *tables,
+                              int64_t sequences, int64_t table_width, int64_t query_heads, int64_t kv_heads,
+                              int64_t threads) {
+    int64_t group = query_heads / kv_heads, queries = query_starts[sequences] * group, highest = -1;
+    for (int64_t i = 0; i < sequences; i++) {
+        int64_t tokens = (int64_t)query_starts[i + 1] - query_starts[i], lowest = 0;
+        if (query_starts[0] || tokens < 1 || tokens > lengths[i] || lengths[i] > table_width * BLOCK) return i;
+        for (int64_t b = 0; b < divide_up(lengths[i], BLOCK); b++) {
+            lowest = least(lowest, tables[i * table_width + b]);
+            highest = most(highest, tables[i * table_width + b]);
+        }
+        if (lowest < 0) return i;
+    }
+    plan->blocks_needed = highest + 1;
+
+    Sequence *sorted = (Sequence *)(plan->queries + queries);
+    for (int64_t i = 0; i < sequences; i++)
+        sorted[i] = (Sequence){tables + i * table_width, lengths[i], query_starts[i], query_starts[i + 1] - query_starts[i]};
+    qsort(sorted, sequences, sizeof(Sequence), by_blocks);
+    list_queries(plan->queries, sorted, sequences, query_heads, group);
+    plan->chunk_starts = (int32_t *)(sorted + sequences);
+    cut_chunks(plan, queries, kv_heads, threads);
+    return -1;
+}

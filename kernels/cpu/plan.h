@@ -1,0 +1,23 @@
+// A step's queries, in the order that attention takes them.
+#pragma once
+
+#include "cache.h"
+
+#define SPAN_BLOCKS 4
+#define SPAN (SPAN_BLOCKS * BLOCK)  // positions to one update of the softmax; spans start at multiples of this
+#define QUERY_TILE 6                // queries to a register tile
+#define CHUNK_QUERIES 96            // at most, to one task
+
+// One of a token's query heads that belong to the first kv head. The other kv heads follow the same plan.
+typedef struct {
+    const int32_t *blocks;  // its sequence's block table
+    int32_t index;          // token * query heads + head
+    int32_t length;         // positions that it sees
+    int32_t shared;         // leading spans that it reads from the same blocks as the query before it
+} Query;
+
+typedef struct {
+    int64_t chunks, blocks_needed;
+    int32_t *chunk_starts;  // [chunks + 1], offsets into the queries
+    Query queries[];
+} Plan;

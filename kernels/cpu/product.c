@@ -1,0 +1,211 @@
+// The matrix product, x Wᵀ, and the gated unit built on it.
+//
+// From the outside in: the rows are cut into bands that fit the second-level cache, and each thread gets a run of
+// (band, panel) pairs. The depth is cut into slabs. A band is cut into tiles, whose sums fill the registers.
+// However the cuts fall, an output is one chain of multiply-adds over its inputs in order: hence the same bits.
+#include "matrix.h"
+#include "threads.h"
+
+#define TILE_ROWS (REGISTERS == 32 ? 12 : 6)
+#define BAND_FLOATS (LANES == 16 ? 96 * 1024 : 48 * 1024)  // under half of the second-level caches that go with each
+#define BAND_ROWS 192
+#define SLAB_INPUTS (LANES == 16 ? 1024 : 768)
+#define PANELS_AT_ONCE 32  // whose sums are kept from one slab to the next
+
+typedef struct {
+    const Matrix *matrix;
+    const float *x;
+    float *result;
+    int64_t rows, bands, slab_depth;
+} Product;
+
+typedef Floats Sums[2];  // one row's, over one panel
+
+// One tile's pass through one slab of one panel.
+typedef struct {
+    const float *x;  // as `stage` leaves it
+    const uint32_t *weights;
+    int64_t depth;
+    const Sums *before;  // NULL in the first slab
+    Sums *after;         // NULL in the last slab, which writes `result`
+    float *result;
+    int64_t result_stride, columns_left;
+    bool gated;
+    const char *ahead;  // weights to prefetch meanwhile
+    int64_t ahead_step;
+} Pass;
+
+#ifdef __AVX512BF16__
+#define HAS_BFLOAT16_DOT 1
+INLINE Floats dot_pairs(Floats a, Floats b, Floats sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+INLINE Floats round_to_pairs(Floats first, Floats second) { return (Floats)_mm512_cvtne2ps_pbh(second, first); }
+#else
+#define HAS_BFLOAT16_DOT 0
+#endif
+
+EXPORT int64_t has_bfloat16_dot(void) { return HAS_BFLOAT16_DOT; }
+
+// Floats of a staged row that go with one word of weights.
+INLINE int64_t staged_per_word(Format format) { return format == BFLOAT16 ? 2 : 1; }
+
+// Copy a tile's rows to [strip][row][floats of a strip]: one stream, and each row at a constant offset.
+static void stage(float *to, const float *x, int64_t rows, const Matrix *m, int64_t from_depth, int64_t depth) {
+    int64_t per_word = inputs_per_word(m->format), inputs = m->inputs, width = STRIP * staged_per_word(m->format);
+    for (int64_t k = from_depth * per_word; k < (from_depth + depth) * per_word; k += STRIP * per_word)
+        for (int64_t r = 0; r < rows; r++, to += width) {
+            const float *from = x + r * inputs + k;
+            int64_t left = inputs - k;
+#if HAS_BFLOAT16_DOT
+            if (m->format == BFLOAT16_DOT) {
+                store(to, round_to_pairs(load_up_to(from, left, 0), load_up_to(from + LANES, left - LANES, 0)));
+                continue;
+            }
+#endif
+            for (int64_t i = 0; i < width; i += LANES) store(to + i, load_up_to(from + i, left - i, 0));
+        }
+}
+
+INLINE Floats silu(Floats x) { return x / (1 + power_of_two(-larger(splat(-128), x * LOG2_E))); }
+
+INLINE void accumulate(Sums *sums, int rows, const float *x, Floats left, Floats right, Format format) {
+    UNROLLED for (int r = 0; r < rows; r++) {
+        Floats input = splat(x[r * STRIP * staged_per_word(format)]);
+#if HAS_BFLOAT16_DOT
+        if (format == BFLOAT16_DOT) {
+            sums[r][0] = dot_pairs(input, left, sums[r][0]);
+            sums[r][1] = dot_pairs(input, right, sums[r][1]);
+            continue;
+        }
+#endif
+        sums[r][0] = fused(input, left, sums[r][0]);
+        sums[r][1] = fused(input, right, sums[r][1]);
+    }
+}
+
+INLINE Floats low_halves(const uint32_t *words) { return (Floats)((Words)load(words) << 16); }
+INLINE Floats high_halves(const uint32_t *words) { return (Floats)((Words)load(words) & 0xFFFF0000); }
+
+INLINE void multiply_tile(const Pass *pass, int rows, Format format, Sums *totals) {
+    Sums sums[TILE_ROWS];
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < 2; v++) sums[r][v] = pass->before ? pass->before[r][v] : splat(0);
+
+    const float *x = pass->x;
+    const uint32_t *w = pass->weights;
+    const char *ahead = pass->ahead;
+    for (int64_t at = 0; at < pass->depth; at += STRIP, x += (rows - 1) * STRIP * staged_per_word(format)) {
+        _Pragma("GCC unroll 1") for (int k = 0; k < STRIP; k++, w += PANEL, x += staged_per_word(format)) {
+            prefetch(ahead);
+            if (PANEL * 4 > CACHE_LINE) prefetch(ahead + CACHE_LINE);
+            ahead += pass->ahead_step;
+            if (format == BFLOAT16) {
+                accumulate(sums, rows, x, low_halves(w), low_halves(w + LANES), format);
+                accumulate(sums, rows, x + 1, high_halves(w), high_halves(w + LANES), format);
+            } else {
+                accumulate(sums, rows, x, load(w), load(w + LANES), format);
+            }
+        }
+    }
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < 2; v++) totals[r][v] = sums[r][v];
+}
+
+// Makes the row count and the format constants, so that each pair gets a loop of its own.
+static __attribute__((noinline)) void multiply_any_tile(const Pass *pass, int rows, Format format, Sums *totals) {
+#define CASE(n)                                                                                          \
+    case n:                                                                                              \
+        if (n > TILE_ROWS) break;                                                                        \
+        if (format == FLOAT32) multiply_tile(pass, n, FLOAT32, totals);                                  \
+        if (format == BFLOAT16) multiply_tile(pass, n, BFLOAT16, totals);                                \
+        if (format == BFLOAT16_DOT && HAS_BFLOAT16_DOT) multiply_tile(pass, n, BFLOAT16_DOT, totals);    \
+        break;
+    switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12) }
+#undef CASE
+}
+
+static void run_pass(const Pass *pass, int rows, Format format) {
+    Sums totals[TILE_ROWS];
+    multiply_any_tile(pass, rows, format, pass->after ? pass->after : totals);
+    if (pass->after) return;
+    for (int r = 0; r < rows; r++) {
+        float *to = pass->result + r * pass->result_stride;
+        if (pass->gated) {
+            store_up_to(to, pass->columns_left, silu(totals[r][0]) * totals[r][1]);
+        } else {
+            store_up_to(to, pass->columns_left, totals[r][0]);
+            store_up_to(to + LANES, pass->columns_left - LANES, totals[r][1]);
+        }
+    }
+}
+
+// Rows from `row` on, times the panels from `first` up to `last`.
+static void multiply_band(const Product *p, int64_t row, int64_t rows, int64_t first, int64_t last) {
+    static _Thread_local ALIGNED float staged[BAND_FLOATS];
+    static _Thread_local Sums kept[PANELS_AT_ONCE][BAND_ROWS];
+    const Matrix *m = p->matrix;
+    int64_t full_depth = depth_of(m), tiles = divide_up(rows, TILE_ROWS), starts[BAND_ROWS / TILE_ROWS + 1];
+    for (int64_t tile = 0; tile <= tiles; tile++) starts[tile] = rows * tile / tiles;
+
+    for (int64_t at = 0; at < full_depth; at += p->slab_depth) {
+        int64_t depth = least(p->slab_depth, full_depth - at), row_floats = depth * staged_per_word(m->format);
+        bool last_slab = at + depth == full_depth;
+        for (int64_t panel = first; panel < last; panel++) {
+            // The tiles share out the prefetch of the next weights, so that memory is read at an even pace.
+            const uint32_t *next = panel + 1 < last ? panel_at(m, panel + 1, at)
+                                   : last_slab      ? panel_at(m, last % panels_of(m), 0)
+                                                    : panel_at(m, first, at + depth);
+            int64_t ahead_step = divide_up(PANEL * 4, tiles), column = panel * outputs_per_panel(m);
+            for (int64_t tile = 0; tile < tiles; tile++) {
+                int64_t start = starts[tile], count = starts[tile + 1] - start;
+                float *x = staged + start * row_floats;
+                if (panel == first) stage(x, p->x + (row + start) * m->inputs, count, m, at, depth);
+                Pass pass = {
+                    .x = x,
+                    .weights = panel_at(m, panel, at),
+                    .depth = depth,
+                    .before = at ? &kept[panel - first][start] : NULL,
+                    .after = last_slab ? NULL : &kept[panel - first][start],
+                    .result = p->result + (row + start) * m->outputs + column,
+                    .result_stride = m->outputs,
+                    .columns_left = m->outputs - column,
+                    .gated = m->gated,
+                    .ahead = (const char *)next + tile * depth * ahead_step,
+                    .ahead_step = ahead_step,
+                };
+                run_pass(&pass, count, m->format);
+            }
+        }
+    }
+}
+
+static void multiply_pairs(void *job, int64_t first, int64_t last) {
+    const Product *p = job;
+    int64_t panels = panels_of(p->matrix), at_once = p->slab_depth < depth_of(p->matrix) ? PANELS_AT_ONCE : panels;
+    while (first < last) {
+        int64_t band = first / panels, panel = first % panels;
+        int64_t count = least(at_once, least(panels - panel, last - first));
+        int64_t row = p->rows * band / p->bands, end = p->rows * (band + 1) / p->bands;
+        multiply_band(p, row, end - row, panel, panel + count);
+        first += count;
+    }
+}
+
+// The fewest bands that fit, or more if the pairs then divide better among the threads.
+static int64_t count_bands(int64_t rows, int64_t row_floats, int64_t panels, int64_t threads) {
+    const int64_t reading_cost = 4;  // of a panel, in rows' worth of arithmetic
+    int64_t fewest = divide_up(rows, least(BAND_ROWS, BAND_FLOATS / row_floats));
+    int64_t best = fewest, best_cost = INT64_MAX;
+    for (int64_t bands = fewest; bands < fewest + threads && bands <= divide_up(rows, TILE_ROWS); bands++) {
+        int64_t cost = divide_up(bands * panels, threads) * (divide_up(rows, bands) + reading_cost);
+        if (cost < best_cost) best = bands, best_cost = cost;
+    }
+    return best;
+}
+
+// x: [rows, inputs]. result: [rows, outputs].
+EXPORT void multiply(const Matrix *m, const float *x, int64_t rows, float *result, int64_t threads) {
+    int64_t depth = depth_of(m), slabs = divide_up(depth * staged_per_word(m->format), SLAB_INPUTS);
+    int64_t slab_depth = round_up(divide_up(depth, slabs), STRIP);
+    int64_t bands = count_bands(rows, slab_depth * staged_per_word(m->format), panels_of(m), threads);
+    in_parallel(multiply_pairs, &(Product){m, x, result, rows, bands, slab_depth}, bands * panels_of(m), threads);
+}

@@ -1,0 +1,143 @@
+// One vector type as wide as the processor's registers, and the few operations that C's operators lack.
+//
+// The kernels are built with -ffp-contract=off. A multiply and an add are fused where `fused` says so and nowhere
+// else, so that two loops with the same arithmetic give the same bits however the compiler arranges them.
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+#define LANES 16
+#define REGISTERS 32
+#elif defined(__AVX2__) && defined(__FMA__)
+#include <immintrin.h>
+#define LANES 8
+#define REGISTERS 16
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#define LANES 4
+#define REGISTERS 32
+#else
+#define LANES 4
+#define REGISTERS 16
+#endif
+
+#define EXPORT __attribute__((visibility("default")))
+#define ALIGNED __attribute__((aligned(CACHE_LINE)))
+#define CACHE_LINE 64
+
+// A register tile is an array of vectors whose loops have constant bounds: inlined and unrolled, it has no memory.
+#define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));  // also what comparisons give: -1 or 0 in each lane
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef float UnalignedFloats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
+// Into the second-level cache. An address that is not mapped does no harm.
+INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
+
+INLINE Floats splat(float x) { return x - (Floats){0}; }
+INLINE Floats load(const void *from) { return *(const UnalignedFloats *)from; }
+INLINE void store(void *to, Floats x) { *(UnalignedFloats *)to = x; }
+
+// For the end of a row, where only `count` floats may be left.
+INLINE Floats load_up_to(const float *from, int64_t count, float filler) {
+    if (count >= LANES) return load(from);
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++) lanes[i] = i < count ? from[i] : filler;
+    return load(lanes);
+}
+
+INLINE void store_up_to(float *to, int64_t count, Floats x) {
+    if (count >= LANES) {
+        store(to, x);
+    } else if (count > 0) {
+        float lanes[LANES];
+        store(lanes, x);
+        memcpy(to, lanes, count * sizeof(float));
+    }
+}
+
+INLINE Ints lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (Ints)load(numbers);
+}
+
+INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+
+// a * b + c, rounded once where the processor can.
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+#if LANES == 16
+    return _mm512_fmadd_ps(a, b, c);
+#elif LANES == 8
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+    return vfmaq_f32(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
+// a > b ? a : b, so a NaN in `b` is kept and a NaN in `a` is passed over.
+INLINE Floats larger(Floats a, Floats b) {
+#if LANES == 16
+    return _mm512_max_ps(a, b);
+#elif LANES == 8
+    return _mm256_max_ps(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
+
+INLINE bool any_above(Floats a, Floats b) {
+#if LANES == 16
+    return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
+#elif LANES == 8
+    return _mm256_movemask_ps((Floats)(a > b));
+#else
+    Ints above = a > b;
+    return above[0] | above[1] | above[2] | above[3];
+#endif
+}
+
+INLINE float lane_sum(Floats x) {
+    UNROLLED for (int half = LANES / 2; half > 0; half /= 2)
+        UNROLLED for (int i = 0; i < half; i++) x[i] += x[i + half];
+    return x[0];
+}
+
+INLINE float lane_max(Floats x) {
+    UNROLLED for (int half = LANES / 2; half > 0; half /= 2)
+        UNROLLED for (int i = 0; i < half; i++) x[i] = x[i + half] > x[i] ? x[i + half] : x[i];
+    return x[0];
+}
+
+#define LOG2_E 1.44269504f
+
+// 2^x for x up to 128, within 3e-7 of it. It is exactly 1 at 0 and exactly 0 from -127 down, and NaN stays NaN.
+INLINE Floats power_of_two(Floats x) {
+    const float rounder = 0x1.8p23f + 127;  // adding it leaves round(x) + 127, a float's exponent, in the low bits
+    x = larger(splat(-127), x);
+    Floats exponent = x + rounder, fraction = x - (exponent - rounder);
+    Floats y = fused(splat(0.00132647271f), fraction, splat(0.00967151286f));
+    y = fused(y, fraction, splat(0.0555073375f));
+    y = fused(y, fraction, splat(0.240222421f));
+    y = fused(y, fraction, splat(0.693146978f));
+    y = fused(y, fraction, splat(1));
+    return y * (Floats)((Words)exponent << 23);
+}
