@@ -62,7 +62,9 @@ class ReferenceKernels(TorchOperations):
     name = "reference"
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads) -> Tensor:
-        queries, keys, values = qkv.unflatten(1, (-1, heads.size)).split([heads.query, heads.kv, heads.kv], dim=1)
+        queries, keys, values = torch.unflatten(qkv, 1, (-1, heads.size)).split(
+            [heads.query, heads.kv, heads.kv], dim=1
+        )
         blocks, offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
         cache[blocks, 0, offsets] = _rotate(keys, rotation)
         cache[blocks, 1, offsets] = values
@@ -79,7 +81,7 @@ class ReferenceKernels(TorchOperations):
     def attention(self, queries: Tensor, cache: Tensor, plan: Any, heads: Heads, scale: float) -> Tensor:
         result = torch.empty_like(queries)
         for rows, length, blocks in plan:
-            own = queries[rows].unflatten(1, (heads.query, heads.size)).transpose(0, 1)
+            own = queries[rows].view(-1, heads.query, heads.size).transpose(0, 1)
             keys, values = (cache[blocks, part].flatten(0, 1)[:length].transpose(0, 1) for part in (0, 1))
             positions = torch.arange(length, device=self.device)
             visible = positions <= positions[length - own.shape[1] :, None]

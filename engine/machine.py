@@ -1,0 +1,67 @@
+"""The memory and cores that this process may really use. Under SLURM or Docker that is less than the machine has."""
+
+import math
+import os
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """In bytes. Page cache counts as free, since the kernel gives it up before it kills anything."""
+    machine = _table(root / "proc/meminfo").get("MemAvailable:")
+    limits = [machine * 1024 if machine else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2]
+    for group in _control_groups(root, "memory"):
+        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+        used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes") or [0]
+        if limit:
+            stat = _table(group / "memory.stat")
+            cached = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("inactive_file", "active_file"))
+            limits.append(limit[0] - used[0] + cached)
+    status = _table(root / "proc/self/status")
+    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_space != resource.RLIM_INFINITY:
+        limits.append(address_space - status.get("VmSize:", 0) * 1024)
+    if (granted := os.environ.get("SLURM_MEM_PER_NODE", "")).isdigit() and int(granted):
+        limits.append(int(granted) * 2**20 - status.get("RssAnon:", 0) * 1024)
+    return max(0, min(limits))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for group in _control_groups(root, "cpu"):
+        quota = _numbers(group / "cpu.max") or [
+            *_numbers(group / "cpu.cfs_quota_us"),
+            *_numbers(group / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2:  # an unlimited quota is "max" or -1, and only the period is a number
+            limits.append(math.ceil(quota[0] / quota[1]))
+    if (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
+        limits.append(int(granted))
+    return max(1, min(limits))
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup folders and all above them, in version 1 or 2."""
+    for line in _lines(root / "proc/self/cgroup"):
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            relative = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (relative, *relative.parents))
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return path.read_text().splitlines()
+    except OSError:
+        return []
+
+
+def _numbers(path: Path) -> list[int]:
+    return [int(word) for line in _lines(path) for word in line.split() if word.isdigit()]
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _lines(path))
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

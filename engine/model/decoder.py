@@ -1,0 +1,111 @@
+"""The fused decoder of the Llama family, written in terms of the kernel interface."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from infer.engine.model.config import ModelConfig
+from infer.engine.model.rotary import rotation_table
+from infer.engine.model.weights import Weights
+from infer.kernels.interface import Heads, Kernels
+
+
+class DecoderInput(NamedTuple):
+    tokens: Tensor  # [tokens] int64, the chunks end to end
+    positions: Tensor  # [tokens] int64
+    slots: Tensor  # [tokens] int64, where their keys and values go
+    plan: Any  # for attention from all tokens
+    sampled: Tensor  # [logit rows] int64, the tokens whose logits are wanted
+    sampled_plan: Any  # for attention from those alone
+
+
+class Linear:
+    """Several projections of the same input, side by side in one matrix."""
+
+    def __init__(
+        self, weights: Weights, kernels: Kernels[Any, Any], inputs: int, outputs: dict[str, int], biased: bool
+    ) -> None:
+        self._kernels = kernels
+        parts = [weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        self._weight = kernels.pack(torch.cat(parts) if len(parts) > 1 else parts[0])
+        biases = [_vector(weights, kernels, f"{name}.bias", size) for name, size in outputs.items() if biased]
+        self._bias = torch.cat(biases) if biased else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = self._kernels.linear(x, self._weight)
+        return y if self._bias is None else y.add_(self._bias)
+
+
+class GatedLinear:
+    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels[Any, Any], name: str) -> None:
+        self._kernels = kernels
+        outputs = {f"{name}.gate_proj": config.intermediate, f"{name}.up_proj": config.intermediate}
+        self._unfused = Linear(weights, kernels, config.hidden, outputs, True) if config.mlp_bias else None
+        if not self._unfused:
+            gate, up = (weights.take(f"{part}.weight", size, config.hidden) for part, size in outputs.items())
+            self._weights = kernels.pack_gated(gate, up)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self._unfused:
+            return self._kernels.gated_linear(x, self._weights)
+        gate, up = self._unfused(x).chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+
+class Layer:
+    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels[Any, Any], name: str) -> None:
+        hidden, biased = config.hidden, config.attention_bias
+        query, kv = config.query_heads * config.head_size, config.kv_heads * config.head_size
+        qkv = {f"{name}.self_attn.{part}_proj": size for part, size in (("q", query), ("k", kv), ("v", kv))}
+        self.attention_norm = _vector(weights, kernels, f"{name}.input_layernorm.weight", hidden)
+        self.qkv = Linear(weights, kernels, hidden, qkv, biased)
+        self.out = Linear(weights, kernels, query, {f"{name}.self_attn.o_proj": hidden}, biased)
+        self.mlp_norm = _vector(weights, kernels, f"{name}.post_attention_layernorm.weight", hidden)
+        self.gated = GatedLinear(config, weights, kernels, f"{name}.mlp")
+        self.down = Linear(weights, kernels, config.intermediate, {f"{name}.mlp.down_proj": hidden}, config.mlp_bias)
+
+
+class Decoder:
+    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels[Any, Any], context: int) -> None:
+        self._config = config
+        self._kernels = kernels
+        self.heads = Heads(config.query_heads, config.kv_heads, config.head_size)
+        self._embedding, self._head = _embedding_and_head(config, weights, kernels)
+        self.layers = [Layer(config, weights, kernels, f"layers.{number}") for number in range(config.layers)]
+        self._final_norm = _vector(weights, kernels, "norm.weight", config.hidden)
+        self._rotations = rotation_table(config, context).to(kernels.device)
+
+    def logits(self, step: DecoderInput, cache: Tensor) -> Tensor:
+        """Write the step's keys and values to `cache`, and return [logit rows, vocabulary] float32."""
+        kernels, heads, eps = self._kernels, self.heads, self._config.norm_eps
+        rotation, plan = self._rotations[step.positions], step.plan
+        residual, update = kernels.embed(step.tokens, self._embedding), None
+        for layer, layer_cache in zip(self.layers, cache.unbind(1), strict=True):
+            x = kernels.add_rms_norm(residual, update, layer.attention_norm, eps)
+            queries = kernels.rotate_and_store(layer.qkv(x), rotation, step.slots, layer_cache, heads)
+            if layer is self.layers[-1] and len(step.sampled) < len(step.tokens):
+                # Positions that are not drawn from owe the last layer only their keys and values.
+                if not len(step.sampled):
+                    return rotation.new_empty(0, self._config.vocabulary)
+                queries, residual, plan = queries[step.sampled], residual[step.sampled], step.sampled_plan
+            attended = kernels.attention(queries, layer_cache, plan, heads, heads.size**-0.5)
+            x = kernels.add_rms_norm(residual, layer.out(attended), layer.mlp_norm, eps)
+            update = layer.down(layer.gated(x))
+        return kernels.linear(kernels.add_rms_norm(residual, update, self._final_norm, eps), self._head).float()
+
+
+def _vector(weights: Weights, kernels: Kernels[Any, Any], name: str, size: int) -> Tensor:
+    return weights.take(name, size).to(kernels.device, kernels.dtype, copy=True)
+
+
+def _embedding_and_head(config: ModelConfig, weights: Weights, kernels: Kernels[Any, Any]) -> tuple[Any, Any]:
+    """A tied pair may be stored under either name. If both are stored and they differ, they stay apart."""
+    names = ["embed_tokens.weight", "lm_head.weight"]
+    if config.tied_head:
+        names = [name for name in names if name in weights] or names
+    stored = [weights.take(name, config.vocabulary, config.hidden) for name in names]
+    embedding = kernels.pack(stored[0])
+    tied = len(stored) == 1 or (config.tied_head and torch.equal(*stored))
+    return embedding, embedding if tied else kernels.pack(stored[1])

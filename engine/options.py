@@ -1,0 +1,32 @@
+"""The settings that fit the engine to a machine."""
+
+from dataclasses import dataclass
+
+from infer.engine.settings import number, one_of, setting, text, whole
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    device: str = setting("auto", text("DEVICE"), "cpu, cuda or cuda:N. auto takes a CUDA device if there is one.")
+    kernels: str = setting("auto", one_of("auto", "reference", "cpu", "triton"), "The kernel back end.")
+    max_num_seqs: int | None = setting(None, whole(1), "The most sequences that run at once.")
+    max_num_batched_tokens: int | None = setting(None, whole(1), "The most tokens in one step.")
+    gpu_memory_utilization: float = setting(0.9, number(0, 1, above=True), "The share of the GPU's memory to use.")
+    kv_cache_tokens: int | None = setting(None, whole(2), "Size of the KV cache. By default it follows free memory.")
+    swap_space: float | None = setting(None, number(0, metavar="GIB"), "Host memory for preempted sequences.")
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What an engine has to work with, once the options, the model and the machine are all known."""
+
+    context: int  # the most tokens in a sequence, prompt and answer together
+    cache_tokens: int
+    swap_tokens: int
+    block_size: int
+    max_sequences: int
+    step_tokens: int
+    cheap_step_tokens: int  # a step of fewer tokens takes about as long: reading the weights sets its time
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)

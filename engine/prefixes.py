@@ -1,0 +1,77 @@
+"""The tree of the unfinished sequences' prompts, in which a prefix that several share is one node."""
+
+from array import array
+
+from infer.engine.request import Tokens, tokens_of
+from infer.engine.sequence import Sequence
+
+
+class Prefix:
+    """The first `end` of `tokens`. Its keys and values lie with its `holder`, or in `kept`, or nowhere yet."""
+
+    __slots__ = ("children", "end", "holder", "kept", "parent", "start", "tokens", "unstarted", "users")
+
+    def __init__(self, parent: "Prefix | None", tokens: Tokens, end: int) -> None:
+        self.parent = parent
+        self.tokens = tokens
+        self.start: int = parent.end if parent else 0
+        self.end: int = end
+        self.children: dict[int, Prefix] = {}
+        self.users = 0
+        self.unstarted: dict[Sequence, None] = {}  # those whose whole prompt this is, and that have no token yet
+        self.holder: Sequence | None = None  # a running user that has computed it, or is about to
+        self.kept: array[int] | None = None  # its blocks from position 0, while no user holds it
+
+
+class PrefixTree:
+    def __init__(self) -> None:
+        self.root = Prefix(None, tokens_of(), 0)
+        self.leaves: dict[Sequence, Prefix] = {}
+
+    def path(self, sequence: Sequence) -> list[Prefix]:
+        """The sequence's prefixes, longest first."""
+        nodes, node = [], self.leaves[sequence]
+        while node.parent:
+            nodes.append(node)
+            node = node.parent
+        return nodes
+
+    def insert(self, sequence: Sequence) -> None:
+        prompt, node = sequence.prompt, self.root
+        while node.end < len(prompt):
+            child = node.children.get(prompt[node.end])
+            if child is None:
+                child = node.children[prompt[node.end]] = Prefix(node, prompt, len(prompt))
+            elif prompt[child.start : child.end] != child.tokens[child.start : child.end]:
+                child = self._split(node, child, _first_difference(prompt, child.tokens, child.start, child.end))
+            node = child
+            node.users += 1
+        self.leaves[sequence] = node
+        if not sequence.output:
+            node.unstarted[sequence] = None
+
+    def remove(self, sequence: Sequence) -> list[Prefix]:
+        """Returns the prefixes that have lost their last user."""
+        path = self.path(sequence)
+        self.leaves.pop(sequence).unstarted.pop(sequence, None)
+        for node in path:
+            node.users -= 1
+            if not node.users and node.parent:
+                del node.parent.children[node.tokens[node.start]]
+        return [node for node in path if not node.users]
+
+    @staticmethod
+    def _split(parent: Prefix, lower: Prefix, end: int) -> Prefix:
+        upper = parent.children[lower.tokens[lower.start]] = Prefix(parent, lower.tokens, end)
+        upper.users, upper.holder = lower.users, lower.holder
+        upper.children[lower.tokens[end]] = lower
+        lower.parent, lower.start = upper, end
+        return upper
+
+
+def _first_difference(a: Tokens, b: Tokens, low: int, high: int) -> int:
+    """Bisects, because comparing slices is far quicker than a loop over tokens."""
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle)
+    return low

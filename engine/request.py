@@ -1,0 +1,35 @@
+"""What goes into the engine, and what comes out."""
+
+from array import array
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, TypeAlias
+
+from infer.engine.errors import BadRow
+from infer.engine.sampling import Sampling
+
+Tokens: TypeAlias = "array[int]"
+FinishReason = Literal["stop", "length", "repetition", "error"]
+
+
+def tokens_of(ids: Iterable[int] = ()) -> Tokens:
+    return array("i", ids)
+
+
+class Request(NamedTuple):
+    index: int  # type: ignore[assignment]
+    prompt: Tokens
+    sampling: Sampling
+    key: int  # 64 bits, from which all its randomness follows
+    samples: dict[int, Tokens]  # the samples to run, by number, each with as much of its answer as is known
+
+
+class Completion(NamedTuple):
+    """One finished sample."""
+
+    index: int  # type: ignore[assignment]
+    sample: int
+    tokens: Tokens
+    text: str
+    finish_reason: FinishReason
+    stop_reason: str | None
+    error: BadRow | None = None

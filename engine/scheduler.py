@@ -1,0 +1,160 @@
+"""Decides what each step computes. It knows no tensors, and plans a step before the last one's tokens are known."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from infer.engine.cache import Admission, Cache
+from infer.engine.options import Capacity
+from infer.engine.plan import Plan
+from infer.engine.sequence import Sequence
+from infer.engine.step import Chunk, Draw, Step
+
+_MOST_PASSED_OVER = 64  # waiting sequences, in one step, whose prefix is still being computed
+
+
+@dataclass
+class Counters:
+    steps: int = 0
+    computed_prompt_tokens: int = 0
+    swap_outs: int = 0
+    recomputes: int = 0
+
+
+class Scheduler:
+    """It cannot stall: the oldest running sequence is never preempted, and may take every other block."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.cache = Cache(capacity)
+        self.plan = Plan(self.cache.tree, capacity)
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.preempted: deque[Sequence] = deque()  # oldest first; they all return before a new one starts
+        self.counters = Counters()
+        self.short_of_blocks = False
+        self.step_tokens = capacity.step_tokens
+        self._max_sequences = capacity.max_sequences
+
+    def __bool__(self) -> bool:
+        return bool(self.cache.tree.leaves)
+
+    def add(self, sequence: Sequence) -> None:
+        self.cache.add(sequence)
+        self.plan.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            del self.running[sequence]
+        elif sequence in self.preempted:
+            self.preempted.remove(sequence)
+        self.plan.remove(sequence)
+        self.cache.remove(sequence)
+
+    def schedule(self) -> Step | None:
+        """The next step. None only if all that could run waits for the tokens of the step before."""
+        counts: dict[Sequence, int] = {}
+        self.short_of_blocks = False
+        budget = self._continue_running(counts, self.step_tokens)
+        if not self.short_of_blocks:
+            self._start_waiting(counts, budget)
+        return self._commit(counts)
+
+    def shrink(self, failed: Step) -> bool:
+        """After a step ran out of memory: forget the cache, and halve the steps. False if they cannot shrink."""
+        for draw in failed.draws:
+            draw.sequence.pending = 0
+        self.preempted.extendleft(reversed(self.running))
+        self.running.clear()
+        for sequence in self.preempted:
+            self.cache.drop(sequence)
+        self.cache.reclaim(self.cache.device.size, ())
+        size = sum(len(chunk.tokens) for chunk in failed.chunks)
+        self.step_tokens = max(1, size // 2)
+        self._max_sequences = max(1, min(self._max_sequences, max(size, len(failed.draws)) // 2))
+        return size > 1 or len(failed.draws) > 1
+
+    def _continue_running(self, counts: dict[Sequence, int], budget: int) -> int:
+        for sequence in list(self.running):
+            if not budget or sequence not in self.running:
+                break
+            if not sequence.spent and (self.cache.grow(sequence) or self._make_room(sequence)):
+                counts[sequence] = count = min(budget, sequence.length - sequence.computed)
+                budget -= count
+        return budget
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Preempt younger sequences until this one can grow. If that is not enough, all but the oldest wait."""
+        self.short_of_blocks = True
+        while not self.cache.device.free and (youngest := next(reversed(self.running))) is not sequence:
+            if youngest.spent:
+                return False  # its blocks come free in a step
+            del self.running[youngest]
+            self.preempted.appendleft(youngest)
+            if self.cache.swap_out(youngest):
+                self.counters.swap_outs += 1
+            else:
+                self.cache.drop(youngest)
+        if len(self.running) == 1:
+            self.cache.reclaim(1, self.preempted)
+        return self.cache.grow(sequence)
+
+    def _start_waiting(self, counts: dict[Sequence, int], budget: int) -> None:
+        passed_over = 0
+        for sequence in self._candidates():
+            if not budget or len(self.running) >= self._max_sequences or passed_over == _MOST_PASSED_OVER:
+                return
+            admission = Admission.PREFIX_UNDER_WAY if sequence.spent else self._admit(sequence)
+            if admission is Admission.NO_ROOM:
+                self.short_of_blocks = True
+                return
+            if admission is Admission.PREFIX_UNDER_WAY:
+                passed_over += 1
+                continue
+            counts[sequence] = count = min(budget, sequence.length - sequence.computed)
+            budget -= count
+
+    def _candidates(self) -> Iterator[Sequence]:
+        yield from list(self.preempted)
+        if not self.preempted:
+            yield from self.plan.upcoming()
+
+    def _admit(self, sequence: Sequence) -> Admission:
+        """Optimistic: it needs room for the tokens that it has, and none is set aside for its answer."""
+        swapped = sequence.computed > 0
+        admission = self.cache.admit(sequence, 0, None if self.running else self.preempted)
+        if admission is Admission.DONE:
+            self.running[sequence] = None
+            self.plan.remove(sequence)
+            if self.preempted:
+                self.preempted.remove(sequence)
+                self.counters.recomputes += not swapped
+        return admission
+
+    def _commit(self, counts: dict[Sequence, int]) -> Step | None:
+        """Describe the step, and move its sequences on as if it had run."""
+        chunks: list[Chunk] = []
+        draws: list[Draw] = []
+        room_for_forks = self._max_sequences - len(counts)
+        for sequence, count in counts.items():
+            start, prompt_length = sequence.computed, len(sequence.prompt)
+            sequence.computed = end = start + count
+            if start < prompt_length:
+                self.counters.computed_prompt_tokens += min(end, prompt_length) - start
+            if end == sequence.length:
+                draws.append(Draw(len(chunks), sequence))
+            if end == prompt_length:
+                # All who wait on the same prompt draw their first tokens from these logits too.
+                unstarted = self.cache.tree.leaves[sequence].unstarted
+                for fork in list(islice(unstarted, max(0, room_for_forks))):
+                    del unstarted[fork]
+                    draws.append(Draw(len(chunks), fork))
+                    room_for_forks -= 1
+            chunks.append(Chunk(sequence.tokens(start, end), start, sequence.blocks[:]))
+        for position, draw in enumerate(draws):
+            draw.sequence.pending += 1
+            draw.sequence.draw = position
+        transfers = self.cache.take_transfers()
+        if not chunks and not transfers.swap_outs:
+            return None
+        self.counters.steps += 1
+        return Step(transfers, tuple(chunks), tuple(draws))

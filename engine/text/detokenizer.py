@@ -1,0 +1,56 @@
+"""Turns an answer's tokens into text, all at once or as they come."""
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from infer.engine.request import Tokens
+
+_CONTEXT_TOKENS = 4
+_BROKEN = "\ufffd"
+
+
+class Detokenizer:
+    """An answer is decoded after the end of its prompt, or some tokenizers would drop its leading space."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self._control_tokens = {token: entry.content for token, entry in added.items() if entry.special}
+
+    def text(self, prompt: Tokens, output: Tokens) -> str:
+        context, before = self._context(prompt)
+        text: str = self._tokenizer.decode(context + output.tolist())
+        return text[len(before) :] if text.startswith(before) else self._tokenizer.decode(output.tolist())
+
+    def spelling(self, token: int) -> str:
+        return self._control_tokens.get(token) or self._tokenizer.decode([token]) or str(token)
+
+    def stream(self, prompt: Tokens, stops: tuple[str, ...]) -> "TextStream":
+        """Control tokens give no text, except those that a stop string spells."""
+        shown = {token: name for token, name in self._control_tokens.items() if any(name in stop for stop in stops)}
+        return TextStream(self._tokenizer, self._context(prompt)[0], shown)
+
+    def _context(self, prompt: Tokens) -> tuple[list[int], str]:
+        context = prompt[-_CONTEXT_TOKENS:].tolist()
+        text = self._tokenizer.decode(context)
+        return ([], "") if _BROKEN in text else (context, text)
+
+
+class TextStream:
+    def __init__(self, tokenizer: Tokenizer, context: list[int], shown: dict[int, str]) -> None:
+        self._tokenizer = tokenizer
+        self._shown = shown
+        self._stream = DecodeStream(context, skip_special_tokens=True)
+        self._held: list[int] = []
+
+    def step(self, token: int) -> str:
+        """The text that this token completes. Bytes of an unfinished character are held back."""
+        self._held.append(token)
+        try:
+            piece = self._stream.step(self._tokenizer, token)
+        except Exception:  # the library's only error type: a byte made text that was already given out invalid
+            self._stream = DecodeStream(skip_special_tokens=True)
+            piece = self._tokenizer.decode(self._held)
+        if piece is not None:
+            self._held.clear()
+        return (piece or "") + self._shown.get(token, "")
