@@ -1,0 +1,81 @@
+"""A job's figures at one moment: what the dashboard shows, and what `infer status --json` prints."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+State = Literal["running", "stalled", "stopped", "failed", "finished"]
+Limit = Literal["compute", "kv_cache", "input", "tail"]
+
+GENERATING = "generating"
+
+
+@dataclass(frozen=True)
+class LongRow:
+    index: int
+    id: Any
+    tokens: int  # of its longest running sample
+    cap: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Status:
+    output: str
+    model: str
+    revision: str | None = None
+    seed: int | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    state: State = "running"
+    message: str | None = None  # why it stopped or failed
+
+    # What a live job is doing: GENERATING, or the likes of "counting rows" and "loading the model".
+    phase: str | None = None
+    phase_done: int = 0
+    phase_total: int = 0  # 0 where it is not known
+    phase_unit: str = ""  # "bytes", "rows" or "tensors"
+    stalled_seconds: float = 0.0  # above 0 only while the state is "stalled"
+
+    # Rows: queued, running, swapped and finished add up to total, and errors is part of finished.
+    total: int = 0
+    queued: int = 0
+    running: int = 0
+    swapped: int = 0
+    finished: int = 0
+    errors: int = 0
+
+    # Over the job's whole life.
+    prompt_tokens: int = 0
+    computed_prompt_tokens: int = 0
+    completion_tokens: int = 0
+    swap_outs: int = 0
+    recomputes: int = 0
+    load_seconds: float = 0.0
+    run_seconds: float = 0.0
+
+    progress: float = 0.0  # the share of the tokens that is done. It is 1 only once the output is complete
+    eta_seconds: float | None = None
+    prompt_rates: list[float] = field(default_factory=list)  # computed tokens a second, oldest first, up to 60
+    output_rates: list[float] = field(default_factory=list)
+
+    device: str | None = None
+    kernels: str | None = None
+    dtype: str | None = None
+    running_sequences: int = 0  # a row with `n` above 1 is several
+    kv_used_tokens: int = 0
+    kv_total_tokens: int = 0
+    swap_used_tokens: int = 0
+    swap_total_tokens: int = 0
+    limited_by: Limit | None = None
+    longest_running: list[LongRow] = field(default_factory=list)  # up to 5, oldest first
+
+    # Of the finished rows' samples.
+    finish_reasons: dict[str, int] = field(default_factory=dict)  # stop, length, repetition, error
+    length_limits: dict[str, int] = field(default_factory=dict)  # of `length`: max_tokens, context, kv_cache
+    error_codes: dict[str, int] = field(default_factory=dict)
+    lengths: dict[str, int] = field(default_factory=dict)  # answers' tokens: p50, p90, p99, max
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Status":
+        """Fields that a later release has added are passed over."""
+        known = {name: value for name, value in fields.items() if name in cls.__dataclass_fields__}
+        return cls(**known | {"longest_running": [LongRow(**row) for row in known.get("longest_running", [])]})
