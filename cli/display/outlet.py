@@ -1,0 +1,118 @@
+"""Writes to a stream from a thread, so that a stream that is slow, full or gone cannot harm the job."""
+
+import os
+import select
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TextIO
+
+BACKLOG = 1000  # texts kept for a reader that has fallen behind
+PATIENCE_SECONDS = 1.0
+
+
+class Outlet:
+    """Texts are written in order. Past the backlog the oldest are lost, so the closing summary is the last to go.
+
+    A footer is drawn after them, and only the newest: a slow terminal skips frames rather than falling behind.
+    """
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+        self._fd = _own_descriptor(stream)
+        self.encoding: str = getattr(stream, "encoding", None) or "utf-8"
+        self.is_terminal = self._fd is not None and os.isatty(self._fd) and os.environ.get("TERM") != "dumb"
+        self.is_broken = False  # the last write failed
+        self.describe_loss: Callable[[int], str] = lambda lost: ""
+        self._texts: deque[str] = deque(maxlen=BACKLOG)
+        self._lost = 0
+        self._footer: Callable[[], str] = str
+        self._line_is_torn = False
+        self._has_news = False
+        self._closing = False
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._serve, name="display", daemon=True)
+        self._thread.start()
+
+    def size(self) -> tuple[int, int]:
+        """The terminal's columns and lines."""
+        with suppress(OSError):
+            if self._fd is not None:
+                columns, lines = os.get_terminal_size(self._fd)
+                return columns or 80, lines or 24
+        return 80, 24
+
+    def write(self, text: str) -> None:
+        with self._changed:
+            self._lost += len(self._texts) == BACKLOG
+            self._texts.append(text)
+            self._wake()
+
+    def set_footer(self, render: Callable[[], str]) -> None:
+        """`render` is called on the outlet's thread, so the caller does not wait for the drawing."""
+        with self._changed:
+            self._footer = render
+            self._wake()
+
+    def close(self, patience: float | None = PATIENCE_SECONDS) -> None:
+        with self._changed:
+            self._closing = True
+            self._wake()
+        self._thread.join(patience)
+
+    def _wake(self) -> None:
+        self._has_news = True
+        self._changed.notify()
+
+    def _serve(self) -> None:
+        closing = False
+        while not closing:
+            with self._changed:
+                self._changed.wait_for(lambda: self._has_news)
+                texts, lost, footer, closing = list(self._texts), self._lost, self._footer, self._closing
+                self._texts.clear()
+                self._lost, self._has_news = 0, False
+            if lost:
+                self._send(self.describe_loss(lost))
+            for text in texts:  # One write each, so that shards that share a log do not cut into each other's lines.
+                self._send(text)
+            self._send(footer())
+        if self._fd is not None:
+            with suppress(OSError):
+                os.close(self._fd)
+
+    def _send(self, text: str) -> None:
+        """A failure loses this text alone: a full disk may have room for the next."""
+        if not text:
+            return
+        data = text.encode(self.encoding, "backslashreplace")
+        try:
+            if self._fd is not None:
+                self._write_all(self._fd, b"\n" + data if self._line_is_torn else data)
+            elif self._stream is not None:
+                self._stream.write(data.decode(self.encoding))
+                self._stream.flush()
+            self.is_broken = False
+        except (OSError, ValueError):
+            self.is_broken = True
+
+    def _write_all(self, fd: int, data: bytes) -> None:
+        while data:
+            try:
+                data = data[os.write(fd, data) :]
+                self._line_is_torn = bool(data)
+            except BlockingIOError:  # Another program has made the shared pipe non-blocking.
+                select.select([], [fd], [])
+
+
+def _own_descriptor(stream: TextIO | None) -> int | None:
+    """A copy of the stream's descriptor, if it has one.
+
+    Were descriptor 2 closed, the next file opened would take its number, and the log would land in that file.
+    And a thread stuck in the stream's own `write` holds a lock that Python needs in order to exit.
+    """
+    try:
+        return None if stream is None else os.dup(stream.fileno())
+    except (OSError, ValueError):
+        return None

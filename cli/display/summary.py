@@ -1,0 +1,112 @@
+"""The closing summary: how the job ended, what it made, and what to type next."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from infer.cli.display.figures import plural, precise_duration, printable, rate
+from infer.jobs.status import Status
+
+# Other errors are faults of the input, and would only happen again.
+MENDED_BY_RETRY = ("nan_logits", "engine_crash", "kv_cache_too_small")
+LARGER_CACHE = "a larger cache (memory or --kv-cache-tokens)"
+
+
+@dataclass(frozen=True)
+class Advice:
+    reason: str
+    command: str | None = None
+
+
+def summary_lines(status: Status, resume_command: str) -> list[str]:
+    """A command has a line to itself, so that it can be copied whole."""
+    lines = [_headline(status), *(f"  {line}" for line in (status.message or "").splitlines())]
+    lines += [f"  {label:<9}{text}" for label, text in _figures(status)]
+    for step in next_steps(status, resume_command):
+        lines += [f"{step.reason}:", f"    {step.command}"] if step.command else [f"{step.reason}."]
+    return [printable(line) for line in lines]
+
+
+def next_steps(status: Status, resume_command: str) -> list[Advice]:
+    retry = f"infer retry {_shell_path(status.output)}"
+    steps = [*_for_errors(status, retry), *_for_answers_cut_short(status, retry)]
+    if status.state == "failed":
+        steps.append(Advice("Once the cause is mended, carry on with", resume_command))
+    elif status.state != "finished":
+        steps.append(Advice("To carry on", resume_command))
+    return steps
+
+
+def _headline(status: Status) -> str:
+    errors = plural(status.errors, "error")
+    if status.state == "finished":
+        return f"Finished {plural(status.finished, 'row')} with {errors}."
+    return f"{status.state.capitalize()} with {status.finished:,} of {plural(status.total, 'row')} finished, {errors}."
+
+
+def _figures(status: Status) -> Iterator[tuple[str, str]]:
+    if endings := _tally(status.finish_reasons):
+        yield "Endings", endings
+    if limits := _tally(status.length_limits):
+        yield "Cut by", limits
+    if codes := _tally(status.error_codes):
+        yield "Errors", codes
+    if any(status.lengths.values()):
+        yield "Lengths", ", ".join(f"{name} {tokens:,}" for name, tokens in status.lengths.items()) + " tokens"
+    if status.prompt_tokens or status.completion_tokens:
+        computed = f"{status.computed_prompt_tokens:,} computed"
+        yield "Tokens", f"{status.prompt_tokens:,} prompt ({computed}), {status.completion_tokens:,} output"
+        if status.run_seconds > 0:
+            prompt = rate(status.computed_prompt_tokens / status.run_seconds)
+            yield "Speed", f"{prompt} prompt + {rate(status.completion_tokens / status.run_seconds)} output tok/s"
+    if status.swap_outs or status.recomputes:
+        yield "KV cache", f"{plural(status.swap_outs, 'swap-out')}, {plural(status.recomputes, 'recompute')}"
+    yield "Time", f"{precise_duration(status.run_seconds)} running, {precise_duration(status.load_seconds)} loading"
+    if status.state == "finished":
+        yield "Results", status.output
+    else:
+        yield "Results", f"{status.output} when the job ends; finished rows are saved"
+
+
+def _tally(counts: dict[str, int]) -> str:
+    commonest_first = sorted(counts.items(), key=lambda item: -item[1])
+    return ", ".join(f"{count:,} {name}" for name, count in commonest_first if count)
+
+
+def _for_errors(status: Status, retry: str) -> Iterator[Advice]:
+    mendable = sum(status.error_codes.get(code, 0) for code in MENDED_BY_RETRY)
+    if others := sum(status.error_codes.values()) - mendable:
+        yield Advice(f"A retry will not mend {plural(others, 'error')}: see the records' `error` field")
+    if mendable:
+        condition = f" with {LARGER_CACHE}" if status.error_codes.get("kv_cache_too_small") else ""
+        yield Advice(f"A retry{condition} may mend {plural(mendable, 'error')}", retry)
+
+
+def _for_answers_cut_short(status: Status, retry: str) -> Iterator[Advice]:
+    if count := status.length_limits.get("max_tokens"):
+        command = f"{retry} --finish-reason length --max-tokens {_larger_cap(status)}"
+        yield Advice(f"{plural(count, 'answer')} reached max_tokens. To allow more", command)
+    if count := status.length_limits.get("kv_cache"):
+        reason = f"{plural(count, 'answer')} outgrew the cache. With {LARGER_CACHE}"
+        yield Advice(reason, f"{retry} --finish-reason length")
+    if count := status.length_limits.get("context"):
+        yield Advice(f"{plural(count, 'answer')} reached the end of the context: the prompt left no room for more")
+    if count := status.finish_reasons.get("repetition"):
+        command = f"{retry} --finish-reason repetition --repetition-penalty 1.1"
+        yield Advice(f"{plural(count, 'answer')} fell into a loop. To try again with a penalty", command)
+
+
+def _larger_cap(status: Status) -> int:
+    """A power of two, at least twice the longest answer, and so above every cap that was reached."""
+    longest = status.lengths.get("max") or status.settings.get("max_tokens") or 0
+    return max(256, 1 << (2 * int(longest) - 1).bit_length())
+
+
+def _shell_path(path: str) -> str:
+    if path.startswith("-"):
+        path = f"./{path}"
+    if path.isprintable():
+        return shlex.quote(path)
+    plain = (chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in os.fsencode(path))
+    return f"$'{''.join(plain)}'"

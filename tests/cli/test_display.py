@@ -1,0 +1,187 @@
+"""What the log, the summary and the dashboard say of made-up statuses."""
+
+import json
+import re
+import shlex
+import sys
+from dataclasses import fields, replace
+
+import pytest
+
+from infer.cli.display import entry, open_display, show_status, watch_status
+from infer.cli.display.dashboard import Dashboard
+from infer.cli.display.log import JsonFormat, LogDisplay, TextFormat
+from infer.cli.display.milestones import Milestones
+from infer.cli.display.outlet import Outlet
+from infer.cli.display.summary import next_steps
+from infer.jobs.status import GENERATING, LongRow, Status
+
+RESUME = "infer resume 'my out.jsonl'"
+HOSTILE = "[/red]\n\x1b[2J\ud800日本"
+LIVE = Status(
+    "my out.jsonl",
+    "org/model",
+    phase=GENERATING,
+    total=100,
+    queued=50,
+    running=8,
+    swapped=2,
+    finished=40,
+    errors=1,
+    progress=0.42,
+    eta_seconds=90,
+    prompt_rates=[500.0],
+    output_rates=[100.0, 200.0],
+    device="cpu",
+    running_sequences=11,
+    limited_by="compute",
+    longest_running=[LongRow(7, None, 300, 4096, 61)],
+)
+STALLED = replace(LIVE, state="stalled", stalled_seconds=125)
+FINISHED = Status("my out.jsonl", "org/model", state="finished", total=100, finished=100, progress=1)
+
+
+def log_of(statuses, capsys, form=None):
+    """The log of statuses that come a second apart."""
+    display = LogDisplay(Outlet(sys.stderr), form or TextFormat(), False, clock=iter(range(10**6)).__next__)
+    for status in statuses:
+        display.progress(status)
+    display.close()
+    return capsys.readouterr().err.splitlines()
+
+
+def drawn(status, width, encoding="utf-8"):
+    return "\n".join(line.plain for line in Dashboard(status, width, encoding).lines())
+
+
+def test_a_periodic_line_has_the_counts_rates_estimate_and_limit(capsys):
+    line = log_of([LIVE], capsys)[-1]
+    assert re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d 42.0%, about 1m30s left", line)
+    assert "50 queued, 8 running, 2 swapped, 40 finished, 1 error | 500 prompt + 150 output tok/s" in line
+    assert line.endswith("limited by compute")
+
+
+def test_periodic_lines_slow_to_one_a_minute():
+    milestones = Milestones()
+    times = [now for now in range(3600) if "progress" in milestones.passed(LIVE, now)]
+    assert times[:3] == [0, 3, 6]
+    assert times[-1] - times[-2] == 60
+
+
+def test_only_phases_that_take_time_are_logged(capsys):
+    loading = replace(LIVE, phase="loading the model", phase_done=3, phase_total=9, phase_unit="tensors")
+    (line,) = log_of([replace(LIVE, phase="counting rows"), loading, loading], capsys)
+    assert line.endswith("loading the model: 3 of 9 tensors")
+
+
+def test_a_stall_a_recovery_and_the_tail_are_each_told_once(capsys):
+    tail = replace(LIVE, limited_by="tail")
+    statuses = [LIVE, STALLED, STALLED, LIVE, tail, LIVE, tail]
+    events = [json.loads(line)["event"] for line in log_of(statuses, capsys, JsonFormat())]
+    assert events == ["phase", "progress", "stalled", "recovered", "tail"]
+    _, _, stalled, _, in_tail = log_of(statuses, capsys)
+    assert "stalled for 2m05s" in stalled
+    assert all(line.endswith("longest: index 7, 300 of 4,096 tokens, 1m01s") for line in (stalled, in_tail))
+
+
+def test_json_lines_are_strict_and_hold_every_field(capsys):
+    odd = replace(LIVE, eta_seconds=float("inf"), longest_running=[LongRow(0, [b"x", float("nan"), HOSTILE], 1, 2, 3)])
+    with open_display("json", quiet=False) as display:
+        display.progress(odd)
+        display.summary(replace(odd, state="stopped"), RESUME)
+    events = [json.loads(line, parse_constant=pytest.fail) for line in capsys.readouterr().err.splitlines()]
+    assert [event["event"] for event in events] == ["phase", "progress", "summary"]
+    assert all(event.keys() >= {"time", *(field.name for field in fields(Status))} for event in events)
+    assert events[-1]["next_steps"][-1]["command"] == RESUME
+
+
+@pytest.mark.parametrize(
+    ("ending", "speaks"),
+    [
+        (replace(FINISHED, errors=3), False),
+        (replace(LIVE, state="stopped", message="why"), False),
+        (replace(STALLED, state="stopped", message="why"), True),
+        (replace(LIVE, state="failed", message="why"), True),
+    ],
+)
+def test_quiet_tells_only_of_bad_endings(ending, speaks, capsys):
+    with open_display("text", quiet=True) as display:
+        display.notice("notice")
+        display.warning("warning")
+        display.progress(LIVE)
+        display.summary(ending, RESUME)
+    log = capsys.readouterr().err
+    assert ("why" in log and RESUME in log and "notice" not in log) if speaks else log == ""
+
+
+def test_ten_row_errors_are_shown_and_the_rest_counted_even_when_quiet(capsys):
+    with open_display("text", quiet=True) as display:
+        for index in range(25):
+            display.row_error(index, "invalid_json", HOSTILE)
+        display.summary(FINISHED, RESUME)
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == 11
+    assert all(line.isprintable() for line in lines)
+    assert "15 more row errors" in lines[-1]
+
+
+@pytest.mark.parametrize(
+    ("figures", "options"),
+    [
+        ({"error_codes": {"invalid_json": 2}}, None),
+        ({"length_limits": {"context": 2}}, None),
+        ({"error_codes": {"nan_logits": 2}}, ""),
+        ({"length_limits": {"max_tokens": 2}, "lengths": {"max": 4096}}, "--finish-reason length --max-tokens 8192"),
+        ({"length_limits": {"kv_cache": 2}}, "--finish-reason length"),
+        ({"finish_reasons": {"repetition": 2}}, "--finish-reason repetition --repetition-penalty 1.1"),
+    ],
+)
+def test_a_retry_is_suggested_only_where_it_can_help(figures, options):
+    (step,) = next_steps(replace(FINISHED, **figures), RESUME)
+    expected = None if options is None else ["infer", "retry", "my out.jsonl", *options.split()]
+    assert (step.command and shlex.split(step.command)) == expected
+
+
+def test_only_a_finished_job_shows_a_hundred_percent():
+    ordering = replace(LIVE, progress=1, phase="ordering", phase_done=5, phase_total=5)
+    assert "99.9%" in drawn(ordering, 79)
+    assert "100.0%" not in drawn(ordering, 79)
+    assert "100.0%" in drawn(FINISHED, 79)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+@pytest.mark.parametrize("width", [10, 39, 79, 139])
+def test_the_dashboard_keeps_its_shape_whatever_it_shows(width, encoding):
+    rows = [LongRow(10**9, HOSTILE * 50, 10**6, 10**7, 10**7)] * 5
+    huge = replace(STALLED, model=HOSTILE * 9, total=5 * 10**9, queued=4 * 10**9, longest_running=rows)
+    odd = replace(LIVE, progress=float("nan"), eta_seconds=float("inf"), output_rates=[float("nan"), float("inf")])
+    frames = [Dashboard(status, width, encoding).lines() for status in (Status("o", "m"), LIVE, huge, odd)]
+    (height,) = {len(frame) for frame in frames}
+    assert height < 24
+    for line in (line for frame in frames for line in frame):
+        assert line.cell_len <= width
+        assert line.plain.encode(encoding).decode(encoding).isprintable()
+
+
+@pytest.mark.parametrize("width", [39, 79, 139])
+def test_the_dashboard_names_its_figures_at_any_width(width):
+    for words in ("org/model", "cpu", "11 sequences at once", "swapped", "150 tok/s", "compute", "index 7", "1m30s"):
+        assert words in drawn(LIVE, width)
+    assert "stalled for 2m05s" in drawn(STALLED, width)
+
+
+def test_status_shows_live_figures_or_why_the_job_ended(capsys):
+    show_status(LIVE, RESUME)
+    live = capsys.readouterr().out
+    assert "50 queued" in live
+    assert RESUME not in live
+    show_status(replace(LIVE, state="failed", message="the disk is full"), RESUME)
+    ended = capsys.readouterr().out
+    assert "the disk is full" in ended
+    assert RESUME in ended
+
+
+def test_watching_goes_on_through_a_stall_and_ends_with_the_job(capsys, monkeypatch):
+    monkeypatch.setattr(entry, "WATCH_SECONDS", 0)
+    watch_status(iter([LIVE, STALLED, FINISHED]).__next__, RESUME)
+    assert re.search("50 queued.*stalled.*Finished 100 rows", capsys.readouterr().out, re.DOTALL)
