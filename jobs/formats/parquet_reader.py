@@ -1,0 +1,97 @@
+"""Reads a Parquet file's rows as JSON objects, a few at a time."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from infer.engine.errors import BadRow, Refusal
+from infer.jobs.formats import parquet_types
+from infer.jobs.formats.interface import LONGEST_ROW, RawRow
+from infer.jobs.formats.parquet_to_json import encode, to_json
+
+PLACE = "row"
+
+BATCH_ROWS = 64  # few, because a row group's stated size hides how large its repeated values are once decoded
+BATCH_BYTES = 4 * 2**20
+
+
+def read(path: Path, skip: int, text_columns: frozenset[str]) -> Iterator[RawRow]:
+    place = skip
+    with _opened(path) as file:
+        for batch in _batches(file, skip):
+            names = batch.schema.names
+            columns = {name: to_json(batch.column(name), name in text_columns) for name in names}
+            for row in range(batch.num_rows):
+                place += 1
+                yield _raw_row(place, {name: columns[name][row] for name in names})
+
+
+def column_types(path: Path, text_columns: frozenset[str]) -> str | None:
+    with _opened(path) as file:
+        return parquet_types.describe(file.schema_arrow, text_columns)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with path.open("rb") as source:
+            file = pq.ParquetFile(
+                source,
+                pre_buffer=False,  # with this and a buffer, pyarrow holds a page at a time and not a row group
+                buffer_size=2**16,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",  # as nanoseconds, dates such as 9999-12-31 silently wrap around
+            )
+            _require_distinct_names(path, file.schema_arrow)
+            yield file
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise Refusal(f"cannot read {path}: {error.strerror}. Check the path and its permissions") from None
+        raise Refusal(
+            f"cannot read {path}: it is not Parquet, or is cut short or damaged ({' '.join(str(error).split())}). "
+            "If it is still being written, wait; otherwise copy or export it again"
+        ) from None
+
+
+def _require_distinct_names(path: Path, schema: pa.Schema) -> None:
+    for type_ in parquet_types.nested_types(pa.struct(list(schema))):
+        for name, count in Counter(type_.field(index).name for index in range(type_.num_fields)).items():
+            if count > 1:
+                raise Refusal(f"cannot read {path}: {count} columns are named {name!r}. Give each a name of its own")
+
+
+def _batches(file: pq.ParquetFile, skip: int) -> Iterator[pa.RecordBatch]:
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        if skip >= group.num_rows:
+            skip -= group.num_rows
+            continue
+        size = max(1, min(BATCH_ROWS, BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
+        decoded = 0
+        for batch in file.iter_batches(size, row_groups=[index], use_threads=False):
+            decoded += batch.num_rows
+            if skip < batch.num_rows:
+                yield batch.slice(skip)
+            skip = max(0, skip - batch.num_rows)
+        if decoded != group.num_rows:
+            raise pa.ArrowInvalid(f"row group {index + 1} has {decoded} of its {group.num_rows} rows")
+
+
+def _raw_row(place: int, row: dict[str, Any]) -> RawRow:
+    data, bad_cells = encode(row)
+    if bad_cells:
+        name = next(name for name in row if encode(row[name]).bad_cells)
+        problem = BadRow(bad_cells[0].code, f"in column {name!r}, {bad_cells[0].reason}")
+    elif len(data) > LONGEST_ROW:
+        advice = "Shorten it, or drop its largest columns"
+        problem = BadRow("row_too_long", f"it is over {LONGEST_ROW // 2**20} MiB as JSON. {advice}")
+    else:
+        return RawRow(place, data)
+    # A digest stands in for the row, so that a resumed job still notices a change to it.
+    return RawRow(place, encode(hashlib.sha256(data).hexdigest()).data, problem)

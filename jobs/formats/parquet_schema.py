@@ -1,0 +1,87 @@
+"""Chooses an output file's one schema from a pass over all of its records."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from infer.jobs.formats.parquet_from_json import fits, members_of
+from infer.jobs.formats.parquet_shape import Shape
+from infer.jobs.formats.parquet_types import JSON_TEXT, declared_types, is_bytes, nested_types
+
+Record = dict[str, Any]
+
+_ANSWER = {"text": pa.string(), "finish_reason": pa.string(), "stop_reason": pa.string()}
+_TOKEN_IDS = pa.list_(pa.int64())
+
+# In the order of the columns. A field that is not here, or whose values are of another kind, has its type inferred.
+FIELDS: dict[str, pa.DataType] = {
+    "index": pa.int64(),
+    "sample": pa.int64(),
+    "id": pa.string(),
+    **_ANSWER,
+    "prompt_tokens": pa.int64(),
+    "completion_tokens": pa.int64(),
+    "token_ids": _TOKEN_IDS,
+    "samples": pa.list_(pa.struct({**_ANSWER, "completion_tokens": pa.int64(), "token_ids": _TOKEN_IDS})),
+    "error": pa.struct({"code": pa.string(), "message": pa.string()}),
+    "source": pa.struct({"file": pa.string(), "row": pa.int64()}),
+    "input": pa.null(),
+}
+ALWAYS = ("index", "id", *_ANSWER, "prompt_tokens", "completion_tokens", "error", "input")
+
+WIDEST_INPUT = 4096  # Parquet columns, beyond those that the input files declare
+
+
+def choose_schema(groups: Iterable[list[Record]], column_types: list[str | None]) -> pa.Schema:
+    declared = _Declared(column_types)
+    shapes = {name: Shape(FIELDS[name]) for name in ALWAYS}
+    shapes["input"] = Shape(widest=WIDEST_INPUT + declared.width)
+    for records in groups:
+        declared.observe(records)
+        for name in dict.fromkeys(name for record in records for name in record):
+            shapes.setdefault(name, Shape(FIELDS.get(name, pa.null()))).observe(members_of(records, name))
+    types = {name: shapes[name].arrow_type() for name in {**FIELDS, **shapes} if name in shapes}
+    types["id"] = _id_type(shapes["id"]) if declared.id is None else declared.id
+    if pa.types.is_struct(types["input"]):
+        types["input"] = pa.struct([(f.name, declared.columns.get(f.name, f.type)) for f in types["input"]])
+    return pa.schema(types)
+
+
+def _id_type(shape: Shape) -> pa.DataType:
+    if shape.has_surrogates:
+        return JSON_TEXT
+    return pa.string() if shape.needs_json or len(shape.kinds) > 1 else shape.arrow_type()
+
+
+class _Declared:
+    """The input files' own types. Each is dropped when a record shows that it cannot be kept."""
+
+    def __init__(self, column_types: list[str | None]) -> None:
+        self.columns = declared_types(column_types)
+        self.width = sum(1 for type_ in self.columns.values() for _ in nested_types(type_))
+        self.id = self.columns.get("id", self.columns.get("custom_id"))
+        # Ids may come from another column, and a string can pass for base64 by chance.
+        if self.id is not None and (self.id.num_fields or any(map(is_bytes, nested_types(self.id)))):
+            self.id = None
+        self._all_parquet = None not in column_types
+
+    def observe(self, records: list[Record]) -> None:
+        if self.id is not None and not _all_fit(members_of(records, "id"), self.id):
+            self.id = None
+        with_input = [record for record in records if isinstance(record.get("input"), dict)]
+        rows = members_of(with_input, "input")
+        untyped = [record["input"] for record in with_input if not self._from_parquet(record)]
+        for name, type_ in list(self.columns.items()):
+            if any(row.get(name) is not None for row in untyped) or not _all_fit(members_of(rows, name), type_):
+                del self.columns[name]
+
+    def _from_parquet(self, record: Record) -> bool:
+        return self._all_parquet or str((record.get("source") or {}).get("file")).lower().endswith(".parquet")
+
+
+def _all_fit(values: list[Any], type_: pa.DataType) -> bool:
+    # Python takes True for 1, so the round trip alone would let a boolean into a column of numbers.
+    if any(type(value) is bool for value in values) and (pa.types.is_integer(type_) or pa.types.is_floating(type_)):
+        return False
+    return fits(values, type_)
