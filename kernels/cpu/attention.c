@@ -3,10 +3,12 @@
 // A task is one chunk of the plan for one kv head. Span by span, it visits each run of queries that read the same
 // blocks, so a shared prefix is read once, and each query carries its running state on into its own blocks.
 // A query's arithmetic depends only on its position and on what it sees: hence the same bits, in any company.
-#include "plan.h"
+#include "route.h"
 #include "threads.h"
 
 #define TILE_VECTORS (REGISTERS == 32 ? 4 : 2)
+#define TILE_FLOATS (TILE_VECTORS * LANES)
+#define EASY_PACE (16 * LANES)  // floats to prefetch in a turn: about what memory can give a core meanwhile
 
 // A query's weights are 2^(score - baseline). The baseline moves up to the highest score only when that is this far
 // above it: float32 has range to spare, and so most spans need no maximum across lanes and no rescaling.
@@ -29,65 +31,26 @@ typedef struct {
     float baselines[CHUNK_QUERIES];
 } State;
 
-// The queries from `first` up to `last` of a task, and one span that they read from the same blocks.
-typedef struct {
-    const Query *queries;
-    int64_t count, head;  // the task's
-    int64_t span, first, last, blocks;
-    const float *keys[SPAN_BLOCKS];
-} Visit;
-
-// Move on to the task's next visit, if it has one.
-static bool advance(Visit *v, const Cache *cache) {
-    int64_t i = v->last;
-    while (i < v->count && v->queries[i].length <= v->span * SPAN) i++;
-    if (i == v->count) {
-        v->span++;
-        for (i = 0; i < v->count && v->queries[i].length <= v->span * SPAN;) i++;
-        if (i == v->count) return false;
-    }
-    const Query *longest = &v->queries[v->first = i];
-    for (i++; i < v->count && v->queries[i].shared > v->span; i++)
-        if (v->queries[i].length > longest->length) longest = &v->queries[i];
-    v->last = i;
-    v->blocks = least(SPAN_BLOCKS, divide_up(longest->length - v->span * SPAN, BLOCK));
-    // A span that ends early repeats its last block, whose scores are then masked.
-    for (int64_t b = 0; b < SPAN_BLOCKS; b++)
-        v->keys[b] = keys_of(cache, longest->blocks[v->span * SPAN_BLOCKS + least(b, v->blocks - 1)], v->head);
-    return true;
-}
-
-// Prefetches the next visit's blocks, a little at a time, while this one is computed.
-typedef struct {
-    const float *const *keys;
-    int64_t blocks, offset, step, end;  // the last three count floats within a block
-} Lookahead;
-
-INLINE void look_ahead(Lookahead *ahead) {
-    int64_t stop = least(ahead->offset + ahead->step, ahead->end);
-    for (int64_t b = 0; b < ahead->blocks; b++)
-        for (int64_t i = ahead->offset; i < stop; i += CACHE_LINE / sizeof(float)) prefetch(ahead->keys[b] + i);
-    ahead->offset = stop;
-}
-
 // scores[r][p] = queries[r] · keys[p], for the first `positions` of a span at least.
 INLINE void score_tile(int rows, const float *queries, const Visit *visit, int64_t positions, const Cache *cache,
-                       float (*scores)[SPAN], Lookahead *ahead) {
-    int64_t size = cache->size, width = cache->width;
-    for (int64_t start = 0; start < positions; start += TILE_VECTORS * LANES) {
+                       float (*scores)[SPAN], Route *route) {
+    int64_t width = cache->width;
+    for (int64_t start = 0; start < positions; start += TILE_FLOATS) {
         Floats sums[QUERY_TILE][TILE_VECTORS];
         const float *keys[TILE_VECTORS];
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
             keys[v] = visit->keys[start / BLOCK + v * LANES / BLOCK] + start % BLOCK + v * LANES % BLOCK;
             UNROLLED for (int r = 0; r < rows; r++) sums[r][v] = splat(0);
         }
-        look_ahead(ahead);
-        for (int64_t i = 0; i < size; i++) {
-            Floats key[TILE_VECTORS];
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) key[v] = load(keys[v] + i * BLOCK);
-            UNROLLED for (int r = 0; r < rows; r++) {
-                Floats query = splat(queries[r * width + i]);
-                UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = fused(query, key[v], sums[r][v]);
+        for (int64_t line = 0; line < width; line += LINE_FLOATS) {
+            look_ahead(route);
+            ROLLED for (int i = 0; i < LINE_FLOATS; i++) {
+                Floats key[TILE_VECTORS];
+                UNROLLED for (int v = 0; v < TILE_VECTORS; v++) key[v] = load_once(keys[v] + (line + i) * BLOCK);
+                UNROLLED for (int r = 0; r < rows; r++) {
+                    Floats query = splat(queries[r * width + line + i]);
+                    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = fused(query, key[v], sums[r][v]);
+                }
             }
         }
         UNROLLED for (int r = 0; r < rows; r++)
@@ -112,26 +75,26 @@ INLINE void weigh(float *scores, int64_t visible, State *state, int64_t row, int
         total *= shrink;
         state->baselines[row] = baseline = raised;
     }
-    UNROLLED for (int v = 0; v < SPAN / LANES; v++) {
-        Floats weights = power_of_two(x[v] - baseline);
-        store(scores + v * LANES, weights);
-        total += weights;
+    UNROLLED for (int first = 0; first < SPAN / LANES; first += AT_ONCE) {
+        UNROLLED for (int v = first; v < first + AT_ONCE; v++) x[v] -= baseline;
+        powers_of_two(x + first, AT_ONCE);
+        UNROLLED for (int v = first; v < first + AT_ONCE; v++) store(scores + v * LANES, x[v]), total += x[v];
     }
     state->totals[row] = total;
 }
 
 // outputs[r] += weights[r][p] * values[p], for p from `from` up to `to` and `vectors` of elements from `start` on.
 INLINE void mix_vectors(int rows, int vectors, int64_t start, float *outputs, float (*weights)[SPAN],
-                        const Visit *visit, int64_t from, int64_t to, int64_t width, Lookahead *ahead) {
+                        const Visit *visit, int64_t from, int64_t to, int64_t width, Route *route) {
     Floats sums[QUERY_TILE][TILE_VECTORS];
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = load(outputs + r * width + start + v * LANES);
-    look_ahead(ahead);
     for (uint64_t p = from; p < (uint64_t)to;) {
+        look_ahead(route);
         const float *values = visit->keys[p / BLOCK] + (BLOCK + p % BLOCK) * width + start;
         for (uint64_t stop = least(to, (p / BLOCK + 1) * BLOCK); p < stop; p++, values += width) {
             Floats value[TILE_VECTORS];
-            UNROLLED for (int v = 0; v < vectors; v++) value[v] = load(values + v * LANES);
+            UNROLLED for (int v = 0; v < vectors; v++) value[v] = load_once(values + v * LANES);
             UNROLLED for (int r = 0; r < rows; r++) {
                 Floats weight = splat(weights[r][p]);
                 UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = fused(weight, value[v], sums[r][v]);
@@ -143,13 +106,13 @@ INLINE void mix_vectors(int rows, int vectors, int64_t start, float *outputs, fl
 }
 
 INLINE void mix_tile(int rows, float *outputs, float (*weights)[SPAN], const Visit *visit, int64_t from, int64_t to,
-                     int64_t width, Lookahead *ahead) {
+                     int64_t width, Route *route) {
     int64_t start = 0;
-    for (; start + TILE_VECTORS * LANES <= width; start += TILE_VECTORS * LANES)
-        mix_vectors(rows, TILE_VECTORS, start, outputs, weights, visit, from, to, width, ahead);
+    for (; start + TILE_FLOATS <= width; start += TILE_FLOATS)
+        mix_vectors(rows, TILE_VECTORS, start, outputs, weights, visit, from, to, width, route);
     for (; start + 2 * LANES <= width; start += 2 * LANES)
-        mix_vectors(rows, 2, start, outputs, weights, visit, from, to, width, ahead);
-    if (start < width) mix_vectors(rows, 1, start, outputs, weights, visit, from, to, width, ahead);
+        mix_vectors(rows, 2, start, outputs, weights, visit, from, to, width, route);
+    if (start < width) mix_vectors(rows, 1, start, outputs, weights, visit, from, to, width, route);
 }
 
 // Makes the row count a constant, so that each gets a loop of its own.
@@ -164,53 +127,54 @@ INLINE void mix_tile(int rows, float *outputs, float (*weights)[SPAN], const Vis
     }
 
 static __attribute__((noinline)) void score(int rows, const float *queries, const Visit *visit, int64_t positions,
-                                            const Cache *cache, float (*scores)[SPAN], Lookahead *ahead) {
-    WITH_CONSTANT_ROWS(score_tile, rows, queries, visit, positions, cache, scores, ahead)
+                                            const Cache *cache, float (*scores)[SPAN], Route *route) {
+    WITH_CONSTANT_ROWS(score_tile, rows, queries, visit, positions, cache, scores, route)
 }
 
 static __attribute__((noinline)) void mix(int rows, float *outputs, float (*weights)[SPAN], const Visit *visit,
-                                          int64_t from, int64_t to, int64_t width, Lookahead *ahead) {
-    WITH_CONSTANT_ROWS(mix_tile, rows, outputs, weights, visit, from, to, width, ahead)
+                                          int64_t from, int64_t to, int64_t width, Route *route) {
+    WITH_CONSTANT_ROWS(mix_tile, rows, outputs, weights, visit, from, to, width, route)
 }
 
 static void attend_tile(State *state, int64_t first, int rows, const Visit *visit, const Cache *cache,
-                        Lookahead *ahead) {
+                        Route *route) {
     ALIGNED float scores[QUERY_TILE][SPAN];
     int64_t visible[QUERY_TILE], common = SPAN, furthest = 0, width = cache->width;
     for (int r = 0; r < rows; r++) {
-        visible[r] = least(SPAN, visit->queries[first + r].length - visit->span * SPAN);
+        visible[r] = least(SPAN, route->queries[first + r].length - visit->span * SPAN);
         common = least(common, visible[r]);
         furthest = most(furthest, visible[r]);
     }
-    score(rows, state->queries + first * width, visit, furthest, cache, scores, ahead);
+    score(rows, state->queries + first * width, visit, furthest, cache, scores, route);
     for (int r = 0; r < rows; r++) weigh(scores[r], visible[r], state, first + r, width);
 
     // A weight of zero would not keep out a NaN, so no query reads a value that it cannot see.
     float *outputs = state->outputs + first * width;
-    mix(rows, outputs, scores, visit, 0, common, width, ahead);
+    mix(rows, outputs, scores, visit, 0, common, width, route);
     for (int r = 0, end; r < rows && common < furthest; r = end) {
         for (end = r + 1; end < rows && visible[end] == visible[r];) end++;
-        if (visible[r] > common) mix(end - r, outputs + r * width, scores + r, visit, common, visible[r], width, ahead);
+        if (visible[r] > common) mix(end - r, outputs + r * width, scores + r, visit, common, visible[r], width, route);
     }
 }
 
-static void attend(State *state, const Visit *visit, const Visit *next, const Cache *cache) {
-    int64_t rows = visit->last - visit->first, tiles = divide_up(rows, QUERY_TILE), floats = 2 * BLOCK * cache->width;
-    int64_t turns = tiles * (divide_up(visit->blocks * BLOCK, TILE_VECTORS * LANES) + divide_up(cache->width, TILE_VECTORS * LANES));
-    Lookahead ahead = {next->keys, next->blocks, 0, round_up(divide_up(floats, turns), 16), floats};
+static void attend(State *state, const Visit *visit, Route *route) {
+    int64_t rows = visit->last - visit->first, tiles = divide_up(rows, QUERY_TILE);
+    set_pace(route, 2 * tiles * divide_up(visit->blocks * route->cache->width, TILE_FLOATS), EASY_PACE);
     for (int64_t tile = 0, start = 0, end; tile < tiles; tile++, start = end) {
         end = rows * (tile + 1) / tiles;
-        attend_tile(state, visit->first + start, end - start, visit, cache, &ahead);
+        attend_tile(state, visit->first + start, end - start, visit, route->cache, route);
     }
 }
 
 static void run_task(const Attention *a, State *state, int64_t task) {
     const int32_t *starts = a->plan->chunk_starts + task / a->kv_heads;
-    Visit next = {.queries = a->plan->queries + starts[0], .count = starts[1] - starts[0], .head = task % a->kv_heads};
+    int64_t count = starts[1] - starts[0], head = task % a->kv_heads;
+    const Query *queries = a->plan->queries + starts[0];
+    Route route = {.cache = &a->cache, .queries = queries, .count = count, .head = head};
     int64_t size = a->cache.size, width = a->cache.width;
 
-    for (int64_t row = 0; row < next.count; row++) {
-        const float *query = a->queries + (next.queries[row].index + next.head * a->group) * size;
+    for (int64_t row = 0; row < count; row++) {
+        const float *query = a->queries + (queries[row].index + head * a->group) * size;
         for (int64_t i = 0; i < width; i += LANES) {
             store(state->queries + row * width + i, load_up_to(query + i, size - i, 0) * (a->scale * LOG2_E));
             store(state->outputs + row * width + i, splat(0));
@@ -218,14 +182,9 @@ static void run_task(const Attention *a, State *state, int64_t task) {
         state->totals[row] = splat(0);
         state->baselines[row] = -INFINITY;
     }
-    for (bool more = advance(&next, &a->cache); more;) {
-        Visit visit = next;
-        more = advance(&next, &a->cache);
-        if (!more) next.blocks = 0;
-        attend(state, &visit, &next, &a->cache);
-    }
-    for (int64_t row = 0; row < next.count; row++) {
-        float *result = a->result + (next.queries[row].index + next.head * a->group) * size;
+    for (const Visit *visit; (visit = take_visit(&route));) attend(state, visit, &route);
+    for (int64_t row = 0; row < count; row++) {
+        float *result = a->result + (queries[row].index + head * a->group) * size;
         float share = 1 / lane_sum(state->totals[row]);
         for (int64_t i = 0; i < size; i += LANES)
             store_up_to(result + i, size - i, load(state->outputs + row * width + i) * share);

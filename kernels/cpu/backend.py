@@ -11,7 +11,7 @@ from torch import Tensor
 
 from infer.kernels.cpu.library import load_kernels
 from infer.kernels.cpu.matrix import PackedMatrix
-from infer.kernels.cpu.memory import Arena, reserve
+from infer.kernels.cpu.memory import Arena, ResultPool, reserve
 from infer.kernels.interface import BLOCK_SIZE, Heads, KernelsUnavailable, PagedBatch, SamplingBatch
 
 MAX_HEAD_SIZE = 512  # cache.h's MAX_WIDTH
@@ -44,6 +44,7 @@ class CpuKernels:
         self._precision = dtype
         self._c = load_kernels(target)
         self._arena = Arena()
+        self._results = ResultPool()
 
     def new_cache(self, blocks: int, layers: int, heads: Heads, *, host: bool = False) -> Tensor:
         """[blocks, layers, kv head, key or value, floats], as cache.h lays it out.
@@ -63,7 +64,7 @@ class CpuKernels:
         if table.gated:
             raise ValueError("embed needs a matrix from pack, not from pack_gated")
         count = tokens.shape[0]
-        source, result = _address("tokens", tokens, (count,), torch.int64), _empty(count, table.inputs)
+        source, result = _address("tokens", tokens, (count,), torch.int64), self._results.empty(count, table.inputs)
         outside = self._c.embed(table.address, source, count, result.data_ptr(), torch.get_num_threads())
         if outside >= 0:
             raise IndexError(f"token {int(tokens[outside])} (row {outside}) is not in a table of {table.outputs}")
@@ -81,14 +82,14 @@ class CpuKernels:
 
     def _multiply(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         rows = x.shape[0]
-        source, result = _address("x", x, (rows, matrix.inputs)), _empty(rows, matrix.outputs)
+        source, result = _address("x", x, (rows, matrix.inputs)), self._results.empty(rows, matrix.outputs)
         if rows:
             self._c.multiply(matrix.address, source, rows, result.data_ptr(), torch.get_num_threads())
         return result
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         rows, hidden = residual.shape
-        result = _empty(rows, hidden)
+        result = self._results.empty(rows, hidden)
         self._c.add_rms_norm(
             _address("residual", residual, (rows, hidden)),
             None if update is None else _address("update", update, (rows, hidden)),
@@ -103,7 +104,7 @@ class CpuKernels:
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads) -> Tensor:
         tokens = qkv.shape[0]
-        result = _empty(tokens, heads.query * heads.size)
+        result = self._results.empty(tokens, heads.query * heads.size)
         outside = self._c.rotate_and_store(
             _address("qkv", qkv, (tokens, (heads.query + 2 * heads.kv) * heads.size)),
             _address("rotation", rotation, (tokens, heads.size)),
@@ -139,7 +140,7 @@ class CpuKernels:
         if (heads.query, heads.kv) != (plan.heads.query, plan.heads.kv):
             raise ValueError(f"the plan was made for {plan.heads}, not {heads}: make one for each shape of layer")
         shape = (plan.tokens, heads.query * heads.size)
-        source, result = _address("queries", queries, shape), _empty(*shape)
+        source, result = _address("queries", queries, shape), self._results.empty(*shape)
         outside = self._c.attention(
             plan.address, source, scale, *_cache_arguments(cache, heads), result.data_ptr(), torch.get_num_threads()
         )
@@ -165,10 +166,6 @@ class CpuKernels:
         if not done:
             raise MemoryError(f"no room to sample from {vocabulary} logits")
         return tokens
-
-
-def _empty(rows: int, columns: int) -> Tensor:
-    return torch.empty(rows, columns, dtype=torch.float32)
 
 
 def _address(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:

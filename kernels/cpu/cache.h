@@ -1,7 +1,7 @@
 // How one layer's KV cache lies in memory: [block][kv head][keys, then values].
 //
 // Keys are [width][BLOCK], so that a vector holds one element of many positions, and scores need no sum across
-// lanes. Values are [BLOCK][width]. The width is the head size, padded to whole cache lines.
+// lanes. Values are [BLOCK][width]. The width is the head size, padded with zeros to whole cache lines.
 #pragma once
 
 #include "vector.h"

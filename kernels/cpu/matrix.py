@@ -42,7 +42,8 @@ class PackedMatrix:
 
         self._header = _Header(None, self.outputs, self.inputs, self.format, self.gated)
         self.address = ctypes.addressof(self._header)
-        self._words = arena.take(library.matrix_bytes(self.address))
+        self.size: int = library.matrix_bytes(self.address)
+        self._words = arena.take(self.size)
         self._header.words = self._words.data_ptr()
         library.pack(self.address, sources[0].data_ptr(), sources[-1].data_ptr(), torch.get_num_threads())
 

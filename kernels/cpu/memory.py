@@ -1,14 +1,19 @@
-"""Memory for weights and the KV cache: mapped on first touch, in huge pages where the system grants them."""
+"""Memory for weights, results and the KV cache: mapped on first touch, in huge pages where the system grants them."""
 
 import contextlib
 import mmap
+import weakref
+from collections import defaultdict
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 _REGION = 64 << 20
+_SMALL_RESULT = 1 << 17  # floats
 
 
 def reserve(size: int) -> Tensor:
@@ -36,3 +41,24 @@ class Arena:
             self._free = reserve(max(size, _REGION))
         piece, self._free = self._free[:size], self._free[size:]
         return piece
+
+
+class ResultPool:
+    """Reuses the memory of large results once they are dropped.
+
+    malloc gives such memory back to the system, and faulting it in again takes longer than the product that fills it.
+    """
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
+
+    def empty(self, rows: int, columns: int) -> Tensor:
+        count = rows * columns
+        if count < _SMALL_RESULT:
+            return torch.empty(rows, columns, dtype=torch.float32)
+        capacity = 1 << (count - 1).bit_length()
+        free = self._free[capacity]
+        buffer = free.pop() if free else reserve(4 * capacity).view(torch.float32).numpy()
+        lent = buffer[:count].reshape(rows, columns)
+        weakref.finalize(lent, free.append, buffer).atexit = False  # the tensor, and every view of it, holds `lent`
+        return torch.from_numpy(lent)

@@ -6,8 +6,10 @@
 
 #include "plan.h"
 
-#define READING_COST 10  // of a span from memory, in queries' worth of arithmetic
-#define SMALLEST_CHUNK 64  // in the same unit, times spans
+// The unit of cost is one query's arithmetic over one span.
+#define READING_COST 10  // of a span from memory
+#define TASK_COST 64     // below which a task is not worth taking from the counter
+#define FINEST_CUT 24    // of a thread's share of the work
 
 typedef struct {
     const int32_t *blocks;
@@ -50,10 +52,11 @@ static int64_t cost_of(const Query *query) { return spans_of(query) + READING_CO
 static void cut_chunks(Plan *plan, int64_t queries, int64_t kv_heads, int64_t threads) {
     int64_t remaining = 0, start = 0, cost = 0;
     for (int64_t i = 0; i < queries; i++) remaining += cost_of(&plan->queries[i]);
+    int64_t smallest = most(TASK_COST, remaining * kv_heads / (threads * FINEST_CUT));
     plan->chunks = plan->chunk_starts[0] = 0;
     for (int64_t end = 1; end <= queries; end++) {
         cost += cost_of(&plan->queries[end - 1]);
-        int64_t wanted = most(SMALLEST_CHUNK, remaining / most(2, 2 * threads / kv_heads));
+        int64_t wanted = most(smallest, remaining / most(2, 2 * threads / kv_heads));
         bool full = end == queries || end - start == CHUNK_QUERIES;
         if (full || (cost >= wanted && ((end - start) % QUERY_TILE == 0 || !plan->queries[end].shared))) {
             plan->chunk_starts[++plan->chunks] = start = end;

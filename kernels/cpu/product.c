@@ -41,6 +41,7 @@ INLINE Floats dot_pairs(Floats a, Floats b, Floats sum) { return _mm512_dpbf16_p
 INLINE Floats round_to_pairs(Floats first, Floats second) { return (Floats)_mm512_cvtne2ps_pbh(second, first); }
 #else
 #define HAS_BFLOAT16_DOT 0
+Floats dot_pairs(Floats a, Floats b, Floats sum), round_to_pairs(Floats first, Floats second);  // never called
 #endif
 
 EXPORT int64_t has_bfloat16_dot(void) { return HAS_BFLOAT16_DOT; }
@@ -50,19 +51,17 @@ INLINE int64_t staged_per_word(Format format) { return format == BFLOAT16 ? 2 : 
 
 // Copy a tile's rows to [strip][row][floats of a strip]: one stream, and each row at a constant offset.
 static void stage(float *to, const float *x, int64_t rows, const Matrix *m, int64_t from_depth, int64_t depth) {
-    int64_t per_word = inputs_per_word(m->format), inputs = m->inputs, width = STRIP * staged_per_word(m->format);
-    for (int64_t k = from_depth * per_word; k < (from_depth + depth) * per_word; k += STRIP * per_word)
-        for (int64_t r = 0; r < rows; r++, to += width) {
-            const float *from = x + r * inputs + k;
-            int64_t left = inputs - k;
-#if HAS_BFLOAT16_DOT
-            if (m->format == BFLOAT16_DOT) {
-                store(to, round_to_pairs(load_up_to(from, left, 0), load_up_to(from + LANES, left - LANES, 0)));
-                continue;
-            }
-#endif
-            for (int64_t i = 0; i < width; i += LANES) store(to + i, load_up_to(from + i, left - i, 0));
-        }
+    int64_t per_word = inputs_per_word(m->format), width = STRIP * staged_per_word(m->format);
+    int64_t inputs = m->inputs, start = from_depth * per_word, end = start + depth * per_word;
+    bool rounded = HAS_BFLOAT16_DOT && m->format == BFLOAT16_DOT;
+    for (int64_t r = 0; r < rows; r++, x += inputs) {
+        float *strip = to + r * width;
+        for (int64_t k = start; k < end; k += STRIP * per_word, strip += rows * width)
+            if (rounded)
+                store(strip, round_to_pairs(load_up_to(x + k, inputs - k, 0), load_up_to(x + k + LANES, inputs - k - LANES, 0)));
+            else
+                for (int64_t i = 0; i < width; i += LANES) store(strip + i, load_up_to(x + k + i, inputs - k - i, 0));
+    }
 }
 
 INLINE Floats silu(Floats x) { return x / (1 + power_of_two(-larger(splat(-128), x * LOG2_E))); }
@@ -70,15 +69,8 @@ INLINE Floats silu(Floats x) { return x / (1 + power_of_two(-larger(splat(-128),
 INLINE void accumulate(Sums *sums, int rows, const float *x, Floats left, Floats right, Format format) {
     UNROLLED for (int r = 0; r < rows; r++) {
         Floats input = splat(x[r * STRIP * staged_per_word(format)]);
-#if HAS_BFLOAT16_DOT
-        if (format == BFLOAT16_DOT) {
-            sums[r][0] = dot_pairs(input, left, sums[r][0]);
-            sums[r][1] = dot_pairs(input, right, sums[r][1]);
-            continue;
-        }
-#endif
-        sums[r][0] = fused(input, left, sums[r][0]);
-        sums[r][1] = fused(input, right, sums[r][1]);
+        sums[r][0] = format == BFLOAT16_DOT ? dot_pairs(input, left, sums[r][0]) : fused(input, left, sums[r][0]);
+        sums[r][1] = format == BFLOAT16_DOT ? dot_pairs(input, right, sums[r][1]) : fused(input, right, sums[r][1]);
     }
 }
 
@@ -94,7 +86,7 @@ INLINE void multiply_tile(const Pass *pass, int rows, Format format, Sums *total
     const uint32_t *w = pass->weights;
     const char *ahead = pass->ahead;
     for (int64_t at = 0; at < pass->depth; at += STRIP, x += (rows - 1) * STRIP * staged_per_word(format)) {
-        _Pragma("GCC unroll 1") for (int k = 0; k < STRIP; k++, w += PANEL, x += staged_per_word(format)) {
+        ROLLED for (int k = 0; k < STRIP; k++, w += PANEL, x += staged_per_word(format)) {
             prefetch(ahead);
             if (PANEL * 4 > CACHE_LINE) prefetch(ahead + CACHE_LINE);
             ahead += pass->ahead_step;
@@ -102,7 +94,7 @@ INLINE void multiply_tile(const Pass *pass, int rows, Format format, Sums *total
                 accumulate(sums, rows, x, low_halves(w), low_halves(w + LANES), format);
                 accumulate(sums, rows, x + 1, high_halves(w), high_halves(w + LANES), format);
             } else {
-                accumulate(sums, rows, x, load(w), load(w + LANES), format);
+                accumulate(sums, rows, x, load_once(w), load_once(w + LANES), format);
             }
         }
     }
@@ -125,6 +117,10 @@ static __attribute__((noinline)) void multiply_any_tile(const Pass *pass, int ro
 
 static void run_pass(const Pass *pass, int rows, Format format) {
     Sums totals[TILE_ROWS];
+    for (int r = 0; r < rows && !pass->after; r++) {
+        prefetch_to_write(pass->result + r * pass->result_stride);
+        if (!pass->gated) prefetch_to_write(pass->result + r * pass->result_stride + LANES);
+    }
     multiply_any_tile(pass, rows, format, pass->after ? pass->after : totals);
     if (pass->after) return;
     for (int r = 0; r < rows; r++) {

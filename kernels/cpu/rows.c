@@ -55,6 +55,7 @@ INLINE void rotate(float *restrict to, const float *restrict x, const float *res
 static void rotate_rows(void *job, int64_t first, int64_t last) {
     const Rotation r = *(Rotation *)job;
     int64_t size = r.cache.size, width = r.cache.width;
+    float key[MAX_WIDTH] = {0};
     for (int64_t token = first; token < last; token++) {
         const float *x = r.qkv + token * (r.query_heads + 2 * r.kv_heads) * size, *rotation = r.rotation + token * size;
         for (int64_t head = 0; head < r.query_heads; head++, x += size)
@@ -62,9 +63,9 @@ static void rotate_rows(void *job, int64_t first, int64_t last) {
 
         int64_t block = r.slots[token] / BLOCK, offset = r.slots[token] % BLOCK;
         for (int64_t head = 0; head < r.kv_heads; head++, x += size) {
-            float key[MAX_WIDTH], *keys = keys_of(&r.cache, block, head) + offset;
+            float *keys = keys_of(&r.cache, block, head) + offset;
             rotate(key, x, rotation, size / 2);
-            for (int64_t i = 0; i < size; i++) keys[i * BLOCK] = key[i];
+            for (int64_t i = 0; i < width; i++) keys[i * BLOCK] = key[i];
 
             const float *value = x + r.kv_heads * size;
             float *to = values_of(&r.cache, block, head) + offset * width;

@@ -29,14 +29,16 @@
 #define EXPORT __attribute__((visibility("default")))
 #define ALIGNED __attribute__((aligned(CACHE_LINE)))
 #define CACHE_LINE 64
+#define LINE_FLOATS (CACHE_LINE / 4)
 
 // A register tile is an array of vectors whose loops have constant bounds: inlined and unrolled, it has no memory.
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
 #endif
+#define ROLLED _Pragma("GCC unroll 1")  // for the loop round a tile: unrolling it only slows the build
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));  // also what comparisons give: -1 or 0 in each lane
@@ -51,20 +53,31 @@ INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 // Into the second-level cache. An address that is not mapped does no harm.
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
 
+INLINE void prefetch_to_write(const void *address) { __builtin_prefetch(address, 1); }
+
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats load(const void *from) { return *(const UnalignedFloats *)from; }
 INLINE void store(void *to, Floats x) { *(UnalignedFloats *)to = x; }
 
+// For a vector that is used several times: gcc would rather load it for each use, and loads are scarcer than registers.
+INLINE Floats load_once(const void *from) {
+    Floats x = load(from);
+#if LANES > 4
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
 // For the end of a row, where only `count` floats may be left.
 INLINE Floats load_up_to(const float *from, int64_t count, float filler) {
-    if (count >= LANES) return load(from);
+    if (__builtin_expect(count >= LANES, 1)) return load(from);
     float lanes[LANES];
     for (int i = 0; i < LANES; i++) lanes[i] = i < count ? from[i] : filler;
     return load(lanes);
 }
 
 INLINE void store_up_to(float *to, int64_t count, Floats x) {
-    if (count >= LANES) {
+    if (__builtin_expect(count >= LANES, 1)) {
         store(to, x);
     } else if (count > 0) {
         float lanes[LANES];
@@ -129,15 +142,23 @@ INLINE float lane_max(Floats x) {
 
 #define LOG2_E 1.44269504f
 
-// 2^x for x up to 128, within 3e-7 of it. It is exactly 1 at 0 and exactly 0 from -127 down, and NaN stays NaN.
-INLINE Floats power_of_two(Floats x) {
+#define AT_ONCE 4
+
+// 2^x in place, for x up to 128, within 3e-7 of it. It is exactly 1 at 0 and exactly 0 from -127 down, and NaN stays
+// NaN. Up to AT_ONCE vectors go through the steps together, since each step waits for the one before.
+INLINE void powers_of_two(Floats *x, int count) {
     const float rounder = 0x1.8p23f + 127;  // adding it leaves round(x) + 127, a float's exponent, in the low bits
-    x = larger(splat(-127), x);
-    Floats exponent = x + rounder, fraction = x - (exponent - rounder);
-    Floats y = fused(splat(0.00132647271f), fraction, splat(0.00967151286f));
-    y = fused(y, fraction, splat(0.0555073375f));
-    y = fused(y, fraction, splat(0.240222421f));
-    y = fused(y, fraction, splat(0.693146978f));
-    y = fused(y, fraction, splat(1));
-    return y * (Floats)((Words)exponent << 23);
+    const float terms[] = {0.00132647271f, 0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};  // fitted to [-1/2, 1/2]
+    Floats exponent[AT_ONCE], fraction[AT_ONCE];
+    UNROLLED for (int i = 0; i < count; i++) x[i] = larger(splat(-127), x[i]);
+    UNROLLED for (int i = 0; i < count; i++) exponent[i] = x[i] + rounder;
+    UNROLLED for (int i = 0; i < count; i++) fraction[i] = x[i] - (exponent[i] - rounder), x[i] = splat(terms[0]);
+    UNROLLED for (int term = 1; term < 6; term++)
+        UNROLLED for (int i = 0; i < count; i++) x[i] = fused(x[i], fraction[i], splat(terms[term]));
+    UNROLLED for (int i = 0; i < count; i++) x[i] *= (Floats)((Words)exponent[i] << 23);
+}
+
+INLINE Floats power_of_two(Floats x) {
+    powers_of_two(&x, 1);
+    return x;
 }

@@ -1,0 +1,187 @@
+"""Prints the speed of the cpu kernels at SmolLM2-135M's shapes, beside this processor's measured peak.
+
+python benchmarks/kernels.py [product] [large] [attention] [rest] [--target=-march=x86-64-v3] [--dtype bfloat16]
+"""
+
+import argparse
+import ctypes
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from infer.kernels.cpu.backend import CpuKernels
+from infer.kernels.cpu.build import load_library
+from infer.kernels.cpu.library import torch_openmp
+from infer.kernels.cpu.matrix import PackedMatrix
+from infer.kernels.interface import BLOCK_SIZE, Heads, PagedBatch, SamplingBatch
+
+HIDDEN, INTERMEDIATE, LAYERS, VOCABULARY = 576, 1536, 30, 49152
+HEADS = Heads(query=9, kv=3, size=64)
+QKV = (HEADS.query + 2 * HEADS.kv) * HEADS.size
+
+# Groups, sequences in each, positions that a group shares, each sequence's own positions, and its queries.
+ATTENTION = {
+    "96 decodes of 180": (96, 1, 0, 180, 1),
+    "96 decodes of 40 on a shared 1,840": (1, 96, 1840, 40, 1),
+    "10 x 16 decodes of 60 on a shared 500": (10, 16, 500, 60, 1),
+    "14 prefills of 70 on a shared 430": (1, 14, 430, 70, 70),
+    "8 prefills of 120": (8, 1, 0, 120, 120),
+    "a prefill of 512 on 700": (1, 1, 700, 512, 512),
+}
+
+# Nothing but independent float32 multiply-adds in registers, on every thread.
+PEAK = """
+#include "threads.h"
+#define CHAINS (REGISTERS * 3 / 4)
+static void spin(void *rounds, int64_t first, int64_t last) {
+    Floats sums[CHAINS], factor = splat(last * 0.001f);
+    UNROLLED for (int i = 0; i < CHAINS; i++) sums[i] = splat(first + i);
+    for (int64_t round = *(int64_t *)rounds; round > 0; round--)
+        UNROLLED for (int i = 0; i < CHAINS; i++) sums[i] = fused(sums[i], factor, factor);
+    UNROLLED for (int i = 0; i < CHAINS; i++) { volatile Floats kept = sums[i]; }
+}
+EXPORT int flops_per_round(void) { return 2 * LANES * CHAINS; }
+EXPORT void peak(int64_t rounds, int64_t threads) { in_parallel(spin, &rounds, threads, threads); }
+"""
+
+
+def fastest(*calls: Callable[[], object], seconds: float = 0.3) -> float:
+    """The time of the calls in turn, each at its best over several rounds: other programs only ever add to it."""
+    best, rounds, deadline = [math.inf] * len(calls), 0, time.perf_counter() + seconds
+    while rounds < 3 or time.perf_counter() < deadline:
+        for i, call in enumerate(calls):
+            start = time.perf_counter()
+            call()
+            best[i] = min(best[i], time.perf_counter() - start)
+        rounds += 1
+    return sum(best)
+
+
+def measure_peak(target: Sequence[str] | None) -> float:
+    library, rounds, threads = load_library(PEAK, target), 500_000, torch.get_num_threads()
+    library.use_openmp(*map(ctypes.c_void_p, torch_openmp()))
+    seconds = fastest(partial(library.peak, ctypes.c_int64(rounds), ctypes.c_int64(threads)))
+    return int(library.flops_per_round()) * rounds * threads / seconds
+
+
+def report(name: str, seconds: float, flops: float, peak: float, note: str = "") -> None:
+    rate = flops / seconds
+    print(f"  {name:40} {seconds * 1e3:8.3f} ms {rate / 1e9:6.0f} GFLOP/s {rate / peak:5.0%}  {note}")
+
+
+def time_products(kernels: CpuKernels, matrices: list[PackedMatrix], token_counts: Sequence[int], peak: float) -> None:
+    """The matrices together are far larger than the processor's caches, as a model's are."""
+    weights = sum(matrix.outputs * matrix.inputs * (1 + matrix.gated) for matrix in matrices)
+    size = sum(matrix.size for matrix in matrices)
+    for tokens in token_counts:
+        x = {inputs: torch.randn(tokens, inputs) for inputs in {matrix.inputs for matrix in matrices}}
+        calls = [partial(kernels.gated_linear if m.gated else kernels.linear, x[m.inputs], m) for m in matrices]
+        seconds = fastest(*calls)
+        report(f"{tokens} tokens", seconds, 2 * tokens * weights, peak, f"{size / seconds / 1e9:4.0f} GB/s of weights")
+
+
+def random_weight(outputs: int, inputs: int) -> Tensor:
+    return (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+
+
+def product(kernels: CpuKernels, peak: float) -> None:
+    shapes = ((QKV, HIDDEN), (HIDDEN, HIDDEN), (INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE), (VOCABULARY, HIDDEN))
+    qkv, output, up, down, head = (random_weight(*shape) for shape in shapes)
+    start, layers = time.perf_counter(), []
+    for _ in range(LAYERS):
+        layers += [kernels.pack(qkv), kernels.pack(output), kernels.pack_gated(up, up), kernels.pack(down)]
+    packed_head = kernels.pack(head)
+    print(f"The products of all {LAYERS} layers (packed, with the head, in {time.perf_counter() - start:.2f} s)")
+    time_products(kernels, layers, (1, 8, 16, 24, 30, 54, 96, 256, 1024), peak)
+    print("The head")
+    time_products(kernels, [packed_head], (30, 96, 256), peak)
+
+
+def large(kernels: CpuKernels, peak: float) -> None:
+    for hidden, intermediate, layers, exact in ((960, 2560, 8, True), (2048, 8192, 1, True), (2048, 8192, 1, False)):
+        print(f"Gated units of {hidden} x {intermediate}, from a {'bfloat16' if exact else 'float32'} checkpoint")
+        up, down = random_weight(intermediate, hidden), random_weight(hidden, intermediate)
+        if not exact:
+            up, down = up.float() * 1.001, down.float() * 1.001
+        matrices = [matrix for _ in range(layers) for matrix in (kernels.pack_gated(up, up), kernels.pack(down))]
+        time_products(kernels, matrices, (1, 24, 96, 512), peak)
+
+
+def paged_batch(groups: int, members: int, shared: int, own: int, queries: int) -> PagedBatch:
+    fresh, length, tables = itertools.count(), shared + own, []
+    for _ in range(groups):
+        prefix = list(itertools.islice(fresh, shared // BLOCK_SIZE))
+        tables += [
+            prefix + list(itertools.islice(fresh, -(-length // BLOCK_SIZE) - len(prefix))) for _ in range(members)
+        ]
+    scattered = np.random.default_rng(0).permutation(next(fresh)).astype(np.int32)[np.array(tables)]
+    starts = np.arange(len(tables) + 1, dtype=np.int32) * queries
+    return PagedBatch(starts, np.full(len(tables), length, np.int32), scattered)
+
+
+def attention(kernels: CpuKernels, peak: float) -> None:
+    print("Attention, a layer")
+    for name, (groups, members, shared, own, queries) in ATTENTION.items():
+        batch = paged_batch(groups, members, shared, own, queries)
+        cache = kernels.new_cache(int(batch.block_tables.max()) + 1, LAYERS, HEADS)
+        cache.copy_(torch.randn(cache[:, :1].shape))
+        plan, x = kernels.plan_attention(batch, HEADS), torch.randn(groups * members * queries, HIDDEN)
+        calls = [partial(kernels.attention, x, cache[:, layer], plan, HEADS, 0.125) for layer in range(LAYERS)]
+        seconds, planning = (
+            fastest(*calls) / LAYERS,
+            fastest(partial(kernels.plan_attention, batch, HEADS), seconds=0.01),
+        )
+        flops = 4 * HIDDEN * len(x) * (shared + own - (queries - 1) / 2)
+        read = 8 * HEADS.kv * HEADS.size * groups * (shared + members * own)
+        report(
+            name, seconds, flops, peak, f"{read / seconds / 1e9:4.0f} GB/s of cache, planned in {planning * 1e6:.0f} us"
+        )
+
+
+def rest(kernels: CpuKernels, peak: float) -> None:
+    print("The other operations, a call")
+    cache, tiny = kernels.new_cache(1024, LAYERS, HEADS), kernels.pack(torch.randn(1, 1))
+    cases: dict[str, list[Callable[[], object]]] = {
+        "a product of one number": [partial(kernels.linear, torch.ones(1, 1), tiny)] * 100
+    }
+    for tokens, stride in ((96, BLOCK_SIZE), (1024, 1)):
+        x, qkv, rotation = (torch.randn(tokens, width) for width in (HIDDEN, QKV, HEADS.size))
+        cases[f"norm, {tokens} tokens"] = [partial(kernels.add_rms_norm, x.clone(), x, x[0], 1e-5)]
+        store = partial(kernels.rotate_and_store, qkv, rotation, torch.arange(tokens) * stride)
+        cases[f"rotate and store, {tokens} tokens"] = [
+            partial(store, cache[:, layer], HEADS) for layer in range(LAYERS)
+        ]
+    logits, ones = torch.randn(96, VOCABULARY) * 3, torch.ones(96)
+    for temperature, top_k, top_p in ((0, 0, 1), (1, 0, 1), (1, 0, 0.9), (1, 50, 0.9)):
+        batch = SamplingBatch(ones * temperature, ones.int() * top_k, ones * top_p, ones * 0, torch.arange(96), False)
+        cases[f"sample 96, t {temperature}, top-k {top_k}, top-p {top_p}"] = [partial(kernels.sample, logits, batch)]
+    for name, calls in cases.items():
+        print(f"  {name:40} {fastest(*calls, seconds=0.1) / len(calls) * 1e6:8.1f} us")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (product, large, attention, rest)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; the default is all")
+    parser.add_argument("--target", type=str.split, help="the compiler's flags for the instruction set")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"no part is named {unknown.pop()}: choose from {', '.join(parts)}")
+
+    torch.manual_seed(0)
+    kernels, peak = CpuKernels(getattr(torch, options.dtype), target=options.target), measure_peak(options.target)
+    print(f"Peak: {peak / 1e9:.0f} float32 GFLOP/s on {torch.get_num_threads()} threads")
+    with torch.inference_mode():
+        for name in options.parts or parts:
+            parts[name](kernels, peak)
+
+
+if __name__ == "__main__":
+    main()
