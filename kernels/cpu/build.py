@@ -16,7 +16,11 @@ from infer.kernels.interface import KernelsUnavailable
 
 SOURCES = Path(__file__).parent
 
-_FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-fPIC", "-shared")
+_FLAGS = (
+    *("-O3", "-std=gnu11", "-fno-math-errno", "-fvisibility=hidden", "-fPIC", "-shared"),
+    "-ffp-contract=off",  # vector.h says why
+    "-fno-schedule-insns",  # on Arm, gcc's early scheduler hoists loads until a tile no longer fits the registers
+)
 _NATIVE = ("-march=native",) if platform.machine().lower() in ("x86_64", "amd64") else ("-mcpu=native",)
 _PROCESSOR_FIELDS = (
     "vendor_id",

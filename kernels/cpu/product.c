@@ -134,8 +134,8 @@ static void run_pass(const Pass *pass, int rows, Format format) {
     }
 }
 
-// Rows from `row` on, times the panels from `first` up to `last`.
-static void multiply_band(const Product *p, int64_t row, int64_t rows, int64_t first, int64_t last) {
+// Rows from `row` on, times the panels from `first` up to `last`. The thread's next panel will be `following`.
+static void multiply_band(const Product *p, int64_t row, int64_t rows, int64_t first, int64_t last, int64_t following) {
     static _Thread_local ALIGNED float staged[BAND_FLOATS];
     static _Thread_local Sums kept[PANELS_AT_ONCE][BAND_ROWS];
     const Matrix *m = p->matrix;
@@ -148,7 +148,7 @@ static void multiply_band(const Product *p, int64_t row, int64_t rows, int64_t f
         for (int64_t panel = first; panel < last; panel++) {
             // The tiles share out the prefetch of the next weights, so that memory is read at an even pace.
             const uint32_t *next = panel + 1 < last ? panel_at(m, panel + 1, at)
-                                   : last_slab      ? panel_at(m, last % panels_of(m), 0)
+                                   : last_slab      ? panel_at(m, following, 0)
                                                     : panel_at(m, first, at + depth);
             int64_t ahead_step = divide_up(PANEL * 4, tiles), column = panel * outputs_per_panel(m);
             for (int64_t tile = 0; tile < tiles; tile++) {
@@ -181,8 +181,8 @@ static void multiply_pairs(void *job, int64_t first, int64_t last) {
         int64_t band = first / panels, panel = first % panels;
         int64_t count = least(at_once, least(panels - panel, last - first));
         int64_t row = p->rows * band / p->bands, end = p->rows * (band + 1) / p->bands;
-        multiply_band(p, row, end - row, panel, panel + count);
         first += count;
+        multiply_band(p, row, end - row, panel, panel + count, least(first, last - 1) % panels);
     }
 }
 

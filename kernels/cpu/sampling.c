@@ -5,6 +5,7 @@
 #include "threads.h"
 
 #define NO_TOKEN -1
+#define BUNDLE (AT_ONCE * LANES)  // values that go through a long chain of operations side by side
 
 typedef struct {
     const float *logits, *temperature, *top_p, *min_p;
@@ -35,7 +36,7 @@ static int64_t likeliest(const float *logits, int64_t count) {
     return token;
 }
 
-// From here on a row is scaled, so that its highest value is 0, and padded with -inf to whole vectors.
+// From here on a row is scaled, so that its highest value is 0, and padded with -inf to whole bundles.
 
 static int64_t count_from(const float *row, int64_t count, float cut) {
     Ints counts = {0};
@@ -81,25 +82,31 @@ static float kth_highest(const float *row, int64_t count, int64_t k, float *spar
     return negative_of(low);
 }
 
-// The sum of exp(x) over the values from `cut` up. Short sums in float32 feed a long one in float64.
-static double mass_from(const float *row, int64_t count, float cut) {
+// Of the probability from `cut` up, the share that lies above `value`. Short float32 sums feed long float64 ones.
+static double share_above(const float *row, int64_t count, float cut, float value) {
     const int64_t stretch = 32 * LANES;
-    double mass = 0;
+    double above = 0, total = 0;
     for (int64_t start = 0; start < count; start += stretch) {
-        Floats sums = {0};
-        for (int64_t i = start; i < least(count, start + stretch); i += LANES) {
-            Floats x = load(row + i);
-            sums += choose(x >= cut, power_of_two(x * LOG2_E), splat(0));
+        Floats aboves = {0}, totals = {0};
+        for (int64_t i = start; i < least(count, start + stretch); i += BUNDLE) {
+            Floats x[AT_ONCE], mass[AT_ONCE];
+            UNROLLED for (int v = 0; v < AT_ONCE; v++) x[v] = load(row + i + v * LANES), mass[v] = x[v] * LOG2_E;
+            powers_of_two(mass, AT_ONCE);
+            UNROLLED for (int v = 0; v < AT_ONCE; v++) {
+                aboves += choose(x[v] > value, mass[v], splat(0));
+                totals += choose(x[v] >= cut, mass[v], splat(0));
+            }
         }
-        mass += lane_sum(sums);
+        above += lane_sum(aboves), total += lane_sum(totals);
     }
-    return mass;
+    return above / total;
 }
 
-INLINE Words scramble(Words x) {
-    x = (x ^ x >> 16) * 0x85EBCA6B;
-    x = (x ^ x >> 13) * 0xC2B2AE35;
-    return x ^ x >> 16;
+INLINE void scramble(Words *x, uint32_t salt) {
+    UNROLLED for (int v = 0; v < AT_ONCE; v++) x[v] ^= salt;
+    UNROLLED for (int v = 0; v < AT_ONCE; v++) x[v] = (x[v] ^ x[v] >> 16) * 0x85EBCA6B;
+    UNROLLED for (int v = 0; v < AT_ONCE; v++) x[v] = (x[v] ^ x[v] >> 13) * 0xC2B2AE35;
+    UNROLLED for (int v = 0; v < AT_ONCE; v++) x[v] ^= x[v] >> 16;
 }
 
 static float gumbel(uint32_t bits) { return -logf(-log1pf(-fminf(((float)bits + 0.5f) * 0x1p-32f, 1 - 0x1p-24f))); }
@@ -117,15 +124,22 @@ INLINE Floats gumbel_bound(Words bits) {
 static int64_t winner_from(const float *row, int64_t count, float cut, uint64_t key) {
     float best = -INFINITY;
     int64_t winner = NO_TOKEN;
-    for (int64_t i = 0; i < count; i += LANES) {
-        Floats x = load(row + i);
-        Words bits = scramble(scramble((Words)(lane_numbers() + (int32_t)i) ^ (uint32_t)key) ^ (uint32_t)(key >> 32));
-        Floats bound = choose(x >= cut, x + gumbel_bound(bits), splat(-INFINITY));
-        if (!any_above(bound, splat(best))) continue;
-        for (int lane = 0; lane < LANES; lane++) {
-            if (!(bound[lane] > best)) continue;
-            float score = x[lane] + gumbel(bits[lane]);
-            if (score > best) best = score, winner = i + lane;
+    for (int64_t i = 0; i < count; i += BUNDLE) {
+        Words bits[AT_ONCE];
+        UNROLLED for (int v = 0; v < AT_ONCE; v++) bits[v] = (Words)lane_numbers() + (uint32_t)(i + v * LANES);
+        scramble(bits, key);
+        scramble(bits, key >> 32);
+        Floats bounds[AT_ONCE], highest = splat(-INFINITY);
+        UNROLLED for (int v = 0; v < AT_ONCE; v++) {
+            Floats x = load(row + i + v * LANES);
+            bounds[v] = choose(x >= cut, x + gumbel_bound(bits[v]), splat(-INFINITY));
+            highest = larger(bounds[v], highest);
+        }
+        if (!any_above(highest, splat(best))) continue;
+        for (int j = 0; j < BUNDLE; j++) {
+            if (bounds[j / LANES][j % LANES] <= best) continue;
+            float score = row[i + j] + gumbel(bits[j / LANES][j % LANES]);
+            if (score > best) best = score, winner = i + j;
         }
     }
     return winner;
@@ -134,7 +148,7 @@ static int64_t winner_from(const float *row, int64_t count, float cut, uint64_t 
 // room: twice the padded vocabulary.
 static int64_t draw(const Sampling *s, int64_t r, float highest, float *room) {
     const float *logits = s->logits + r * s->vocabulary;
-    int64_t vocabulary = s->vocabulary, count = round_up(vocabulary, LANES), k = s->top_k[r];
+    int64_t vocabulary = s->vocabulary, count = round_up(vocabulary, BUNDLE), k = s->top_k[r];
     float *row = room, temperature = fminf(s->temperature[r], FLT_MAX);
     for (int64_t i = 0; i < count; i += LANES)
         store(row + i, (load_up_to(logits + i, vocabulary - i, -INFINITY) - highest) / temperature);
@@ -146,12 +160,8 @@ static int64_t draw(const Sampling *s, int64_t r, float highest, float *room) {
 
     // Top-p's cut is never found. A winner that lies inside it has also won among those inside. One that does not
     // rules out itself and all below, which on average halves the mass in the race, and the race is run again.
-    double allowed = s->top_p[r] * mass_from(row, count, cut);
-    while (row[winner] < 0) {
-        cut = nextafterf(row[winner], 0);
-        if (mass_from(row, count, cut) < allowed) break;
-        winner = winner_from(row, count, cut, s->keys[r]);
-    }
+    while (row[winner] < 0 && share_above(row, count, cut, row[winner]) >= s->top_p[r])
+        winner = winner_from(row, count, nextafterf(row[winner], 0), s->keys[r]);
     return winner;
 }
 
@@ -163,7 +173,7 @@ static void sample_rows(void *job, int64_t first, int64_t last) {
         const float *logits = s->logits + r * s->vocabulary;
         int64_t token = s->tokens[r] = likeliest(logits, s->vocabulary);
         if (token == NO_TOKEN || !(s->temperature[r] > 0)) continue;
-        if (!room) room = aligned_alloc(CACHE_LINE, 2 * round_up(s->vocabulary, 16) * sizeof(float));
+        if (!room) room = aligned_alloc(CACHE_LINE, 2 * round_up(s->vocabulary, BUNDLE) * sizeof(float));
         if (room)
             s->tokens[r] = draw(s, r, logits[token], room);
         else

@@ -264,6 +264,23 @@ def test_a_nan_reaches_just_the_queries_that_see_it(kernels, part):
     assert torch.equal(result.isnan().any(dim=1), positions == position if part == "query" else positions >= position)
 
 
+def test_the_plan_finds_nested_sharing_in_any_order(kernels):
+    """Sharing changes no result, so this reads plan.h's structures."""
+    trunk, branch = list(range(10, 18)), list(range(20, 25))
+    tables = [
+        trunk + branch,
+        list(range(30, 43)),
+        trunk + list(range(50, 55)),
+        trunk + branch[:4] + [60],
+        trunk[:6] + [70] * 7,
+    ]
+    batch = PagedBatch(np.arange(6, dtype=np.int32), np.full(5, 200, np.int32), np.array(tables, np.int32))
+    plan = kernels.plan_attention(batch, Heads(1, 1, 2))
+    queries = plan.memory[24 : 24 + 5 * 24].view(np.int32).reshape(5, 6)
+    assert queries[:, 2].tolist() == [0, 3, 2, 4, 1]  # the tokens, in their new order
+    assert queries[:, 4].tolist() == [0, 3, 2, 1, 0]  # spans of four blocks shared with the one before
+
+
 def test_a_step_may_have_no_sequences(kernels):
     heads = HEADS[0]
     plan = kernels.plan_attention(
