@@ -69,6 +69,15 @@ class PrefixTree:
         return upper
 
 
+def distinct_tokens(prompts: list[Tokens]) -> int:
+    """How many tokens must be computed, if each distinct prefix is computed once."""
+    total, previous = 0, tokens_of()
+    for prompt in sorted(prompts):
+        total += 0 if prompt == previous else len(prompt) - _first_difference(prompt, previous, 0, len(prompt) + 1)
+        previous = prompt
+    return total
+
+
 def _first_difference(a: Tokens, b: Tokens, low: int, high: int) -> int:
     """Bisects, because comparing slices is far quicker than a loop over tokens."""
     while high - low > 1:

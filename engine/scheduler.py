@@ -18,6 +18,7 @@ _MOST_PASSED_OVER = 64  # waiting sequences, in one step, whose prefix is still 
 class Counters:
     steps: int = 0
     computed_prompt_tokens: int = 0
+    drawn_tokens: int = 0
     swap_outs: int = 0
     recomputes: int = 0
 
@@ -157,4 +158,5 @@ class Scheduler:
         if not chunks and not transfers.swap_outs:
             return None
         self.counters.steps += 1
+        self.counters.drawn_tokens += len(draws)
         return Step(transfers, tuple(chunks), tuple(draws))

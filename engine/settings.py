@@ -46,6 +46,12 @@ def checked(group: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
+def group_from(group: type[T], values: Mapping[str, Any]) -> T:
+    """The dataclass `group`, from those of the checked `values` that are its own."""
+    names = getattr(group, "__dataclass_fields__")  # noqa: B009
+    return group(**{name: value for name, value in values.items() if name in names})
+
+
 def whole(low: int, high: int = 2**31 - 1) -> Kind:
     wanted = f"a whole number from {low:,} to {high:,}"
 
@@ -83,7 +89,7 @@ def text(metavar: str) -> Kind:
     def convert(value: Any) -> str:
         if not isinstance(value, str) or not value:
             raise ValueError("some text")
-        return value
+        return _unicode(value)
 
     return Kind(convert, str, metavar)
 
@@ -94,9 +100,18 @@ def texts(metavar: str, most: int, longest: int) -> Kind:
         fits = isinstance(items, list | tuple) and len(items) <= most
         if not fits or not all(isinstance(item, str) and 0 < len(item) <= longest for item in items):
             raise ValueError(f"a string or up to {most:,} strings, each of 1 to {longest:,} characters")
-        return tuple(items)
+        return tuple(map(_unicode, items))
 
     return Kind(convert, list[str], metavar)
+
+
+def _unicode(value: str) -> str:
+    """Arguments that were typed in another encoding hold lone surrogates, which no tokenizer takes."""
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise ValueError("valid UTF-8") from None
+    return value
 
 
 def _flag(value: Any) -> bool:

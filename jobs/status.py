@@ -7,6 +7,7 @@ State = Literal["running", "stalled", "stopped", "failed", "finished"]
 Limit = Literal["compute", "kv_cache", "input", "tail"]
 
 GENERATING = "generating"
+NEVER_QUITE = 0.999  # the most progress that a job shows before its output is complete
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Status:
     phase_done: int = 0
     phase_total: int = 0  # 0 where it is not known
     phase_unit: str = ""  # "bytes", "rows" or "tensors"
-    stalled_seconds: float = 0.0  # above 0 only while the state is "stalled"
+    stalled_seconds: float = 0.0  # above 0 while it is stalled, and after a stall has ended the run
 
     # Rows: queued, running, swapped and finished add up to total, and errors is part of finished.
     total: int = 0
@@ -78,4 +79,5 @@ class Status:
     def from_dict(cls, fields: dict[str, Any]) -> "Status":
         """Fields that a later release has added are passed over."""
         known = {name: value for name, value in fields.items() if name in cls.__dataclass_fields__}
-        return cls(**known | {"longest_running": [LongRow(**row) for row in known.get("longest_running", [])]})
+        known["longest_running"] = [LongRow(**row) for row in known.get("longest_running", [])]
+        return cls(**known)

@@ -62,9 +62,8 @@ class ReferenceKernels(TorchOperations):
     name = "reference"
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads) -> Tensor:
-        queries, keys, values = torch.unflatten(qkv, 1, (-1, heads.size)).split(
-            [heads.query, heads.kv, heads.kv], dim=1
-        )
+        by_head = torch.unflatten(qkv, 1, (-1, heads.size))
+        queries, keys, values = torch.split(by_head, [heads.query, heads.kv, heads.kv], dim=1)
         blocks, offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
         cache[blocks, 0, offsets] = _rotate(keys, rotation)
         cache[blocks, 1, offsets] = values

@@ -5,10 +5,10 @@
 import math
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from infer.kernels.interface import BLOCK_SIZE, Heads
 from infer.kernels.triton.launch import launch
 from infer.kernels.triton.plan import AttentionPlan

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-
 import triton
 
 COMPILER_OPTIONS = {"enable_fp_fusion": True}  # stated, since Triton's default changes in 3.10

@@ -2,10 +2,10 @@
 
 # mypy: allow-untyped-decorators
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from infer.kernels.interface import BLOCK_SIZE, Heads
 from infer.kernels.triton.launch import launch
 from infer.kernels.triton.tiling import Tiling

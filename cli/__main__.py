@@ -1,0 +1,5 @@
+"""`python -m infer.cli`."""
+
+from infer.cli.main import console
+
+console()

@@ -1,0 +1,221 @@
+"""The commands. Each turns its options into a call on the job layer, and the outcome into an exit code."""
+
+import json
+import shlex
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from infer.cli import display, exit_codes
+from infer.cli.options import given, options_of
+from infer.engine.errors import Refusal
+from infer.engine.options import EngineOptions
+from infer.engine.sampling import Sampling
+from infer.engine.settings import FLAG, one_of, setting
+from infer.jobs import reading
+from infer.jobs.checkpoint.ledger import REASON_BITS
+from infer.jobs.errors import Busy, Failure, Interrupted, Stopped
+from infer.jobs.job import run_job
+from infer.jobs.spec import (
+    PINNED_GROUPS,
+    Invocation,
+    JobSpec,
+    ModelOptions,
+    PromptOptions,
+    RecordOptions,
+    Retry,
+    RunOptions,
+    choose_output,
+    too_many_errors,
+)
+
+app = typer.Typer(
+    help="Run a file of prompts through a language model, as a job that can be stopped and resumed.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+InputFiles = Annotated[list[Path], typer.Argument(metavar="INPUT...", help="JSONL or Parquet files.", readable=False)]
+ModelName = Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help="A Hub id or a folder.")]
+NewOutput = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", metavar="OUT", help="A .jsonl or .parquet file. By default, <stem>.results.jsonl."),
+]
+JobOutput = Annotated[Path, typer.Argument(metavar="OUT", help="The job's output file.", readable=False)]
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    log_format: str = setting(
+        "text", one_of("text", "json"), "json gives one object a line, in place of the dashboard."
+    )
+    quiet: bool = setting(False, FLAG, "Print only failures and this run's new errors. For cron.")
+
+
+def _with_run_options(command: Any) -> Any:
+    panels = {ModelOptions: "Model", PromptOptions: "Prompt", Sampling: "Sampling", RecordOptions: "Output"}
+    for group, panel in (panels | {RunOptions: "Job", LogOptions: "Job", EngineOptions: "Engine"}).items():
+        command = options_of(group, panel)(command)
+    return command
+
+
+@app.command()
+@_with_run_options
+def run(context: typer.Context, inputs: InputFiles, model: ModelName, output: NewOutput = None, **values: Any) -> None:
+    """Run a job. The same command again resumes it."""
+
+    def invocation() -> Invocation:
+        spec = JobSpec(inputs, model, given(values, *PINNED_GROUPS))
+        return _invocation(choose_output(inputs, output), spec, values)
+
+    _run(context, invocation, values)
+
+
+@app.command()
+@options_of(EngineOptions, "Engine")
+@options_of(LogOptions, "Job")
+@options_of(RunOptions, "Job", without=["overwrite"])
+def resume(context: typer.Context, output: JobOutput, **values: Any) -> None:
+    """Go on with a job, from its checkpoint alone."""
+    _run(context, lambda: _invocation(reading.output_named(output), None, values), values)
+
+
+@app.command()
+@options_of(EngineOptions, "Engine")
+@options_of(LogOptions, "Job")
+@options_of(RunOptions, "Job", without=["overwrite", "limit"])
+@options_of(ModelOptions, "Engine", only=["max_model_len"])
+@options_of(Sampling, "Sampling")
+def retry(
+    context: typer.Context,
+    output: JobOutput,
+    finish_reason: Annotated[
+        list[str] | None, typer.Option(metavar="REASON", help="error (the default), length, repetition or stop.")
+    ] = None,
+    **values: Any,
+) -> None:
+    """Run chosen rows again. Its options beat even a row's own fields."""
+
+    def invocation() -> Invocation:
+        reasons = sorted({reason for typed in finish_reason or ["error"] for reason in typed.split(",")})
+        if unknown := set(reasons) - set(REASON_BITS):
+            raise Refusal(f"--finish-reason must be one of {', '.join(REASON_BITS)}, not {min(unknown)!r}")
+        chosen = Retry(reasons, given(values, Sampling, ModelOptions))
+        return _invocation(reading.output_named(output), None, values, chosen)
+
+    _run(context, invocation, values)
+
+
+@app.command()
+def status(
+    context: typer.Context,
+    output: JobOutput,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep refreshing while the job is live.")] = False,
+) -> None:
+    """Show how far a job is, from any shell or node."""
+    context.obj.release()
+    path = reading.output_named(output)
+
+    def show(_: object) -> int:
+        if as_json:
+            print(json.dumps(asdict(current := reading.read_status(path))), flush=True)
+            while watch and current.state in ("running", "stalled"):
+                time.sleep(1)
+                print(json.dumps(asdict(current := reading.read_status(path))), flush=True)
+        elif watch:
+            display.watch_status(lambda: reading.read_status(path), _resume_command(path))
+        else:
+            display.show_status(reading.read_status(path), _resume_command(path))
+        return exit_codes.FINISHED
+
+    _exit_with(show, {})
+
+
+@app.command()
+def export(
+    context: typer.Context,
+    output: JobOutput,
+    destination: Annotated[Path, typer.Argument(metavar="DEST", help="A .jsonl or .parquet file.", readable=False)],
+    per_sample: Annotated[bool, typer.Option("--per-sample", help="A flat record for each sample.")] = False,
+) -> None:
+    """Write what has finished so far, in input order."""
+    context.obj.release()
+
+    def write(shown: display.Display) -> int:
+        written, total = reading.export(reading.output_named(output), destination, per_sample)
+        shown.notice(f"wrote {written:,} of {total:,} rows to {destination}")
+        return exit_codes.FINISHED
+
+    _exit_with(write, {})
+
+
+@app.command()
+@_with_run_options
+def check(
+    context: typer.Context, inputs: InputFiles, model: ModelName, output: NewOutput = None, **values: Any
+) -> None:
+    """Show what `run` would make of the rows, without loading weights."""
+    from infer.cli import findings
+    from infer.jobs.check import check_job
+
+    report: list[str] = []
+
+    def look(shown: display.Display) -> int:
+        options = RunOptions(**given(values, RunOptions))
+        given(values, EngineOptions)
+        found = check_job(JobSpec(inputs, model, given(values, *PINNED_GROUPS)), options, shown, context.obj)
+        report.extend(findings.lines(found))
+        bad = too_many_errors(options.max_errors, found.error_codes.total(), found.rows)
+        return exit_codes.TOO_MANY_ERRORS if bad else exit_codes.FINISHED
+
+    try:
+        _exit_with(look, values)
+    finally:
+        for line in report:  # once the live display has left the terminal
+            typer.echo(line)
+
+
+def _invocation(output: Path, spec: JobSpec | None, values: dict[str, Any], retry: Retry | None = None) -> Invocation:
+    run_options, engine = RunOptions(**given(values, RunOptions)), EngineOptions(**given(values, EngineOptions))
+    return Invocation(output, spec, run_options, engine, retry)
+
+
+def _resume_command(output: Path, limit: int | None = None) -> str:
+    return shlex.join(["infer", "resume", str(output), *([] if limit is None else ["--limit", str(limit)])])
+
+
+def _run(context: typer.Context, make_invocation: Callable[[], Invocation], values: dict[str, Any]) -> None:
+    def work(shown: display.Display) -> int:
+        invocation = make_invocation()
+        result = run_job(invocation, shown, context.obj)
+        shown.summary(result.status, _resume_command(invocation.output, invocation.run.limit))
+        return exit_codes.for_result(result)
+
+    _exit_with(work, values)
+
+
+def _exit_with(work: Callable[[display.Display], int], values: dict[str, Any]) -> NoReturn:
+    """Do `work` under a display, and turn whatever it raises into a message and an exit code."""
+    log_format: display.LogFormat = "json" if values.get("log_format") == "json" else "text"
+    with display.open_display(log_format, bool(values.get("quiet"))) as shown:
+        try:
+            given(values, LogOptions)
+            code = work(shown)
+        except (Busy, Stopped, KeyboardInterrupt) as stop:
+            shown.warning(str(stop) or "interrupted")
+            code = exit_codes.INTERRUPTED if isinstance(stop, Interrupted | KeyboardInterrupt) else exit_codes.RUN_AGAIN
+        except (Refusal, Failure, OSError) as error:
+            shown.failure(str(error))
+            code = exit_codes.REFUSED if isinstance(error, Refusal) else exit_codes.FAILED
+        except Exception:
+            shown.failure(f"this is a bug in infer. Finished rows are kept.\n{traceback.format_exc()}")
+            code = exit_codes.FAILED
+    raise typer.Exit(code)

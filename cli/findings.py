@@ -1,0 +1,33 @@
+"""Prints what `infer check` found."""
+
+from collections.abc import Iterator
+
+from infer.jobs.check import Findings
+
+_LONGEST_PROMPT_SHOWN = 4000
+
+
+def lines(findings: Findings) -> Iterator[str]:
+    bad = findings.error_codes.total()
+    yield f"{findings.rows:,} rows: {findings.rows - bad:,} good, {bad:,} bad"
+    yield from (f"  {problem}" for problem in findings.bad_rows)
+    if bad > len(findings.bad_rows):
+        yield "  in all: " + ", ".join(f"{count:,} {code}" for code, count in findings.error_codes.most_common())
+
+    if (prompt := findings.first_prompt) is not None:
+        if len(prompt) > _LONGEST_PROMPT_SHOWN:
+            half = _LONGEST_PROMPT_SHOWN // 2
+            prompt = f"{prompt[:half]}\n[{len(prompt) - 2 * half:,} characters left out]\n{prompt[-half:]}"
+        yield f"\nThe first prompt, as the model will see it ({findings.template_use}):"
+        yield f"{'-' * 40}\n{prompt}\n{'-' * 40}"
+    yield f"\nStop tokens: {', '.join(findings.stop_tokens) or 'none'}"
+
+    yield "\nSettings, for rows with none of their own:"
+    for name, value, source in findings.settings:
+        yield f"  {name:<20}{'none' if value == () else value!s:<28}{source}"
+
+    shared = 1 - findings.distinct_prompt_tokens / findings.prompt_tokens if findings.prompt_tokens else 0
+    yield f"\nPrompt tokens: {findings.prompt_tokens:,}"
+    yield f"Longest prompt: {findings.longest_prompt:,} tokens, in a context of {findings.context:,}"
+    yield f"Shared prefixes: {shared:.0%} of them, which leaves {findings.distinct_prompt_tokens:,} to compute"
+    yield f"Completion tokens: at most {findings.most_completion_tokens:,}"

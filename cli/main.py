@@ -1,0 +1,41 @@
+"""The `infer` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from infer.jobs.interrupts import Interrupts
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Run an `infer` command in this process, and return its exit code."""
+    with Interrupts() as interrupts:
+        return _dispatch(arguments, interrupts)
+
+
+def console() -> None:
+    """Signals are caught from before the first import until the very end, where there is no orderly exit.
+
+    All is saved by then. Unloading torch would take a second, and a thread stuck on a dead disk for ever.
+    """
+    for descriptor in range(3):  # were one closed, the next file opened would take its place, and its output
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+    with Interrupts() as interrupts:
+        code = _dispatch(sys.argv[1:], interrupts)
+        with suppress(OSError, AttributeError):
+            sys.stdout.flush()
+        os._exit(code)
+
+
+def _dispatch(arguments: Sequence[str], interrupts: Interrupts) -> int:
+    from infer.cli.commands import app
+
+    try:
+        app(list(arguments), prog_name="infer", obj=interrupts)
+    except SystemExit as ending:
+        return int(ending.code or 0)
+    return 0

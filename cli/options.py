@@ -1,0 +1,50 @@
+"""Gives a command an option for each setting that a dataclass declares."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from infer.engine.errors import Refusal
+from infer.engine.settings import FLAG, BadSetting, checked, option_name
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def options_of(
+    group: Any, panel: str, *, only: Collection[str] = (), without: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    """The command takes them as keyword arguments, which are None where they were not given."""
+
+    def add(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
+        fields = [f for f in dataclasses.fields(group) if (not only or f.name in only) and f.name not in without]
+        added = [_parameter(field, panel) for field in fields if field.metadata["kind"].option_type]
+        command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+        command.__annotations__ |= {parameter.name: parameter.annotation for parameter in added}
+        return command
+
+    return add
+
+
+def given(values: dict[str, Any], *groups: Any) -> dict[str, Any]:
+    """The groups' options that were given, checked."""
+    present = {name: value for name, value in values.items() if value != []}
+    try:
+        return {name: value for group in groups for name, value in checked(group, present).items()}
+    except BadSetting as error:
+        raise Refusal(f"{option_name(error.name)} {error.problem}") from None
+
+
+def _parameter(field: "dataclasses.Field[Any]", panel: str) -> inspect.Parameter:
+    kind, name = field.metadata["kind"], option_name(field.name)
+    if kind is FLAG and field.default is not False:
+        name += f"/--no-{name[2:]}"
+    option = typer.Option(
+        name, help=field.metadata["help"], metavar=kind.metavar, rich_help_panel=panel, show_default=False
+    )
+    annotation = Annotated[kind.option_type | None, option]  # type: ignore[name-defined]
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

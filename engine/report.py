@@ -1,0 +1,47 @@
+"""What an engine tells its caller now and then."""
+
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
+
+from infer.engine.request import Completion, Tokens
+from infer.engine.scheduler import Counters, Scheduler
+
+
+class Gauges(NamedTuple):
+    running_rows: frozenset[int] = frozenset()
+    swapped_rows: frozenset[int] = frozenset()  # those with nothing running
+    running_sequences: int = 0
+    waiting_sequences: int = 0
+    used_blocks: int = 0
+    used_host_blocks: int = 0
+    short_of_blocks: bool = False
+    work_left: int = 0  # tokens, by the plan's estimate
+
+
+class Report(NamedTuple):
+    completions: list[Completion]
+    new_tokens: list[tuple[int, int, Tokens]]  # (index, sample, tokens) of unfinished answers, since the last report
+    counters: Counters
+    gauges: Gauges
+
+
+def take_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
+    started = list(chain(scheduler.running, scheduler.preempted))
+    new_tokens = []
+    for sequence in started:
+        if sequence.reported < len(sequence.output):
+            new_tokens.append((sequence.index, sequence.sample, sequence.output[sequence.reported :]))
+            sequence.reported = len(sequence.output)
+    running = frozenset(sequence.index for sequence in scheduler.running)
+    gauges = Gauges(
+        running_rows=running,
+        swapped_rows=frozenset(sequence.index for sequence in scheduler.preempted if sequence.computed) - running,
+        running_sequences=len(scheduler.running),
+        waiting_sequences=len(scheduler.plan) + len(scheduler.preempted),
+        used_blocks=scheduler.cache.device.used,
+        used_host_blocks=scheduler.cache.host.used,
+        short_of_blocks=scheduler.short_of_blocks,
+        work_left=scheduler.plan.work_left(started),
+    )
+    return Report(completions, new_tokens, replace(scheduler.counters), gauges)

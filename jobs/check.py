@@ -1,0 +1,111 @@
+"""A dry run: everything that `run` does to the rows, with no weights and nothing written."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from infer.engine.prefixes import distinct_tokens
+from infer.engine.request import Tokens
+from infer.engine.sampling import Sampling
+from infer.jobs import notices, window
+from infer.jobs.checkpoint.ledger import Ledger
+from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.feeder import task_batches
+from infer.jobs.inputs import Inputs
+from infer.jobs.interrupts import Interrupts
+from infer.jobs.model import Language, Model
+from infer.jobs.monitor import Monitor
+from infer.jobs.observer import Observer
+from infer.jobs.opening import refuse_misused_files
+from infer.jobs.spec import JobSpec, RunOptions
+from infer.jobs.status import Status
+from infer.jobs.survey import Survey
+from infer.jobs.tasks import Task, TaskMaker
+from infer.jobs.todo import Todo
+from infer.jobs.watchdog import Watchdog
+
+_MOST_LISTED = 50
+
+
+@dataclass
+class Findings:
+    template_use: str
+    stop_tokens: list[str]
+    settings: list[tuple[str, Any, str]]  # name, value, source
+    context: int
+    rows: int = 0
+    error_codes: Counter[str] = field(default_factory=Counter)
+    bad_rows: list[str] = field(default_factory=list)  # the first few
+    first_prompt: str | None = None
+    prompt_tokens: int = 0
+    distinct_prompt_tokens: int = 0
+    longest_prompt: int = 0
+    most_completion_tokens: int = 0
+
+
+def check_job(spec: JobSpec, options: RunOptions, observer: Observer, interrupts: Interrupts) -> Findings:
+    refuse_misused_files(spec, None)
+    manifest = Manifest.begin(spec)
+    monitor = Monitor(lambda: Status("", spec.model), observer, interrupts, Watchdog(options.stall_timeout), None)
+    inputs, survey = Inputs(manifest), Survey(manifest.prompt_options, manifest.record_options)
+    inputs.name_files(spec.inputs)
+    monitor.run("counting rows", "rows", lambda progress: inputs.scan(options.limit, survey, progress))
+    survey.conclude(manifest, observer, first_look=True)
+    if inputs.awaited:
+        observer.warning(f"{inputs.awaited} is incomplete, and may still be being written")
+    model = monitor.run("finding the model", "", lambda _: Model(manifest, None))
+    language = monitor.run("loading the tokenizer", "", lambda _: Language(model, manifest))
+    for slip in notices.slips(Sampling(**manifest.sampling)):
+        observer.warning(slip)
+    findings = Findings(
+        notices.template_use(manifest, language), language.stop_token_names(), _settings(manifest, model), model.context
+    )
+
+    def look_at_rows(progress: Callable[[int, int], None]) -> None:
+        prompts: list[Tokens] = []  # a window's worth, since only rows that meet in the window share a prefix
+        held_from = 0
+        todo = Todo(manifest, Ledger(), options.limit, None)
+        for batch in task_batches(inputs, todo, TaskMaker(manifest, model, language, None)):
+            for task in batch:
+                _count(findings, task, language)
+            prompts += [task.prompt for task in batch]
+            full = (
+                len(prompts) >= window.MOST_SEQUENCES or 8 * (findings.prompt_tokens - held_from) >= window.MOST_BYTES
+            )
+            if full or findings.rows == todo.total:
+                findings.distinct_prompt_tokens += distinct_tokens(prompts)
+                prompts, held_from = [], findings.prompt_tokens
+            progress(findings.rows, todo.total)
+
+    monitor.run("checking rows", "rows", look_at_rows)
+    return findings
+
+
+def _count(findings: Findings, task: Task, language: Language) -> None:
+    findings.rows += 1
+    if task.error:
+        findings.error_codes[task.error.code] += 1
+        if len(findings.bad_rows) < _MOST_LISTED:
+            findings.bad_rows.append(f"{task.where}: {task.error.message}")
+        return
+    if findings.first_prompt is None:
+        findings.first_prompt = language.vocabulary.tokenizer.decode(task.prompt.tolist(), skip_special_tokens=False)
+    findings.prompt_tokens += len(task.prompt)
+    findings.longest_prompt = max(findings.longest_prompt, len(task.prompt))
+    findings.most_completion_tokens += task.sampling.n * min(
+        task.sampling.max_tokens, findings.context - len(task.prompt)
+    )
+
+
+def _settings(manifest: Manifest, model: Model) -> list[tuple[str, Any, str]]:
+    from_model = model.config.generation_defaults if manifest.model_options.generation_config == "auto" else {}
+    seed = manifest.options.get("seed", "drawn when the job starts")
+    return [
+        (
+            name,
+            value,
+            "option" if name in manifest.options else "generation_config.json" if name in from_model else "default",
+        )
+        for name, value in (manifest.sampling | {"seed": seed}).items()
+    ]

@@ -1,0 +1,63 @@
+"""Tells whether a command still describes the job that a checkpoint holds."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from infer.engine.model import files
+from infer.engine.settings import option_name
+from infer.jobs.checkpoint.manifest import Manifest, as_stored
+from infer.jobs.errors import Conflict
+from infer.jobs.spec import PINNED_GROUPS, JobSpec, real_path
+
+
+def require_same_job(manifest: Manifest, spec: JobSpec | None, output: str) -> None:
+    """Also follows a model's folder to where the command says it now is."""
+    changes = _changed_options(manifest, as_stored(spec.options)) if spec else []
+    if spec and manifest.model_folder and manifest.pinned and (folder := real_path(Path(spec.model))).is_dir():
+        manifest.model_folder = str(folder)
+    elif spec and spec.model != manifest.model:
+        changes.append(f"--model was {manifest.model} and is now {spec.model}")
+    if _model_files_changed(manifest):
+        same_name = spec is None or spec.model == manifest.model
+        changes.append(
+            f"the model's files in {manifest.model_folder} have changed"
+            if same_name or not spec
+            else f"--model was {manifest.model} and is now {spec.model}"
+        )
+    if changes:
+        raise Conflict(f"{output} belongs to a job with other settings: {'; '.join(changes)}")
+
+
+def _model_files_changed(manifest: Manifest) -> bool:
+    folder, pinned = manifest.model_folder and Path(manifest.model_folder), manifest.pinned
+    if not folder or not pinned or not folder.is_dir():
+        return False
+    return files.stamp(folder) != pinned.stamp and files.fingerprint(folder) != pinned.fingerprint
+
+
+def _changed_options(manifest: Manifest, given: dict[str, Any]) -> list[str]:
+    pinned = manifest.pinned
+    defaults = as_stored({field.name: field.default for group in PINNED_GROUPS for field in dataclasses.fields(group)})
+    defaults |= pinned.defaults if pinned else {}
+    # What the job settled for itself stays so when the option is left out, and may also be spelled out.
+    settled = {
+        "seed": manifest.seed,
+        "dtype": manifest.dtype,
+        "max_model_len": pinned and pinned.context,
+        "revision": pinned and pinned.commit,
+    }
+    changes = []
+    for name, default in defaults.items():
+        was, now = manifest.options.get(name, default), given.get(name, default)
+        if name in settled and now in (default, settled[name]):
+            continue
+        if was != now and name == "chat_template":
+            changes.append("the chat template (--chat-template) is not the same")
+        elif was != now:
+            changes.append(f"{option_name(name)} was {_shown(settled.get(name) or was)} and is now {_shown(now)}")
+    return changes
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value in (None, []) else repr(value)[:80]

@@ -1,0 +1,134 @@
+"""The manifest: all that shapes a job's results, pinned for its life, and the list of its input."""
+
+import json
+import os
+import secrets
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from infer.engine.sampling import Sampling
+from infer.engine.settings import checked, group_from
+from infer.jobs.checkpoint.folder import JobFolder
+from infer.jobs.errors import Conflict
+from infer.jobs.spec import JobSpec, ModelOptions, PromptOptions, RecordOptions, Retry, real_path
+
+FORMAT = 1
+
+
+@dataclass
+class Source:
+    name: str  # as first typed
+    path: str
+    stamp: list[int] | None = None  # when it was last scanned
+    whole: bool = False  # whether the extents then covered all of it
+    column_types: str | None = None
+
+
+class Extent(NamedTuple):
+    """Consecutive rows of one file."""
+
+    source: int
+    first_row: int
+    rows: int
+    first_index: int
+    digest: str
+
+    @property
+    def indices(self) -> range:
+        return range(self.first_index, self.first_index + self.rows)
+
+
+@dataclass
+class PinnedModel:
+    commit: str | None  # of a model from the Hub
+    fingerprint: str | None  # of a model in a folder
+    stamp: str | None
+    context: int
+    chat_template: str | None
+    defaults: dict[str, Any]  # every sampling setting, as it is where neither a row nor an option gives it
+
+
+@dataclass
+class Manifest:
+    model: str  # as typed
+    model_folder: str | None
+    options: dict[str, Any]  # the pinned options that were given
+    seed: int
+    began: str  # the time that chat templates take for now
+    pinned: PinnedModel | None = None  # known once the model is found
+    dtype: str | None = None  # known once it is loaded
+    sources: list[Source] = field(default_factory=list)
+    extents: list[Extent] = field(default_factory=list)
+    attempt: int = 0  # the number of the latest retry
+    retry: Retry | None = None  # that retry, until it has finished
+    max_errors: str | None = None  # the latest run's, for `resume`
+
+    @classmethod
+    def begin(cls, spec: JobSpec) -> "Manifest":
+        folder = real_path(Path(spec.model))
+        seed = spec.options.get("seed", secrets.randbelow(2**31))
+        began = datetime.now().isoformat(timespec="seconds")
+        return cls(spec.model, str(folder) if os.path.isdir(folder) else None, as_stored(spec.options), seed, began)
+
+    @classmethod
+    def load(cls, folder: JobFolder) -> "Manifest | None":
+        try:
+            stored = json.loads(folder.manifest.read_bytes())
+            if (version := stored.pop("format")) != FORMAT:
+                raise Conflict(f"{folder.path} has format {version}, and this release reads {FORMAT}: upgrade infer")
+            was_in = stored.pop("output_folder")
+            manifest = cls(**stored)
+            manifest.pinned = stored["pinned"] and PinnedModel(**stored["pinned"])
+            manifest.retry = stored["retry"] and Retry(**stored["retry"])
+            manifest.sources = [Source(**source) for source in stored["sources"]]
+            manifest.extents = [Extent(*extent) for extent in stored["extents"]]
+        except (FileNotFoundError, NotADirectoryError):
+            if folder.segments():
+                raise Conflict(f"{folder.manifest} is missing, so the job beside it cannot be resumed") from None
+            return None
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise Conflict(f"{folder.manifest} is damaged ({error})") from None
+        for source in manifest.sources:
+            source.path = _followed(source.path, was_in, folder.output.parent)
+        manifest.model_folder = manifest.model_folder and _followed(manifest.model_folder, was_in, folder.output.parent)
+        return manifest
+
+    def save(self, folder: JobFolder) -> None:
+        folder.write_json(
+            folder.manifest, {"format": FORMAT, "output_folder": str(folder.output.parent), **asdict(self)}
+        )
+
+    @property
+    def rows(self) -> int:
+        return self.extents[-1].indices.stop if self.extents else 0
+
+    @property
+    def model_options(self) -> ModelOptions:
+        return group_from(ModelOptions, self.options)
+
+    @property
+    def prompt_options(self) -> PromptOptions:
+        return group_from(PromptOptions, self.options)
+
+    @property
+    def record_options(self) -> RecordOptions:
+        return group_from(RecordOptions, self.options)
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The settings of a row that has none of its own."""
+        settings = checked(Sampling, (self.pinned.defaults if self.pinned else {}) | self.options)
+        return {name: value for name, value in settings.items() if name != "seed"}
+
+
+def as_stored(options: dict[str, Any]) -> dict[str, Any]:
+    """Tuples become lists, so that what is given compares equal to what is read back."""
+    return dict(json.loads(json.dumps(options)))
+
+
+def _followed(path: str, was_in: str, is_in: Path) -> str:
+    """Where a file is now, if it was moved or copied together with the checkpoint."""
+    moved = os.path.normpath(is_in / os.path.relpath(path, was_in))
+    return moved if os.path.exists(moved) else path

@@ -1,0 +1,103 @@
+"""The two ways in which a job writes: append and fsync, or write, fsync and rename. Both hold on NFS and Lustre."""
+
+import errno
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+TEMPORARY = ".tmp"
+_BUFFER = 1 << 20
+
+
+class OutputFile:
+    """A file that is only ever added to. Its errors name it."""
+
+    def __init__(self, path: Path, *, new: bool) -> None:
+        self.path = path
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | (os.O_EXCL if new else 0), 0o666)
+        self._pending = bytearray()
+        self.size = os.fstat(self._descriptor).st_size
+
+    def write(self, data: bytes, /) -> int:
+        self._pending += data
+        if len(self._pending) >= _BUFFER:
+            self.flush()
+        return len(data)
+
+    def flush(self) -> None:
+        """All that is pending, or none of it: a full disk must not leave half a line."""
+        pending, self._pending = memoryview(self._pending), bytearray()
+        written = 0
+        with self._naming_errors():
+            try:
+                while written < len(pending):
+                    written += os.write(self._descriptor, pending[written:])
+            except OSError:
+                with suppress(OSError):
+                    os.ftruncate(self._descriptor, self.size)
+                raise
+        self.size += written
+
+    def sync(self) -> None:
+        self.flush()
+        with self._naming_errors():
+            os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        with suppress(OSError):  # whatever had to last was synced
+            os.close(self._descriptor)
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            error.filename = str(self.path)
+            raise
+
+
+@contextmanager
+def replacing(path: Path, scratch: Path, *, durable: bool = True) -> Iterator[OutputFile]:
+    """Readers see the old file or the whole new one. `scratch` is a folder on the same file system."""
+    file = OutputFile(scratch / f".{path.name[:100]}.{secrets.token_hex(4)}{TEMPORARY}", new=True)
+    try:
+        yield file
+        file.sync() if durable else file.flush()
+        with suppress(OSError):
+            os.chmod(file.path, os.stat(path).st_mode)
+        try:
+            os.replace(file.path, path)
+        except FileNotFoundError:
+            # NFS may report a rename as failed when it repeats one that worked.
+            if not path.exists() or path.stat().st_size != file.size:
+                raise
+        if durable:
+            sync_folder(path.parent)
+    finally:
+        file.close()
+        with suppress(OSError):
+            file.path.unlink()
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes a new name last. Some file systems cannot, and need not."""
+    with suppress(PermissionError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def stamp_of(path: Path) -> list[int] | None:
+    """Size and modification time, which stand for a file's content for as long as they stay the same."""
+    try:
+        stat = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return [stat.st_size, stat.st_mtime_ns]

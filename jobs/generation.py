@@ -1,0 +1,102 @@
+"""The job's loop: feed the engine, collect what it finishes, and save it."""
+
+import time
+from collections.abc import Iterator
+
+from infer.engine.request import Request
+from infer.jobs.checkpoint.store import Checkpoint
+from infer.jobs.feeder import Feeder
+from infer.jobs.meter import Meter
+from infer.jobs.monitor import TICK, Monitor
+from infer.jobs.observer import Observer
+from infer.jobs.recorder import Recorder
+from infer.jobs.results import Results
+from infer.jobs.status import GENERATING, Status
+from infer.jobs.tasks import Task
+from infer.jobs.todo import Todo
+from infer.jobs.window import Window
+from infer.jobs.workers.supervisor import Supervisor
+
+_FIRST_LOOK = 1.5  # seconds spent filling the window before the engine gets any of it, so that it plans for all
+_COUNTED = ("computed_prompt_tokens", "swap_outs", "recomputes")
+
+
+class Generation:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        results: Results,
+        todo: Todo,
+        supervisor: Supervisor,
+        monitor: Monitor,
+        observer: Observer,
+        seconds: dict[str, float],
+    ) -> None:
+        """`seconds` has the load_seconds and run_seconds that this run has already spent."""
+        self._supervisor = supervisor
+        self._monitor = monitor
+        self._results = results
+        self._seconds = seconds
+        self._window = Window(checkpoint.ledger, todo.retry, checkpoint.manifest.record_options.token_ids)
+        self._recorder = Recorder(checkpoint, results, self._window, todo, self._counters, observer)
+        self._meter = Meter(supervisor, self._window, dict(checkpoint.ledger.counters()))
+        self._opened, self._wanted = 0, todo.left
+        self._began = time.monotonic()
+
+    def run(self, batches: Iterator[list[Task]]) -> None:
+        feeder = Feeder(batches, self._monitor.watchdog.touch)
+        try:
+            self._supervisor.submit(self._first_look(feeder))
+            while self._window.rows or self._opened < self._wanted:
+                self._supervisor.submit(self._open_rows(feeder))
+                for completion in self._supervisor.poll(TICK / 5 if self._window.has_room else TICK):
+                    self._window.complete(completion)
+                self._recorder.save_if_due()
+                self._tick()
+        finally:
+            feeder.close()
+            self._save()
+
+    @property
+    def progressed(self) -> bool:
+        """Whether this run has anything to show."""
+        return self._recorder.saved_work
+
+    def status(self, stored: Status) -> Status:
+        return self._meter.add_to(stored, self._opened, self._wanted - self._opened)
+
+    def _first_look(self, feeder: Feeder) -> list[Request]:
+        requests = self._open_rows(feeder)
+        while self._opened < self._wanted and self._window.has_room and time.monotonic() - self._began < _FIRST_LOOK:
+            self._tick()
+            time.sleep(0.005)
+            requests += self._open_rows(feeder)
+        return requests
+
+    def _open_rows(self, feeder: Feeder) -> list[Request]:
+        requests = []
+        while self._window.has_room and (task := feeder.take()):
+            self._opened += 1
+            if request := self._window.open(task):
+                requests.append(request)
+        return requests
+
+    def _tick(self) -> None:
+        if self._supervisor.loaded:
+            self._monitor.enter(GENERATING)
+        else:
+            self._monitor.enter("restarting the engine", "tensors")
+            self._monitor.report(*self._supervisor.loading)
+        self._monitor.tick()
+
+    def _save(self) -> None:
+        try:
+            if self._recorder.sound:
+                self._recorder.save(tokens=True)
+        finally:
+            self._results.close(in_step=self._recorder.sound)
+
+    def _counters(self) -> dict[str, float]:
+        counts = self._supervisor.counts
+        run_seconds = self._seconds["run_seconds"] + time.monotonic() - self._began
+        return {name: counts[name] for name in _COUNTED} | self._seconds | {"run_seconds": run_seconds}

@@ -1,0 +1,110 @@
+"""What the main thread does however busy the job is: heed signals, watch for stalls, and publish the status."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from infer.jobs.checkpoint.lease import Lease
+from infer.jobs.durations import spoken
+from infer.jobs.errors import Stalled, Stopped
+from infer.jobs.interrupts import Interrupts
+from infer.jobs.observer import Observer
+from infer.jobs.status import GENERATING, Status
+from infer.jobs.watchdog import Watchdog
+
+T = TypeVar("T")
+
+TICK = 0.05  # seconds
+_SHOW_EVERY = 0.25
+_RENEW_EVERY = 1.0
+
+
+class Monitor:
+    def __init__(
+        self,
+        status: Callable[[], Status],
+        observer: Observer,
+        interrupts: Interrupts,
+        watchdog: Watchdog,
+        lease: Lease | None,
+    ) -> None:
+        self.watchdog = watchdog
+        self._status = status
+        self._observer = observer
+        self._interrupts = interrupts
+        self._lease = lease
+        self._phase, self._unit, self._progress = "starting", "", (0, 0)
+        self._shown_at = self._renewed_at = 0.0
+
+    def enter(self, phase: str, unit: str = "") -> None:
+        if phase != self._phase:
+            self._phase, self._unit, self._progress = phase, unit, (0, 0)
+            self.watchdog.touch()
+            self.watchdog.stepping = phase == GENERATING
+            self._shown_at = self._renewed_at = 0.0
+
+    def report(self, done: int, total: int) -> None:
+        if (done, total) != self._progress:
+            self._progress = done, total
+            self.watchdog.touch()
+
+    def tick(self) -> None:
+        """Raises Stopped when the run must end."""
+        self._interrupts.check()
+        self.watchdog.tick()
+        if self.watchdog.expired:
+            idle = self.watchdog.idle
+            raise Stalled(f"stalled for {spoken(idle)} while {self._phase}", idle)
+        if (now := time.monotonic()) - self._shown_at >= _SHOW_EVERY:
+            status, self._shown_at = self._current(), now
+            self._observer.progress(status)
+            if self._lease and now - self._renewed_at >= _RENEW_EVERY:
+                self._lease.renew(status)
+                self._renewed_at = now
+
+    def run(self, phase: str, unit: str, work: Callable[[Callable[[int, int], None]], T]) -> T:
+        """Do `work` in a thread and tick meanwhile. On a stop it is left behind, and ends at its next report."""
+        ended: dict[str, Any] = {}
+        abandoned = threading.Event()
+
+        def report(done: int, total: int) -> None:
+            if abandoned.is_set():
+                raise Stopped
+            self.report(done, total)
+
+        def do_work() -> None:
+            try:
+                ended["result"] = work(report)
+            except BaseException as error:
+                ended["error"] = error
+
+        self.enter(phase, unit)
+        self.tick()
+        thread = threading.Thread(target=do_work, name=phase, daemon=True)
+        thread.start()
+        try:
+            thread.join(TICK)
+            while thread.is_alive():
+                self.tick()
+                thread.join(TICK)
+        finally:
+            abandoned.set()
+            thread.join(0.5)  # long enough to remove a half-written file
+        if "error" in ended:
+            raise ended["error"]
+        result: T = ended["result"]
+        return result
+
+    def _current(self) -> Status:
+        stalled, (done, total) = self.watchdog.stalled, self._progress
+        return replace(
+            self._status(),
+            state="stalled" if stalled else "running",
+            stalled_seconds=self.watchdog.idle if stalled else 0.0,
+            phase=self._phase,
+            phase_unit=self._unit,
+            phase_done=done,
+            phase_total=total,
+        )

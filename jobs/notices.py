@@ -1,0 +1,50 @@
+"""What a run says of its settings before it generates, so that nothing about the results is a surprise."""
+
+from infer.engine.loading import Loaded
+from infer.engine.sampling import Sampling
+from infer.engine.settings import checked
+from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.model import Language
+from infer.jobs.observer import Observer
+from infer.jobs.spec import Retry
+
+_ALWAYS_SHOWN = ("max_tokens", "temperature")
+
+
+def describe_job(
+    observer: Observer, manifest: Manifest, language: Language, loaded: Loaded, retry: Retry | None
+) -> None:
+    capacity, commit = loaded.capacity, manifest.pinned and manifest.pinned.commit
+    observer.notice(
+        f"{manifest.model}{f' at {commit[:10]}' if commit else ''}: {loaded.dtype} on {loaded.device}, "
+        f"{loaded.kernels} kernels, context {capacity.context:,}, KV cache {capacity.cache_tokens:,} tokens"
+    )
+    observer.notice(
+        f"{template_use(manifest, language)}; stop tokens: {', '.join(language.stop_token_names()) or 'none'}"
+    )
+    neutral, settings = Sampling(), manifest.sampling | checked(Sampling, retry.options if retry else {})
+    shown = [
+        f"{n} {v!r}" for n, v in settings.items() if n in _ALWAYS_SHOWN or (v != getattr(neutral, n) and n != "seed")
+    ]
+    observer.notice(f"settings: {', '.join(shown)}, seed {settings.get('seed', manifest.seed)}")
+    for warning in (*loaded.warnings, *slips(Sampling(**settings))):
+        observer.warning(warning)
+
+
+def template_use(manifest: Manifest, language: Language) -> str:
+    options = manifest.prompt_options
+    if language.applies_template:
+        return "applying the given chat template" if options.chat_template else "applying the model's chat template"
+    return f"prompts are left as typed ({'--raw' if options.raw else 'the model has no chat template'})"
+
+
+def slips(sampling: Sampling) -> list[str]:
+    """What is allowed, but nearly always a mistake."""
+    found = [
+        f"--stop '{stop}' holds a backslash and an n, not a newline. For a newline, type $'{stop}' in bash"
+        for stop in sampling.stop
+        if "\\n" in stop
+    ]
+    if sampling.n > 1 and sampling.greedy:
+        found.append(f"--n {sampling.n} with greedy decoding gives the same answer each time. Add a --temperature")
+    return found

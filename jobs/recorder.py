@@ -1,0 +1,69 @@
+"""Makes a run's work durable: records twice a second, and half-written answers every half minute."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from infer.jobs import json_values, records
+from infer.jobs.checkpoint.store import Checkpoint
+from infer.jobs.observer import Observer
+from infer.jobs.results import Results
+from infer.jobs.todo import Todo
+from infer.jobs.window import Window
+
+RECORDS_EVERY = 0.5  # seconds
+TOKENS_EVERY = 30.0
+
+
+class Recorder:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        results: Results,
+        window: Window,
+        todo: Todo,
+        counters: Callable[[], dict[str, float]],
+        observer: Observer,
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._results = results
+        self._window = window
+        self._todo = todo
+        self._counters = counters
+        self._observer = observer
+        self._records_at = self._tokens_at = time.monotonic()
+        self.saved_work = False
+        self.sound = True  # false from when a write begins until it has ended well
+
+    def save_if_due(self) -> None:
+        now, finished = time.monotonic(), len(self._window.finished)
+        if now - self._tokens_at >= TOKENS_EVERY:
+            self.save(tokens=True)
+        elif finished >= 2048 or (finished and now - self._records_at >= RECORDS_EVERY):
+            self.save(tokens=False)
+
+    def save(self, *, tokens: bool) -> None:
+        """The journal first: OUT never shows a record that a kill could take back."""
+        finished, self._window.finished = self._window.finished, []
+        entries: list[tuple[list[Any], bytes]] = [
+            (["record", row.task.index, row.task.attempt, *records.outcome_of(record)], json_values.dumps(record))
+            for row, record in finished
+        ]
+        firsts = [(header[1], payload) for header, payload in entries if not header[2]]
+        for task, sample, start, new in self._window.take_unsaved_tokens() if tokens else ():
+            entries.append((["tokens", task.index, task.attempt, sample, start], orjson.dumps(new.tolist())))
+        self.sound = False
+        self._checkpoint.append([*entries, (["counters"], orjson.dumps(self._counters()))])
+        self._todo.left -= len(finished)
+        self.saved_work |= bool(entries)
+        self._results.append(firsts)
+        self.sound = True
+        for row, _ in finished:
+            self._todo.errors_left -= bool(row.earlier and row.earlier["error"])
+            if row.error:
+                self._observer.row_error(row.task.index, row.error.code, f"{row.task.where}: {row.error.message}")
+        self._records_at = time.monotonic()
+        if tokens:
+            self._tokens_at = self._records_at

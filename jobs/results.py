@@ -1,0 +1,112 @@
+"""OUT, which is derived from the journal and can always be rebuilt from it."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from infer.jobs import disk, json_values, records
+from infer.jobs.checkpoint.ledger import Ledger
+from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.checkpoint.store import Checkpoint
+from infer.jobs.errors import Conflict
+from infer.jobs.formats import writer_for
+
+Progress = Callable[[int, int], None]
+
+
+class Results:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._folder = checkpoint.folder
+        self._format = Path(self._folder.name)
+        self._live: disk.OutputFile | None = None
+        ending = checkpoint.last_ending
+        self.stamp = ending.output_stamp if ending else None  # OUT's, while it has a record for every finished row
+        self._in_order = bool(ending and ending.status.state == "finished")
+
+    @property
+    def is_final(self) -> bool:
+        return self._in_order and self._is_untouched()
+
+    def refuse_if_foreign(self) -> None:
+        stamp = disk.stamp_of(self._folder.output)
+        if not stamp or not stamp[0] or self._is_untouched():
+            return
+        if self._checkpoint.begun:
+            opening = writer_for(self._format).OPENING
+            with self._folder.output.open("rb") as file:
+                if opening.startswith(file.read(len(opening)).rstrip(b"\0")):  # a power cut can leave zeros
+                    return
+        raise Conflict(f"{self._folder.name} exists, and is not this job's")
+
+    def set_aside_if_edited(self) -> Path | None:
+        """A finished OUT that has been changed may hold somebody's work, which a rebuild would wipe out."""
+        stamp = disk.stamp_of(self._folder.output)
+        if not (self._in_order and self.stamp and stamp and stamp[0] and stamp[0] != self.stamp[0]):
+            return None
+        aside = self._folder.path / f"edited-{stamp[1]}{self._format.suffix}"
+        os.replace(self._folder.output, aside)
+        return aside
+
+    def open_for_appending(self, progress: Progress) -> None:
+        if writer_for(self._format).APPENDS:
+            if not self._is_untouched():  # after a kill it may lack the last records, or end in half of one
+                self.rewrite(progress)
+            self._live = disk.OutputFile(self._folder.output, new=False)
+        self._in_order = False
+
+    def append(self, finished: list[tuple[int, bytes]]) -> None:
+        """Call it only for records that the journal already has, and then at once."""
+        if self._live and finished:
+            manifest = self._checkpoint.manifest
+            self._live.write(b"".join(with_source(manifest, index, record) + b"\n" for index, record in finished))
+            self._live.flush()
+
+    def close(self, *, in_step: bool) -> None:
+        """`in_step` says that no write has failed, so that the next run may go on appending."""
+        if self._live:
+            live, self._live, self.stamp = self._live, None, None
+            try:
+                if in_step:
+                    live.sync()
+                    stamp = disk.stamp_of(self._folder.output)
+                    self.stamp = stamp if stamp and stamp[0] == live.size else None
+            finally:
+                live.close()
+
+    def rewrite(self, progress: Progress) -> None:
+        checkpoint = self._checkpoint
+        with disk.replacing(self._folder.output, self._folder.path) as file:
+            write_records(file, self._format, checkpoint.manifest, checkpoint.ledger, progress)
+        self.stamp = disk.stamp_of(self._folder.output)
+
+    def _is_untouched(self) -> bool:
+        return self.stamp is not None and self.stamp == disk.stamp_of(self._folder.output)
+
+
+def write_records(
+    file: disk.OutputFile, name: Path, manifest: Manifest, ledger: Ledger, progress: Progress, per_sample: bool = False
+) -> None:
+    """Every finished row's record, in input order, in the format that `name` stands for."""
+
+    def in_order() -> Iterator[bytes]:
+        for count, (index, stored) in enumerate(ledger.records()):
+            if not count % 1024:
+                progress(count, ledger.tally.rows)
+            record = with_source(manifest, index, stored)
+            if per_sample:
+                yield from map(json_values.dumps, records.per_sample(json_values.loads(record)))
+            else:
+                yield record
+
+    writer_for(name).write(file, in_order, [source.column_types for source in manifest.sources])
+
+
+def with_source(manifest: Manifest, index: int, record: bytes) -> bytes:
+    """Added on the way out, so that a job which gains a second file has it in its earlier records too."""
+    if len(manifest.sources) < 2:
+        return record
+    extent = manifest.extents[bisect_right(manifest.extents, index, key=lambda extent: extent.first_index) - 1]
+    source = {"file": manifest.sources[extent.source].name, "row": extent.first_row + index - extent.first_index}
+    return record[:-1] + b',"source":' + json_values.dumps(source) + b"}"

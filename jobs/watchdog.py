@@ -1,0 +1,40 @@
+"""Measures how long a job has gone without a sign of progress."""
+
+import time
+
+_SHOWN_AFTER = 10.0  # seconds
+_LEAST_TIMEOUT_BETWEEN_STEPS = 120.0
+
+
+class Watchdog:
+    """Time during which the whole process was suspended, by Ctrl-Z or by SLURM, is not a stall."""
+
+    def __init__(self, timeout: float) -> None:
+        self.stepping = False
+        self.idle = 0.0
+        self._timeout = timeout
+        self._usual_gap = 0.0
+        self._ticked_at = time.monotonic()
+
+    def touch(self) -> None:
+        self._usual_gap, self.idle = max(self.idle, self._usual_gap * 0.8), 0.0
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        self.idle += min(now - self._ticked_at, 1.0)
+        self._ticked_at = now
+
+    @property
+    def timeout(self) -> float:
+        """Imports and the like cannot report progress, so a timeout that suits steps would cut them short."""
+        return self._timeout if self.stepping else max(self._timeout, _LEAST_TIMEOUT_BETWEEN_STEPS)
+
+    @property
+    def stalled(self) -> bool:
+        """A large model on a CPU takes many seconds for every step, and that is no stall."""
+        patience = max(_SHOWN_AFTER, 3 * self._usual_gap) if self.stepping else self.timeout
+        return self.idle >= min(patience, self.timeout / 2)
+
+    @property
+    def expired(self) -> bool:
+        return self.idle >= self.timeout

@@ -1,0 +1,62 @@
+"""The program that an engine's process runs: `python -m infer.jobs.workers.child SOCKET PARENT`."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+from infer.jobs.interrupts import STOP_SIGNALS
+
+STACKS_SIGNAL = signal.SIGUSR2
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    connection, parent = Connection(int(sys.argv[1])), int(sys.argv[2])
+    _die_with(parent)
+    # A terminal and SLURM signal the whole group. The parent decides what follows.
+    for number in (*STOP_SIGNALS, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    faulthandler.enable()
+    faulthandler.register(STACKS_SIGNAL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, inbox), name="listener", daemon=True).start()
+    from infer.jobs.workers.serve import serve
+
+    serve(inbox, connection.send)
+
+
+def _die_with(parent: int) -> None:
+    """The kernel does it, so it works even while this process is stuck in a device call."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _listen(connection: Connection, inbox: "SimpleQueue[Any]") -> None:
+    try:
+        while True:
+            inbox.put(connection.recv())
+    except (EOFError, OSError):
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # an orderly exit could hang on a faulty device
+    os._exit(0)

@@ -1,0 +1,100 @@
+"""An engine in a child process. Threads do the sending and receiving, so a stuck engine holds up nobody."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Pipe
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from infer.jobs.interrupts import STOP_SIGNALS
+from infer.jobs.workers import child
+from infer.jobs.workers.messages import Exited
+
+
+class ProcessWorker:
+    """Make it in a thread that outlives it: the child dies with the thread that started it."""
+
+    def __init__(self, log: Path) -> None:
+        self._log = log
+        self._connection, theirs = Pipe()
+        command = [sys.executable, "-P", "-m", child.__name__, str(theirs.fileno()), str(os.getpid())]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        # The child inherits the mask, and lifts it once it ignores these signals.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            with theirs, log.open("ab") as output:
+                self._log_start = output.tell()
+                self._process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env=environment,
+                    pass_fds=[theirs.fileno()],
+                )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._inbox: SimpleQueue[object] = SimpleQueue()
+        threading.Thread(target=self._send_all, name="to engine", daemon=True).start()
+        threading.Thread(target=self._receive_all, name="from engine", daemon=True).start()
+
+    def send(self, message: object) -> None:
+        self._outbox.put(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def receive(self, timeout: float) -> list[object]:
+        return drain(self._inbox, timeout)
+
+    def stacks(self) -> str:
+        start = self._log.stat().st_size
+        self._process.send_signal(child.STACKS_SIGNAL)
+        time.sleep(0.5)
+        return self._logged_since(start) or "The engine did not answer: it is suspended, or stuck inside the kernel.\n"
+
+    def close(self) -> None:
+        """The job already has all its tokens, so the engine is simply killed."""
+        self._outbox.put(None)
+        self._process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+
+    def _send_all(self) -> None:
+        with suppress(OSError):
+            while (data := self._outbox.get()) is not None:
+                self._connection.send_bytes(data)
+
+    def _receive_all(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self._inbox.put(self._connection.recv())
+        self._inbox.put(Exited(self._how_it_ended()))
+
+    def _how_it_ended(self) -> str:
+        code = self._process.wait()
+        if code == -signal.SIGKILL:
+            return "killed, perhaps for want of memory"
+        if code < 0:
+            return signal.strsignal(-code) or f"signal {-code}"
+        lines = self._logged_since(self._log_start).splitlines()
+        return lines[-1][:300] if lines else f"exit code {code}"
+
+    def _logged_since(self, start: int) -> str:
+        with suppress(OSError), self._log.open("rb") as file:
+            file.seek(max(start, self._log.stat().st_size - 2**20))
+            return file.read().decode(errors="replace")
+        return ""
+
+
+def drain(inbox: "SimpleQueue[object]", timeout: float) -> list[object]:
+    """All that has come, after waiting at most `timeout` for the first."""
+    messages = []
+    with suppress(Empty):
+        messages.append(inbox.get(timeout=timeout))
+        messages += [inbox.get() for _ in range(inbox.qsize())]
+    return messages
