@@ -87,7 +87,7 @@ def time_products(kernels: CpuKernels, matrices: list[PackedMatrix], token_count
 
 
 def random_weight(outputs: int, inputs: int) -> Tensor:
-    return (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+    return torch.randn(outputs, inputs).div(inputs**0.5).bfloat16()
 
 
 def product(kernels: CpuKernels, peak: float) -> None:

@@ -32,9 +32,9 @@ typedef struct {
 } State;
 
 // scores[r][p] = queries[r] · keys[p], for the first `positions` of a span at least.
-INLINE void score_tile(int rows, const float *queries, const Visit *visit, int64_t positions, const Cache *cache,
-                       float (*scores)[SPAN], Route *route) {
-    int64_t width = cache->width;
+INLINE void score_tile(int rows, const float *queries, const Visit *visit, int64_t positions, float (*scores)[SPAN],
+                       Route *route) {
+    int64_t width = route->cache->width;
     for (int64_t start = 0; start < positions; start += TILE_FLOATS) {
         Floats sums[QUERY_TILE][TILE_VECTORS];
         const float *keys[TILE_VECTORS];
@@ -127,8 +127,8 @@ INLINE void mix_tile(int rows, float *outputs, float (*weights)[SPAN], const Vis
     }
 
 static __attribute__((noinline)) void score(int rows, const float *queries, const Visit *visit, int64_t positions,
-                                            const Cache *cache, float (*scores)[SPAN], Route *route) {
-    WITH_CONSTANT_ROWS(score_tile, rows, queries, visit, positions, cache, scores, route)
+                                            float (*scores)[SPAN], Route *route) {
+    WITH_CONSTANT_ROWS(score_tile, rows, queries, visit, positions, scores, route)
 }
 
 static __attribute__((noinline)) void mix(int rows, float *outputs, float (*weights)[SPAN], const Visit *visit,
@@ -136,16 +136,15 @@ static __attribute__((noinline)) void mix(int rows, float *outputs, float (*weig
     WITH_CONSTANT_ROWS(mix_tile, rows, outputs, weights, visit, from, to, width, route)
 }
 
-static void attend_tile(State *state, int64_t first, int rows, const Visit *visit, const Cache *cache,
-                        Route *route) {
+static void attend_tile(State *state, int64_t first, int rows, const Visit *visit, Route *route) {
     ALIGNED float scores[QUERY_TILE][SPAN];
-    int64_t visible[QUERY_TILE], common = SPAN, furthest = 0, width = cache->width;
+    int64_t visible[QUERY_TILE], common = SPAN, furthest = 0, width = route->cache->width;
     for (int r = 0; r < rows; r++) {
         visible[r] = least(SPAN, route->queries[first + r].length - visit->span * SPAN);
         common = least(common, visible[r]);
         furthest = most(furthest, visible[r]);
     }
-    score(rows, state->queries + first * width, visit, furthest, cache, scores, route);
+    score(rows, state->queries + first * width, visit, furthest, scores, route);
     for (int r = 0; r < rows; r++) weigh(scores[r], visible[r], state, first + r, width);
 
     // A weight of zero would not keep out a NaN, so no query reads a value that it cannot see.
@@ -162,7 +161,7 @@ static void attend(State *state, const Visit *visit, Route *route) {
     set_pace(route, 2 * tiles * divide_up(visit->blocks * route->cache->width, TILE_FLOATS), EASY_PACE);
     for (int64_t tile = 0, start = 0, end; tile < tiles; tile++, start = end) {
         end = rows * (tile + 1) / tiles;
-        attend_tile(state, visit->first + start, end - start, visit, route->cache, route);
+        attend_tile(state, visit->first + start, end - start, visit, route);
     }
 }
 
@@ -191,6 +190,7 @@ static void run_task(const Attention *a, State *state, int64_t task) {
     }
 }
 
+// Tasks differ in cost, so a thread claims them one by one and ignores the run that it is offered.
 static void run_tasks(void *job, int64_t first, int64_t last) {
     static _Thread_local State state;
     Attention *a = job;
@@ -203,7 +203,8 @@ EXPORT int64_t attention(const Plan *plan, const float *queries, float scale, fl
                          int64_t block_stride, int64_t query_heads, int64_t kv_heads, int64_t size, float *result,
                          int64_t threads) {
     if (plan->blocks_needed > blocks) return plan->blocks_needed - 1;
-    Attention job = {plan, queries, result, cache_at(cache, block_stride, size), kv_heads, query_heads / kv_heads, scale, 0};
+    Cache layer = cache_at(cache, block_stride, size);
+    Attention job = {plan, queries, result, layer, kv_heads, query_heads / kv_heads, scale, 0};
     in_parallel(run_tasks, &job, plan->chunks * kv_heads, threads);
     return -1;
 }

@@ -45,7 +45,9 @@ static void list_queries(Query *query, const Sequence *sorted, int64_t sequences
     }
 }
 
-static int64_t cost_of(const Query *query) { return spans_of(query) + READING_COST * (spans_of(query) - query->shared); }
+static int64_t cost_of(const Query *query) {
+    return spans_of(query) + READING_COST * (spans_of(query) - query->shared);
+}
 
 // Large chunks read the cache less often, and small ones let the threads finish together: so they shrink as the
 // work runs out. A cut falls between register tiles, or between queries that share nothing.
@@ -88,8 +90,10 @@ EXPORT int64_t plan_attention(Plan *plan, const int32_t *query_starts, const int
     plan->blocks_needed = highest + 1;
 
     Sequence *sorted = (Sequence *)(plan->queries + queries);
-    for (int64_t i = 0; i < sequences; i++)
-        sorted[i] = (Sequence){tables + i * table_width, lengths[i], query_starts[i], query_starts[i + 1] - query_starts[i]};
+    for (int64_t i = 0; i < sequences; i++) {
+        int32_t tokens = query_starts[i + 1] - query_starts[i];
+        sorted[i] = (Sequence){tables + i * table_width, lengths[i], query_starts[i], tokens};
+    }
     qsort(sorted, sequences, sizeof(Sequence), by_blocks);
     list_queries(plan->queries, sorted, sequences, query_heads, group);
     plan->chunk_starts = (int32_t *)(sorted + sequences);

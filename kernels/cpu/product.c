@@ -58,7 +58,8 @@ static void stage(float *to, const float *x, int64_t rows, const Matrix *m, int6
         float *strip = to + r * width;
         for (int64_t k = start; k < end; k += STRIP * per_word, strip += rows * width)
             if (rounded)
-                store(strip, round_to_pairs(load_up_to(x + k, inputs - k, 0), load_up_to(x + k + LANES, inputs - k - LANES, 0)));
+                store(strip, round_to_pairs(load_up_to(x + k, inputs - k, 0),
+                                            load_up_to(x + k + LANES, inputs - k - LANES, 0)));
             else
                 for (int64_t i = 0; i < width; i += LANES) store(strip + i, load_up_to(x + k + i, inputs - k - i, 0));
     }

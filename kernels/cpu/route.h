@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     const Cache *cache;
     const Query *queries;
-    int64_t count, head;
+    int64_t count, head;     // count drops to 0 once every visit is found
     int64_t span, position;  // where the search for visits goes on
     uint64_t found, taken;
     Visit visits[LEAD];  // a ring, of those found and not yet done

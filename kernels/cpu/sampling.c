@@ -114,9 +114,9 @@ static float gumbel(uint32_t bits) { return -logf(-log1pf(-fminf(((float)bits + 
 // A cheap bound above `gumbel`. The noise is below -log(uniform), and a float's bits, read as an integer, are a
 // scaled logarithm that never errs upwards. The slack covers rounding.
 INLINE Floats gumbel_bound(Words bits) {
-    const float ln_2 = 0.69314718f, slack = 0.01f;
+    const float ln_2 = 0.69314718f, slack = 0.01f, offset = (127 + 31) * ln_2 + slack;
     Floats half = __builtin_convertvector((Ints)(bits >> 1), Floats) + 0.25f;  // at most uniform * 2^31
-    return fused(__builtin_convertvector((Ints)half, Floats), splat(-ln_2 * 0x1p-23f), splat((127 + 31) * ln_2 + slack));
+    return fused(__builtin_convertvector((Ints)half, Floats), splat(-ln_2 * 0x1p-23f), splat(offset));
 }
 
 // The token with the highest value plus noise, among those from `cut` up. Only the few tokens whose bound beats

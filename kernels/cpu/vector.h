@@ -148,7 +148,8 @@ INLINE float lane_max(Floats x) {
 // NaN. Up to AT_ONCE vectors go through the steps together, since each step waits for the one before.
 INLINE void powers_of_two(Floats *x, int count) {
     const float rounder = 0x1.8p23f + 127;  // adding it leaves round(x) + 127, a float's exponent, in the low bits
-    const float terms[] = {0.00132647271f, 0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};  // fitted to [-1/2, 1/2]
+    // A polynomial with the least relative error from 2^x between -1/2 and 1/2, highest power first.
+    const float terms[] = {0.00132647271f, 0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
     Floats exponent[AT_ONCE], fraction[AT_ONCE];
     UNROLLED for (int i = 0; i < count; i++) x[i] = larger(splat(-127), x[i]);
     UNROLLED for (int i = 0; i < count; i++) exponent[i] = x[i] + rounder;
