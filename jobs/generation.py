@@ -51,7 +51,7 @@ class Generation:
                 self._supervisor.submit(self._open_rows(feeder))
                 for completion in self._supervisor.poll(TICK / 5 if self._window.has_room else TICK):
                     self._window.complete(completion)
-                self._recorder.save_if_due()
+                self._recorder.save_if_due(status_is_due=self._monitor.status_is_due)
                 self._tick()
         finally:
             feeder.close()

@@ -38,6 +38,10 @@ class Monitor:
         self._phase, self._unit, self._progress = "starting", "", (0, 0)
         self._shown_at = self._renewed_at = 0.0
 
+    @property
+    def status_is_due(self) -> bool:
+        return time.monotonic() - self._shown_at >= _SHOW_EVERY
+
     def enter(self, phase: str, unit: str = "") -> None:
         if phase != self._phase:
             self._phase, self._unit, self._progress = phase, unit, (0, 0)
@@ -57,8 +61,9 @@ class Monitor:
         if self.watchdog.expired:
             idle = self.watchdog.idle
             raise Stalled(f"stalled for {spoken(idle)} while {self._phase}", idle)
-        if (now := time.monotonic()) - self._shown_at >= _SHOW_EVERY:
-            status, self._shown_at = self._current(), now
+        if self.status_is_due:
+            self._shown_at = now = time.monotonic()
+            status = self._current()
             self._observer.progress(status)
             if self._lease and now - self._renewed_at >= _RENEW_EVERY:
                 self._lease.renew(status)

@@ -1,4 +1,4 @@
-"""Makes a run's work durable: records twice a second, and half-written answers every half minute."""
+"""Makes a run's work durable: records within a moment, and half-written answers every half minute."""
 
 import time
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from infer.jobs.results import Results
 from infer.jobs.todo import Todo
 from infer.jobs.window import Window
 
-RECORDS_EVERY = 0.5  # seconds
-TOKENS_EVERY = 30.0
+TOKENS_EVERY = 30.0  # seconds
+_MOST_UNSAVED = 2048  # records
 
 
 class Recorder:
@@ -33,15 +33,15 @@ class Recorder:
         self._todo = todo
         self._counters = counters
         self._observer = observer
-        self._records_at = self._tokens_at = time.monotonic()
+        self._tokens_at = time.monotonic()
         self.saved_work = False
         self.sound = True  # false from when a write begins until it has ended well
 
-    def save_if_due(self) -> None:
-        now, finished = time.monotonic(), len(self._window.finished)
-        if now - self._tokens_at >= TOKENS_EVERY:
+    def save_if_due(self, *, status_is_due: bool) -> None:
+        """Records are saved just before the status is shown, which counts a row as finished only then."""
+        if time.monotonic() - self._tokens_at >= TOKENS_EVERY:
             self.save(tokens=True)
-        elif finished >= 2048 or (finished and now - self._records_at >= RECORDS_EVERY):
+        elif len(self._window.finished) >= (1 if status_is_due else _MOST_UNSAVED):
             self.save(tokens=False)
 
     def save(self, *, tokens: bool) -> None:
@@ -64,6 +64,5 @@ class Recorder:
             self._todo.errors_left -= bool(row.earlier and row.earlier["error"])
             if row.error:
                 self._observer.row_error(row.task.index, row.error.code, f"{row.task.where}: {row.error.message}")
-        self._records_at = time.monotonic()
         if tokens:
-            self._tokens_at = self._records_at
+            self._tokens_at = time.monotonic()

@@ -29,9 +29,13 @@ class Prompter:
         self._control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._secret = secrets.token_hex(8)
         self._openings = self._find_openings()
+        bos = vocabulary.special_tokens.get("bos_token", "")
+        self._template_bos = bos if self._probe([{"role": "user", "content": "Hi"}]).startswith(bos) else ""
 
     def raw(self, text: str) -> Prompt:
-        return Prompt(text, self.is_rendered(text))
+        if not self.is_rendered(text):
+            return Prompt(text, False)
+        return Prompt(text if text.startswith(self._template_bos) else self._template_bos + text, True)
 
     def is_rendered(self, text: str) -> bool:
         """Whether the text already opens with the template's own markers."""

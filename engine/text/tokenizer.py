@@ -1,13 +1,20 @@
 """Loads a model's tokenizer."""
 
+import hashlib
+import json
 import os
+import secrets
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from infer.engine.errors import Refusal
+from infer.engine.model.files import SMALL_FILES
+from infer.kernels.cache_folder import cache_folder
 
 
 @dataclass(frozen=True)
@@ -29,12 +36,42 @@ class Vocabulary:
 
 
 def load_vocabulary(folder: Path) -> Vocabulary:
-    """Through transformers, because its tokenizer classes rebuild parts of what tokenizer.json describes."""
+    """Importing transformers takes seconds and hundreds of megabytes, so what it makes of the files is cached."""
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise Refusal(f"{folder} has no tokenizer.json. Save the model's tokenizer there too")
+    cache = cache_folder()
+    if cache is None:
+        return _as_transformers_reads(folder)
+    path = cache / f"tokenizer-{_digest(folder)}.json"
+    with suppress(Exception):  # missing or damaged
+        text, special_tokens, template = json.loads(path.read_bytes())
+        return Vocabulary(Tokenizer.from_str(text), special_tokens, template)
+    vocabulary = _as_transformers_reads(folder)
+    with suppress(OSError):
+        cache.mkdir(parents=True, exist_ok=True)
+        partial = cache / f".tokenizer-{secrets.token_hex(8)}.partial"
+        try:
+            content = [vocabulary.tokenizer.to_str(), vocabulary.special_tokens, vocabulary.chat_template]
+            partial.write_text(json.dumps(content))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    return vocabulary
+
+
+def _digest(folder: Path) -> str:
+    digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
+    for name in SMALL_FILES:
+        if (folder / name).exists():
+            digest.update(name.encode() + (folder / name).read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def _as_transformers_reads(folder: Path) -> Vocabulary:
+    """Its tokenizer classes rebuild parts of what tokenizer.json describes, and we are to agree with it."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from transformers import AutoTokenizer
 
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        raise Refusal(f"{folder} has no tokenizer.json. Save the model's tokenizer there too")
     try:
         loaded: Any = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         tokenizer: Tokenizer = loaded.backend_tokenizer
