@@ -10,7 +10,7 @@ demo: $(INSTALLED)
 	@head -n 3 sample_data/prompts.results.jsonl
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest -q -m "not slow" --numprocesses 2 --dist worksteal
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -q -m slow

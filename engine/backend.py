@@ -89,5 +89,7 @@ def release_unused_memory(device: torch.device) -> None:
 def refusing_what_does_not_fit(device: torch.device) -> Iterator[None]:
     try:
         yield
+    except KernelsUnavailable as why:
+        raise Refusal(f"{why}. --kernels chooses the back end") from None
     except (MemoryError, torch.OutOfMemoryError):
         raise Refusal(f"the model does not fit in the memory of {device}. Free some, or use a smaller model") from None

@@ -44,6 +44,6 @@ class ModelLoader:
         with backend.refusing_what_does_not_fit(device):
             model = Decoder(config, Weights(self.folder, progress), kernels, self.context)
             backend.release_unused_memory(device)
-            capacity = sizing.capacity_for(config, self.context, self.options, device, kernels.dtype)
+            capacity = sizing.capacity_for(config, self.context, self.options, kernels)
             runner = ModelRunner(model, kernels, capacity)
         return runner, Loaded(backend.describe(device), kernels.name, dtype, capacity, device.type == "cuda", warnings)

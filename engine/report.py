@@ -21,12 +21,17 @@ class Gauges(NamedTuple):
 
 class Report(NamedTuple):
     completions: list[Completion]
-    new_tokens: list[tuple[int, int, Tokens]]  # (index, sample, tokens) of unfinished answers, since the last report
     counters: Counters
-    gauges: Gauges
+    new_tokens: tuple[tuple[int, int, Tokens], ...] = ()  # (index, sample, tokens) of unfinished answers
+    gauges: Gauges | None = None
 
 
-def take_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
+def brief_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
+    """Cheap enough for every step."""
+    return Report(completions, replace(scheduler.counters))
+
+
+def full_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
     started = list(chain(scheduler.running, scheduler.preempted))
     new_tokens = []
     for sequence in started:
@@ -44,4 +49,4 @@ def take_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
         short_of_blocks=scheduler.short_of_blocks,
         work_left=scheduler.plan.work_left(started),
     )
-    return Report(completions, new_tokens, replace(scheduler.counters), gauges)
+    return Report(completions, replace(scheduler.counters), tuple(new_tokens), gauges)

@@ -21,6 +21,7 @@ class Counters:
     drawn_tokens: int = 0
     swap_outs: int = 0
     recomputes: int = 0
+    shrinks: int = 0
 
 
 class Scheduler:
@@ -62,6 +63,7 @@ class Scheduler:
 
     def shrink(self, failed: Step) -> bool:
         """After a step ran out of memory: forget the cache, and halve the steps. False if they cannot shrink."""
+        self.counters.shrinks += 1
         for draw in failed.draws:
             draw.sequence.pending = 0
         self.preempted.extendleft(reversed(self.running))

@@ -1,12 +1,14 @@
 """Sizes the cache, the host pool and the steps from the model and the memory that is free."""
 
+from typing import Any
+
 import torch
 
 from infer.engine import machine
 from infer.engine.errors import Refusal
 from infer.engine.model.config import ModelConfig
 from infer.engine.options import Capacity, EngineOptions
-from infer.kernels.interface import BLOCK_SIZE
+from infer.kernels.interface import BLOCK_SIZE, Heads, Kernels
 
 GIB = 2**30
 _HOST_SHARE = 0.6  # of the free memory, for the cache and the host pool together
@@ -14,14 +16,14 @@ _USUAL_SWAP = 4 * GIB
 _SWAP_PAYS_FROM = 15_000  # parameters for each byte that a token caches: below it, a GPU recomputes faster
 
 
-def capacity_for(
-    config: ModelConfig, context: int, options: EngineOptions, device: torch.device, dtype: torch.dtype
-) -> Capacity:
+def capacity_for(config: ModelConfig, context: int, options: EngineOptions, kernels: Kernels[Any, Any]) -> Capacity:
     """Call it once the weights are loaded."""
+    device = kernels.device
     on_gpu = device.type == "cuda"
     step_tokens = options.max_num_batched_tokens or (8192 if on_gpu else 512)
     max_sequences = options.max_num_seqs or (512 if on_gpu else 256)
-    token_bytes = 2 * config.layers * config.kv_heads * config.head_size * dtype.itemsize
+    heads = Heads(config.query_heads, config.kv_heads, config.head_size)
+    token_bytes = kernels.new_cache(1, config.layers, heads, host=True).nbytes // BLOCK_SIZE
     step_bytes = 4 * (
         step_tokens * (8 * config.hidden + 4 * config.intermediate) + 4 * max_sequences * config.vocabulary
     )

@@ -37,12 +37,12 @@ class Inputs:
         for real, typed in named.items():
             if real in known:
                 continue
-            require_file(typed)
-            reader_for(typed)
-            if moved := next((source for source in unnamed if self._is_copy(source, typed)), None):
+            if moved := next((source for source in unnamed if self._has_moved(source, typed)), None):
                 unnamed.remove(moved)
-                moved.path, moved.stamp = str(real), None
+                moved.path = str(real)
             else:
+                require_file(typed)
+                reader_for(typed)
                 self._manifest.sources.append(Source(os.fsencode(typed).decode(errors="replace"), str(real)))
         for source in unnamed:
             if os.path.exists(source.path):
@@ -122,7 +122,9 @@ class Inputs:
             )
         return group
 
-    def _is_copy(self, source: Source, path: Path) -> bool:
+    def _has_moved(self, source: Source, path: Path) -> bool:
+        if not path.is_file():
+            return source.name == str(path)
         number = self._manifest.sources.index(source)
         first = next((extent for extent in self._manifest.extents if extent.source == number), None)
         if first is None or reader_for(path) is not reader_for(Path(source.name)):

@@ -16,6 +16,10 @@ from infer.jobs.interrupts import STOP_SIGNALS
 from infer.jobs.workers import child
 from infer.jobs.workers.messages import Exited
 
+# By default an idle OpenMP thread spins for milliseconds. On a busy machine it does so on the core that the thread
+# with the work is waiting for, and a step takes ten times as long.
+_DEFAULT_ENVIRONMENT = {"GOMP_SPINCOUNT": "10000"}
+
 
 class ProcessWorker:
     """Make it in a thread that outlives it: the child dies with the thread that started it."""
@@ -24,7 +28,7 @@ class ProcessWorker:
         self._log = log
         self._connection, theirs = Pipe()
         command = [sys.executable, "-P", "-m", child.__name__, str(theirs.fileno()), str(os.getpid())]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        environment = _DEFAULT_ENVIRONMENT | os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         # The child inherits the mask, and lifts it once it ignores these signals.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:

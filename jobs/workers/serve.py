@@ -10,8 +10,7 @@ from tokenizers import Tokenizer
 
 from infer.engine.engine import Engine
 from infer.engine.errors import Refusal
-from infer.engine.report import take_report
-from infer.engine.request import Completion
+from infer.engine.report import brief_report, full_report
 from infer.engine.text.detokenizer import Detokenizer
 from infer.jobs.workers.messages import Loader, Loading, Setup, Started
 
@@ -38,13 +37,14 @@ def serve(inbox: "SimpleQueue[Any]", send: Callable[[object], None]) -> None:
         if started := running - before:
             send(Started(started))
 
-    completions: list[Completion] = []
     reported_at = 0.0
     while True:
         while not engine.busy or not inbox.empty():
             for request in inbox.get():
                 engine.add(request)
-        completions += engine.step(announce)
+        completions = engine.step(announce)
         if not engine.busy or time.monotonic() - reported_at >= REPORT_EVERY:
-            send(take_report(engine.scheduler, completions))
-            completions, reported_at = [], time.monotonic()
+            send(full_report(engine.scheduler, completions))
+            reported_at = time.monotonic()
+        elif completions:  # at once, since the next step may be the one that hangs
+            send(brief_report(engine.scheduler, completions))

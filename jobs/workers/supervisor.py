@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
 
 from infer.engine.errors import BadRow, Refusal
 from infer.engine.loading import Loaded
@@ -109,7 +108,9 @@ class Supervisor:
     def _take_report(self, report: Report) -> list[Completion]:
         if self._probing:
             return self._after_probe(report.completions[0]) if report.completions else []
-        self.gauges, self._counts = report.gauges, Counter(asdict(report.counters))
+        if report.counters.shrinks > self._counts["shrinks"]:
+            self._observer.warning("a step ran out of memory. Going on with smaller steps")
+        self.gauges, self._counts = report.gauges or self.gauges, Counter(vars(report.counters))
         for row, sample, tokens in report.new_tokens:
             self._requests[row].samples[sample].extend(tokens)
             self._trials.wrote(row, len(tokens) / len(self._unfinished[row]))

@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from infer.kernels.cache_folder import cache_folder
 from infer.kernels.interface import KernelsUnavailable
 
 SOURCES = Path(__file__).parent
@@ -43,7 +44,7 @@ def load_library(code: str, target: Sequence[str] | None = None) -> ctypes.CDLL:
     """
     command = [*_compiler(), *_FLAGS, *(_NATIVE if target is None else target)]
     name = f"cpu-{_fingerprint(code, command)}"
-    folder = _cache_folder()
+    folder = cache_folder()
     if folder and (cached := _load_cached(folder, name)):
         return cached
     try:
@@ -71,15 +72,6 @@ def _compiler() -> list[str]:
         if found := shutil.which(program):
             return [found, *arguments]
     raise KernelsUnavailable(f"the cpu kernels need a C compiler, and $CC ({named}) is not a program: {_ADVICE}")
-
-
-def _cache_folder() -> Path | None:
-    if chosen := os.environ.get("INFER_CACHE_DIR"):
-        return Path(chosen).absolute()
-    try:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "infer"
-    except RuntimeError:  # a container's user may have no home
-        return None
 
 
 def _fingerprint(code: str, command: list[str]) -> str:
