@@ -1,0 +1,235 @@
+"""The same command, a changed command, and the commands that work on a job's checkpoint."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from support.command import Workplace, wait_for
+from support.models import random_model
+
+ROWS = [{"id": i, "prompt": f"Row {i}"} for i in range(6)]
+OPTIONS = ("--max-tokens", 8, "--temperature", 1, "--ignore-eos")
+NO_ENGINE = {"load_delay": "an engine must not be started"}
+
+
+@pytest.fixture(scope="module")
+def finished_once(tmp_path_factory, tiny):
+    job = Workplace(tmp_path_factory.mktemp("finished"), tiny)
+    job.write(ROWS)
+    job.run(*OPTIONS)
+    return job.folder
+
+
+@pytest.fixture
+def finished(job, finished_once):
+    """A copy, which also shows that a job can be moved together with its input."""
+    shutil.copytree(finished_once, job.folder, dirs_exist_ok=True)
+    return job
+
+
+def test_a_finished_job_exits_without_heavy_imports_or_writes(finished):
+    before = finished.files()
+    log = finished.run(*OPTIONS, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "numpy", "pyarrow", "tokenizers", "huggingface_hub"}
+    assert (
+        finished.run(*OPTIONS, "--quiet", "--overwrite", "--top-k", 0, "--dtype", finished.status()["dtype"]).stderr
+        == ""
+    )
+    assert finished.files() == before
+
+
+def test_only_appended_rows_run(finished):
+    before, trace = finished.records(), finished.folder / "trace"
+    finished.write([{"prompt": "new"}, "null"], "a")
+    log = finished.run(*OPTIONS, "--quiet", faults={"trace": str(trace)}, expect=3).stderr
+    assert finished.records()[:6] == before
+    assert [record["index"] for record in finished.records()] == list(range(8))
+    assert sum(map(int, trace.read_text().split())) == 8
+    assert len(log.splitlines()) == 1
+    assert "line 8" in log
+    assert finished.run(*OPTIONS, "--quiet", expect=3).stderr == ""
+
+
+def test_a_new_file_adds_its_rows_and_a_finished_one_may_vanish(finished):
+    before = finished.records()
+    finished.input.unlink()
+    finished.run(*OPTIONS, faults=NO_ENGINE)
+    (finished.folder / "more.jsonl").write_text('"More"\n')
+    finished.infer("run", "more.jsonl", "-m", finished.model, "-o", finished.output, *OPTIONS)
+    records = finished.records()
+    assert [record.pop("source")["file"] for record in records] == ["in.jsonl"] * 6 + ["more.jsonl"]
+    assert records[:6] == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (("--temperature", 0.5), "--temperature was 1.0 and is now 0.5"),
+        (("--raw",), "--raw"),
+        (("--seed", -5), "--seed"),
+        (("--max-model-len", 100), "--max-model-len was 2048"),
+        (("--chat-template", "in.jsonl"), "chat template"),
+        (("--model", "some/other"), "is now some/other"),
+    ],
+)
+def test_changed_settings_are_refused_by_name(finished, change, message):
+    before = finished.files()
+    assert message in finished.run(*OPTIONS, *change, expect=2).stderr
+    assert finished.files() == before
+
+
+@pytest.mark.parametrize("rows", [[{"prompt": "top"}, *ROWS], ROWS[:-1], [*ROWS[:-1], {"id": 5, "prompt": "Row 9"}]])
+def test_changed_rows_are_refused(finished, rows):
+    finished.write(rows)
+    before = finished.files()
+    assert "rows 1 to 6 of in.jsonl" in finished.run(*OPTIONS, expect=2).stderr
+    assert finished.files() == before
+    assert finished.status()["state"] == "finished"
+
+
+def test_a_model_is_known_by_its_content(finished):
+    finished.model = random_model(finished.folder / "copy")
+    finished.run(*OPTIONS, faults=NO_ENGINE)
+    random_model(finished.model, seed=1)
+    assert "--model" in finished.run(*OPTIONS, expect=2).stderr
+
+
+def test_overwrite_replaces_nothing_until_the_new_job_is_sure_to_run(finished):
+    before = finished.records()
+    finished.run("--overwrite", "--device", "cuda:99", expect=2)
+    assert (finished.records(), finished.status()["finished"]) == (before, 6)
+    finished.run("--overwrite", "--max-tokens", 2, "--ignore-eos")
+    assert [record["completion_tokens"] for record in finished.records()] == [2] * 6
+    assert finished.status()["completion_tokens"] == 12
+
+
+def test_an_output_that_is_not_the_jobs_is_refused(job):
+    job.write(ROWS)
+    job.output.write_text('{"index": 0, "precious": true}\n')
+    before = job.files()
+    assert "--overwrite" in job.run(*OPTIONS, expect=2).stderr
+    assert job.files() == before
+    job.run(*OPTIONS, "--overwrite")
+    assert len(job.records()) == 6
+
+
+def test_a_deleted_or_edited_output_is_rebuilt_without_a_model(finished):
+    whole = finished.output.read_bytes()
+    finished.output.unlink()
+    finished.run(*OPTIONS, faults=NO_ENGINE)
+    assert finished.output.read_bytes() == whole
+    finished.output.write_bytes(edited := whole.replace(b'"error"', b'"verdict":"good","error"'))
+    assert "is kept as" in finished.run(*OPTIONS, faults=NO_ENGINE).stderr
+    assert finished.output.read_bytes() == whole
+    assert edited in finished.files().values()
+
+
+def test_a_last_line_that_is_still_being_written_is_waited_for(finished):
+    with finished.input.open("a") as file:
+        file.write('{"prompt": "half')
+    assert "waiting for in.jsonl line 7" in finished.run(*OPTIONS, expect=75).stderr
+    assert len(finished.records()) == 6
+    with finished.input.open("a") as file:
+        file.write(' and half"}\n{"prompt": "abandoned')
+    os.utime(finished.input, (0, 0))
+    finished.run(*OPTIONS, expect=3)
+    assert [record["finish_reason"] for record in finished.records()[6:]] == ["length", "error"]
+
+
+def test_retry_runs_only_the_matching_samples_and_survives_a_kill(job):
+    job.write([{"prompt": f"Row {i}", "n": 6, "max_tokens": 12} for i in range(6)] + [{"prompt": "x" * 150}, "null"])
+    options = (
+        "--temperature",
+        2,
+        "--stop",
+        "e",
+        "--stop",
+        "a",
+        "--stop",
+        "1",
+        "--token-ids",
+        "--seed",
+        1,
+        "--max-tokens",
+        3,
+    )
+    job.run(*options, "--kv-cache-tokens", 128, expect=3)
+    before = job.records()
+    retry = ("retry", job.output, "--finish-reason", "length", "--max-tokens", 40, "--min-tokens", 40)
+    process = job.spawn([*retry, "--max-num-seqs", 3], faults={"delay": 0.02}, stderr=subprocess.DEVNULL)
+    job.wait_for_status(
+        lambda status: status.state == "running" and status.phase == "generating" and 2 < status.finished < 8
+    )
+    process.kill()
+    process.wait()
+    assert job.records() == before
+    job.infer("export", job.output, "meanwhile.jsonl")
+    assert len(job.records("meanwhile.jsonl")) == 8
+    assert job.records("meanwhile.jsonl") != before
+
+    job.infer(*retry, expect=3)
+    pairs = [
+        pair
+        for old, new in zip(before[:6], job.records(), strict=False)
+        for pair in zip(old["samples"], new["samples"], strict=True)
+    ]
+    assert {old["finish_reason"] for old, _ in pairs} == {"stop", "length"}
+    for old, new in pairs:
+        assert new == old if old["finish_reason"] == "stop" else new["completion_tokens"] == 40
+    job.infer("retry", job.output, "--max-errors", 1)
+    assert [record["error"] is None for record in job.records()] == [True] * 7 + [False]
+    after = job.output.read_bytes()
+    job.run(*options, "--max-errors", 1, faults=NO_ENGINE)
+    assert job.output.read_bytes() == after
+    assert job.status()["completion_tokens"] == sum(record["completion_tokens"] for record in job.records())
+
+
+def test_a_retry_that_fails_keeps_the_answer_that_there_was(finished):
+    before = finished.records()
+    log = finished.infer("retry", finished.output, "--finish-reason", "length", "--kv-cache-tokens", 4).stderr
+    assert "KV cache" in log
+    assert finished.records() == before
+
+
+def test_export_copies_an_unfinished_job_which_is_refused_as_input(job):
+    job.write([{"prompt": "slow", "max_tokens": 2000}, {"prompt": "a", "n": 2}, {"prompt": "b"}])
+    job.start("--max-tokens", 2, "--temperature", 1, "--ignore-eos", faults={"delay": 0.05})
+    wait_for(lambda: len(job.records()) == 2)
+    assert "2 of 3 rows" in job.infer("export", job.output, "flat.parquet", "--per-sample").stderr
+    flat = pq.read_table(job.folder / "flat.parquet").to_pylist()
+    assert [(row["index"], row["sample"], row["completion_tokens"]) for row in flat] == [
+        (1, 0, 2),
+        (1, 1, 2),
+        (2, 0, 2),
+    ]
+    job.infer("export", job.output, job.output, expect=2)
+    assert "infer export" in job.infer("run", job.output, "-m", job.model, "--prompt-field", "text", expect=2).stderr
+
+
+@pytest.mark.parametrize("command", [("status",), ("resume",), ("retry",), ("export", "copy.jsonl")])
+def test_where_there_is_no_job_the_command_says_so(job, command):
+    assert "there is no job" in job.infer(command[0], "nothing.jsonl", *command[1:], expect=2).stderr
+    assert list(job.folder.iterdir()) == []
+
+
+def test_a_checkpoint_of_a_later_format_is_refused(finished):
+    manifest = finished.checkpoint / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    assert "upgrade infer" in finished.run(*OPTIONS, expect=2).stderr
+
+
+def test_a_checkpoint_of_format_1_is_resumed_whole(job):
+    """Stopped in mid-run, with records, a retried row, half-written answers and a torn last entry."""
+    shutil.copytree(Path(__file__).parents[1] / "checkpoints" / "format-1", job.folder, dirs_exist_ok=True)
+    status, trace = job.status(), job.folder / "trace"
+    assert 0 < status["finished"] < status["total"]
+    job.infer("resume", job.output, "--device", "cpu", "--max-errors", 1, faults={"trace": str(trace)})
+    assert job.records() == job.records("expected.jsonl")
+    assert sum(map(int, trace.read_text().split())) < job.status()["completion_tokens"] - status["completion_tokens"]

@@ -1,0 +1,51 @@
+import os
+
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # before torch loads: the test processes share their cores
+
+import pytest
+
+from infer.engine.model import hub
+from infer.engine.text.tokenizer import load_vocabulary
+from support import models
+from support.command import Workplace
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _clean_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("INFER_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        for name in [name for name in os.environ if name.startswith("SLURM_")]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, _clean_environment):
+    folder = models.random_model(tmp_path_factory.mktemp("tiny"))
+    load_vocabulary(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    source = hub.locate(models.SMOLLM, None)
+    hub.fetch_weights(source, lambda done, total: None)
+    return source.folder
+
+
+@pytest.fixture
+def job(tmp_path, tiny):
+    workplace = Workplace(tmp_path, tiny)
+    yield workplace
+    workplace.close()
+
+
+@pytest.fixture
+def script(tmp_path_factory, job):
+    """Gives the job a scripted model."""
+
+    def use(*arguments, **options):
+        job.model = models.scripted_model(tmp_path_factory.mktemp("scripted"), *arguments, **options)
+        load_vocabulary(job.model)  # here, where transformers is imported once for all tests
+
+    return use

@@ -1,0 +1,150 @@
+"""The scheduler, driven by random jobs and a runner whose answers show any misuse of a block."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from infer.engine.engine import Engine
+from infer.engine.options import Capacity
+from infer.engine.prefixes import distinct_tokens
+from infer.engine.randomness import derive
+from infer.engine.step import OutOfMemory
+from infer.engine.text.detokenizer import Detokenizer
+from support.engines import complete, request
+from support.fakes import FakeRunner, fake_token
+from support.models import TOKENIZER
+
+EOS = frozenset(range(4))
+
+
+def engine_for(capacity, *, overlap=True, **runner_options):
+    runner = FakeRunner(capacity, **runner_options)
+    return Engine(runner, capacity, Detokenizer(TOKENIZER), EOS, overlap), runner
+
+
+def capacity(**changes):
+    usual = {"context": 4096, "cache_tokens": 8192, "swap_tokens": 0, "block_size": 16}
+    return Capacity(**usual | {"max_sequences": 64, "step_tokens": 128, "cheap_step_tokens": 16} | changes)
+
+
+def expected_answer(each, sample, capacity):
+    """What the fake model answers to one sequence, worked out with no cache."""
+    room = min(capacity.context, capacity.cache_tokens) - len(each.prompt)
+    answer = []
+    while len(answer) < min(each.sampling.max_tokens, room):
+        answer.append(fake_token([*each.prompt, *answer], derive(each.key, sample), each.sampling))
+        if answer[-1] in EOS and not each.sampling.ignore_eos:
+            break
+    return answer
+
+
+def random_job(rng, capacity):
+    stems = [[rng.randrange(3) for _ in range(rng.randint(1, 30))] for _ in range(3)]
+    requests = []
+    for index in range(rng.randint(1, 25)):
+        stem = rng.choice(stems)
+        prompt = stem[: rng.randint(1, 40)] + [rng.randrange(3) for _ in range(rng.choice([0, 0, 1, 5, 20]))]
+        settings = {"max_tokens": rng.choice([1, 2, 9, 40]), "n": rng.choice([1, 1, 2, 7])}
+        each = request(index, prompt, temperature=rng.choice([0, 1]), ignore_eos=rng.random() < 0.5, **settings)
+        for sample, known in each.samples.items():
+            if rng.random() < 0.2:
+                known.extend(expected_answer(each, sample, capacity)[: rng.randint(1, 12)])
+        requests.append(each)
+    return requests
+
+
+def assert_blocks_add_up(scheduler):
+    cache = scheduler.cache
+    sequences = list(cache.tree.leaves)
+    owned = Counter(block for table in [s.blocks for s in sequences] + [n.kept for n in cache.kept] for block in table)
+    assert owned == {block: count for block, count in enumerate(cache.device.owners) if count}
+    assert len(owned) == cache.device.used <= cache.device.size
+    on_host = [block for sequence in sequences for block in sequence.host_blocks]
+    assert len(on_host) == len(set(on_host)) == cache.host.used
+    size = scheduler.cache._capacity.block_size
+    writable = [block for sequence in scheduler.running for block in sequence.blocks[sequence.computed // size :]]
+    assert len(writable) == len(set(writable))
+
+
+def drive(seed):
+    rng = random.Random(seed)
+    limits = capacity(
+        context=rng.choice([48, 200]),
+        cache_tokens=rng.choice([rng.randint(2, 60), rng.randint(50, 120), 1000]),
+        swap_tokens=rng.choice([0, 16, 64, 1000]),
+        block_size=rng.choice([1, 4, 16]),
+        max_sequences=rng.choice([1, 3, 64]),
+        step_tokens=rng.choice([1, 5, 37, 512]),
+    )
+    fits = rng.choice([10_000, 10_000, 10_000, 6])
+    engine, runner = engine_for(
+        limits, overlap=seed % 4 > 0, out_of_memory=lambda step: sum(len(c.tokens) for c in step.chunks) > fits
+    )
+    requests = random_job(rng, limits)
+    unsent, completions, idle = list(requests), [], 0
+    while unsent or engine.busy:
+        while unsent and rng.random() < 0.7:
+            engine.add(unsent.pop(0))
+        steps, busy = engine.scheduler.counters.steps, engine.busy
+        completions += engine.step()
+        idle = idle + 1 if busy and steps == engine.scheduler.counters.steps and engine.scheduler else 0
+        assert idle < 3, "it has stalled"
+        assert steps < 50_000, "it is going round in circles"
+        assert_blocks_add_up(engine.scheduler)
+
+    answers = {(c.index, c.sample): list(c.tokens) for c in completions}
+    assert len(answers) == len(completions)
+    assert answers == {(r.index, n): expected_answer(r, n, limits) for r in requests for n in r.samples}
+    too_long = {r.index for r in requests if len(r.prompt) >= min(limits.context, limits.cache_tokens)}
+    assert {c.index for c in completions if c.error} == too_long
+    assert engine.scheduler.cache.device.used == engine.scheduler.cache.host.used == 0
+    assert not engine.scheduler.cache.tree.root.children
+    for step in runner.steps:
+        assert sum(len(chunk.tokens) for chunk in step.chunks) <= limits.step_tokens
+        assert len(step.draws) <= limits.max_sequences
+    return engine.scheduler.counters
+
+
+@pytest.mark.parametrize("first_seed", range(0, 1200, 300))
+def test_random_jobs_end_with_the_right_answers_and_every_block_accounted_for(first_seed):
+    counters = []
+    for seed in range(first_seed, first_seed + 300):
+        try:
+            counters.append(drive(seed))
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    assert sum(each.swap_outs > 0 for each in counters) > 15
+    assert sum(each.recomputes > 0 for each in counters) > 15
+
+
+def test_samples_are_forked_from_one_prefill():
+    engine, runner = engine_for(capacity())
+    complete(engine, [request(0, range(10, 60), n=20, temperature=1, max_tokens=5, ignore_eos=True)])
+    assert engine.scheduler.counters.computed_prompt_tokens == 50
+    assert [len(step.draws) for step in runner.steps] == [20] * 5
+
+
+def test_a_step_mixes_decodes_with_a_chunk_of_a_long_prompt():
+    engine, runner = engine_for(capacity(step_tokens=37))
+    complete(engine, [request(0, [1], max_tokens=30, ignore_eos=True), request(1, [2] * 300, max_tokens=29)])
+    assert [1, 36] in [[len(chunk.tokens) for chunk in step.chunks] for step in runner.steps]
+
+
+def test_each_distinct_prefix_is_computed_once_to_the_token():
+    rng = random.Random(0)
+    stems = [[rng.randrange(50) for _ in range(length)] for length in (7, 45, 200)]
+    prompts = [[*rng.choice(stems), 50 + i % 3, 60 + i] for i in range(40)]
+    engine, _ = engine_for(capacity())
+    requests = [request(index, prompt, max_tokens=3) for index, prompt in enumerate(prompts)]
+    complete(engine, requests)
+    distinct = len({tuple(prompt[: end + 1]) for prompt in prompts for end in range(len(prompt))})
+    assert engine.scheduler.counters.computed_prompt_tokens == distinct
+    assert distinct_tokens([each.prompt for each in requests * 2]) == distinct
+
+
+def test_running_out_of_memory_on_a_single_token_is_not_swallowed():
+    engine, _ = engine_for(capacity(), out_of_memory=lambda step: True)
+    with pytest.raises(OutOfMemory):
+        complete(engine, [request(0, range(40))])

@@ -1,0 +1,82 @@
+"""JSON Lines as different systems save them."""
+
+import gzip
+import random
+
+import pytest
+
+from infer.engine.errors import BadRow, Refusal
+from infer.jobs import rows
+from infer.jobs.durations import duration
+from infer.jobs.formats import jsonl
+from infer.jobs.spec import PromptOptions
+
+LINES = ['{"prompt": "é\u2028\u0085 one"}', "", '"two"', '{"prompt": "😀"}']
+TEXT = "\n".join(LINES) + "\n"
+
+
+def read(tmp_path, content):
+    (tmp_path / "in.jsonl").write_bytes(content)
+    return list(jsonl.read(tmp_path / "in.jsonl", 0, frozenset()))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(TEXT.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+        *(TEXT.replace("\n", end).encode() for end in ("\r\n", "\r", " \t\n")),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        TEXT.rstrip().encode(),
+        TEXT.replace('"two"', '\ufeff"two"').encode(),
+    ],
+)
+def test_every_way_of_saving_gives_the_same_rows_and_lines(tmp_path, content):
+    assert [row[:2] for row in read(tmp_path, content)] == [
+        (n, text.encode()) for n, text in enumerate(LINES, 1) if text
+    ]
+
+
+def test_a_line_past_the_limit_spoils_only_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr(jsonl, "LONGEST_ROW", 100)
+    found = read(tmp_path, b'"a"\n"' + b"x" * 3_000_000 + b'"\n"b"\n')
+    assert [(row.place, row.problem and row.problem.code) for row in found] == [
+        (1, None),
+        (2, "row_too_long"),
+        (3, None),
+    ]
+    assert len(found[1].data) < 100
+
+
+def test_another_format_under_this_name_is_refused(tmp_path):
+    with pytest.raises(Refusal, match="gzip"):
+        read(tmp_path, gzip.compress(TEXT.encode()))
+
+
+def test_damaged_files_give_only_rows_and_row_errors(tmp_path):
+    rng, options, outcomes = random.Random(0), PromptOptions(), set()
+    chat = '{"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}], "n": 2, "stop": ["a"]}\n'
+    for _ in range(400):
+        content = bytearray((TEXT + chat).encode(rng.choice(["utf-8", "utf-8", "utf-16"])))
+        for _ in range(rng.randint(1, 3)):
+            content[rng.randrange(len(content))] = rng.choice([rng.randrange(256), *b"0az"])
+        for raw in read(tmp_path, content):
+            try:
+                columns = rows.columns_of(raw, options)
+                rows.prompt_of(columns, options), rows.settings_of(columns, options)
+                outcomes.add("row")
+            except BadRow as error:
+                outcomes.add(error.code)
+    assert outcomes >= {"row", "invalid_json", "missing_prompt", "invalid_prompt"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"), [("3h50m", 13800), ("3:50:00", 13800), ("1-00:00:30", 86430), ("1.5s", 1.5)]
+)
+def test_a_length_of_time_is_read_as_typed(typed, seconds):
+    assert duration(bare_seconds=False).convert(typed) == seconds
+
+
+@pytest.mark.parametrize("typed", ["90", "3:50", "", "soon", "0s", "-5m"])
+def test_an_ambiguous_length_of_time_is_refused(typed):
+    with pytest.raises(ValueError, match="3h50m"):
+        duration(bare_seconds=False).convert(typed)

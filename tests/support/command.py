@@ -1,0 +1,111 @@
+"""Runs `infer` as a user does: in a process of its own, on files in a folder."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from infer.jobs.reading import read_status
+
+COMMAND = [sys.executable, "-m", "infer.cli"]
+PATIENCE = 180  # seconds. Nothing is timed: this only keeps a hang from hanging the tests
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def children_of(pid):
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            state, parent = stat.read_text().rpartition(")")[2].split()[:2]
+        except OSError:
+            continue
+        if int(parent) == pid and state != "Z":
+            found.append(int(stat.parent.name))
+    return found
+
+
+def strict_json(line):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    return json.loads(line, parse_constant=refuse)
+
+
+class Workplace:
+    """A folder with `in.jsonl`, and a job that writes `in.results.jsonl`."""
+
+    def __init__(self, folder, model):
+        self.folder, self.model = folder, model
+        self.input, self.output = folder / "in.jsonl", folder / "in.results.jsonl"
+        self.checkpoint = folder / "in.results.jsonl.job"
+        self.started = []
+
+    def write(self, rows, mode="w"):
+        with self.input.open(mode) as file:
+            file.writelines(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows)
+
+    def infer(self, *arguments, expect=0, **options):
+        process = self.spawn(arguments, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options)
+        stdout, stderr = process.communicate(timeout=PATIENCE)
+        assert process.returncode == expect, stderr
+        assert "Traceback" not in stderr
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    def run(self, *arguments, **options):
+        return self.infer("run", self.input.name, "--model", self.model, *arguments, **options)
+
+    def start(self, *arguments, **options):
+        """A run in the background, which logs to `log.txt`."""
+        with (self.folder / "log.txt").open("w") as log:
+            arguments = ("run", self.input.name, "--model", self.model, *arguments)
+            return self.spawn(arguments, **{"stderr": log, "start_new_session": True} | options)
+
+    def log(self):
+        return (self.folder / "log.txt").read_text()
+
+    def records(self, name=None):
+        path = self.folder / name if name else self.output
+        return [strict_json(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+    def status(self):
+        return json.loads(self.infer("status", self.output.name, "--json").stdout)
+
+    def wait_for_status(self, condition):
+        def look():
+            status = (self.checkpoint / "manifest.json").exists() and read_status(self.output)
+            return status and condition(status) and status
+
+        return wait_for(look)
+
+    def files(self):
+        return {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}
+
+    def close(self):
+        for process in self.started:
+            process.kill()
+            process.wait()
+
+    def spawn(self, arguments, faults=None, env=None, cwd=None, **options):
+        environment = os.environ | (env or {})
+        if faults:
+            paths = [str(Path(__file__).parent / "faults"), *filter(None, [os.environ.get("PYTHONPATH")])]
+            environment |= {"ENGINE_FAULTS": json.dumps(faults), "PYTHONPATH": os.pathsep.join(paths)}
+        command = [*COMMAND, *map(str, arguments)]
+        self.started.append(subprocess.Popen(command, cwd=cwd or self.folder, env=environment, text=True, **options))
+        return self.started[-1]

@@ -1,0 +1,35 @@
+"""Runs requests through an engine in this process."""
+
+from infer.engine.engine import Engine
+from infer.engine.loading import ModelLoader
+from infer.engine.model.config import read_config
+from infer.engine.options import EngineOptions
+from infer.engine.randomness import row_key
+from infer.engine.request import Request, tokens_of
+from infer.engine.sampling import Sampling
+from infer.engine.text.detokenizer import Detokenizer
+from support.models import TOKENIZER
+
+
+def make_engine(folder, *, overlap=False, eos=(), dtype="float32", **options):
+    options = EngineOptions(**{"device": "cpu", "kv_cache_tokens": 8192, "swap_space": 0.1} | options)
+    runner, loaded = ModelLoader(folder, dtype, read_config(folder).context, options)(lambda done, total: None)
+    return Engine(runner, loaded.capacity, Detokenizer(TOKENIZER), frozenset(eos), overlap)
+
+
+def request(index, prompt, *, known=None, **settings):
+    sampling = Sampling(**settings)
+    samples = {sample: tokens_of((known or {}).get(sample, ())) for sample in range(sampling.n)}
+    return Request(index, tokens_of(prompt), sampling, row_key(0, index, sampling.seed), samples)
+
+
+def complete(engine, requests):
+    """Completions by (index, sample)."""
+    for each in requests:
+        engine.add(each)
+    completions = []
+    while engine.busy:
+        completions += engine.step()
+    by_name = {(completion.index, completion.sample): completion for completion in completions}
+    assert len(by_name) == len(completions) == sum(len(each.samples) for each in requests)
+    return by_name

@@ -1,0 +1,135 @@
+"""A runner with no model, and a worker with no process."""
+
+import contextlib
+import pickle
+import threading
+from queue import SimpleQueue
+
+from infer.engine.cache import device_blocks
+from infer.engine.loading import Loaded
+from infer.engine.options import Capacity
+from infer.engine.step import OutOfMemory
+from infer.jobs.launch import Machinery
+from infer.jobs.workers.process import drain
+from infer.jobs.workers.serve import serve
+
+FAKE_VOCABULARY = 90  # the tiny tokenizer's first tokens are printable ASCII
+
+
+def fake_token(context, sequence_key, sampling):
+    return hash((tuple(context), 0 if sampling.greedy else sequence_key)) % FAKE_VOCABULARY
+
+
+class FakeRunner:
+    """Its cache holds the tokens themselves, and its answer is a hash of all that a sequence reads there.
+
+    So a block that is lost, stale or written by two owners changes the answer. Like a device, it does its work
+    late: only when a result is waited for.
+    """
+
+    def __init__(self, capacity, out_of_memory=lambda step: False):
+        self.size = capacity.block_size
+        self.device = [[None] * self.size for _ in range(device_blocks(capacity))]
+        self.host = [None] * (capacity.swap_tokens // self.size)
+        self.out_of_memory = out_of_memory
+        self.steps = []
+        self._queue, self._drawn = [], []
+
+    def forward(self, step):
+        if self.out_of_memory(step):
+            raise OutOfMemory
+        self.steps.append(step)
+
+    def sample(self, step):
+        draws = [(draw.chunk, draw.sequence.key, draw.sequence.sampling) for draw in step.draws]
+        result = []
+        self._queue.append((step, draws, result))
+
+        def wait():
+            while any(queued[2] is result for queued in self._queue):
+                self._run(*self._queue.pop(0))
+            return result
+
+        return wait
+
+    def _run(self, step, draws, result):
+        swap_outs, swap_ins, copies = step.transfers
+        for source, target, moves in (
+            (self.device, self.host, swap_outs),
+            (self.host, self.device, swap_ins),
+            (self.device, self.device, copies),
+        ):
+            for (_, new), content in zip(moves, [list(source[old]) for old, _ in moves], strict=True):
+                target[new] = content
+        written = set()
+        for chunk in step.chunks:
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                block, offset = chunk.blocks[position // self.size], position % self.size
+                assert (block, offset) not in written
+                written.add((block, offset))
+                self.device[block][offset] = token if token >= 0 else self._drawn[~token]
+        for number, key, sampling in draws:
+            chunk = step.chunks[number]
+            context = [token for block in chunk.blocks for token in self.device[block]]
+            result.append(fake_token(context[: chunk.start + len(chunk.tokens)], key, sampling))
+        self._drawn = result or self._drawn
+
+
+class FakeLoader:
+    def __init__(self, folder, dtype, context, options):
+        self.capacity = Capacity(context, 4096, 0, 16, options.max_num_seqs or 8, 64, 1)
+
+    def __call__(self, progress):
+        return FakeRunner(self.capacity), Loaded("nowhere", "fake", "float32", self.capacity, overlap=True)
+
+
+class _Closed(BaseException):
+    pass
+
+
+class _Inbox:
+    def __init__(self):
+        self._queue = SimpleQueue()
+        self.put, self.empty = self._queue.put, self._queue.empty
+
+    def get(self):
+        if (message := self._queue.get()) is _Closed:
+            raise _Closed
+        return message
+
+
+class ThreadWorker:
+    def __init__(self, log):
+        self._inbox, self._outbox = _Inbox(), SimpleQueue()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self):
+        with contextlib.suppress(_Closed):
+            serve(self._inbox, lambda message: self._outbox.put(pickle.loads(pickle.dumps(message))))
+
+    def send(self, message):
+        self._inbox.put(pickle.loads(pickle.dumps(message)))
+
+    def receive(self, timeout):
+        return drain(self._outbox, timeout)
+
+    def stacks(self):
+        return ""
+
+    def close(self):
+        self._inbox.put(_Closed)
+
+
+FAKE_MACHINERY = Machinery(ThreadWorker, FakeLoader)
+
+
+class Listener:
+    """An observer that keeps all that it is told."""
+
+    def __init__(self):
+        self.messages, self.row_errors, self.statuses = [], [], []
+        self.notice = self.warning = self.messages.append
+        self.progress = self.statuses.append
+
+    def row_error(self, index, code, message):
+        self.row_errors.append((index, code, message))

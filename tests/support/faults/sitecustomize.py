@@ -1,0 +1,54 @@
+"""Makes an engine's process misbehave as $ENGINE_FAULTS says. Python imports it from PYTHONPATH as it starts.
+
+delay: seconds added to each step             crash_on, hang_on: a token that does so when it is computed
+oom_above: the most tokens in a step          broken_once: a file whose existence breaks every step
+load_delay: seconds added to loading          trace: a file that gets a line for each step's draws
+"""
+
+import json
+import os
+import sys
+import time
+
+
+def install(faults):
+    from infer.engine.loading import ModelLoader
+
+    load = ModelLoader.__call__
+
+    def load_faulty(self, progress):
+        time.sleep(faults.get("load_delay", 0))
+        runner, loaded = load(self, progress)
+        logits, forward = runner._model.logits, runner.forward
+
+        def faulty_logits(step, cache):
+            time.sleep(faults.get("delay", 0))
+            tokens = step.tokens.tolist()
+            if faults.get("crash_on") in tokens:
+                os.abort()
+            if os.path.exists(faults.get("broken_once", "")):
+                raise RuntimeError("the device has fallen off the bus")
+            while faults.get("hang_on") in tokens:
+                time.sleep(1)
+            if len(tokens) > faults.get("oom_above", len(tokens)):
+                step.tokens.new_empty(2**50)
+            return logits(step, cache)
+
+        def traced_forward(step):
+            with open(faults["trace"], "a") as trace:
+                print(len(step.draws), file=trace)
+            forward(step)
+
+        runner._model.logits = faulty_logits
+        if "trace" in faults:
+            runner.forward = traced_forward
+        return runner, loaded
+
+    ModelLoader.__call__ = load_faulty
+
+
+if "infer.jobs.workers.child" in sys.orig_argv:
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    install(json.loads(os.environ["ENGINE_FAULTS"]))
