@@ -45,11 +45,11 @@ class Cache:
         for node in self.tree.remove(sequence):
             self._forget(node)
 
-    def admit(self, sequence: Sequence, spare: int, preempted: Collection[Sequence] | None = None) -> Admission:
+    def admit(self, sequence: Sequence, spare: int, *, alone_but_for: Collection[Sequence] | None) -> Admission:
         """Give it blocks for all its known tokens, if that leaves `spare` blocks free.
 
-        Given the `preempted` sequences, it takes what it must from them and from kept prefixes. That always
-        makes room when nothing is running, since no sequence may outgrow the cache.
+        When nothing is running, `alone_but_for` names the preempted sequences. It then takes what it must from
+        them and from kept prefixes, which always makes room, since no sequence may outgrow the cache.
         """
         path = self.tree.path(sequence)
         size = self._capacity.block_size
@@ -58,7 +58,7 @@ class Cache:
             return Admission.PREFIX_UNDER_WAY
         known = min(known, sequence.length - 1)  # the last token is computed again, for its logits
         needed = self._capacity.blocks_for(sequence.length) - known // size
-        if preempted is None and self.device.free < needed + spare:
+        if alone_but_for is None and self.device.free < needed + spare:
             return Admission.NO_ROOM
 
         partial = None
@@ -68,8 +68,8 @@ class Cache:
             if known % size:
                 partial = self._copies.get(source[known // size], source[known // size])
                 self.device.share([partial])
-        if preempted is not None:
-            self.reclaim(needed, [other for other in preempted if other is not sequence])
+        if alone_but_for is not None:
+            self.reclaim(needed, [other for other in alone_but_for if other is not sequence])
         fresh = [self.device.allocate() for _ in range(needed)]
         if partial is not None:
             self._copies[fresh[0]] = partial

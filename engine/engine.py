@@ -10,6 +10,7 @@ from infer.engine.scheduler import Scheduler
 from infer.engine.sequence import Sequence
 from infer.engine.step import OutOfMemory, Runner, Step
 from infer.engine.text.detokenizer import Detokenizer
+from infer.engine.twins import Twins
 
 _NOT_NUMBERS = BadRow(
     "nan_logits",
@@ -31,6 +32,7 @@ class Engine:
         self._overlap = overlap
         self._in_flight: tuple[Step, Callable[[], list[int]]] | None = None
         self._rules: dict[Sequence, list[stops.StopRule]] = {}
+        self._twins = Twins()
         self._completions: list[Completion] = []
 
     @property
@@ -38,13 +40,18 @@ class Engine:
         return bool(self.scheduler or self._in_flight or self._completions)
 
     def add(self, request: Request) -> None:
+        prompt = request.prompt.tobytes()
         for sample, known in request.samples.items():
             sequence = Sequence(request, sample, self._capacity, self._eos_tokens)
             if sequence.sampling.max_tokens == 0:
                 self._finish(sequence, stops.Ending("length", "max_tokens", ""))
             elif sequence.cap <= 0:
                 self._fail(sequence, _too_long(sequence, self._capacity))
-            elif not any(self._append(sequence, token) for token in known):
+            elif any(self._append(sequence, token) for token in known):
+                continue  # it was saved whole
+            elif self._twins.follows(sequence, prompt):
+                self._rules.pop(sequence, None)
+            else:
                 sequence.reported = len(known)
                 self.scheduler.add(sequence)
 
@@ -100,9 +107,8 @@ class Engine:
         sequence.finished = True
         self._rules.pop(sequence, None)
         reason, detail, text = ending
-        self._completions.append(
-            Completion(sequence.index, sequence.sample, sequence.output, text, reason, detail, error)
-        )
+        for each in (sequence, *self._twins.release(sequence)):
+            self._completions.append(Completion(each.index, each.sample, sequence.output, text, reason, detail, error))
 
 
 def prompt_too_long(tokens: str, context: int) -> BadRow:

@@ -1,43 +1,108 @@
-"""The order in which waiting sequences start, and how much work they hold."""
+"""The waiting sequences: which starts next, and how fast they should start."""
 
 from collections import deque
 from collections.abc import Collection, Iterator
 
+from infer.engine import order
+from infer.engine.lengths import Lengths, steps_left
 from infer.engine.options import Capacity
 from infer.engine.prefixes import PrefixTree
 from infer.engine.sequence import Sequence
 
-USUAL_ANSWER = 256
+_SORT_EVERY = 64  # steps, if anything has changed
+_OVERDUE_AFTER = 3  # windows' worth of later arrivals
+_LONGEST_SLOW_START = 128  # steps
 
 
 class Plan:
-    """First come, first served."""
-
     def __init__(self, tree: PrefixTree, capacity: Capacity) -> None:
+        self._lengths = Lengths()
+        self._tree = tree
         self._capacity = capacity
-        self._queue: deque[Sequence] = deque()
-        self._work: dict[Sequence, int] = {}
-        self._waiting_work = 0
+        self._numbers: dict[Sequence, int] = {}  # of all that wait, in order of arrival
+        self._arrived = 0
+        self._window = 0  # the most that have ever waited
+        self._slow_steps_left = _LONGEST_SLOW_START
+        self._queue: deque[tuple[Sequence, int]] = deque()  # each with the most steps that it or any behind it needs
+        self._work: dict[Sequence, float] = {}  # of those in the queue, in tokens, a shared prefix being split
+        self._queued_work = 0.0
+        self._steps_since_sort = 0
+        self._seen_at_sort = 0
+        self._sorted = False
 
     def __len__(self) -> int:
-        return len(self._work)
+        return len(self._numbers)
 
     def add(self, sequence: Sequence) -> None:
-        self._queue.append(sequence)
-        self._work[sequence] = sequence.length + self.steps_left(sequence)
-        self._waiting_work += self._work[sequence]
+        self._numbers[sequence] = self._arrived
+        self._arrived += 1
+        self._window = max(self._window, len(self._numbers))
+
+    def learn(self, finished: Sequence) -> None:
+        self._lengths.learn(finished)
+        self._slow_steps_left = 0
 
     def remove(self, sequence: Sequence) -> None:
-        self._waiting_work -= self._work.pop(sequence, 0)
+        self._numbers.pop(sequence, None)
+        self._queued_work -= self._work.pop(sequence, 0)
+
+    def refresh(self) -> None:
+        """Once a step. Sorting takes a pass over all that wait, so it is put off until enough has changed."""
+        self._steps_since_sort += 1
+        unsorted, learned = len(self._numbers) - len(self._work), self._lengths.seen - self._seen_at_sort
+        stale = self._steps_since_sort >= max(_SORT_EVERY * bool(self._seen_at_sort or unsorted), len(self._work) / 64)
+        if 2 * unsorted > len(self._work) or (self._numbers and stale and (unsorted or learned)):
+            self._sort()
+        while self._queue and self._queue[0][0] not in self._work:
+            self._queue.popleft()
 
     def upcoming(self) -> Iterator[Sequence]:
-        while self._queue and self._queue[0] not in self._work:
-            self._queue.popleft()
-        return (sequence for sequence in self._queue if sequence in self._work)
+        return (sequence for sequence, _ in self._queue if sequence in self._work)
 
-    def steps_left(self, sequence: Sequence) -> int:
-        return min(sequence.cap - len(sequence.output), USUAL_ANSWER)
+    def work_of(self, sequence: Sequence) -> int:
+        return round(self._work.get(sequence, 0))
 
     def work_left(self, started: Collection[Sequence]) -> int:
         """The tokens that are likely still to be computed."""
-        return self._waiting_work + sum(s.length - s.computed + self.steps_left(s) for s in started)
+        waiting = self._queued_work * len(self._numbers) / max(1, len(self._work))
+        return max(0, round(waiting)) + sum(s.length - s.computed + steps_left(s) for s in started)
+
+    def pace(self, running: Collection[Sequence]) -> int:
+        """How many tokens this step should hold.
+
+        The longest answer needs its steps anyway, and each reads all the weights. Spreading the prefill over them
+        makes those steps pay, where doing it at once would leave a tail of nearly empty ones.
+        """
+        full = self._capacity.step_tokens
+        if not self._queue or not running:
+            return full
+        if self._slow_steps_left and any(sequence.output for sequence in running):
+            self._slow_steps_left -= 1  # small steps cost little more for each token, and the first record comes sooner
+            return min(full, len(running) + self._capacity.cheap_step_tokens)
+        horizon = max(map(steps_left, running))
+        pace = max(self._capacity.cheap_step_tokens, len(running) + 1, self.work_left(running) // max(1, horizon))
+        upcoming, longest_waiting = self._queue[0]
+        gaps = [(len(upcoming.prompt), longest_waiting)]
+        gaps += [(s.length - s.computed, steps_left(s)) for s in running if s.length - s.computed > 1]
+        if any(steps + tokens / (pace - len(running)) >= horizon for tokens, steps in gaps):
+            return full  # at that pace, it would end after the longest answer
+        return min(full, pace)
+
+    def _sort(self) -> None:
+        arrivals, groups = {}, {}
+        overdue_before = self._arrived - _OVERDUE_AFTER * self._window
+        for sequence, number in self._numbers.items():
+            path = self._tree.path(sequence)
+            arrivals[sequence] = order.Arrival(number, number < overdue_before)
+            groups[sequence] = shared = order.groups_of(path)
+            opening = hash(shared[-1].tokens[max(0, shared[-1].end - 32) : shared[-1].end].tobytes()) if shared else 0
+            sequence.kind = opening, sequence.sampling.max_tokens, len(sequence.prompt).bit_length()
+            sequence.expected = self._lengths.expected(sequence)
+            uncomputed = sum((n.end - n.start) / n.users for n in path if n.holder is None and n.kept is None)
+            self._work[sequence] = uncomputed + len(sequence.output) + steps_left(sequence)
+        self._queue, longest = deque(), 0
+        for sequence in reversed(order.in_order(arrivals, groups, quick_ones_first=not self._sorted)):
+            longest = max(longest, steps_left(sequence))
+            self._queue.appendleft((sequence, longest))
+        self._queued_work = sum(self._work.values())
+        self._steps_since_sort, self._seen_at_sort, self._sorted = 0, self._lengths.seen, True

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from infer.engine.cache import Admission, Cache
+from infer.engine.lengths import steps_left
 from infer.engine.options import Capacity
 from infer.engine.plan import Plan
 from infer.engine.sequence import Sequence
@@ -36,6 +37,7 @@ class Scheduler:
         self.short_of_blocks = False
         self.step_tokens = capacity.step_tokens
         self._max_sequences = capacity.max_sequences
+        self._block_size = capacity.block_size
 
     def __bool__(self) -> bool:
         return bool(self.cache.tree.leaves)
@@ -45,6 +47,7 @@ class Scheduler:
         self.plan.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        self.plan.learn(sequence)
         if sequence in self.running:
             del self.running[sequence]
         elif sequence in self.preempted:
@@ -56,7 +59,9 @@ class Scheduler:
         """The next step. None only if all that could run waits for the tokens of the step before."""
         counts: dict[Sequence, int] = {}
         self.short_of_blocks = False
-        budget = self._continue_running(counts, self.step_tokens)
+        self.plan.refresh()
+        budget = self.step_tokens if self.preempted else min(self.step_tokens, self.plan.pace(self.running))
+        budget = self._continue_running(counts, budget)
         if not self.short_of_blocks:
             self._start_waiting(counts, budget)
         return self._commit(counts)
@@ -102,29 +107,42 @@ class Scheduler:
         return self.cache.grow(sequence)
 
     def _start_waiting(self, counts: dict[Sequence, int], budget: int) -> None:
-        passed_over = 0
+        passed_over, set_aside = 0, None
         for sequence in self._candidates():
             if not budget or len(self.running) >= self._max_sequences or passed_over == _MOST_PASSED_OVER:
                 return
-            admission = Admission.PREFIX_UNDER_WAY if sequence.spent else self._admit(sequence)
+            set_aside = sum(map(self._set_aside, self.running)) if set_aside is None else set_aside
+            spare = (set_aside + self._set_aside(sequence)) // self._block_size
+            admission = Admission.PREFIX_UNDER_WAY if sequence.spent else self._admit(sequence, spare)
             if admission is Admission.NO_ROOM:
                 self.short_of_blocks = True
                 return
             if admission is Admission.PREFIX_UNDER_WAY:
                 passed_over += 1
+                set_aside += self.plan.work_of(sequence)  # those that overtake it must not take its room
                 continue
+            set_aside += self._set_aside(sequence)
             counts[sequence] = count = min(budget, sequence.length - sequence.computed)
             budget -= count
+
+    def _set_aside(self, sequence: Sequence) -> int:
+        """Tokens of room that admission leaves for an answer to grow into.
+
+        It is optimistic, since answers end at different times and hand on their room. It is the more so while a
+        wrong guess costs only a swap.
+        """
+        if self.cache.host.free * self._block_size > sequence.length:
+            return max(0, steps_left(sequence) - 2 * self._block_size) // 2
+        return max(0, steps_left(sequence) - self._block_size) * 3 // 4
 
     def _candidates(self) -> Iterator[Sequence]:
         yield from list(self.preempted)
         if not self.preempted:
             yield from self.plan.upcoming()
 
-    def _admit(self, sequence: Sequence) -> Admission:
-        """Optimistic: it needs room for the tokens that it has, and none is set aside for its answer."""
+    def _admit(self, sequence: Sequence, spare: int) -> Admission:
         swapped = sequence.computed > 0
-        admission = self.cache.admit(sequence, 0, None if self.running else self.preempted)
+        admission = self.cache.admit(sequence, spare, alone_but_for=None if self.running else self.preempted)
         if admission is Admission.DONE:
             self.running[sequence] = None
             self.plan.remove(sequence)

@@ -1,6 +1,7 @@
 """One sample of one request, on its way through the engine."""
 
 from array import array
+from collections.abc import Hashable
 
 from infer.engine.options import Capacity
 from infer.engine.randomness import derive
@@ -15,7 +16,7 @@ class Sequence:
 
     __slots__ = (
         *("index", "sample", "prompt", "sampling", "key", "stop_tokens", "cap", "cap_reason"),
-        *("output", "finished", "reported"),
+        *("output", "finished", "reported", "kind", "expected"),
         *("computed", "pending", "draw", "blocks", "host_blocks"),
     )  # fmt: skip
 
@@ -37,6 +38,8 @@ class Sequence:
         self.output = tokens_of()
         self.finished = False
         self.reported = 0  # output tokens that the engine's caller has been told of
+        self.kind: Hashable = None  # the plan's: which others it is like, and how long its answer is likely to be
+        self.expected = self.cap
 
         self.computed = 0
         self.pending = 0  # tokens drawn on the device that the host has yet to see

@@ -39,19 +39,22 @@ class Linear:
 
 
 class GatedLinear:
+    """A bias has to come before the fused activation, so it is stored as the weight of an input that is always 1."""
+
     def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels[Any, Any], name: str) -> None:
         self._kernels = kernels
-        outputs = {f"{name}.gate_proj": config.intermediate, f"{name}.up_proj": config.intermediate}
-        self._unfused = Linear(weights, kernels, config.hidden, outputs, True) if config.mlp_bias else None
-        if not self._unfused:
-            gate, up = (weights.take(f"{part}.weight", size, config.hidden) for part, size in outputs.items())
-            self._weights = kernels.pack_gated(gate, up)
+        self._biased = config.mlp_bias
+
+        def matrix(part: str) -> Tensor:
+            weight = weights.take(f"{name}.{part}.weight", config.intermediate, config.hidden)
+            if not self._biased:
+                return weight
+            return torch.column_stack([weight, weights.take(f"{name}.{part}.bias", config.intermediate)])
+
+        self._weights = kernels.pack_gated(matrix("gate_proj"), matrix("up_proj"))
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not self._unfused:
-            return self._kernels.gated_linear(x, self._weights)
-        gate, up = self._unfused(x).chunk(2, dim=1)
-        return functional.silu(gate) * up
+        return self._kernels.gated_linear(functional.pad(x, (0, 1), value=1) if self._biased else x, self._weights)
 
 
 class Layer:

@@ -65,4 +65,5 @@ def rotation_table(config: ModelConfig, positions: int) -> Tensor:
     plain = 1.0 / config.rotary["rope_theta"] ** (torch.arange(0, config.head_size, 2).float() / config.head_size)
     frequencies, amplitude = SCALINGS[config.rotary["rope_type"]](plain, config.rotary, config.context)
     angles = torch.outer(torch.arange(positions).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude
+    # The angles are rounded as in training. Their cosines are taken wide, so that no library's last bit shows.
+    return torch.cat([angles.double().cos().float(), angles.double().sin().float()], dim=1) * amplitude

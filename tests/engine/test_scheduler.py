@@ -5,27 +5,11 @@ from collections import Counter
 
 import pytest
 
-from infer.engine.engine import Engine
-from infer.engine.options import Capacity
 from infer.engine.prefixes import distinct_tokens
 from infer.engine.randomness import derive
 from infer.engine.step import OutOfMemory
-from infer.engine.text.detokenizer import Detokenizer
 from support.engines import complete, request
-from support.fakes import FakeRunner, fake_token
-from support.models import TOKENIZER
-
-EOS = frozenset(range(4))
-
-
-def engine_for(capacity, *, overlap=True, **runner_options):
-    runner = FakeRunner(capacity, **runner_options)
-    return Engine(runner, capacity, Detokenizer(TOKENIZER), EOS, overlap), runner
-
-
-def capacity(**changes):
-    usual = {"context": 4096, "cache_tokens": 8192, "swap_tokens": 0, "block_size": 16}
-    return Capacity(**usual | {"max_sequences": 64, "step_tokens": 128, "cheap_step_tokens": 16} | changes)
+from support.fakes import EOS, capacity, engine_for, fake_token
 
 
 def expected_answer(each, sample, capacity):

@@ -6,14 +6,18 @@ import threading
 from queue import SimpleQueue
 
 from infer.engine.cache import device_blocks
+from infer.engine.engine import Engine
 from infer.engine.loading import Loaded
 from infer.engine.options import Capacity
 from infer.engine.step import OutOfMemory
+from infer.engine.text.detokenizer import Detokenizer
 from infer.jobs.launch import Machinery
 from infer.jobs.workers.process import drain
 from infer.jobs.workers.serve import serve
+from support.models import TOKENIZER
 
 FAKE_VOCABULARY = 90  # the tiny tokenizer's first tokens are printable ASCII
+EOS = frozenset(range(4))
 
 
 def fake_token(context, sequence_key, sampling):
@@ -73,6 +77,16 @@ class FakeRunner:
             context = [token for block in chunk.blocks for token in self.device[block]]
             result.append(fake_token(context[: chunk.start + len(chunk.tokens)], key, sampling))
         self._drawn = result or self._drawn
+
+
+def engine_for(capacity, *, overlap=True, **runner_options):
+    runner = FakeRunner(capacity, **runner_options)
+    return Engine(runner, capacity, Detokenizer(TOKENIZER), EOS, overlap), runner
+
+
+def capacity(**changes):
+    usual = {"context": 4096, "cache_tokens": 8192, "swap_tokens": 0, "block_size": 16}
+    return Capacity(**usual | {"max_sequences": 64, "step_tokens": 128, "cheap_step_tokens": 16} | changes)
 
 
 class FakeLoader:

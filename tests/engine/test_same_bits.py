@@ -1,0 +1,74 @@
+"""On the cpu kernels, a row's logits are the same to the bit in any company."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from infer.engine import sampler
+from support.engines import complete, make_engine, request
+from support.models import VOCABULARY, random_model
+
+
+@pytest.fixture
+def logits_seen(monkeypatch):
+    """The bytes of the logits and logprobs behind each draw, by (row, sample, position)."""
+    seen, sample = {}, sampler.sample
+
+    def recording(kernels, logits, sequences):
+        for row, sequence in zip(logits, sequences, strict=True):
+            if not sequence.finished:
+                bits = row.numpy().tobytes() + row.log_softmax(0).numpy().tobytes()
+                seen[sequence.index, sequence.sample, len(sequence.output)] = bits
+        return sample(kernels, logits, sequences)
+
+    monkeypatch.setattr(sampler, "sample", recording)
+    threads = torch.get_num_threads()
+    yield seen
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(("dtype", "config"), [("float32", {}), ("float32", {"mlp_bias": True}), ("bfloat16", {})])
+def test_step_size_neighbours_sharing_swapping_and_resumes_change_no_bit(tmp_path, logits_seen, dtype, config):
+    model, rng = random_model(tmp_path, hidden_size=72, intermediate_size=100, **config), random.Random(0)
+    stems = [[rng.randrange(VOCABULARY) for _ in range(200)] for _ in range(2)]
+    rows = []
+    for index in range(14):
+        prompt = [
+            *rng.choice(stems)[: rng.randint(0, 200)],
+            index,
+            *rng.choices(range(VOCABULARY), k=rng.randint(0, 40)),
+        ]
+        drawn = rng.choice(
+            [{}, {"temperature": 0.9, "top_p": 0.9, "n": 8}, {"temperature": 1.2, "frequency_penalty": 0.4}]
+        )
+        rows.append((index, prompt, {"max_tokens": rng.randint(1, 70), **drawn}))
+
+    alone = {}
+    for index, prompt, settings in rows:
+        engine = make_engine(model, dtype=dtype, kernels="cpu", max_num_seqs=1)
+        alone |= complete(engine, [request(index, prompt, **settings)])
+    expected, counters = dict(logits_seen), Counter()
+
+    for _ in range(12):
+        logits_seen.clear()
+        engine = make_engine(
+            model,
+            dtype=dtype,
+            kernels="cpu",
+            overlap=rng.random() < 0.5,
+            max_num_batched_tokens=rng.choice([3, 37, 512]),
+            kv_cache_tokens=rng.choice([320, 320, 8192]),
+            swap_space=rng.choice([0, 0.01]),
+        )
+        torch.set_num_threads(rng.choice([1, 2, 3]))
+        requests = []
+        for index, prompt, settings in rng.sample(rows, rng.randint(6, len(rows))):
+            known = {0: alone[index, 0].tokens[: rng.choice([0, 0, 1, 20])]}
+            requests.append(request(index, prompt, known=known, **settings))
+        assert complete(engine, requests).items() <= alone.items()
+        assert len(logits_seen) > 50
+        assert logits_seen.items() <= expected.items()
+        counters.update(vars(engine.scheduler.counters))
+    assert counters["swap_outs"] > 0 < counters["recomputes"]
