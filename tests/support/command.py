@@ -40,6 +40,12 @@ def children_of(pid):
     return found
 
 
+def fault_environment(faults):
+    """faults/sitecustomize.py lists what they may be."""
+    paths = [str(Path(__file__).parent / "faults"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"ENGINE_FAULTS": json.dumps(faults), "PYTHONPATH": os.pathsep.join(paths)}
+
+
 def strict_json(line):
     def refuse(constant):
         raise ValueError(f"{constant} is not JSON")
@@ -102,10 +108,7 @@ class Workplace:
             process.wait()
 
     def spawn(self, arguments, faults=None, env=None, cwd=None, **options):
-        environment = os.environ | (env or {})
-        if faults:
-            paths = [str(Path(__file__).parent / "faults"), *filter(None, [os.environ.get("PYTHONPATH")])]
-            environment |= {"ENGINE_FAULTS": json.dumps(faults), "PYTHONPATH": os.pathsep.join(paths)}
+        environment = os.environ | (env or {}) | (fault_environment(faults) if faults else {})
         command = [*COMMAND, *map(str, arguments)]
         self.started.append(subprocess.Popen(command, cwd=cwd or self.folder, env=environment, text=True, **options))
         return self.started[-1]

@@ -1,6 +1,6 @@
 """Prints the speed of the cpu kernels at SmolLM2-135M's shapes, beside this processor's measured peak.
 
-python benchmarks/kernels.py [product] [large] [attention] [rest] [--target=-march=x86-64-v3] [--dtype bfloat16]
+python benchmarks/cpu_kernels.py [product] [large] [attention] [rest] [--target=-march=x86-64-v3] [--dtype bfloat16]
 """
 
 import argparse

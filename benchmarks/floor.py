@@ -1,0 +1,37 @@
+"""The arithmetic that no exact engine can avoid. At the processor's peak rate, it is the least time a job takes."""
+
+from typing import NamedTuple
+
+from infer.engine.model.config import ModelConfig
+
+
+class Floor(NamedTuple):
+    flops: int
+    distinct_tokens: int
+
+
+def floor_of(config: ModelConfig, rows: list[tuple[list[int], int, int]]) -> Floor:
+    """`rows` holds (prompt, answers, tokens in each answer).
+
+    Each distinct prefix counts once. A position that is not drawn from owes the last layer only its keys and
+    values, and owes the head nothing.
+    """
+    query, kv = config.query_heads * config.head_size, config.kv_heads * config.head_size
+    keys_and_values = 4 * config.hidden * kv
+    other_products = 2 * config.hidden * (2 * query + 3 * config.intermediate)
+
+    def positions(start: int, end: int, *, drawn: bool) -> int:
+        count, keys_read = end - start, (end * (end + 1) - start * (start + 1)) // 2
+        whole_layer = count * other_products + 4 * query * keys_read
+        head = 2 * config.hidden * config.vocabulary * count if drawn else 0
+        return config.layers * count * keys_and_values + (config.layers - (not drawn)) * whole_layer + head
+
+    flops, distinct, previous = 0, 0, list[int]()
+    for prompt, answers, tokens in sorted(rows):
+        length = len(prompt)
+        shared = next((at for at, token in enumerate(previous) if token != prompt[at]), len(previous))
+        if shared < length:
+            flops += positions(shared, length - 1, drawn=False) + positions(length - 1, length, drawn=True)
+        flops += answers * positions(length, length + tokens - 1, drawn=True)
+        distinct, previous = distinct + length - shared, prompt
+    return Floor(flops, distinct)
