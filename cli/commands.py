@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NamedTuple, NoReturn
 
 import typer
 
@@ -20,6 +20,7 @@ from infer.engine.settings import FLAG, one_of, setting
 from infer.jobs import reading
 from infer.jobs.checkpoint.ledger import REASON_BITS
 from infer.jobs.errors import Busy, Failure, Interrupted, Stopped
+from infer.jobs.interrupts import Interrupts
 from infer.jobs.job import run_job
 from infer.jobs.spec import (
     PINNED_GROUPS,
@@ -49,6 +50,11 @@ NewOutput = Annotated[
     typer.Option("--output", "-o", metavar="OUT", help="A .jsonl or .parquet file. By default, <stem>.results.jsonl."),
 ]
 JobOutput = Annotated[Path, typer.Argument(metavar="OUT", help="The job's output file.", readable=False)]
+
+
+class Caller(NamedTuple):
+    interrupts: Interrupts
+    arguments: list[str]
 
 
 @dataclass(frozen=True)
@@ -121,7 +127,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep refreshing while the job is live.")] = False,
 ) -> None:
     """Show how far a job is, from any shell or node."""
-    context.obj.release()
+    context.obj.interrupts.release()
     path = reading.output_named(output)
 
     def show(_: object) -> int:
@@ -147,7 +153,7 @@ def export(
     per_sample: Annotated[bool, typer.Option("--per-sample", help="A flat record for each sample.")] = False,
 ) -> None:
     """Write what has finished so far, in input order."""
-    context.obj.release()
+    context.obj.interrupts.release()
 
     def write(shown: display.Display) -> int:
         written, total = reading.export(reading.output_named(output), destination, per_sample)
@@ -171,7 +177,9 @@ def check(
     def look(shown: display.Display) -> int:
         options = RunOptions(**given(values, RunOptions))
         given(values, EngineOptions)
-        found = check_job(JobSpec(inputs, model, given(values, *PINNED_GROUPS)), options, shown, context.obj)
+        if output:
+            choose_output(inputs, output)
+        found = check_job(JobSpec(inputs, model, given(values, *PINNED_GROUPS)), options, shown, context.obj.interrupts)
         report.extend(findings.lines(found))
         bad = too_many_errors(options.max_errors, found.error_codes.total(), found.rows)
         return exit_codes.TOO_MANY_ERRORS if bad else exit_codes.FINISHED
@@ -195,8 +203,10 @@ def _resume_command(output: Path, limit: int | None = None) -> str:
 def _run(context: typer.Context, make_invocation: Callable[[], Invocation], values: dict[str, Any]) -> None:
     def work(shown: display.Display) -> int:
         invocation = make_invocation()
-        result = run_job(invocation, shown, context.obj)
-        shown.summary(result.status, _resume_command(invocation.output, invocation.run.limit))
+        result = run_job(invocation, shown, context.obj.interrupts)
+        same_again = shlex.join(["infer", *context.obj.arguments])
+        resume = _resume_command(invocation.output, invocation.run.limit)
+        shown.summary(result.status, resume if result.resumable else same_again)
         return exit_codes.for_result(result)
 
     _exit_with(work, values)

@@ -32,10 +32,10 @@ def console() -> None:
 
 
 def _dispatch(arguments: Sequence[str], interrupts: Interrupts) -> int:
-    from infer.cli.commands import app
+    from infer.cli.commands import Caller, app
 
     try:
-        app(list(arguments), prog_name="infer", obj=interrupts)
+        app(list(arguments), prog_name="infer", obj=Caller(interrupts, list(arguments)))
     except SystemExit as ending:
         return int(ending.code or 0)
     return 0

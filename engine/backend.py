@@ -1,7 +1,6 @@
 """Chooses the device, the number type and the kernels."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,9 +19,7 @@ def choose_device(name: str) -> torch.device:
         torch.set_num_threads(min(torch.get_num_threads(), machine.usable_cores()))
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    if not (match := re.fullmatch(r"auto|cuda(?::(\d+))?", name)):
-        raise Refusal(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    index, count = int(match[1] or 0), torch.cuda.device_count()
+    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
     if index >= count:
         why = "check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build of torch"
         raise Refusal(f"--device {name} was asked for, but torch sees {count} CUDA devices: {why}, or use --device cpu")

@@ -1,13 +1,23 @@
 """The settings that fit the engine to a machine."""
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
-from infer.engine.settings import number, one_of, setting, text, whole
+from infer.engine.settings import Kind, number, one_of, setting, whole
+
+
+def _device(value: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value)):
+        raise ValueError("auto, cpu, cuda or cuda:N")
+    return str(value)
 
 
 @dataclass(frozen=True)
 class EngineOptions:
-    device: str = setting("auto", text("DEVICE"), "cpu, cuda or cuda:N. auto takes a CUDA device if there is one.")
+    device: str = setting(
+        "auto", Kind(_device, str, "DEVICE"), "cpu, cuda or cuda:N. auto takes a CUDA device if there is one."
+    )
     kernels: str = setting("auto", one_of("auto", "reference", "cpu", "triton"), "The kernel back end.")
     max_num_seqs: int | None = setting(None, whole(1), "The most sequences that run at once.")
     max_num_batched_tokens: int | None = setting(None, whole(1), "The most tokens in one step.")

@@ -41,7 +41,8 @@ def in_order(
     best: dict[Prefix, tuple[float, ...]] = {}
     for sequence, (number, overdue) in arrivals.items():
         urgency = number if overdue else float("inf")
-        ranks[sequence] = rank = (urgency, 2 - (sequence in quick), -steps_left(sequence), -sequence.cap, number)
+        rank: tuple[float, ...] = (urgency, 2 - (sequence in quick), -steps_left(sequence), -sequence.cap, number)
+        ranks[sequence] = rank
         for group in groups[sequence]:
             if group not in best or rank < best[group]:
                 best[group] = rank

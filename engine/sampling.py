@@ -49,7 +49,7 @@ class Sampling:
 
     def __post_init__(self) -> None:
         if self.min_tokens > self.max_tokens:
-            raise BadSetting("min_tokens", f"is {self.min_tokens}, above the cap of {self.max_tokens} (max_tokens)")
+            raise BadSetting("min_tokens", f"is {self.min_tokens}, but max_tokens is {self.max_tokens}. Raise that too")
 
     @property
     def greedy(self) -> bool:

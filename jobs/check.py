@@ -17,7 +17,7 @@ from infer.jobs.interrupts import Interrupts
 from infer.jobs.model import Language, Model
 from infer.jobs.monitor import Monitor
 from infer.jobs.observer import Observer
-from infer.jobs.opening import refuse_misused_files
+from infer.jobs.opening import usable_inputs
 from infer.jobs.spec import JobSpec, RunOptions
 from infer.jobs.status import Status
 from infer.jobs.survey import Survey
@@ -45,18 +45,17 @@ class Findings:
 
 
 def check_job(spec: JobSpec, options: RunOptions, observer: Observer, interrupts: Interrupts) -> Findings:
-    refuse_misused_files(spec, None)
     manifest = Manifest.begin(spec)
     monitor = Monitor(lambda: Status("", spec.model), observer, interrupts, Watchdog(options.stall_timeout), None)
     inputs, survey = Inputs(manifest), Survey(manifest.prompt_options, manifest.record_options)
-    inputs.name_files(spec.inputs)
+    inputs.name_files(usable_inputs(spec.inputs, None))
     monitor.run("counting rows", "rows", lambda progress: inputs.scan(options.limit, survey, progress))
     survey.conclude(manifest, observer, first_look=True)
     if inputs.awaited:
         observer.warning(f"{inputs.awaited} is incomplete, and may still be being written")
     model = monitor.run("finding the model", "", lambda _: Model(manifest, None))
     language = monitor.run("loading the tokenizer", "", lambda _: Language(model, manifest))
-    for slip in notices.slips(Sampling(**manifest.sampling)):
+    for slip in notices.slips(Sampling(**manifest.sampling), manifest, language):
         observer.warning(slip)
     findings = Findings(
         notices.template_use(manifest, language), language.stop_token_names(), _settings(manifest, model), model.context
@@ -65,8 +64,8 @@ def check_job(spec: JobSpec, options: RunOptions, observer: Observer, interrupts
     def look_at_rows(progress: Callable[[int, int], None]) -> None:
         prompts: list[Tokens] = []  # a window's worth, since only rows that meet in the window share a prefix
         held_from = 0
-        todo = Todo(manifest, Ledger(), options.limit, None)
-        for batch in task_batches(inputs, todo, TaskMaker(manifest, model, language, None)):
+        todo = Todo(manifest, Ledger(), options.limit)
+        for batch in task_batches(inputs, todo, TaskMaker(manifest, model, language)):
             for task in batch:
                 _count(findings, task, language)
             prompts += [task.prompt for task in batch]

@@ -19,11 +19,11 @@ _BATCHES_AHEAD = 16
 def task_batches(inputs: Inputs, todo: Todo, maker: TaskMaker) -> Iterator[list[Task]]:
     for extent, raws in inputs.read(todo.any_of):
         file = inputs.place_name(extent.source)
-        batch: list[tuple[int, int, RawRow]] = []
+        batch: list[tuple[int, tuple[int, ...], RawRow]] = []
         size = 0
         for index, raw in zip(extent.indices, raws, strict=True):
             if index in todo:
-                batch.append((index, todo.attempt(index), raw))
+                batch.append((index, todo.retries_of(index), raw))
                 size += len(raw.data)
             if batch and (len(batch) == _BATCH_ROWS or size >= _BATCH_BYTES or index == extent.indices[-1]):
                 yield maker.make(batch, file)

@@ -62,6 +62,10 @@ class Generation:
         """Whether this run has anything to show."""
         return self._recorder.saved_work
 
+    def half_written_tokens(self) -> int:
+        firsts = (row for row in self._window.rows.values() if not row.earlier)
+        return sum(count for row in firsts for count in row.saved.values())
+
     def status(self, stored: Status) -> Status:
         return self._meter.add_to(stored, self._opened, self._wanted - self._opened)
 

@@ -105,8 +105,8 @@ class Inputs:
 
     def _needs_scan(self, source: Source, enough_rows: bool) -> bool:
         stamp = stamp_of(Path(source.path))
-        if source.stamp is None and stamp is None:
-            raise Refusal(f"{source.path} is gone, and its rows have yet to run. Put it back")
+        if stamp is None and not source.whole and not enough_rows:
+            raise Refusal(f"{source.path} is gone, and some of its rows have yet to run. Put it back")
         return stamp is not None and (stamp != source.stamp or not (source.whole or enough_rows))
 
     def _read(self, source: Source, skip: int) -> Iterator[RawRow]:
@@ -118,7 +118,7 @@ class Inputs:
             name, first = self._manifest.sources[extent.source].name, extent.first_row + 1
             raise Conflict(
                 f"the input has changed: rows {first:,} to {first + extent.rows - 1:,} of {name} are not those that "
-                "the job began with, and rows may only be appended"
+                "the job began with. Rows may only be appended, so add a corrected row at the end"
             )
         return group
 

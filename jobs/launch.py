@@ -9,7 +9,7 @@ from infer.engine.loading import Loaded, ModelLoader
 from infer.engine.model import files, hub
 from infer.engine.options import EngineOptions
 from infer.engine.request import tokens_of
-from infer.engine.text.prompter import Prompt
+from infer.engine.text.prompter import Form, Prompt
 from infer.jobs.checkpoint.store import Checkpoint
 from infer.jobs.model import Language, Model
 from infer.jobs.monitor import TICK, Monitor
@@ -56,7 +56,7 @@ class Launch:
             monitor.watchdog.touch,
         )
         language = language or load_language()
-        probe = language.prompter.encode([Prompt("Hello", templated=True)])[0][:1] or tokens_of([0])
+        probe = language.prompter.encode([Prompt("Hello", Form.RENDERED)])[0][:1] or tokens_of([0])
         supervisor.set_up(Setup(language.vocabulary.tokenizer.to_str(), language.eos_tokens), probe)
 
         monitor.enter("loading the model", "tensors")
@@ -66,10 +66,10 @@ class Launch:
             monitor.tick()
         self.loaded, manifest.dtype = supervisor.loaded, supervisor.loaded.dtype
         describe_job(self._observer, manifest, language, supervisor.loaded, retry)
-        return supervisor, TaskMaker(manifest, model, language, retry)
+        return supervisor, TaskMaker(manifest, model, language)
 
-    def stacks(self) -> str:
-        return self.supervisor.worker.stacks() if self.supervisor else "It has not been started.\n"
+    def stacks(self) -> str | None:
+        return self.supervisor.worker.stacks() if self.supervisor else None
 
     def close(self) -> None:
         if self.supervisor:

@@ -27,7 +27,8 @@ class Model:
             raise Refusal(f"--revision is for models on the Hub, and {manifest.model} is a folder. Leave it out")
         self.config = read_config(self.source.folder)
         manifest.pinned = self.pinned = manifest.pinned or self._pin(manifest)
-        self.context = self._checked_context((retry and retry.options.get("max_model_len")) or self.pinned.context)
+        contexts = [each.options["max_model_len"] for each in manifest.retries if "max_model_len" in each.options]
+        self.context = self._checked_context(contexts[-1] if retry and contexts else self.pinned.context)
         try:
             Sampling(**manifest.sampling | checked(Sampling, retry.options if retry else {}))
         except BadSetting as error:
@@ -62,18 +63,28 @@ class Language:
         template = ChatTemplate(source, variables, datetime.fromisoformat(manifest.began)) if source else None
         self.prompter = Prompter(vocabulary, template)
         self.applies_template = template is not None and not options.raw
-        named = {*model.config.eos_tokens, vocabulary.eos, self.prompter.end_of_turn()}
+        named = {*model.config.eos_tokens, vocabulary.eos, self.prompter.turns.closer}
         self.eos_tokens = frozenset(
             token for token in named if token is not None and 0 <= token < model.config.vocabulary
         )
         if options.system and not self.applies_template:
             why = "--raw leaves prompts as typed" if options.raw else "the model has none"
             raise Refusal(f"--system needs a chat template, and {why}. Put the text in the prompts")
-        if options.system:
+        if self.applies_template:
+            self._require_working_template(options.system)
+
+    def _require_working_template(self, system: str | None) -> None:
+        """A template that insists on a system message is sound too: the rows may bring their own."""
+        user = {"role": "user", "content": "Hi"}
+        with_system = [{"role": "system", "content": system or "Be brief."}, user]
+        problems = []
+        for chat in [with_system] if system else [[user], with_system]:
             try:
-                self.prompter.chat([{"role": "system", "content": options.system}, {"role": "user", "content": "Hi"}])
+                self.prompter.chat(chat)
+                return
             except BadRow as error:
-                raise Refusal(f"--system cannot be used: {error.message}") from None
+                problems.append(error.message)
+        raise Refusal(f"{'--system' if system else 'a plain chat'} cannot be used: {problems[0]}")
 
     def stop_token_names(self) -> list[str]:
         return [self.vocabulary.tokenizer.id_to_token(token) or str(token) for token in sorted(self.eos_tokens)]

@@ -2,7 +2,7 @@
 
 from infer.engine.loading import Loaded
 from infer.engine.sampling import Sampling
-from infer.engine.settings import checked
+from infer.engine.settings import checked, option_name
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.model import Language
 from infer.jobs.observer import Observer
@@ -27,7 +27,7 @@ def describe_job(
         f"{n} {v!r}" for n, v in settings.items() if n in _ALWAYS_SHOWN or (v != getattr(neutral, n) and n != "seed")
     ]
     observer.notice(f"settings: {', '.join(shown)}, seed {settings.get('seed', manifest.seed)}")
-    for warning in (*loaded.warnings, *slips(Sampling(**settings))):
+    for warning in (*loaded.warnings, *slips(Sampling(**settings), manifest, language)):
         observer.warning(warning)
 
 
@@ -38,7 +38,7 @@ def template_use(manifest: Manifest, language: Language) -> str:
     return f"prompts are left as typed ({'--raw' if options.raw else 'the model has no chat template'})"
 
 
-def slips(sampling: Sampling) -> list[str]:
+def slips(sampling: Sampling, manifest: Manifest, language: Language) -> list[str]:
     """What is allowed, but nearly always a mistake."""
     found = [
         f"--stop '{stop}' holds a backslash and an n, not a newline. For a newline, type $'{stop}' in bash"
@@ -47,4 +47,8 @@ def slips(sampling: Sampling) -> list[str]:
     ]
     if sampling.n > 1 and sampling.greedy:
         found.append(f"--n {sampling.n} with greedy decoding gives the same answer each time. Add a --temperature")
+    if sampling.greedy and (cuts := [name for name in ("top_p", "top_k", "min_p") if name in manifest.options]):
+        found.append(f"{option_name(cuts[0])} has no effect on greedy decoding. Add a --temperature")
+    if language.applies_template and language.prompter.turns.closer is None:
+        found.append("the chat template ends a turn with no token of its own. If answers run on, give a --stop text")
     return found

@@ -1,68 +1,142 @@
-"""Decides what a command finds at its output: nothing, its own job, or something in the way."""
+"""What a command finds at its output (nothing, its own job, or something in the way), and what is left to do."""
 
 import os
+import time
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from infer.engine.errors import Refusal
 from infer.jobs.checkpoint.changes import require_same_job
 from infer.jobs.checkpoint.ending import Ending
 from infer.jobs.checkpoint.folder import JobFolder
+from infer.jobs.checkpoint.ledger import Ledger
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.checkpoint.store import Checkpoint
+from infer.jobs.errors import Conflict
 from infer.jobs.inputs import Inputs
-from infer.jobs.reading import require_manifest
+from infer.jobs.monitor import Monitor
+from infer.jobs.observer import Observer
+from infer.jobs.reading import require_manifest, stored_status
 from infer.jobs.results import Results
 from infer.jobs.spec import Invocation, JobSpec
-from infer.jobs.status import Status
+from infer.jobs.status import NEVER_QUITE, Status
+from infer.jobs.survey import Survey
+from infer.jobs.todo import Todo
 
 
-def refuse_misused_files(spec: JobSpec, folder: JobFolder | None) -> None:
-    if folder and folder.output.exists() and not folder.output.is_file():
-        raise Refusal(f"{folder.name} is not a regular file. Name a file with -o")
-    for path in spec.inputs:
-        other = JobFolder(path)
-        if folder and (other.output == folder.output or _same_file(other, folder)):
-            raise Refusal(f"{path} is the job's own output, and cannot be its input too. Choose another with -o")
-        if other.manifest.exists() and not ((ending := Ending.read(other)) and ending.status.state == "finished"):
+class OpenJob:
+    """A checkpoint, with the output and the input that belong to it."""
+
+    def __init__(self, invocation: Invocation, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.manifest = checkpoint.manifest
+        self.results = Results(checkpoint)
+        self.inputs = Inputs(checkpoint.manifest)
+        self.todo: Todo | None = None
+        self.counting_seconds = 0.0
+        self._invocation = invocation
+        if invocation.spec:
+            self.inputs.name_files(invocation.spec.inputs)
+        if invocation.spec or invocation.run.max_errors:
+            self.manifest.max_errors = invocation.run.max_errors
+        if invocation.retry:
+            self.manifest.begin_retry(invocation.retry)
+
+    @classmethod
+    def existing(cls, invocation: Invocation, folder: JobFolder) -> "OpenJob | None":
+        """Raises Conflict if it is another job."""
+        manifest = Manifest.load(folder) if invocation.spec else require_manifest(folder)
+        if manifest is None:
+            return None
+        require_same_job(manifest, invocation.spec, folder.name)
+        return cls(invocation, Checkpoint(folder, manifest))
+
+    @classmethod
+    def new(cls, invocation: Invocation, spec: JobSpec, folder: JobFolder) -> "OpenJob":
+        return cls(invocation, Checkpoint(folder, Manifest.begin(spec), replaces=folder.holds_a_job()))
+
+    @property
+    def retrying(self) -> bool:
+        """`run` describes the original job. `resume` also goes on with a retry that was cut off."""
+        return self.manifest.retrying and not self._invocation.spec
+
+    def finished_status(self) -> Status | None:
+        """If there is plainly nothing to do. It reads no rows and no journal."""
+        ending = self.checkpoint.last_ending
+        if self.retrying or not self.results.is_final or not ending or ending.status.finished != self.manifest.rows:
+            return None
+        current = self.inputs.is_current(self._invocation.run.limit)
+        return replace(ending.status, output=self.checkpoint.folder.name) if current else None
+
+    def find_work(self, monitor: Monitor, observer: Observer) -> Todo:
+        checkpoint, options = self.checkpoint, self._invocation.run
+        if checkpoint.begun:
+            replay = partial(Ledger.replay, checkpoint.folder.segments())
+            checkpoint.ledger = monitor.run("reading the checkpoint", "bytes", replay)
+        try:
+            monitor.run("checking the results", "bytes", self.results.refuse_if_foreign)
+        except Conflict:
+            if not options.overwrite:
+                raise
+            checkpoint.replaces |= not checkpoint.begun
+        checkpoint.save_draft()
+
+        began, known = time.monotonic(), self.manifest.rows
+        survey = Survey(self.manifest.prompt_options, self.manifest.record_options)
+        limit = 0 if self._invocation.retry else options.limit  # a retry checks the known rows, and takes no new ones
+        monitor.run("counting rows", "rows", partial(self.inputs.scan, limit, survey))
+        if self.manifest.rows > known:
+            survey.conclude(self.manifest, observer, first_look=not known)
+        self.counting_seconds = time.monotonic() - began
+        checkpoint.save_draft()
+
+        self.todo = todo = Todo(self.manifest, checkpoint.ledger, options.limit, retrying=self.retrying)
+        self.inputs.require_sources(todo.any_of)
+        self._tell_of(todo, observer)
+        return todo
+
+    def status(self) -> Status:
+        name, ledger, ending = self.checkpoint.folder.name, self.checkpoint.ledger, self.checkpoint.last_ending
+        if todo := self.todo:  # rows that a retry has yet to reach count as queued
+            status = stored_status(name, self.manifest, ledger, todo.total)
+            errors = status.errors - todo.errors_left
+            return replace(status, queued=todo.left, finished=todo.total - todo.left, errors=errors)
+        if ending and not ledger.tally.rows:  # the journal has yet to be read
+            progress = min(NEVER_QUITE, ending.status.progress)
+            return replace(ending.status, output=name, message=None, stalled_seconds=0.0, progress=progress)
+        return stored_status(name, self.manifest, ledger, self.manifest.rows)
+
+    def _tell_of(self, todo: Todo, observer: Observer) -> None:
+        ledger = self.checkpoint.ledger
+        if not self.manifest.rows and not self.inputs.awaited:
+            observer.warning("there are no rows to run")
+        if todo.retry:
+            observer.notice(f"retrying {todo.retried:,} rows that ended in {' or '.join(todo.retry.finish_reasons)}")
+        if todo.left > todo.retried and (ledger.tally.rows or ledger.half_written):
+            answers = sum(map(len, ledger.half_written.values()))
+            half = f", and {answers:,} answers are half-written" if answers else ""
+            observer.notice(f"resuming: {ledger.tally.rows:,} of {todo.total:,} rows are finished{half}")
+
+
+def usable_inputs(paths: list[Path], own: JobFolder | None) -> list[Path]:
+    """A shell pattern matches the job's own output from its second run on, so that is left out."""
+    if own and own.output.exists() and not own.output.is_file():
+        raise Refusal(f"{own.name} is not a regular file. Name a file with -o")
+    others = [path for path in paths if not (own and _is_output_of(own, path))]
+    if own and len(others) < len(paths) and not (others and own.holds_a_job()):
+        raise Refusal(f"{own.name} is the job's own output, and cannot be its input too. Choose another with -o")
+    for path in others:
+        job = JobFolder(path)
+        if job.holds_a_job() and not ((ending := Ending.read(job)) and ending.status.state == "finished"):
             raise Refusal(
                 f"{path} is the output of a job that has not finished. Finish it with `infer resume {path}`, or take "
                 f"a copy of what it has with `infer export {path} COPY.jsonl`"
             )
+    return others
 
 
-def existing_checkpoint(invocation: Invocation, folder: JobFolder) -> Checkpoint | None:
-    """Raises Conflict if it is another job's."""
-    spec = invocation.spec
-    manifest = Manifest.load(folder) if spec else require_manifest(folder)
-    if manifest is None:
-        return None
-    require_same_job(manifest, spec, folder.name)
-    if spec:
-        Inputs(manifest).name_files(spec.inputs)
-    return Checkpoint(folder, manifest)
-
-
-def new_checkpoint(spec: JobSpec, folder: JobFolder, *, replaces: bool) -> Checkpoint:
-    manifest = Manifest.begin(spec)
-    Inputs(manifest).name_files(spec.inputs)
-    return Checkpoint(folder, manifest, replaces=replaces)
-
-
-def finished_already(invocation: Invocation, folder: JobFolder) -> tuple[Status, Manifest] | None:
-    """Takes no lock, writes nothing and reads no rows: under cron this is what nearly every run comes to."""
-    ending = Ending.read(folder)
-    if invocation.retry or not ending or ending.status.state != "finished":
-        return None
-    try:
-        checkpoint = existing_checkpoint(invocation, folder)
-        if not checkpoint or checkpoint.manifest.retry or ending.status.finished != checkpoint.manifest.rows:
-            return None
-        if Results(checkpoint).is_final and Inputs(checkpoint.manifest).is_current(invocation.run.limit):
-            return replace(ending.status, output=folder.name), checkpoint.manifest
-    except Refusal:
-        pass  # the full run will say why, or overwrite it
-    return None
-
-
-def _same_file(a: JobFolder, b: JobFolder) -> bool:
-    return a.output.exists() and b.output.exists() and os.path.samefile(a.output, b.output)
+def _is_output_of(job: JobFolder, path: Path) -> bool:
+    if path.exists() and job.output.exists():
+        return os.path.samefile(path, job.output)
+    return JobFolder(path).output == job.output

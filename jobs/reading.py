@@ -43,7 +43,7 @@ def stored_status(name: str, manifest: Manifest, ledger: Ledger, total: int) -> 
         errors=tally.errors,
         prompt_tokens=tally.prompt_tokens,
         computed_prompt_tokens=counters["computed_prompt_tokens"],
-        completion_tokens=tally.completion_tokens,
+        completion_tokens=tally.completion_tokens + ledger.half_written_tokens(),
         swap_outs=counters["swap_outs"],
         recomputes=counters["recomputes"],
         load_seconds=float(counters["load_seconds"]),

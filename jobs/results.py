@@ -1,9 +1,11 @@
 """OUT, which is derived from the journal and can always be rebuilt from it."""
 
 import os
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from infer.jobs import disk, json_values, records
 from infer.jobs.checkpoint.ledger import Ledger
@@ -13,6 +15,8 @@ from infer.jobs.errors import Conflict
 from infer.jobs.formats import writer_for
 
 Progress = Callable[[int, int], None]
+
+_INDEX = re.compile(rb'{"index": ?(\d{1,18}),')
 
 
 class Results:
@@ -24,28 +28,35 @@ class Results:
         ending = checkpoint.last_ending
         self.stamp = ending.output_stamp if ending else None  # OUT's, while it has a record for every finished row
         self._in_order = bool(ending and ending.status.state == "finished")
+        self._edited = False
 
     @property
     def is_final(self) -> bool:
         return self._in_order and self._is_untouched()
 
-    def refuse_if_foreign(self) -> None:
-        stamp = disk.stamp_of(self._folder.output)
+    def refuse_if_foreign(self, progress: Progress) -> None:
+        """Call it once the journal is read. It also notes whether OUT holds anything that a rebuild would wipe out."""
+        stamp, writer = disk.stamp_of(self._folder.output), writer_for(self._format)
         if not stamp or not stamp[0] or self._is_untouched():
             return
-        if self._checkpoint.begun:
-            opening = writer_for(self._format).OPENING
-            with self._folder.output.open("rb") as file:
-                if opening.startswith(file.read(len(opening)).rstrip(b"\0")):  # a power cut can leave zeros
-                    return
-        raise Conflict(f"{self._folder.name} exists, and is not this job's")
+        ours = False
+        with self._folder.output.open("rb", 1 << 20) as file:
+            opening = file.read(len(writer.OPENING)).rstrip(b"\0")  # a power cut can leave zeros
+            if self._checkpoint.begun and writer.OPENING.startswith(opening):
+                file.seek(0)
+                if writer.APPENDS:
+                    verdicts = self._verdicts_on_lines(file, lambda done: progress(done, stamp[0]))
+                    ours = True in verdicts or False not in verdicts
+                    self._edited = ours and bool(verdicts - {True})
+                else:
+                    ours = not (self._in_order and self.stamp and self.stamp[0] != stamp[0])
+        if not ours:
+            raise Conflict(f"{self._folder.name} exists, and is not this job's")
 
     def set_aside_if_edited(self) -> Path | None:
-        """A finished OUT that has been changed may hold somebody's work, which a rebuild would wipe out."""
-        stamp = disk.stamp_of(self._folder.output)
-        if not (self._in_order and self.stamp and stamp and stamp[0] and stamp[0] != self.stamp[0]):
+        if not self._edited:
             return None
-        aside = self._folder.path / f"edited-{stamp[1]}{self._format.suffix}"
+        aside = self._folder.path / f"edited-{self._folder.output.stat().st_mtime_ns}{self._format.suffix}"
         os.replace(self._folder.output, aside)
         return aside
 
@@ -81,8 +92,28 @@ class Results:
             write_records(file, self._format, checkpoint.manifest, checkpoint.ledger, progress)
         self.stamp = disk.stamp_of(self._folder.output)
 
+    def _verdicts_on_lines(self, file: BinaryIO, progress: Callable[[int], None]) -> set[bool | None]:
+        """Whether whole lines are the journal's records. None for the record of a row that has none."""
+        ledger, verdicts = self._checkpoint.ledger, set[bool | None]()
+        for count, line in enumerate(file):
+            if not count % 4096:
+                progress(file.tell())
+            if not line.endswith(b"\n") or b"\0" in line:
+                continue
+            index = int(found[1]) if (found := _INDEX.match(line)) else None
+            if index is not None and index < len(ledger.reasons) and ledger.reasons[index]:
+                # After a retry was cut off, OUT still has the earlier records.
+                verdicts.add(ledger.attempts[index] > 0 or _is_record(line, ledger.record(index)))
+            else:
+                verdicts.add(False if index is None else None)
+        return verdicts
+
     def _is_untouched(self) -> bool:
         return self.stamp is not None and self.stamp == disk.stamp_of(self._folder.output)
+
+
+def _is_record(line: bytes, record: bytes) -> bool:
+    return line.startswith(record[:-1]) and line[len(record) - 1 :].startswith((b"}\n", b',"source":'))
 
 
 def write_records(

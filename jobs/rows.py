@@ -47,6 +47,7 @@ def prompt_of(columns: Columns, options: PromptOptions) -> str | Chat | list[int
     if not names:
         wanted = " or ".join(f"`{name}`" for name in prompt_fields(options))
         raise BadRow("missing_prompt", f"it has no {wanted}. Add one, or name the column with --prompt-field")
+    names = [name for name in names if columns[name] not in ("", [])] or names[:1]
     if len(names) > 1:
         raise BadRow("ambiguous_prompt", f"it has both `{names[0]}` and `{names[1]}`. Choose with --prompt-field")
     name = names[0]

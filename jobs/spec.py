@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,10 @@ from infer.jobs.formats import require_writable_format
 
 
 def _file_text(value: Any) -> str:
-    try:
-        return Path(value).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError):
-        raise ValueError("a readable UTF-8 file") from None
+    with suppress(OSError, ValueError):
+        if (content := Path(value).expanduser().read_text(encoding="utf-8-sig")).strip():
+            return content
+    raise ValueError("a readable UTF-8 file with something in it")
 
 
 def _json_object(value: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from infer.jobs.spec import PromptOptions, RecordOptions
 
 _MOST_COLUMNS = 1000
 _MOST_IDS = 20_000_000  # 16 bytes each
+_OTHER_NAMES = {"stop_sequences": ["stop"], "max_output_tokens": ["max_tokens"], "max_length": ["max_tokens"]}
 
 
 class Survey:
@@ -21,7 +22,8 @@ class Survey:
         self._options = prompt
         self._wanted_columns = [name for name in (prompt.id_field, *record.keep) if name not in (None, "none")]
         self._columns: dict[str, Any] = {}
-        self._openings: list[bytes] = []
+        self._opening = b""  # of the first row
+        self._rows = self._unreadable = 0
         self._id_hashes = array("q")
         self._id_places = array("q")
         self._files: list[tuple[int, str]] = []  # where each file's ids begin, and how its places are named
@@ -30,11 +32,12 @@ class Survey:
         self._files.append((len(self._id_hashes), place_name))
 
     def add(self, raw: RawRow) -> None:
-        if len(self._openings) < 2:
-            self._openings.append(raw.data[:2])
+        self._opening = self._opening or raw.data[:2]
+        self._rows += 1
         try:
             columns = rows.columns_of(raw, self._options)
         except BadRow:
+            self._unreadable += 1
             return
         if not columns.keys() <= self._columns.keys() and len(self._columns) < _MOST_COLUMNS:
             self._columns |= dict.fromkeys(columns)
@@ -49,12 +52,12 @@ class Survey:
 
     def _refuse_if_hopeless(self, name: str) -> None:
         """A wrong file or column should not cost the time that a model takes to load."""
-        first = self._openings[0] if self._openings else b""
         has_prompts = any(field in self._columns for field in rows.prompt_fields(self._options))
-        if first in (b"[", b"{") or (first.startswith(b"[") and not self._columns):
+        spread_out = self._opening in (b"[", b"{") and self._unreadable > self._rows / 2
+        if spread_out or (self._unreadable == self._rows and not self._opening.startswith((b"{", b'"'))):
             raise Refusal(
-                f"{name} is a JSON array or indented JSON, not JSON Lines. Put one row on each line, for example "
-                "with: jq -c 'if type == \"array\" then .[] else . end'"
+                f"{name} is not JSON Lines, which has one whole row on each line. A JSON array or indented JSON "
+                "becomes that with: jq -c 'if type == \"array\" then .[] else . end'"
             )
         if self._columns and not has_prompts and len(self._columns) < _MOST_COLUMNS:
             wanted = " or ".join(f"`{field}`" for field in rows.prompt_fields(self._options))
@@ -69,8 +72,11 @@ class Survey:
                 observer.notice(f"columns taken as settings: {', '.join(taken)}")
             for name in self._columns:
                 close = difflib.get_close_matches(name.strip().lower(), [*rows.SETTING_FIELDS], 1, cutoff=0.82)
+                close = close or _OTHER_NAMES.get(name.lower(), [])
                 if close and name not in rows.SETTING_FIELDS:
                     observer.warning(f"the column `{name}` is kept as data. Did you mean the setting `{close[0]}`?")
+        for name in {"system", "system_prompt"}.intersection(self._columns):
+            observer.warning(f"the column `{name}` is kept as data. For a system turn, use `messages` or --system")
         for wanted in self._wanted_columns:
             if self._columns and wanted not in self._columns:
                 observer.warning(f"no row has the column `{wanted}`")

@@ -9,12 +9,11 @@ from infer.engine.randomness import row_key
 from infer.engine.request import Tokens, tokens_of
 from infer.engine.sampling import Sampling
 from infer.engine.settings import BadSetting, checked
-from infer.engine.text.prompter import Prompt
+from infer.engine.text.prompter import Form, Prompt
 from infer.jobs import rows
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.model import Language, Model
-from infer.jobs.spec import Retry
 
 _TOKENIZED_AT_ONCE = 1 << 19  # characters; the tokenizer takes a few hundred bytes for each
 
@@ -22,7 +21,7 @@ _TOKENIZED_AT_ONCE = 1 << 19  # characters; the tokenizer takes a few hundred by
 @dataclass(slots=True)
 class Task:
     index: int
-    attempt: int
+    retries: tuple[int, ...]  # those whose options apply, the present one last
     file: str  # such as "prompts.jsonl line"
     place: int
     size: int  # of the row, in bytes
@@ -34,28 +33,32 @@ class Task:
     error: BadRow | None = None
 
     @property
+    def attempt(self) -> int:
+        return self.retries[-1] if self.retries else 0
+
+    @property
     def where(self) -> str:
         return f"{self.file} {self.place}"
 
 
 class TaskMaker:
-    def __init__(self, manifest: Manifest, model: Model, language: Language, retry: Retry | None) -> None:
+    def __init__(self, manifest: Manifest, model: Model, language: Language) -> None:
         self._options = manifest.prompt_options
         self._keep = manifest.record_options.keep
         self._seed = manifest.seed
         self._settings = manifest.sampling
         self._usual = Sampling(**self._settings)
-        self._retry_settings = checked(Sampling, retry.options) if retry else {}
+        self._retry_settings = [checked(Sampling, retry.options) for retry in manifest.retries]
         self._samplings: dict[tuple[Any, ...], Sampling] = {(): self._usual}
         self._context = model.context
         self._vocabulary_size = model.config.vocabulary
         self._language = language
 
-    def make(self, batch: list[tuple[int, int, RawRow]], file: str) -> list[Task]:
-        """`batch` holds (index, attempt, row)."""
+    def make(self, batch: list[tuple[int, tuple[int, ...], RawRow]], file: str) -> list[Task]:
+        """`batch` holds (index, retries, row)."""
         tasks, texts = [], []
-        for index, attempt, raw in batch:
-            task = Task(index, attempt, file, raw.place, len(raw.data), self._usual, tokens_of())
+        for index, retries, raw in batch:
+            task = Task(index, retries, file, raw.place, len(raw.data), self._usual, tokens_of())
             tasks.append(task)
             try:
                 if text := self._fill(task, raw):
@@ -88,8 +91,8 @@ class TaskMaker:
 
     def _settle(self, task: Task, own: dict[str, Any]) -> None:
         job_seed, own_seed = self._seed, own.pop("seed", -1)
-        if task.attempt:
-            own |= self._retry_settings
+        for number in task.retries:
+            own |= self._retry_settings[number - 1]
             if "seed" in own:
                 job_seed, own_seed = own.pop("seed"), -1
         task.key = row_key(job_seed, task.index, None if own_seed == -1 else own_seed)
@@ -108,7 +111,7 @@ class TaskMaker:
 
     def _render(self, prompt: str | rows.Chat) -> Prompt:
         prompter = self._language.prompter
-        if isinstance(prompt, str) and (not self._language.applies_template or prompter.is_rendered(prompt)):
+        if isinstance(prompt, str) and (not self._language.applies_template or prompter.turns.is_rendered(prompt)):
             return prompter.raw(prompt)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt.messages
         if self._options.system and messages[0]["role"] != "system":
@@ -126,7 +129,9 @@ class TaskMaker:
         """A huge text is counted in pieces, and only as far as it takes to know that it cannot fit."""
         tokens = 0
         for start in range(0, len(text) if len(text) > _TOKENIZED_AT_ONCE else 0, _TOKENIZED_AT_ONCE):
-            tokens += len(self._language.prompter.encode([Prompt(text[start : start + _TOKENIZED_AT_ONCE], True)])[0])
+            tokens += len(
+                self._language.prompter.encode([Prompt(text[start : start + _TOKENIZED_AT_ONCE], Form.RENDERED)])[0]
+            )
             if tokens > 2 * self._context:
                 raise prompt_too_long(
                     f"about {tokens * len(text) // min(len(text), start + _TOKENIZED_AT_ONCE)}", self._context

@@ -84,9 +84,12 @@ def _watching_growth(folder: Path, report: Callable[[int], None]) -> Iterator[No
         return sum(path.stat().st_size for path in folder.glob("*"))
 
     def watch() -> None:
-        while not done.wait(0.5):
-            with suppress(OSError):  # a file was renamed meanwhile
-                report(size() - before)
+        try:
+            while not done.wait(0.2):
+                with suppress(OSError):  # a file was renamed meanwhile
+                    report(size() - before)
+        except Exception:  # the caller has given up, and the process is about to end in mid-download
+            _remove_own_partial_files(folder)
 
     done, before = threading.Event(), size()
     threading.Thread(target=watch, daemon=True).start()
@@ -94,3 +97,12 @@ def _watching_growth(folder: Path, report: Callable[[int], None]) -> Iterator[No
         yield
     finally:
         done.set()
+
+
+def _remove_own_partial_files(folder: Path) -> None:
+    """Those that are named for one attempt, which no later attempt would go on with."""
+    for descriptor in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            path = descriptor.readlink()
+            if path.parent == folder.resolve() and path.match("*.*.incomplete"):
+                path.unlink()

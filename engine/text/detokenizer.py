@@ -6,6 +6,7 @@ from tokenizers.decoders import DecodeStream
 from infer.engine.request import Tokens
 
 _CONTEXT_TOKENS = 4
+_LONGEST_CHARACTER = 4  # bytes
 _BROKEN = "\ufffd"
 
 
@@ -19,8 +20,8 @@ class Detokenizer:
 
     def text(self, prompt: Tokens, output: Tokens) -> str:
         context, before = self._context(prompt)
-        text: str = self._tokenizer.decode(context + output.tolist())
-        return text[len(before) :] if text.startswith(before) else self._tokenizer.decode(output.tolist())
+        text = self._decode(context + output.tolist())
+        return text[len(before) :] if text.startswith(before) else self._decode(output.tolist())
 
     def spelling(self, token: int) -> str:
         return self._control_tokens.get(token) or self._tokenizer.decode([token]) or str(token)
@@ -30,10 +31,22 @@ class Detokenizer:
         shown = {token: name for token, name in self._control_tokens.items() if any(name in stop for stop in stops)}
         return TextStream(self._tokenizer, self._context(prompt)[0], shown)
 
+    def _decode(self, tokens: list[int]) -> str:
+        """Byte fallback spoils a whole run of byte tokens whose last character is cut short. This spoils only that."""
+        text: str = self._tokenizer.decode(tokens)
+        for cut in range(1, _LONGEST_CHARACTER) if text.endswith(_BROKEN * 2) else ():
+            shorter: str = self._tokenizer.decode(tokens[:-cut])
+            if not shorter.endswith(_BROKEN) and len(shorter) > len(text.rstrip(_BROKEN)):
+                return shorter + _BROKEN
+        return text
+
     def _context(self, prompt: Tokens) -> tuple[list[int], str]:
-        context = prompt[-_CONTEXT_TOKENS:].tolist()
-        text = self._tokenizer.decode(context)
-        return ([], "") if _BROKEN in text else (context, text)
+        """The prompt's last few tokens, from the start of a character, and their text."""
+        for length in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + _LONGEST_CHARACTER):
+            context = prompt[-length:].tolist()
+            if _BROKEN not in (text := self._tokenizer.decode(context)):
+                return context, text
+        return [], ""
 
 
 class TextStream:

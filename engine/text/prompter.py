@@ -1,7 +1,9 @@
 """Turns prompts and chats into the token ids that the model was trained to see."""
 
+import json
 import re
 import secrets
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,35 +13,36 @@ from infer.engine.errors import BadRow
 from infer.engine.request import Tokens, tokens_of
 from infer.engine.text.chat import ChatTemplate, Messages
 from infer.engine.text.tokenizer import Vocabulary
+from infer.engine.text.turns import Turns
+
+
+class Form(Enum):
+    PLAIN = auto()  # the tokenizer adds its BOS
+    RENDERED = auto()  # the template has written one, if there is to be one
+    ALIASED = auto()  # rendered, with the template's control tokens under aliases: any other is plain text
 
 
 class Prompt(NamedTuple):
     text: str
-    templated: bool  # a template writes its own BOS
-    aliased: bool = False  # its real control tokens are spelled by their aliases
+    form: Form
 
 
 class Prompter:
     def __init__(self, vocabulary: Vocabulary, template: ChatTemplate | None) -> None:
+        self.turns = Turns(vocabulary, template)
         self._vocabulary = vocabulary
         self._template = template
         added = vocabulary.tokenizer.get_added_tokens_decoder()
-        self._controls: dict[str, tuple[int, AddedToken]] = {t.content: (i, t) for i, t in added.items() if t.special}
+        self._controls = {t.content: (i, t) for i, t in added.items() if t.special or t.content in self.turns.markers}
         longest_first = sorted(self._controls, key=len, reverse=True)
-        self._control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._any_control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._secret = secrets.token_hex(8)
-        self._openings = self._find_openings()
-        bos = vocabulary.special_tokens.get("bos_token", "")
-        self._template_bos = bos if self._probe([{"role": "user", "content": "Hi"}]).startswith(bos) else ""
+        self._printed: set[tuple[str, bool]] = set()  # roles, first in the chat or not, that the template prints
 
     def raw(self, text: str) -> Prompt:
-        if not self.is_rendered(text):
-            return Prompt(text, False)
-        return Prompt(text if text.startswith(self._template_bos) else self._template_bos + text, True)
-
-    def is_rendered(self, text: str) -> bool:
-        """Whether the text already opens with the template's own markers."""
-        return text.startswith(self._openings)
+        if not self.turns.is_rendered(text):
+            return Prompt(text, Form.PLAIN)
+        return Prompt(self.turns.leading_bos + text.removeprefix(self.turns.leading_bos), Form.RENDERED)
 
     def chat(self, messages: Messages) -> Prompt:
         """A control token that a message spells stays plain text: a row must not be able to end its own turn."""
@@ -49,89 +52,72 @@ class Prompter:
 
         def hide(value: Any) -> Any:
             if isinstance(value, str):
-                return self._control_pattern.sub(lambda m: hidden.setdefault(m[0], self._mark("h", m[0])), value)
+                return self._any_control.sub(lambda m: hidden.setdefault(m[0], self._stand_in("hidden", m[0])), value)
             if isinstance(value, dict):
                 return {key: hide(item) for key, item in value.items()}
             return [hide(item) for item in value] if isinstance(value, list) else value
 
         text = self._render(self._template, hide(messages))
-        if hidden:
-            text = self._control_pattern.sub(lambda match: self._mark("a", match[0]), text)
-            for spelling, mark in hidden.items():
-                text = text.replace(mark, spelling)
-        return Prompt(text, True, bool(hidden))
+        self._require_printed(self._template, messages)
+        if not hidden:
+            return Prompt(text, Form.RENDERED)
+        text = self._any_control.sub(lambda match: self._stand_in("alias", match[0]), text)
+        for spelling, stand_in in hidden.items():
+            text = text.replace(stand_in, spelling)
+        return Prompt(text, Form.ALIASED)
 
     def encode(self, prompts: list[Prompt]) -> list[Tokens]:
         """All at once, which uses every core and lets other threads run."""
-        results = [tokens_of()] * len(prompts)
-        for templated, aliased in {prompt[1:] for prompt in prompts}:
-            tokenizer, real_ids = self._aliasing_tokenizer if aliased else (self._vocabulary.tokenizer, {})
-            places = [place for place, prompt in enumerate(prompts) if prompt[1:] == (templated, aliased)]
-            encodings = tokenizer.encode_batch_fast([prompts[p].text for p in places], add_special_tokens=not templated)
+        results, doubled = [tokens_of()] * len(prompts), [self._vocabulary.bos] * 2
+        for form in {prompt.form for prompt in prompts}:
+            tokenizer, real_ids = self._aliasing_tokenizer if form is Form.ALIASED else (self._vocabulary.tokenizer, {})
+            places = [place for place, prompt in enumerate(prompts) if prompt.form is form]
+            texts = [prompts[place].text for place in places]
+            encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=form is Form.PLAIN)
             for place, encoding in zip(places, encodings, strict=True):
-                ids = [real_ids.get(token, token) for token in encoding.ids] if aliased else encoding.ids
-                if not templated and ids[:2] == [self._vocabulary.bos] * 2 and not encoding.special_tokens_mask[1]:
+                ids = [real_ids.get(token, token) for token in encoding.ids] if real_ids else encoding.ids
+                if ids[:2] == doubled and encoding.special_tokens_mask[:2] == [1, 0]:
                     del ids[0]  # the text spelled the BOS that the tokenizer adds
                 results[place] = tokens_of(ids)
         return results
-
-    def end_of_turn(self) -> int | None:
-        """The token with which the template closes an assistant's turn. Fine-tunes often fail to list it as EOS."""
-        answer = self._secret
-        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]
-        after = self._probe(chat).partition(answer)[2].lstrip()
-        added = self._vocabulary.tokenizer.get_added_tokens_decoder()
-        closers = [(len(token.content), i) for i, token in added.items() if after.startswith(token.content)]
-        if not closers:
-            return None
-        return int(max(closers)[1])
 
     def _render(self, template: ChatTemplate, messages: Messages) -> str:
         """A last turn of the assistant's is left open, for the model to continue."""
         *earlier, last = messages
         if last["role"] != "assistant":
             return template.render(messages)
-        mark = f"{self._secret}end"
-        marked = [*earlier, {**last, "content": last["content"] + mark}]
-        text, found, _ = template.render(marked, add_generation_prompt=False).partition(mark)
+        end = f"{self._secret}end"
+        marked = [*earlier, {**last, "content": last["content"] + end}]
+        text, found, _ = template.render(marked, add_generation_prompt=False).partition(end)
         if not found:
             raise BadRow("template_error", "the chat template drops the last message. End the chat with a user's turn")
         return text
 
-    def _find_openings(self) -> tuple[str, ...]:
-        """What a rendered chat begins with, with or without its BOS. A BOS alone does not make a text a chat."""
-        bos = self._vocabulary.special_tokens.get("bos_token", "")
-        openings: set[str] = set()
-        for roles in (["user"], ["system", "user"]):
-            lead = self._probe([{"role": role, "content": self._secret} for role in roles]).partition(self._secret)[0]
-            is_turn_marker = bool(bos) and self._vocabulary.bos not in self._vocabulary.tokenizer.encode("").ids
-            body = lead.removeprefix(bos).lstrip()
-            if marker := self._control_pattern.match(body) or re.match(r"\[[^\]\n]+\]|<[^>\n]+>", body):
-                openings |= {marker[0], lead[: len(lead) - len(body)] + marker[0]}
-            elif is_turn_marker and lead.startswith(bos):
-                openings.add(bos)
-            elif first_line := lead.strip().partition("\n")[0]:
-                openings |= {first_line} - {bos}
-        return tuple(openings)
+    def _require_printed(self, template: ChatTemplate, messages: Messages) -> None:
+        """Many templates pass in silence over a role that they do not know."""
+        for place, message in enumerate(messages):
+            kind = message["role"], place == 0
+            if kind not in self._printed and message["content"] and "tool_calls" not in message:
+                marked = [*messages[:place], {**message, "content": self._secret}, *messages[place + 1 :]]
+                if self._secret not in template.render(marked).lower():
+                    problem = f"the chat template leaves out message {place + 1}, whose role is {message['role']!r}"
+                    raise BadRow("template_error", f"{problem}. Change the role, or give another --chat-template")
+                self._printed.add(kind)
 
-    def _probe(self, messages: Messages) -> str:
-        try:
-            return self._template.render(messages, add_generation_prompt=False) if self._template else ""
-        except BadRow:
-            return ""
-
-    def _mark(self, kind: str, spelling: str) -> str:
-        return f"{self._secret}{kind}{self._controls[spelling][0]}z"
+    def _stand_in(self, purpose: str, spelling: str) -> str:
+        return f"{self._secret}{purpose}{self._controls[spelling][0]}z"
 
     @cached_property
     def _aliasing_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
         """A copy that reads control tokens as plain text and their aliases as tokens, with each alias's real id."""
-        copy = Tokenizer.from_str(self._vocabulary.tokenizer.to_str())
+        description = json.loads(self._vocabulary.tokenizer.to_str())
+        for token in description["added_tokens"]:
+            token["special"] = token["content"] in self._controls
+        copy = Tokenizer.from_str(json.dumps(description))
         copy.encode_special_tokens = True
-        aliases = {self._mark("a", spelling): entry for spelling, entry in self._controls.items()}
+        aliases = {self._stand_in("alias", spelling): entry for spelling, entry in self._controls.items()}
         copy.add_tokens(
             [AddedToken(a, lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized) for a, (_, t) in aliases.items()]
         )
-        return copy, {
-            i: aliases[t.content][0] for i, t in copy.get_added_tokens_decoder().items() if t.content in aliases
-        }
+        added = copy.get_added_tokens_decoder()
+        return copy, {number: aliases[t.content][0] for number, t in added.items() if t.content in aliases}

@@ -81,4 +81,6 @@ def _as_transformers_reads(folder: Path) -> Vocabulary:
     tokenizer.no_padding()
     template = loaded.chat_template
     special_tokens = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
-    return Vocabulary(tokenizer, special_tokens, template.get("default") if isinstance(template, dict) else template)
+    if isinstance(template, dict):  # several, by name
+        template = template.get("default") or next(iter(template.values()), None)
+    return Vocabulary(tokenizer, special_tokens, template)

@@ -26,7 +26,10 @@ class JobFolder:
 
     def segments(self) -> list[Path]:
         """The journal's files, oldest first. A job that has none has not begun, and has nothing to lose."""
-        return sorted(self.journal.glob("*.log"))
+        return sorted(self.journal.glob("[0-9]" * 8 + "-*.log"))
+
+    def holds_a_job(self) -> bool:
+        return self.manifest.exists() or bool(self.segments())
 
     def write_json(self, path: Path, content: dict[str, Any], *, durable: bool = True) -> None:
         with disk.replacing(path, self.path, durable=durable) as file:

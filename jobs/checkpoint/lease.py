@@ -54,7 +54,7 @@ class Heartbeat:
 
 
 class Lease:
-    def __init__(self, folder: JobFolder, while_waiting: Callable[[], None]) -> None:
+    def __init__(self, folder: JobFolder, notice: Callable[[str], None], while_waiting: Callable[[], None]) -> None:
         self._folder = folder
         self._token = secrets.token_hex(8)
         self._identity = (socket.gethostname(), _machine(), os.getpid(), _process_start(os.getpid()))
@@ -66,7 +66,7 @@ class Lease:
                 raise
             raise Refusal(f"cannot write {folder.path}: {error.strerror}. Choose another place with -o") from None
         try:
-            self._wait_for_turn(while_waiting)
+            self._wait_for_turn(notice, while_waiting)
             folder.remove_leftovers()
             self._beat(None)
         except BaseException:
@@ -84,7 +84,7 @@ class Lease:
                 self._folder.heartbeat.unlink()
         os.close(self._lock)
 
-    def _wait_for_turn(self, while_waiting: Callable[[], None]) -> None:
+    def _wait_for_turn(self, notice: Callable[[str], None], while_waiting: Callable[[], None]) -> None:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
@@ -93,6 +93,10 @@ class Lease:
             pass  # this file system has no locks
         # A fresh heartbeat from another node may be a dead process's last. Only time tells.
         first, began = self._other_holder(), time.monotonic()
+        if first and first.alive and not first.local:
+            notice(
+                f"waiting up to {LAPSES_AFTER:.0f} s to see whether process {first.pid} on {first.host} is still alive"
+            )
         while first and first.alive and time.monotonic() - began < LAPSES_AFTER:
             latest = self._other_holder()
             if latest is None:

@@ -27,6 +27,7 @@ class Ledger:
         self.attempts = array("I")
         self.half_written: dict[tuple[int, int], dict[int, Tokens]] = {}  # by (index, attempt), then by sample
         self._places = array("q")
+        self._earlier_retries: dict[int, tuple[int, ...]] = {}  # only of rows that have been through several
         self._segments: list[Path] = []
         self._counters: dict[int, dict[str, float]] = {}
         self._files: dict[int, BinaryIO] = {}
@@ -49,7 +50,7 @@ class Ledger:
     def apply(self, segment: int, offset: int, header: list[Any], payload: bytes) -> None:
         kind, *fields = header
         if kind == "record":
-            self._add_record(fields[0], fields[1], Outcome(*fields[2:]), segment << _OFFSET_BITS | offset)
+            self._add_record(fields[0], fields[1], Outcome(*fields[2:5]), segment << _OFFSET_BITS | offset)
         elif kind == "tokens":
             self._add_tokens(*fields, payload=payload)
         elif kind == "counters":
@@ -68,11 +69,19 @@ class Ledger:
             totals.update(figures)
         return totals
 
+    def retries_of(self, index: int) -> tuple[int, ...]:
+        return (*self._earlier_retries.get(index, ()), self.attempts[index]) if self.attempts[index] else ()
+
+    def half_written_tokens(self) -> int:
+        """Of rows that have no record."""
+        firsts = (answers for (_, attempt), answers in self.half_written.items() if not attempt)
+        return sum(len(tokens) for answers in firsts for tokens in answers.values())
+
     def record(self, index: int) -> bytes:
         return self._entry(index)[1]
 
     def outcome(self, index: int) -> Outcome:
-        return Outcome(*orjson.loads(self._entry(index)[0])[3:])
+        return Outcome(*orjson.loads(self._entry(index)[0])[3:6])
 
     def records(self) -> Iterator[tuple[int, bytes]]:
         """In input order."""
@@ -92,6 +101,8 @@ class Ledger:
             return
         elif self.reasons[index]:
             self.tally.add(self.outcome(index), -1)
+            if self.attempts[index]:
+                self._earlier_retries[index] = self.retries_of(index)
         self.tally.add(outcome)
         reasons = 0
         for sample in outcome.samples:

@@ -8,13 +8,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from infer.engine.errors import Refusal
 from infer.engine.sampling import Sampling
 from infer.engine.settings import checked, group_from
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.errors import Conflict
 from infer.jobs.spec import JobSpec, ModelOptions, PromptOptions, RecordOptions, Retry, real_path
 
-FORMAT = 1
+FORMAT = 1  # readers pass over fields that they do not know; one that they must not pass over calls for a new format
 
 
 @dataclass
@@ -61,8 +62,8 @@ class Manifest:
     dtype: str | None = None  # known once it is loaded
     sources: list[Source] = field(default_factory=list)
     extents: list[Extent] = field(default_factory=list)
-    attempt: int = 0  # the number of the latest retry
-    retry: Retry | None = None  # that retry, until it has finished
+    retries: list[Retry] = field(default_factory=list)  # a record's attempt counts them from 1
+    retrying: bool = False  # whether the last of them has yet to finish
     max_errors: str | None = None  # the latest run's, for `resume`
 
     @classmethod
@@ -76,14 +77,14 @@ class Manifest:
     def load(cls, folder: JobFolder) -> "Manifest | None":
         try:
             stored = json.loads(folder.manifest.read_bytes())
-            if (version := stored.pop("format")) != FORMAT:
-                raise Conflict(f"{folder.path} has format {version}, and this release reads {FORMAT}: upgrade infer")
-            was_in = stored.pop("output_folder")
-            manifest = cls(**stored)
-            manifest.pinned = stored["pinned"] and PinnedModel(**stored["pinned"])
-            manifest.retry = stored["retry"] and Retry(**stored["retry"])
-            manifest.sources = [Source(**source) for source in stored["sources"]]
-            manifest.extents = [Extent(*extent) for extent in stored["extents"]]
+            if (version := stored["format"]) > FORMAT:  # no Conflict: --overwrite in a requeued script would wipe it
+                raise Refusal(f"{folder.path} has format {version}, and this release reads {FORMAT}: upgrade infer")
+            was_in = stored["output_folder"]
+            manifest = group_from(cls, stored)
+            manifest.pinned = stored["pinned"] and group_from(PinnedModel, stored["pinned"])
+            manifest.retries = [group_from(Retry, retry) for retry in stored["retries"]]
+            manifest.sources = [group_from(Source, source) for source in stored["sources"]]
+            manifest.extents = [Extent(*extent[: len(Extent._fields)]) for extent in stored["extents"]]
         except (FileNotFoundError, NotADirectoryError):
             if folder.segments():
                 raise Conflict(f"{folder.manifest} is missing, so the job beside it cannot be resumed") from None
@@ -99,6 +100,13 @@ class Manifest:
         folder.write_json(
             folder.manifest, {"format": FORMAT, "output_folder": str(folder.output.parent), **asdict(self)}
         )
+
+    def begin_retry(self, asked: Retry) -> None:
+        """The same retry again goes on from where it was cut off."""
+        retry = Retry(sorted(asked.finish_reasons), as_stored(asked.options))
+        if not self.retrying or retry != self.retries[-1]:
+            self.retries.append(retry)
+        self.retrying = True
 
     @property
     def rows(self) -> int:

@@ -44,14 +44,13 @@ class Checkpoint:
             self.replaces = False
         self.manifest.save(folder)
         disk.sync_folder(folder.path.parent)
-        self._segment = Segment(folder)
-        self._segment_number = self.ledger.add_segment(self._segment.path)
         self.committed = True
 
     def append(self, entries: list[tuple[list[Any], bytes]]) -> None:
         """The ledger learns only of what is durable."""
         if self._segment is None:
-            raise RuntimeError("the checkpoint was written to before its commit")
+            self._segment = Segment(self.folder)
+            self._segment_number = self.ledger.add_segment(self._segment.path)
         for offset, (header, payload) in zip(self._segment.append(entries), entries, strict=True):
             if header[0] != "tokens":  # those are of use only to a later run
                 self.ledger.apply(self._segment_number, offset, header, payload)

@@ -68,8 +68,7 @@ class Supervisor:
                 case Report():
                     completions += self._take_report(message)
                 case Started(rows):
-                    for row in rows.intersection(self._requests):
-                        self.started_at.setdefault(row, time.monotonic())
+                    self._take_started(rows.intersection(self._requests))
                 case Loading():
                     self.loading = message
                 case Loaded():
@@ -93,6 +92,13 @@ class Supervisor:
         if self._probing:
             sampling = Sampling(max_tokens=2, ignore_eos=True)
             self.worker.send([Request(_PROBE, self._probe, sampling, 0, {0: tokens_of()})])
+
+    def _take_started(self, rows: set[int]) -> None:
+        """They count as running at once, since the step may never end."""
+        running, swapped = self.gauges.running_rows | rows, self.gauges.swapped_rows - rows
+        self.gauges = self.gauges._replace(running_rows=running, swapped_rows=swapped)
+        for row in sorted(rows):
+            self.started_at.setdefault(row, time.monotonic())
 
     def _dispatch(self) -> None:
         if self.loaded and not self._probing and self._held and (rows := self._trials.admit(self._held)):

@@ -90,7 +90,9 @@ def test_a_stall_is_shown_then_saved_with_stacks_and_the_third_fails_the_job(job
     assert "faulty_logits" in (job.checkpoint / "stacks.txt").read_text()
     assert len(job.records()) == 1
     assert "stalled" in job.run(*options, "--stall-timeout", 1, "--quiet", faults=faults, expect=75).stderr
-    assert "3 stalls" in job.run(*options, "--stall-timeout", 1, faults=faults, expect=1).stderr
+    log = job.run(*options, "--stall-timeout", 1, faults=faults, expect=1).stderr
+    assert "3 stalls" in log
+    assert "longest running: index 1" in log
     assert job.status()["state"] == "failed"
 
 

@@ -171,6 +171,14 @@ def test_a_refusal_says_why_and_leaves_nothing_behind(job, arguments, message):
     assert list(job.folder.iterdir()) == [job.input]
 
 
+@pytest.mark.parametrize(
+    "content", ["id,prompt\n1,Hi", '[{"prompt": "Hi"}]', json.dumps({"prompt": "Hi", "stop": ["a"]}, indent=1)]
+)
+def test_a_file_in_another_layout_is_refused(job, content):
+    job.write([content])
+    assert "not JSON Lines" in job.run(expect=2).stderr
+
+
 def test_json_log_lines_are_all_json(job):
     job.write([{"prompt": "Hi"}, "null"])
     events = [

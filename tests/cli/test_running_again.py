@@ -57,13 +57,15 @@ def test_only_appended_rows_run(finished):
     assert finished.run(*OPTIONS, "--quiet", expect=3).stderr == ""
 
 
-def test_a_new_file_adds_its_rows_and_a_finished_one_may_vanish(finished):
-    before = finished.records()
-    finished.input.unlink()
-    finished.run(*OPTIONS, faults=NO_ENGINE)
-    (finished.folder / "more.jsonl").write_text('"More"\n')
-    finished.infer("run", "more.jsonl", "-m", finished.model, "-o", finished.output, *OPTIONS)
-    records = finished.records()
+def test_a_new_file_adds_its_rows_and_a_finished_one_may_vanish(job):
+    job.write(ROWS)
+    job.run(*OPTIONS)
+    before = job.records()
+    job.input.unlink()
+    job.run(*OPTIONS, faults=NO_ENGINE)
+    (job.folder / "more.jsonl").write_text('"More"\n')
+    job.infer("run", "more.jsonl", "-m", job.model, "-o", job.output, *OPTIONS)
+    records = job.records()
     assert [record.pop("source")["file"] for record in records] == ["in.jsonl"] * 6 + ["more.jsonl"]
     assert records[:6] == before
 
@@ -125,7 +127,7 @@ def test_a_deleted_or_edited_output_is_rebuilt_without_a_model(finished):
     finished.output.unlink()
     finished.run(*OPTIONS, faults=NO_ENGINE)
     assert finished.output.read_bytes() == whole
-    finished.output.write_bytes(edited := whole.replace(b'"error"', b'"verdict":"good","error"'))
+    finished.output.write_bytes(edited := whole.replace(b'"id":4', b'"id":9'))
     assert "is kept as" in finished.run(*OPTIONS, faults=NO_ENGINE).stderr
     assert finished.output.read_bytes() == whole
     assert edited in finished.files().values()
@@ -191,6 +193,48 @@ def test_retry_runs_only_the_matching_samples_and_survives_a_kill(job):
     assert job.status()["completion_tokens"] == sum(record["completion_tokens"] for record in job.records())
 
 
+def test_a_retry_builds_on_the_options_of_the_rows_earlier_retries(finished):
+    retry = ("retry", finished.output, "--finish-reason", "length")
+    finished.infer(*retry, "--max-tokens", 60, "--kv-cache-tokens", 40)
+    assert {record["stop_reason"] for record in finished.records()} == {"kv_cache"}
+    assert "infer resume" in finished.infer(*retry, "--time-limit", "1s", faults={"load_delay": 99}, expect=75).stderr
+    assert (finished.status()["state"], finished.status()["queued"]) == ("stopped", 6)
+    finished.infer("resume", finished.output)
+    assert {record["completion_tokens"] for record in finished.records()} == {60}
+
+
+def test_a_retry_refuses_changed_rows_before_any_work(finished):
+    finished.write([{"prompt": "mended"}, *ROWS[1:]])
+    finished.infer("retry", finished.output, "--finish-reason", "length", faults=NO_ENGINE, expect=2)
+    assert finished.status()["state"] == "finished"
+
+
+def test_an_overwrite_that_is_stopped_early_leaves_the_old_job_and_does_not_advise_resuming_it(finished):
+    before = finished.files()
+    log = finished.run("--overwrite", "--time-limit", "1s", faults={"load_delay": 99}, expect=75).stderr
+    assert "infer run in.jsonl" in log
+    assert "infer resume" not in log
+    assert finished.files() == before
+
+
+def test_another_jobs_results_in_place_of_the_output_are_refused(finished):
+    finished.output.write_bytes(theirs := finished.output.read_bytes().replace(b"Row", b"Other"))
+    finished.run(*OPTIONS, expect=2)
+    assert finished.output.read_bytes() == theirs
+
+
+def test_a_pattern_that_comes_to_match_the_output_still_names_the_same_job(finished):
+    log = finished.run(finished.output.name, "-o", finished.output.name, *OPTIONS).stderr
+    assert "already finished" in log
+
+
+def test_an_input_that_vanishes_half_read_is_not_taken_for_finished(job):
+    job.write(ROWS)
+    job.run(*OPTIONS, "--limit", 2)
+    job.input.unlink()
+    assert "Put it back" in job.run(*OPTIONS, expect=2).stderr
+
+
 def test_a_retry_that_fails_keeps_the_answer_that_there_was(finished):
     before = finished.records()
     log = finished.infer("retry", finished.output, "--finish-reason", "length", "--kv-cache-tokens", 4).stderr
@@ -222,7 +266,7 @@ def test_where_there_is_no_job_the_command_says_so(job, command):
 def test_a_checkpoint_of_a_later_format_is_refused(finished):
     manifest = finished.checkpoint / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
-    assert "upgrade infer" in finished.run(*OPTIONS, expect=2).stderr
+    assert "upgrade infer" in finished.run(*OPTIONS, "--overwrite", expect=2).stderr
 
 
 def test_a_checkpoint_of_format_1_is_resumed_whole(job):

@@ -67,6 +67,7 @@ def test_a_signal_saves_half_written_answers_however_often_it_comes(job, unbroke
     assert "infer resume in.results.jsonl" in job.log()
     saved = saved_tokens(job)
     assert saved > 3 * 20
+    assert job.status()["completion_tokens"] == saved + sum(record["completion_tokens"] for record in job.records())
     trace = job.folder / "trace"
     job.infer("resume", job.output, "--device", "cpu", cwd="/", faults={"trace": str(trace)})
     assert sum(map(int, trace.read_text().split())) == 3 * 400 - saved

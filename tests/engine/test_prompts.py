@@ -20,7 +20,7 @@ CHAT = [
 ]
 ELABORATE = """{{ bos_token }}
 {% for m in messages %}
-  {% if m.role == 'system' %}{% continue %}{% endif %}
+  {% if m.role == 'tool' %}{% continue %}{% endif %}
 <|{{ m.role }}|>{% generation %}{{ {'text': m.content, 'tag': '<b>'} | tojson }}{% endgeneration %}<|end|>
 {% endfor %}
 {% if tools is not none %}{{ raise_exception('no tools') }}{% endif %}
@@ -47,8 +47,8 @@ def test_chats_and_raw_prompts_match_transformers(model):
     expected = theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     rendered = theirs.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)
     assert ids(ours, CHAT) == ids(ours, rendered) == expected
-    assert ours.is_rendered(rendered)
-    assert not ours.is_rendered("system of equations")
+    assert ours.turns.is_rendered(rendered)
+    assert not ours.turns.is_rendered("system of equations")
     assert ids(ours, CHAT[1]["content"]) == theirs(CHAT[1]["content"]).input_ids
 
 
@@ -86,10 +86,15 @@ def test_hiding_a_control_token_changes_no_other_token_under_sentencepiece():
         (None, token("<|end|>")),
         ("{% for m in messages %}{{ m.role }}: {{ m.content }} <|other|>\n{% endfor %}", token("<|other|>")),
         ("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}", None),
+        (
+            "{% for m in messages %}{{ m.content }}{% if not loop.last %}<|end|>{% endif %}{% endfor %}",
+            token("<|end|>"),
+        ),
+        ("{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}", token("<|user|>")),
     ],
 )
 def test_the_token_that_closes_a_turn_is_found(tiny, template, closer):
-    assert prompter_for(load_vocabulary(tiny), template).end_of_turn() == closer
+    assert prompter_for(load_vocabulary(tiny), template).turns.closer == closer
 
 
 def test_a_template_that_fails_says_so(tiny):
@@ -110,3 +115,37 @@ def test_the_cached_tokenizer_follows_the_files_and_survives_damage(tmp_path, mo
     entry.write_bytes(entry.read_bytes()[:100])
     assert load_vocabulary(model).chat_template == "one"
     assert load_vocabulary(random_model(model, template="two")).chat_template == "two"
+
+
+def test_a_message_that_the_template_leaves_out_is_an_error(tiny):
+    template = "{% for m in messages if m.role in ['user', 'assistant'] %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
+    prompter = prompter_for(load_vocabulary(tiny), template)
+    prompter.chat(CHAT[1:])
+    for role in ("system", "human", "User"):
+        with pytest.raises(BadRow, match=f"message 1, whose role is '{role}'"):
+            prompter.chat([{"role": role, "content": "Lost"}, CHAT[1]])
+
+
+def test_a_turn_marker_that_is_not_flagged_special_stays_plain_text_too():
+    tokenizer = Tokenizer.from_str(TOKENIZER.to_str())
+    tokenizer.add_tokens([AddedToken("<turn>", normalized=False)])
+    prompter = prompter_for(Vocabulary(tokenizer, {}, "{% for m in messages %}{{ m.content }}<turn>{% endfor %}"))
+    assert ids(prompter, [{"role": "user", "content": "a<turn>b"}]).count(tokenizer.token_to_id("<turn>")) == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "rendered"),
+    [
+        ("<s>[INST] {{ messages[-1].content }} [/INST]", "<s> [INST] Hi [/INST]", True),
+        ("<s>[INST] {{ messages[-1].content }} [/INST]", "<s>Once upon a time", False),
+        ("<s>[INST] {{ messages[-1].content }} [/INST]", "What does [INST] mean?", False),
+        ("<|user|>{{ messages[-1].content }}", "<s><|user|>Hi", True),
+        (
+            "<s>{% if messages[1] %}{{ messages[0].content }}{% endif %}User: {{ messages[-1].content }}",
+            "<s>Be User: Hi",
+            True,
+        ),
+    ],
+)
+def test_a_chat_that_is_rendered_already_is_recognised(tiny, template, text, rendered):
+    assert prompter_for(load_vocabulary(tiny), template).turns.is_rendered(text) == rendered

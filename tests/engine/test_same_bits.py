@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import product
 
 import pytest
 import torch
@@ -51,16 +52,18 @@ def test_step_size_neighbours_sharing_swapping_and_resumes_change_no_bit(tmp_pat
         alone |= complete(engine, [request(index, prompt, **settings)])
     expected, counters = dict(logits_seen), Counter()
 
-    for _ in range(12):
+    for step_tokens, (cache_tokens, swap_space) in product(
+        [3, 37, 512], [(8192, 0), (320, 0.01), (320, 0), (360, 3e-5)]
+    ):
         logits_seen.clear()
         engine = make_engine(
             model,
             dtype=dtype,
             kernels="cpu",
             overlap=rng.random() < 0.5,
-            max_num_batched_tokens=rng.choice([3, 37, 512]),
-            kv_cache_tokens=rng.choice([320, 320, 8192]),
-            swap_space=rng.choice([0, 0.01]),
+            max_num_batched_tokens=step_tokens,
+            kv_cache_tokens=cache_tokens,
+            swap_space=swap_space,
         )
         torch.set_num_threads(rng.choice([1, 2, 3]))
         requests = []

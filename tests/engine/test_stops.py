@@ -94,3 +94,11 @@ def test_finding_loops_agrees_with_trying_every_period():
         assert stops.ends_in_loop(tokens_of(tokens)) == expected
         found += expected
     assert 20 < found < 130
+
+
+def test_byte_fallback_loses_no_whole_character_and_no_leading_space():
+    tokenizer = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁the": 256}, []))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    answer = [256, *"日本語".encode()[:-1]]
+    assert Detokenizer(tokenizer).text(tokens_of(list("日本語".encode())), tokens_of(answer)) == " the日本\ufffd"

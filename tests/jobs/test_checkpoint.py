@@ -127,12 +127,12 @@ def test_status_tells_a_live_job_on_another_node_from_a_dead_one(job, folder):
 def test_a_holder_on_another_node_is_respected_while_its_heart_beats(folder):
     beat_from_another_node(folder)
     with pytest.raises(Busy, match="node7"):
-        lease.Lease(folder, lambda: beat_from_another_node(folder))
+        lease.Lease(folder, print, lambda: beat_from_another_node(folder))
 
 
 def test_a_dead_holder_on_another_node_is_outwaited(folder):
     beat_from_another_node(folder, lease.LAPSES_AFTER - 0.3)
-    lease.Lease(folder, lambda: None).release()
+    lease.Lease(folder, print, lambda: None).release()
     assert not folder.heartbeat.exists()
 
 
@@ -141,11 +141,11 @@ def test_without_file_locks_the_heartbeat_decides(folder, monkeypatch):
         raise OSError(errno.ENOSYS, "no locks")
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
-    first = lease.Lease(folder, lambda: None)
+    first = lease.Lease(folder, print, lambda: None)
     with pytest.raises(Busy):
-        lease.Lease(folder, lambda: None)
+        lease.Lease(folder, print, lambda: None)
     folder.write_json(folder.heartbeat, asdict(replace(lease.Heartbeat.read(folder), process_start="an earlier one")))
-    second = lease.Lease(folder, lambda: None)
+    second = lease.Lease(folder, print, lambda: None)
     with pytest.raises(Busy):
         first.renew(Status("out", "model"))
     first.release()
