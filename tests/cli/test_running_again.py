@@ -276,4 +276,4 @@ def test_a_checkpoint_of_format_1_is_resumed_whole(job):
     assert 0 < status["finished"] < status["total"]
     job.infer("resume", job.output, "--device", "cpu", "--max-errors", 1, faults={"trace": str(trace)})
     assert job.records() == job.records("expected.jsonl")
-    assert sum(map(int, trace.read_text().split())) < job.status()["completion_tokens"] - status["completion_tokens"]
+    assert sum(map(int, trace.read_text().split())) == 190  # of 275 in the unfinished rows: the rest were saved
