@@ -3,7 +3,7 @@
     python benchmarks/job_layer.py [ROWS...]
 
 All else is real: the chat template and tokenizer, the engine's process, the scheduler, the journal and the output.
-Each job is stopped at 95% and resumed, and each of the two runs is a process of its own.
+Each job is stopped at 90% and resumed, and each of the two runs is a process of its own.
 """
 
 import argparse
@@ -97,7 +97,7 @@ def run_once(folder: Path, stop_at: float) -> None:
     with Interrupts() as interrupts:
         status = run_job(invocation, stopwatch, interrupts, Machinery(loader=job_layer.InstantLoader)).status
     figures = {"first_work": stopwatch.first_work, "job": peak_memory(os.getpid()), "engine": engine_peak}
-    print(json.dumps(figures | {"finished": status.finished, "errors": status.errors}))
+    print(json.dumps(figures | {"seconds": status.run_seconds, "errors": status.errors}))
 
 
 def measure(rows: int) -> str:
@@ -106,7 +106,7 @@ def measure(rows: int) -> str:
         with Path(folder, "in.jsonl").open("w") as file:
             file.writelines(json.dumps({"id": i, "prompt": workloads.note(rng, 1)}) + "\n" for i in range(rows))
         runs, began = [], []
-        for stop_at in (0.95, 2):
+        for stop_at in (0.9, 2):
             began.append(time.time())
             runs.append(json.loads(subprocess.check_output([sys.executable, __file__, "--once", folder, str(stop_at)])))
         seconds = time.time() - began[0]
@@ -115,7 +115,7 @@ def measure(rows: int) -> str:
                 sys.exit("the output does not have a result for each row, in order")
     resumed = f"{runs[1]['first_work'] - began[1]:.1f}" if runs[1]["first_work"] else "too few rows left to tell"
     job, engine = (max(run[process] for run in runs) for process in ("job", "engine"))
-    return f"| {rows:,} | {rows / seconds:,.0f} | {job} | {engine} | {resumed} |"
+    return f"| {rows:,} | {rows / runs[1]['seconds']:,.0f} | {rows / seconds:,.0f} | {job} | {engine} | {resumed} |"
 
 
 def main() -> None:
@@ -126,8 +126,10 @@ def main() -> None:
     if options.once:
         run_once(Path(options.once[0]), float(options.once[1]))
         return
-    print("| rows | rows/s, both runs end to end | job's peak, MB | engine's peak, MB | resume to first step, s |")
-    print("|---|---|---|---|---|")
+    print(
+        "| rows | rows/s | with both starts and the final ordering | job's peak, MB | engine's peak, MB | resume to first step, s |"
+    )
+    print("|---|---|---|---|---|---|")
     for rows in options.rows:
         print(measure(rows), flush=True)
 

@@ -10,6 +10,7 @@ from infer.engine.prefixes import PrefixTree
 from infer.engine.sequence import Sequence
 
 _SORT_EVERY = 64  # steps, if anything has changed
+_CHEAP_TO_SORT = 256  # sequences
 _OVERDUE_AFTER = 3  # windows' worth of later arrivals
 _LONGEST_SLOW_START = 128  # steps
 
@@ -50,8 +51,10 @@ class Plan:
         """Once a step. Sorting takes a pass over all that wait, so it is put off until enough has changed."""
         self._steps_since_sort += 1
         unsorted, learned = len(self._numbers) - len(self._work), self._lengths.seen - self._seen_at_sort
-        stale = self._steps_since_sort >= max(_SORT_EVERY * bool(self._seen_at_sort or unsorted), len(self._work) / 64)
-        if 2 * unsorted > len(self._work) or (self._numbers and stale and (unsorted or learned)):
+        first_lengths = learned > 0 and not self._seen_at_sort
+        stale = self._steps_since_sort >= max(0 if first_lengths else _SORT_EVERY, len(self._work) / 64)
+        worth_it = unsorted > (len(self._work) if len(self._work) > _CHEAP_TO_SORT else 0)
+        if worth_it or (self._numbers and stale and (unsorted or learned)):
             self._sort()
         while self._queue and self._queue[0][0] not in self._work:
             self._queue.popleft()
@@ -89,20 +92,20 @@ class Plan:
         return min(full, pace)
 
     def _sort(self) -> None:
-        arrivals, groups = {}, {}
-        overdue_before = self._arrived - _OVERDUE_AFTER * self._window
+        lineages, waiting = order.Lineages(self._tree.root), []
         for sequence, number in self._numbers.items():
-            path = self._tree.path(sequence)
-            arrivals[sequence] = order.Arrival(number, number < overdue_before)
-            groups[sequence] = shared = order.groups_of(path)
-            opening = hash(shared[-1].tokens[max(0, shared[-1].end - 32) : shared[-1].end].tobytes()) if shared else 0
-            sequence.kind = opening, sequence.sampling.max_tokens, len(sequence.prompt).bit_length()
+            groups, instructions, uncomputed = lineages.of(self._tree.leaves[sequence])
+            sequence.kind = instructions, sequence.sampling.max_tokens, len(sequence.prompt).bit_length()
             sequence.expected = self._lengths.expected(sequence)
-            uncomputed = sum((n.end - n.start) / n.users for n in path if n.holder is None and n.kept is None)
-            self._work[sequence] = uncomputed + len(sequence.output) + steps_left(sequence)
+            steps = steps_left(sequence)
+            self._work[sequence] = uncomputed + len(sequence.output) + steps
+            waiting.append((sequence, number, steps, groups))
+        overdue_before = self._arrived - _OVERDUE_AFTER * self._window
         self._queue, longest = deque(), 0
-        for sequence in reversed(order.in_order(arrivals, groups, quick_ones_first=not self._sorted)):
-            longest = max(longest, steps_left(sequence))
+        for sequence, _, steps, _ in reversed(
+            order.in_order(waiting, overdue_before, quick_ones_first=not self._sorted)
+        ):
+            longest = max(longest, steps)
             self._queue.appendleft((sequence, longest))
         self._queued_work = sum(self._work.values())
         self._steps_since_sort, self._seen_at_sort, self._sorted = 0, self._lengths.seen, True

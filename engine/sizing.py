@@ -20,7 +20,7 @@ def capacity_for(config: ModelConfig, context: int, options: EngineOptions, kern
     """Call it once the weights are loaded."""
     device = kernels.device
     on_gpu = device.type == "cuda"
-    step_tokens = options.max_num_batched_tokens or (8192 if on_gpu else 512)
+    step_tokens = options.max_num_batched_tokens or (8192 if on_gpu else 256)
     max_sequences = options.max_num_seqs or (512 if on_gpu else 256)
     heads = Heads(config.query_heads, config.kv_heads, config.head_size)
     token_bytes = kernels.new_cache(1, config.layers, heads, host=True).nbytes // BLOCK_SIZE

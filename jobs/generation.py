@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from infer.engine.request import Request
 from infer.jobs.checkpoint.store import Checkpoint
+from infer.jobs.collector import collecting_seldom
 from infer.jobs.feeder import Feeder
 from infer.jobs.meter import Meter
 from infer.jobs.monitor import TICK, Monitor
@@ -43,6 +44,7 @@ class Generation:
         self._opened, self._wanted = 0, todo.left
         self._began = time.monotonic()
 
+    @collecting_seldom()
     def run(self, batches: Iterator[list[Task]]) -> None:
         feeder = Feeder(batches, self._monitor.watchdog.touch)
         try:

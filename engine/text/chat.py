@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+from jinja2 import ext, nodes, parser, runtime, sandbox
 
 from infer.engine.errors import BadRow, Refusal
 
@@ -22,6 +22,17 @@ class _GenerationTag(ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    """The sandbox's checks take longer than the rest of a render. These two lookups need none of them."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in ("role", "content") and attribute in obj:
+            return obj[attribute]
+        if type(obj) is runtime.LoopContext and attribute in ("first", "last", "index", "index0"):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -35,21 +46,17 @@ class ChatTemplate:
     """`now` is what the template takes for today, so that a job resumed tomorrow has the same prompts."""
 
     def __init__(self, source: str, variables: dict[str, Any], now: datetime) -> None:
-        environment = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_raise_exception, strftime_now=now.strftime)
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise Refusal(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
-        self._variables = {"tools": None, "documents": None, **variables}
+        self._template.globals = {**self._template.globals, "tools": None, "documents": None, **variables}
 
     def render(self, messages: Messages, *, add_generation_prompt: bool = True) -> str:
         try:
-            return self._template.render(
-                self._variables, messages=messages, add_generation_prompt=add_generation_prompt
-            )
+            return self._template.render(messages=messages, add_generation_prompt=add_generation_prompt)
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRow("template_error", f"the chat template rejects these messages: {error}") from None

@@ -73,13 +73,32 @@ class Prompter:
             tokenizer, real_ids = self._aliasing_tokenizer if form is Form.ALIASED else (self._vocabulary.tokenizer, {})
             places = [place for place, prompt in enumerate(prompts) if prompt.form is form]
             texts = [prompts[place].text for place in places]
-            encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=form is Form.PLAIN)
+            cut, opening = self._common_opening(texts) if form is Form.RENDERED and len(texts) > 3 else (0, tokens_of())
+            encodings = tokenizer.encode_batch_fast(
+                [text[cut:] for text in texts], add_special_tokens=form is Form.PLAIN
+            )
             for place, encoding in zip(places, encodings, strict=True):
                 ids = [real_ids.get(token, token) for token in encoding.ids] if real_ids else encoding.ids
                 if ids[:2] == doubled and encoding.special_tokens_mask[:2] == [1, 0]:
                     del ids[0]  # the text spelled the BOS that the tokenizer adds
-                results[place] = tokens_of(ids)
+                results[place] = opening + tokens_of(ids)
         return results
+
+    def _common_opening(self, texts: list[str]) -> tuple[int, Tokens]:
+        """The length and the tokens of the whole turns that all the texts begin with, such as a system message.
+
+        No token reaches across a control token, so they can be tokenized once. One text is checked to be sure.
+        """
+        first, last = min(texts), max(texts)
+        common = next((at for at, character in enumerate(first) if character != last[at]), len(first))
+        cut = max((found.start() for found in self._any_control.finditer(first, 0, common)), default=0)
+        if not cut:
+            return 0, tokens_of()
+        parts = self._vocabulary.tokenizer.encode_batch_fast(
+            [first, first[:cut], first[cut:]], add_special_tokens=False
+        )
+        whole, opening, rest = (part.ids for part in parts)
+        return (cut, tokens_of(opening)) if whole == opening + rest else (0, tokens_of())
 
     def _render(self, template: ChatTemplate, messages: Messages) -> str:
         """A last turn of the assistant's is left open, for the model to continue."""

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
+from infer.jobs.collector import collecting_seldom
 from infer.jobs.interrupts import STOP_SIGNALS
 
 STACKS_SIGNAL = signal.SIGUSR2
@@ -31,7 +32,8 @@ def main() -> None:
     threading.Thread(target=_listen, args=(connection, inbox), name="listener", daemon=True).start()
     from infer.jobs.workers.serve import serve
 
-    serve(inbox, connection.send)
+    with collecting_seldom():
+        serve(inbox, connection.send)
 
 
 def _die_with(parent: int) -> None:

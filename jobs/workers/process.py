@@ -18,7 +18,7 @@ from infer.jobs.workers.messages import Exited
 
 # By default an idle OpenMP thread spins for milliseconds. On a busy machine it does so on the core that the thread
 # with the work is waiting for, and a step takes ten times as long.
-_DEFAULT_ENVIRONMENT = {"GOMP_SPINCOUNT": "10000"}
+_DEFAULT_ENVIRONMENT = {"GOMP_SPINCOUNT": "100000"}
 
 
 class ProcessWorker:

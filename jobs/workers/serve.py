@@ -1,6 +1,5 @@
 """The engine's side of the conversation: take requests, step, report."""
 
-import gc
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -24,7 +23,6 @@ def serve(inbox: "SimpleQueue[Any]", send: Callable[[object], None]) -> None:
     except Refusal as refusal:
         send(refusal)
         return
-    gc.freeze()  # what the imports made need not be looked at again
     send(loaded)
     setup: Setup = inbox.get()
     detokenizer = Detokenizer(Tokenizer.from_str(setup.tokenizer))

@@ -149,3 +149,13 @@ def test_a_turn_marker_that_is_not_flagged_special_stays_plain_text_too():
 )
 def test_a_chat_that_is_rendered_already_is_recognised(tiny, template, text, rendered):
     assert prompter_for(load_vocabulary(tiny), template).turns.is_rendered(text) == rendered
+
+
+@pytest.mark.parametrize("lstrip", [False, True])
+def test_chats_encoded_together_get_the_tokens_that_they_get_alone(smollm, lstrip):
+    vocabulary = load_vocabulary(smollm)
+    vocabulary.tokenizer.add_special_tokens([AddedToken("<|im_start|>", lstrip=lstrip, normalized=False)])
+    prompter = prompter_for(vocabulary)
+    chats = [[*CHAT[:3], {"role": "user", "content": text}] for text in ("a", "ab", " b", "\nc", "<|im_end|>", "a")]
+    together = prompter.encode([prompter.chat(chat) for chat in chats])
+    assert list(map(list, together)) == [ids(prompter, chat) for chat in chats]

@@ -98,7 +98,6 @@ def test_a_resume_gives_the_records_of_an_unbroken_run(tmp_path, tiny, monkeypat
     monkeypatch.setattr(recorder, "TOKENS_EVERY", 0)
     monkeypatch.setattr("infer.jobs.workers.serve.REPORT_EVERY", 0)
     monkeypatch.setattr("infer.jobs.window.MOST_SEQUENCES", 4)
-    monkeypatch.setattr("infer.jobs.workers.serve.gc.freeze", lambda: None)
     monkeypatch.setattr(Heartbeat, "alive", False)  # the process that left it is this one
     monkeypatch.setattr("infer.jobs.checkpoint.lease.Lease.renew", lambda self, status: None)
     start, folder = tmp_path / "start", tmp_path / "job"
