@@ -17,7 +17,6 @@ from torch import Tensor
 
 from infer.kernels.cpu.backend import CpuKernels
 from infer.kernels.cpu.build import load_library
-from infer.kernels.cpu.library import torch_openmp
 from infer.kernels.cpu.matrix import PackedMatrix
 from infer.kernels.interface import BLOCK_SIZE, Heads, PagedBatch, SamplingBatch
 
@@ -65,7 +64,6 @@ def fastest(*calls: Callable[[], object], seconds: float = 0.3) -> float:
 
 def measure_peak(target: Sequence[str] | None) -> float:
     library, rounds, threads = load_library(PEAK, target), 500_000, torch.get_num_threads()
-    library.use_openmp(*map(ctypes.c_void_p, torch_openmp()))
     seconds = fastest(partial(library.peak, ctypes.c_int64(rounds), ctypes.c_int64(threads)))
     return int(library.flops_per_round()) * rounds * threads / seconds
 

@@ -126,9 +126,7 @@ def main() -> None:
     if options.once:
         run_once(Path(options.once[0]), float(options.once[1]))
         return
-    print(
-        "| rows | rows/s | with both starts and the final ordering | job's peak, MB | engine's peak, MB | resume to first step, s |"
-    )
+    print("| rows | rows/s | end to end | job's peak, MB | engine's peak, MB | resume to first step, s |")
     print("|---|---|---|---|---|---|")
     for rows in options.rows:
         print(measure(rows), flush=True)

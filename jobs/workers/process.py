@@ -16,10 +16,6 @@ from infer.jobs.interrupts import STOP_SIGNALS
 from infer.jobs.workers import child
 from infer.jobs.workers.messages import Exited
 
-# By default an idle OpenMP thread spins for milliseconds. On a busy machine it does so on the core that the thread
-# with the work is waiting for, and a step takes ten times as long.
-_DEFAULT_ENVIRONMENT = {"GOMP_SPINCOUNT": "100000"}
-
 
 class ProcessWorker:
     """Make it in a thread that outlives it: the child dies with the thread that started it."""
@@ -28,7 +24,6 @@ class ProcessWorker:
         self._log = log
         self._connection, theirs = Pipe()
         command = [sys.executable, "-P", "-m", child.__name__, str(theirs.fileno()), str(os.getpid())]
-        environment = _DEFAULT_ENVIRONMENT | os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         # The child inherits the mask, and lifts it once it ignores these signals.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
@@ -39,7 +34,7 @@ class ProcessWorker:
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
-                    env=environment,
+                    env=_environment(),
                     pass_fds=[theirs.fileno()],
                 )
         finally:
@@ -93,6 +88,16 @@ class ProcessWorker:
             file.seek(max(start, self._log.stat().st_size - 2**20))
             return file.read().decode(errors="replace")
         return ""
+
+
+def _environment() -> dict[str, str]:
+    """Keeps torch's OpenMP out of the way of the kernels' own threads.
+
+    Left alone, its idle threads spin for milliseconds, and a binding pins the thread that starts ours to one core.
+    """
+    bindings = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+    inherited = {name: value for name, value in os.environ.items() if name not in bindings}
+    return {"GOMP_SPINCOUNT": "1000", **inherited, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
 
 
 def drain(inbox: "SimpleQueue[object]", timeout: float) -> list[object]:

@@ -18,7 +18,7 @@ from infer.kernels.interface import KernelsUnavailable
 SOURCES = Path(__file__).parent
 
 _FLAGS = (
-    *("-O3", "-std=gnu11", "-fno-math-errno", "-fvisibility=hidden", "-fPIC", "-shared"),
+    *("-O3", "-std=gnu11", "-fno-math-errno", "-fvisibility=hidden", "-pthread", "-fPIC", "-shared"),
     "-ffp-contract=off",  # vector.h says why
     "-fno-schedule-insns",  # on Arm, gcc's early scheduler hoists loads until a tile no longer fits the registers
 )

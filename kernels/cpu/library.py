@@ -3,8 +3,6 @@
 import ctypes
 from collections.abc import Sequence
 
-import torch
-
 from infer.kernels.cpu.build import SOURCES, load_library
 
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float, "": None}
@@ -22,7 +20,6 @@ _SIGNATURES = {
     "plan_bytes": "ii:i",
     "rotate_and_store": "pppipiiiiipi:i",
     "sample": "piippppppi:i",
-    "use_openmp": "ppp:",
 }
 
 
@@ -34,15 +31,4 @@ def load_kernels(target: Sequence[str] | None = None) -> ctypes.CDLL:
         arguments, result = signature.split(":")
         function = getattr(library, name)
         function.argtypes, function.restype = [_TYPES[letter] for letter in arguments], _TYPES[result]
-    library.use_openmp(*torch_openmp())
     return library
-
-
-def torch_openmp() -> list[int | None]:
-    """The addresses that threads.h needs in torch's OpenMP runtime, or nulls if torch has none."""
-    try:
-        runtime = ctypes.CDLL(torch._C.__file__)  # a lookup here also searches the libraries that it links
-        functions = (runtime.GOMP_parallel, runtime.omp_get_thread_num, runtime.omp_get_num_threads)
-    except (OSError, AttributeError):
-        return [None, None, None]
-    return [ctypes.cast(function, ctypes.c_void_p).value for function in functions]

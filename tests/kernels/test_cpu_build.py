@@ -6,12 +6,13 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from infer.kernels.cpu import build, library
+from infer.kernels.cpu import build
 from infer.kernels.cpu.backend import CpuKernels
 from infer.kernels.interface import KernelsUnavailable
 
@@ -118,25 +119,42 @@ def test_a_failing_compiler_is_quoted(cache, tmp_path, monkeypatch):
     assert not cache.exists()
 
 
-THREADS_SEEN = """
-#include <pthread.h>
+POOL_PROBE = """
+#include <unistd.h>
 #include "threads.h"
-static void note(void *seen, int64_t first, int64_t last) {
-    while (first < last) ((int64_t *)seen)[first++] = (int64_t)pthread_self();
+static void count(void *counts, int64_t first, int64_t last) {
+    while (first < last) ((int64_t *)counts)[first++]++;
 }
-EXPORT void run(int64_t *seen, int items, int threads) { in_parallel(note, seen, items, threads); }
+EXPORT void count_often(int64_t *counts, int items, int rounds) {
+    for (int round = 0; round < rounds; round++) in_parallel(count, counts, items, 1 + round % 5);
+}
+// Each share waits for all the others to begin, which takes a thread for each.
+static void meet(void *seats, int64_t first, int64_t last) {
+    int64_t *arrived = seats, *met = arrived + 1;
+    add(arrived, 1);
+    for (int naps = 0; naps < 20000 && peek(arrived) < 3; naps++) usleep(1000);
+    add(met, peek(arrived) == 3);
+}
+EXPORT int meet_in_threes(void) {
+    int64_t seats[2] = {0, 0};
+    in_parallel(meet, seats, 3, 3);
+    return seats[1];
+}
 """
 
 
-@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="needs a torch with OpenMP")
-def test_work_is_shared_among_torchs_threads_or_done_alone_without_them(cache):
-    probe = build.load_library(THREADS_SEEN)
-    for runtime, expected in ((library.torch_openmp(), 3), ([None] * 3, 1)):
-        seen = (ctypes.c_int64 * 10)()
-        probe.use_openmp(*map(ctypes.c_void_p, runtime))
-        probe.run(seen, 10, 3)
-        assert all(seen)
-        assert len(set(seen)) == expected
+def test_every_item_is_done_once_whoever_else_is_using_the_pool(cache):
+    probe, counts = build.load_library(POOL_PROBE), [(ctypes.c_int64 * 7)() for _ in range(3)]
+    with ThreadPoolExecutor(3) as callers:
+        list(callers.map(lambda each: probe.count_often(each, 7, 50_000), counts))
+    assert [list(each) for each in counts] == [[50_000] * 7] * 3
+
+
+def test_helpers_take_shares_even_after_they_have_fallen_asleep(cache):
+    probe = build.load_library(POOL_PROBE)
+    for _ in range(2):
+        assert probe.meet_in_threes() == 3
+        time.sleep(0.3)
 
 
 @pytest.mark.slow
