@@ -43,7 +43,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-InputFiles = Annotated[list[Path], typer.Argument(metavar="INPUT...", help="JSONL or Parquet files.", readable=False)]
+InputFiles = Annotated[list[Path], typer.Argument(metavar="INPUT", help="JSONL or Parquet files.", readable=False)]
 ModelName = Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help="A Hub id or a folder.")]
 NewOutput = Annotated[
     Path | None,

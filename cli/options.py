@@ -12,6 +12,8 @@ from infer.engine.settings import FLAG, BadSetting, checked, option_name
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+_LONGEST_METAVAR = 8
+
 
 def options_of(
     group: Any, panel: str, *, only: Collection[str] = (), without: Collection[str] = ()
@@ -43,8 +45,9 @@ def _parameter(field: "dataclasses.Field[Any]", panel: str) -> inspect.Parameter
     kind, name = field.metadata["kind"], option_name(field.name)
     if kind is FLAG and field.default is not False:
         name += f"/--no-{name[2:]}"
-    option = typer.Option(
-        name, help=field.metadata["help"], metavar=kind.metavar, rich_help_panel=panel, show_default=False
-    )
+    help, metavar = field.metadata["help"], kind.metavar or " "
+    if len(metavar) > _LONGEST_METAVAR:  # it would squeeze the options' names out of their column
+        help, metavar = f"{metavar.replace('|', ', ')}. {help}", "NAME"
+    option = typer.Option(name, help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
     annotation = Annotated[kind.option_type | None, option]  # type: ignore[name-defined]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -46,7 +46,7 @@ class Survey:
             self._id_places.append(raw.place)
 
     def conclude(self, manifest: Manifest, observer: Observer, *, first_look: bool) -> None:
-        if first_look:
+        if first_look and self._rows:
             self._refuse_if_hopeless(", ".join(source.name for source in manifest.sources[:3]))
         self._tell(observer)
 

@@ -179,6 +179,15 @@ def test_a_file_in_another_layout_is_refused(job, content):
     assert "not JSON Lines" in job.run(expect=2).stderr
 
 
+def test_an_empty_file_is_a_finished_job_that_pins_nothing(job):
+    job.write([])
+    assert "0 rows" in job.infer("check", "in.jsonl", "-m", job.model).stdout
+    assert "no rows" in job.run("--model", "./misspelt").stderr
+    job.write([{"prompt": "Hi"}])
+    job.run("--max-tokens", 1)
+    assert len(job.records()) == 1
+
+
 def test_json_log_lines_are_all_json(job):
     job.write([{"prompt": "Hi"}, "null"])
     events = [
