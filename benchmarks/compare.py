@@ -84,6 +84,9 @@ def measure(model: str, workload: Path, peers: dict[str, str], repeats: int) -> 
     folder = hub.locate(model, None).folder
     prompts = load_vocabulary(folder).tokenizer.encode_batch([row["prompt"] for row in rows])
     asks = [(prompt.ids, row.get("n", 1), row["max_tokens"]) for prompt, row in zip(prompts, rows, strict=True)]
+    greedy = {(tuple(ask[0]), ask[2]) for ask, row in zip(asks, rows, strict=True) if not row.get("temperature")}
+    asks = [ask for ask, row in zip(asks, rows, strict=True) if row.get("temperature")]
+    asks += [(list(prompt), 1, tokens) for prompt, tokens in greedy]  # equal greedy answers need computing only once
     floor = floor_of(read_config(folder), asks)
     seconds["floor"] = floor.flops / max(measure_peak(None) for _ in range(3))
     return seconds, ours.computed_prompt_tokens / floor.distinct_tokens

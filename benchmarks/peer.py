@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from itertools import groupby, takewhile
 from pathlib import Path
@@ -127,7 +128,11 @@ def main() -> None:
     ]
     if name in CACHES_PREFIXES and (first := primers(asks)):
         generate(first)
-    answers = generate(asks)
+    # Rows that share a prefix run together, and otherwise the longest answers first.
+    sharers = Counter(tuple(prompt[:48]) for prompt in prompts)
+    groups = [prompt[:48] if sharers[tuple(prompt[:48])] > 1 else [] for prompt in prompts]
+    order = sorted(range(len(asks)), key=lambda i: (groups[i], -asks[i].max_tokens))
+    answers = [answer for _, answer in sorted(zip(order, generate([asks[i] for i in order]), strict=True))]
     tokenizer.batch_decode([answer for group in answers for answer in group])
     seconds = time.perf_counter() - began
     print(json.dumps({"seconds": seconds, "prompt_tokens": list(map(len, prompts)), "answers": answers}))

@@ -27,6 +27,7 @@ class Cache:
         self.tree = PrefixTree()
         self.kept: dict[Prefix, None] = {}
         self._most_kept = max(8, self.device.size // 8)
+        self._asked: set[Prefix] = set()  # prompts that start in this step: one sequence gets the logits for all
         self._swap_outs: list[tuple[int, int]] = []
         self._swap_ins: list[tuple[int, int]] = []
         self._copies: dict[int, int] = {}  # target to source, which is held until the step is planned
@@ -54,7 +55,7 @@ class Cache:
         path = self.tree.path(sequence)
         size = self._capacity.block_size
         source, known = (sequence.blocks, len(sequence.blocks) * size) if sequence.computed else _computed_part(path)
-        if source is None:
+        if source is None or (sequence in path[0].unstarted and path[0] in self._asked):
             return Admission.PREFIX_UNDER_WAY
         known = min(known, sequence.length - 1)  # the last token is computed again, for its logits
         needed = self._capacity.blocks_for(sequence.length) - known // size
@@ -78,7 +79,9 @@ class Cache:
         sequence.host_blocks = array("i")
         sequence.blocks.extend(fresh)
 
-        path[0].unstarted.pop(sequence, None)
+        if sequence in path[0].unstarted:
+            del path[0].unstarted[sequence]
+            self._asked.add(path[0])
         for node in path:
             if node.holder is None and (node.kept is None or node.end <= sequence.computed):
                 self._forget(node)
@@ -132,7 +135,7 @@ class Cache:
         copies = tuple((source, target) for target, source in self._copies.items())
         transfers = Transfers(tuple(self._swap_outs), tuple(self._swap_ins), copies)
         self.device.release(self._copies.values())
-        self._swap_outs, self._swap_ins, self._copies = [], [], {}
+        self._swap_outs, self._swap_ins, self._copies, self._asked = [], [], {}, set()
         if len(self.kept) > self._most_kept:  # prompts that share a few tokens by chance must not fill the cache
             for node in self._cheapest_kept()[: self._most_kept // 2]:
                 self._forget(node)

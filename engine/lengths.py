@@ -17,7 +17,7 @@ class Lengths:
         self._means: dict[Hashable, tuple[float, int]] = {}
 
     def learn(self, sequence: Sequence) -> None:
-        if sequence.sampling.ignore_eos:
+        if _runs_to_its_cap(sequence):
             return
         self.seen += 1
         for kind in (sequence.kind, None):
@@ -28,14 +28,17 @@ class Lengths:
             del self._means[next(iter(self._means))]
 
     def expected(self, sequence: Sequence) -> int:
-        sampling = sequence.sampling
-        if sampling.ignore_eos and not sampling.stop and not sampling.stop_token_ids:
+        if _runs_to_its_cap(sequence):
             return sequence.cap
         if known := self._means.get(sequence.kind):
             guess = known[0]
         else:  # a kind that is not yet known may be the long one, so it should be tried early
             guess = 2 * self._means[None][0] if None in self._means else FIRST_GUESS
-        return min(sequence.cap, max(round(guess), sampling.min_tokens, 1))
+        return min(sequence.cap, max(round(guess), sequence.sampling.min_tokens, 1))
+
+
+def _runs_to_its_cap(sequence: Sequence) -> bool:
+    return sequence.sampling.ignore_eos and not sequence.sampling.stop and not sequence.stop_tokens
 
 
 def steps_left(sequence: Sequence) -> int:

@@ -48,13 +48,9 @@ class Plan:
         self._queued_work -= self._work.pop(sequence, 0)
 
     def refresh(self) -> None:
-        """Once a step. Sorting takes a pass over all that wait, so it is put off until enough has changed."""
+        """Once a step."""
         self._steps_since_sort += 1
-        unsorted, learned = len(self._numbers) - len(self._work), self._lengths.seen - self._seen_at_sort
-        first_lengths = learned > 0 and not self._seen_at_sort
-        stale = self._steps_since_sort >= max(0 if first_lengths else _SORT_EVERY, len(self._work) / 64)
-        worth_it = unsorted > (len(self._work) if len(self._work) > _CHEAP_TO_SORT else 0)
-        if worth_it or (self._numbers and stale and (unsorted or learned)):
+        if self._numbers and self._is_worth_sorting():
             self._sort()
         while self._queue and self._queue[0][0] not in self._work:
             self._queue.popleft()
@@ -91,6 +87,15 @@ class Plan:
             return full  # at that pace, it would end after the longest answer
         return min(full, pace)
 
+    def _is_worth_sorting(self) -> bool:
+        """Sorting takes a pass over all that wait, so it is put off until enough has changed."""
+        queued, newcomers = len(self._work), len(self._numbers) - len(self._work)
+        if newcomers and (queued <= _CHEAP_TO_SORT or newcomers > queued):
+            return True
+        learned = self._lengths.seen > self._seen_at_sort
+        patience = _SORT_EVERY if self._seen_at_sort or not learned else 0  # the first lengths change the most
+        return bool(newcomers or learned) and self._steps_since_sort >= max(patience, queued / _SORT_EVERY)
+
     def _sort(self) -> None:
         lineages, waiting = order.Lineages(self._tree.root), []
         for sequence, number in self._numbers.items():
@@ -99,13 +104,13 @@ class Plan:
             sequence.expected = self._lengths.expected(sequence)
             steps = steps_left(sequence)
             self._work[sequence] = uncomputed + len(sequence.output) + steps
-            waiting.append((sequence, number, steps, groups))
-        overdue_before = self._arrived - _OVERDUE_AFTER * self._window
-        self._queue, longest = deque(), 0
-        for sequence, _, steps, _ in reversed(
-            order.in_order(waiting, overdue_before, quick_ones_first=not self._sorted)
-        ):
-            longest = max(longest, steps)
-            self._queue.appendleft((sequence, longest))
+            waiting.append(order.Waiting(sequence, number, steps, groups))
         self._queued_work = sum(self._work.values())
+        capacity, overdue_before = self._capacity, self._arrived - _OVERDUE_AFTER * self._window
+        critical = order.critical_ones(waiting, self._queued_work / capacity.step_tokens, capacity.cache_tokens // 8)
+        quick = set() if self._sorted else order.quick_ones(waiting)
+        self._queue, longest = deque(), 0
+        for each in reversed(order.in_order(waiting, overdue_before, critical, quick)):
+            longest = max(longest, each.steps)
+            self._queue.appendleft((each.sequence, longest))
         self._steps_since_sort, self._seen_at_sort, self._sorted = 0, self._lengths.seen, True

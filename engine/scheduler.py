@@ -161,15 +161,14 @@ class Scheduler:
             sequence.computed = end = start + count
             if start < prompt_length:
                 self.counters.computed_prompt_tokens += min(end, prompt_length) - start
+                for stop, forks in self._take_forks(sequence, start, end, room_for_forks):
+                    draws += [Draw(len(chunks), fork) for fork in forks]
+                    room_for_forks -= len(forks)
+                    if stop < end:  # only a chunk's last position has logits
+                        chunks.append(Chunk(sequence.tokens(start, stop), start, sequence.blocks[:]))
+                        start = stop
             if end == sequence.length:
                 draws.append(Draw(len(chunks), sequence))
-            if end == prompt_length:
-                # All who wait on the same prompt draw their first tokens from these logits too.
-                unstarted = self.cache.tree.leaves[sequence].unstarted
-                for fork in list(islice(unstarted, max(0, room_for_forks))):
-                    del unstarted[fork]
-                    draws.append(Draw(len(chunks), fork))
-                    room_for_forks -= 1
             chunks.append(Chunk(sequence.tokens(start, end), start, sequence.blocks[:]))
         for position, draw in enumerate(draws):
             draw.sequence.pending += 1
@@ -180,3 +179,13 @@ class Scheduler:
         self.counters.steps += 1
         self.counters.drawn_tokens += len(draws)
         return Step(transfers, tuple(chunks), tuple(draws))
+
+    def _take_forks(self, sequence: Sequence, start: int, end: int, most: int) -> Iterator[tuple[int, list[Sequence]]]:
+        """Those that wait on a prompt which ends on the way from `start` to `end`, and can draw from its logits."""
+        for node in reversed(self.cache.tree.path(sequence)):
+            if node.unstarted and start < node.end <= end and most > 0:
+                forks = list(islice(node.unstarted, most))
+                for fork in forks:
+                    del node.unstarted[fork]
+                most -= len(forks)
+                yield node.end, forks

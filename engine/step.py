@@ -11,7 +11,10 @@ Moves = tuple[tuple[int, int], ...]
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence. A negative token ~i stands for draw i of the step before."""
+    """Consecutive tokens of one sequence. A negative token ~i stands for draw i of the step before.
+
+    A sequence may have several in a step, since each layer stores all keys and values before any are read.
+    """
 
     tokens: list[int]
     start: int

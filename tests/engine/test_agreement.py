@@ -68,6 +68,17 @@ def test_a_tiny_model_agrees_under_chunking_sharing_and_preemption(tiny, kernels
     assert engine.scheduler.counters.recomputes > 0
 
 
+@pytest.mark.parametrize("kernels", ["reference", "cpu", "triton"])
+def test_prompts_that_end_inside_another_ones_chunk_agree(tiny, kernels):
+    if kernels == "triton":
+        pytest.importorskip("triton")
+    conversation = random.Random(2).choices(range(VOCABULARY), k=150)
+    requests = [request(end, conversation[:end], max_tokens=3) for end in (1, 2, 16, 17, 64, 100, 149, 150)]
+    engine = make_engine(tiny, kernels=kernels)
+    assert_agrees(tiny, engine, requests)
+    assert engine.scheduler.counters.computed_prompt_tokens < 155
+
+
 def test_a_tiny_model_agrees_on_the_triton_kernels(tiny):
     pytest.importorskip("triton")
     options = {"max_num_batched_tokens": 37, "kv_cache_tokens": 96, "swap_space": 2 * 16 * 512 / 2**30}

@@ -112,3 +112,36 @@ def test_a_tight_cache_with_no_swap_space_does_not_thrash():
     complete(engine, requests)
     needed = sum(len(each.prompt) + each.sampling.max_tokens - 1 for each in requests)
     assert sum(len(chunk.tokens) for step in runner.steps for chunk in step.chunks) < 1.15 * needed
+
+
+def test_a_few_long_answers_do_not_wait_for_a_large_group_of_short_ones():
+    rng = random.Random(0)
+    tasks = [text(rng, 100), text(rng, 100)]
+    requests = [fixed(index, tasks[0] + text(rng, 20), 4) for index in range(600)]
+    requests += [fixed(600 + index, tasks[1] * (index % 2) + text(rng, 20), 300) for index in range(4)]
+    engine, runner = engine_for(capacity())
+    complete(engine, requests)
+    assert len(runner.steps) < 330
+
+
+def test_prompts_that_are_prefixes_of_one_another_take_one_pass():
+    conversation = text(random.Random(0), 800)
+    engine, runner = engine_for(capacity())
+    complete(engine, [fixed(index, conversation[: 4 * index + 4], 1) for index in range(200)])
+    assert len(runner.steps) < 15
+    assert engine.scheduler.counters.computed_prompt_tokens < 820
+
+
+def test_short_passages_that_are_most_of_their_prompts_are_computed_once_in_a_small_cache():
+    rng = random.Random(0)
+    passages = [text(rng, 20) for _ in range(100)]
+    requests = [fixed(index, rng.choice(passages) + text(rng, 5), 2) for index in range(1000)]
+    engine, _ = engine_for(capacity(cache_tokens=2000))
+    complete(engine, requests)
+    assert engine.scheduler.counters.computed_prompt_tokens < 1.05 * distinct_tokens([r.prompt for r in requests])
+
+
+def test_more_samples_than_can_run_at_once_still_share_their_logits():
+    engine, runner = engine_for(capacity(), overlap=False)
+    complete(engine, [fixed(0, range(50), 1, n=640, temperature=1)])
+    assert (len(runner.steps), engine.scheduler.counters.computed_prompt_tokens) == (10, 59)
