@@ -105,11 +105,15 @@ CACHES_PREFIXES = ("openvino", "vllm")
 
 
 def primers(asks: list[Ask]) -> list[Ask]:
-    """Run first, they fill a prefix cache, so that rows which start together do not each compute what they share."""
+    """Run first, they fill a prefix cache, so that rows which start together do not each compute what they share.
+
+    They end with a whole block: OpenVINO GenAI 2026.4 gives wrong tokens when rows start together on a partial one.
+    """
     ordered = sorted(ask.prompt for ask in asks)
     groups = [list(group) for _, group in groupby(ordered, key=lambda prompt: prompt[:48])]
     ends = [zip(group[0], group[-1], strict=False) for group in groups if len(group) > 1]
-    return [Ask([token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)], 1) for pairs in ends]
+    shared = [[token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)] for pairs in ends]
+    return [Ask(prefix[: len(prefix) // 32 * 32], 1) for prefix in shared]
 
 
 def main() -> None:
