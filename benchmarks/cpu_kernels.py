@@ -118,16 +118,15 @@ def paged_batch(groups: int, members: int, shared: int, own: int, queries: int) 
         tables += [
             prefix + list(itertools.islice(fresh, -(-length // BLOCK_SIZE) - len(prefix))) for _ in range(members)
         ]
-    scattered = np.random.default_rng(0).permutation(next(fresh)).astype(np.int32)[np.array(tables)]
-    starts = np.arange(len(tables) + 1, dtype=np.int32) * queries
-    return PagedBatch(starts, np.full(len(tables), length, np.int32), scattered)
+    scattered = np.random.default_rng(0).permutation(next(fresh))[np.array(tables)]
+    return PagedBatch.of([queries] * len(tables), [length] * len(tables), scattered.tolist())
 
 
 def attention(kernels: CpuKernels, peak: float) -> None:
     print("Attention, a layer")
     for name, (groups, members, shared, own, queries) in ATTENTION.items():
         batch = paged_batch(groups, members, shared, own, queries)
-        cache = kernels.new_cache(int(batch.block_tables.max()) + 1, LAYERS, HEADS)
+        cache = kernels.new_cache(int(batch.blocks.max()) + 1, LAYERS, HEADS)
         cache.copy_(torch.randn(cache[:, :1].shape))
         plan, x = kernels.plan_attention(batch, HEADS), torch.randn(groups * members * queries, HIDDEN)
         calls = [partial(kernels.attention, x, cache[:, layer], plan, HEADS, 0.125) for layer in range(LAYERS)]

@@ -70,9 +70,10 @@ class ModelRunner:
             # A row that drew no token ends at the next digest. Until then it computes any valid one.
             tokens = torch.where(tokens < 0, self._drawn[(~tokens).clamp(min=0)].clamp(min=0), tokens)
 
-        plan = sampled_plan = self._kernels.plan_attention(PagedBatch(query_starts, lengths, tables), heads)
+        blocks, firsts = tables.ravel(), np.arange(0, tables.size, tables.shape[1], dtype=np.int32)
+        plan = sampled_plan = self._kernels.plan_attention(PagedBatch(query_starts, lengths, blocks, firsts), heads)
         if 0 < len(sampled) < len(positions):
-            last_only = PagedBatch(np.arange(len(sampled) + 1, dtype=np.int32), lengths[sampled], tables[sampled])
+            last_only = PagedBatch(np.arange(len(sampled) + 1, dtype=np.int32), lengths[sampled], blocks, firsts[sampled])
             sampled_plan = self._kernels.plan_attention(last_only, heads)
         last_tokens = self._upload(query_starts[sampled + 1].astype(np.int64) - 1)
         return DecoderInput(tokens, self._upload(positions), self._upload(slots), plan, last_tokens, sampled_plan)

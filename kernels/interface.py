@@ -1,12 +1,16 @@
 """What every kernel back end offers: tensors in, tensors out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from itertools import chain
+from typing import Protocol, Self, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from infer.kernels.staging import Shelf
 
 BLOCK_SIZE = 16
 """Positions in one block of the KV cache."""
@@ -32,6 +36,7 @@ class Heads:
     query: int
     kv: int
     size: int
+    window: int | None = None  # a query sees only this many positions, its own included
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,20 @@ class PagedBatch:
     """Where a step's sequences lie, in host memory.
 
     A sequence's queries are the last of its positions, and each attends to its own position and all before it.
-    Sequences may share blocks. Slots past a sequence's length may hold anything, NaN included.
+    Sequences that share a block share all the blocks before it. Slots past a sequence's length may hold anything,
+    NaN included.
     """
 
     query_starts: NDArray[np.int32]  # [sequences + 1], offsets into the step's tokens; no sequence is empty
     lengths: NDArray[np.int32]  # [sequences], positions in the cache, this step's included
-    block_tables: NDArray[np.int32]  # [sequences, blocks of the longest], padded with 0
+    blocks: NDArray[np.int32]  # the block tables, end to end, so that one long sequence pads no others
+    block_starts: NDArray[np.int32]  # [sequences], offsets into `blocks`
+
+    @classmethod
+    def of(cls, counts: Sequence[int], lengths: Sequence[int], tables: Sequence[Sequence[int]]) -> Self:
+        """From each sequence's number of queries, length and block table."""
+        query_starts, block_starts = (np.cumsum([0, *sizes], dtype=np.int32) for sizes in (counts, map(len, tables)))
+        return cls(query_starts, np.array(lengths, np.int32), np.fromiter(chain(*tables), np.int32), block_starts[:-1])
 
 
 @dataclass(frozen=True)
@@ -70,12 +83,14 @@ class Kernels(Protocol[Matrix, Plan]):
     name: str
     device: torch.device
     dtype: torch.dtype
+    batch_invariant: bool  # a row's results are the same to the bit in any company
+    recordable: bool  # its plans can lie on a shelf
 
     def new_cache(self, blocks: int, layers: int, heads: Heads, *, host: bool = False) -> Tensor:
         """Uninitialised room for keys and values, [blocks, layers, ...], in host memory if `host`.
 
         Strides and the other dimensions are the back end's own. `cache[:, layer]` is one layer's cache, and
-        `a[i] = b[j]` copies a block. Host pages that were never written take up no memory.
+        `a[i] = b[j]` copies a block. For a GPU, host memory is pinned. On a CPU, unwritten pages take up none.
         """
 
     def pack(self, weight: Tensor) -> Matrix:
@@ -104,8 +119,12 @@ class Kernels(Protocol[Matrix, Plan]):
         slots: [tokens] int64, block * BLOCK_SIZE + offset.
         """
 
-    def plan_attention(self, batch: PagedBatch, heads: Heads) -> Plan:
-        """Prepare a step's layout for `attention`."""
+    def plan_attention(self, batch: PagedBatch, heads: Heads, shelf: Shelf | None = None) -> Plan:
+        """Prepare a step's layout for `attention`.
+
+        With a shelf, all that `attention` does on the host depends on the number of tokens alone. So what it
+        launched for one plan serves any later plan of that size on that shelf.
+        """
 
     def attention(self, queries: Tensor, cache: Tensor, plan: Plan, heads: Heads, scale: float) -> Tensor:
         """Causal attention over one layer's cache. Queries and result: [tokens, query * size]."""

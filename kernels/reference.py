@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from infer.kernels import noise
 from infer.kernels.interface import BLOCK_SIZE, NO_TOKEN, Heads, PagedBatch, SamplingBatch
+from infer.kernels.staging import Shelf, upload
 
 _SAMPLED_AT_ONCE = 1 << 22  # logits; the sort and the noise each take several times their memory
 
@@ -22,7 +23,8 @@ class TorchOperations:
     def new_cache(self, blocks: int, layers: int, heads: Heads, *, host: bool = False) -> Tensor:
         """[blocks, layers, key or value, position, kv head, size]: a block is contiguous, for swapping."""
         shape = (blocks, layers, 2, BLOCK_SIZE, heads.kv, heads.size)
-        return torch.empty(shape, dtype=self.dtype, device="cpu" if host else self.device)
+        pinned = host and self.device.type == "cuda"
+        return torch.empty(shape, dtype=self.dtype, device="cpu" if host else self.device, pin_memory=pinned)
 
     def pack(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype, copy=True)
@@ -60,6 +62,7 @@ class ReferenceKernels(TorchOperations):
     """Attention one sequence at a time, over a gathered copy of its keys and values."""
 
     name = "reference"
+    batch_invariant = recordable = False
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads) -> Tensor:
         by_head = torch.unflatten(qkv, 1, (-1, heads.size))
@@ -69,12 +72,14 @@ class ReferenceKernels(TorchOperations):
         cache[blocks, 1, offsets] = values
         return _rotate(queries, rotation).flatten(1)
 
-    def plan_attention(self, batch: PagedBatch, heads: Heads) -> list[tuple[slice, int, Tensor]]:
+    def plan_attention(
+        self, batch: PagedBatch, heads: Heads, shelf: Shelf | None = None
+    ) -> list[tuple[slice, int, Tensor]]:
         """For each sequence: its queries, its length and its blocks."""
-        starts, tables = batch.query_starts.tolist(), torch.from_numpy(batch.block_tables).to(self.device)
+        starts, (blocks,) = batch.query_starts.tolist(), upload(self.device, batch.blocks)
         return [
-            (slice(starts[i], starts[i + 1]), length, tables[i, : -(-length // BLOCK_SIZE)])
-            for i, length in enumerate(batch.lengths.tolist())
+            (slice(starts[i], starts[i + 1]), length, blocks[first:][: -(-length // BLOCK_SIZE)])
+            for i, (length, first) in enumerate(zip(batch.lengths.tolist(), batch.block_starts.tolist(), strict=True))
         ]
 
     def attention(self, queries: Tensor, cache: Tensor, plan: Any, heads: Heads, scale: float) -> Tensor:
@@ -83,7 +88,8 @@ class ReferenceKernels(TorchOperations):
             own = queries[rows].view(-1, heads.query, heads.size).transpose(0, 1)
             keys, values = (cache[blocks, part].flatten(0, 1)[:length].transpose(0, 1) for part in (0, 1))
             positions = torch.arange(length, device=self.device)
-            visible = positions <= positions[length - own.shape[1] :, None]
+            behind = positions[length - own.shape[1] :, None] - positions
+            visible = (behind >= 0) & (behind < (heads.window or length))
             attended = functional.scaled_dot_product_attention(
                 own[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
             )

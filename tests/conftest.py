@@ -3,11 +3,11 @@ import os
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # before torch loads: the test processes share their cores
 
 import pytest
+import torch
 
 from infer.engine.model import hub
 from infer.engine.text.tokenizer import load_vocabulary
 from support import models
-from support.command import Workplace
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,9 +35,19 @@ def smollm():
 
 @pytest.fixture
 def job(tmp_path, tiny):
+    from support.command import Workplace  # the GPU's tests do without the job layer and its packages
+
     workplace = Workplace(tmp_path, tiny)
     yield workplace
     workplace.close()
+
+
+@pytest.fixture
+def poisoned():
+    """torch fills what it would leave uninitialised with NaN, or with the largest integer."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture

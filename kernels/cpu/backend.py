@@ -13,6 +13,7 @@ from infer.kernels.cpu.library import load_kernels
 from infer.kernels.cpu.matrix import PackedMatrix
 from infer.kernels.cpu.memory import Arena, ResultPool, reserve
 from infer.kernels.interface import BLOCK_SIZE, Heads, KernelsUnavailable, PagedBatch, SamplingBatch
+from infer.kernels.staging import Shelf
 
 MAX_HEAD_SIZE = 512  # cache.h's MAX_WIDTH
 
@@ -25,7 +26,7 @@ class AttentionPlan:
     tokens: int
     heads: Heads
     memory: NDArray[np.uint8]
-    block_tables: NDArray[np.int32]
+    blocks: NDArray[np.int32]
 
 
 class CpuKernels:
@@ -35,6 +36,8 @@ class CpuKernels:
     """
 
     name = "cpu"
+    batch_invariant = True
+    recordable = False
 
     def __init__(self, dtype: torch.dtype, *, target: Sequence[str] | None = None) -> None:
         if dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -118,23 +121,26 @@ class CpuKernels:
             raise IndexError(f"slot {int(slots[outside])} (row {outside}) is not in a cache of {len(cache)} blocks")
         return result
 
-    def plan_attention(self, batch: PagedBatch, heads: Heads) -> AttentionPlan:
-        starts, lengths = (np.ascontiguousarray(array, np.int32) for array in (batch.query_starts, batch.lengths))
-        tables = np.array(batch.block_tables, np.int32, order="C")  # a copy: the caller may go on to change its own
-        sequences, width = tables.shape
+    def plan_attention(self, batch: PagedBatch, heads: Heads, shelf: Shelf | None = None) -> AttentionPlan:
+        if heads.window:
+            raise KernelsUnavailable("the cpu kernels have no sliding window: use the reference kernels")
+        columns = (batch.query_starts, batch.lengths, batch.block_starts)
+        starts, lengths, firsts = (np.ascontiguousarray(array, np.int32) for array in columns)
+        blocks = np.array(batch.blocks, np.int32, order="C")  # a copy: the caller may go on to change its own
+        (sequences,) = firsts.shape
         if starts.shape != (sequences + 1,) or lengths.shape != (sequences,) or (not sequences and starts[0]):
             raise ValueError(f"{sequences} block tables do not fit query starts {starts} and lengths {lengths}")
         tokens = int(starts[-1])
         memory = np.empty(self._c.plan_bytes(sequences, max(tokens, 0) * (heads.query // heads.kv)), np.uint8)
-        addresses = [array.ctypes.data for array in (memory, starts, lengths, tables)]
-        bad = self._c.plan_attention(*addresses, sequences, width, heads.query, heads.kv, torch.get_num_threads())
+        addresses = [array.ctypes.data for array in (memory, starts, lengths, firsts, blocks)]
+        bad = self._c.plan_attention(*addresses, sequences, blocks.size, heads.query, heads.kv, torch.get_num_threads())
         if bad >= 0:
             raise ValueError(
                 f"sequence {bad} has queries {starts[bad]} to {starts[bad + 1]} and length {lengths[bad]}: queries "
-                f"count from 0, it needs from 1 to its length of them, and its {width} blocks must hold that length "
-                "and not be negative"
+                "count from 0, it needs from 1 to its length of them, and its blocks must hold that length and not "
+                "be negative"
             )
-        return AttentionPlan(addresses[0], tokens, heads, memory, tables)
+        return AttentionPlan(addresses[0], tokens, heads, memory, blocks)
 
     def attention(self, queries: Tensor, cache: Tensor, plan: AttentionPlan, heads: Heads, scale: float) -> Tensor:
         if (heads.query, heads.kv) != (plan.heads.query, plan.heads.kv):

@@ -16,7 +16,7 @@ _SIGNATURES = {
     "matrix_bytes": "p:i",
     "multiply": "ppipi:",
     "pack": "pppi:",
-    "plan_attention": "ppppiiiii:i",
+    "plan_attention": "pppppiiiii:i",
     "plan_bytes": "ii:i",
     "rotate_and_store": "pppipiiiiipi:i",
     "sample": "piippppppi:i",

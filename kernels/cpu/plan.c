@@ -72,18 +72,19 @@ EXPORT int64_t plan_bytes(int64_t sequences, int64_t queries) {
     return sizeof(Plan) + queries * sizeof(Query) + sequences * sizeof(Sequence) + (queries + 1) * sizeof(int32_t);
 }
 
-// Fills `plan`, which has `plan_bytes` of room and points into `tables` afterwards.
+// Fills `plan`, which has `plan_bytes` of room and points into `blocks` afterwards.
 // Returns the index of a sequence that makes no sense, or -1 once the work is done.
-EXPORT int64_t plan_attention(Plan *plan, const int32_t *query_starts, const int32_t *lengths, const int32_t *tables,
-                              int64_t sequences, int64_t table_width, int64_t query_heads, int64_t kv_heads,
-                              int64_t threads) {
+EXPORT int64_t plan_attention(Plan *plan, const int32_t *query_starts, const int32_t *lengths,
+                              const int32_t *block_starts, const int32_t *blocks, int64_t sequences,
+                              int64_t block_count, int64_t query_heads, int64_t kv_heads, int64_t threads) {
     int64_t group = query_heads / kv_heads, queries = query_starts[sequences] * group, highest = -1;
     for (int64_t i = 0; i < sequences; i++) {
         int64_t tokens = (int64_t)query_starts[i + 1] - query_starts[i], lowest = 0;
-        if (query_starts[0] || tokens < 1 || tokens > lengths[i] || lengths[i] > table_width * BLOCK) return i;
-        for (int64_t b = 0; b < divide_up(lengths[i], BLOCK); b++) {
-            lowest = least(lowest, tables[i * table_width + b]);
-            highest = most(highest, tables[i * table_width + b]);
+        int64_t first = block_starts[i], end = first + divide_up(lengths[i], BLOCK);
+        if (query_starts[0] || tokens < 1 || tokens > lengths[i] || first < 0 || end > block_count) return i;
+        for (int64_t b = first; b < end; b++) {
+            lowest = least(lowest, blocks[b]);
+            highest = most(highest, blocks[b]);
         }
         if (lowest < 0) return i;
     }
@@ -92,7 +93,7 @@ EXPORT int64_t plan_attention(Plan *plan, const int32_t *query_starts, const int
     Sequence *sorted = (Sequence *)(plan->queries + queries);
     for (int64_t i = 0; i < sequences; i++) {
         int32_t tokens = query_starts[i + 1] - query_starts[i];
-        sorted[i] = (Sequence){tables + i * table_width, lengths[i], query_starts[i], tokens};
+        sorted[i] = (Sequence){blocks + block_starts[i], lengths[i], query_starts[i], tokens};
     }
     qsort(sorted, sequences, sizeof(Sequence), by_blocks);
     list_queries(plan->queries, sorted, sequences, query_heads, group);

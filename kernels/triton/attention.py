@@ -1,4 +1,4 @@
-"""Paged causal attention: one kernel for prefill chunks and decodes alike."""
+"""Paged causal attention. One kernel does every kind of task that plan.py describes, and a second merges parts."""
 
 # mypy: allow-untyped-decorators
 
@@ -10,97 +10,163 @@ import triton.language as tl
 from torch import Tensor
 
 from infer.kernels.interface import BLOCK_SIZE, Heads
-from infer.kernels.triton.launch import launch
+from infer.kernels.triton import launch
+from infer.kernels.triton import plan as table_of
 from infer.kernels.triton.plan import AttentionPlan
+from infer.kernels.triton.settings import Chip, elements_per_program, padded
+
+# A kernel sees a global only as a constexpr.
+_HEADER, _MEMBER, _TASK, _WHOLE = map(tl.constexpr, (table_of.HEADER, table_of.MEMBER, table_of.TASK, table_of.WHOLE))
+_TOKEN, _POSITION, _FIRST_PART, _PART_COUNT = map(tl.constexpr, range(table_of.MEMBER))
+_FIRST_ROW, _STOP_ROW, _FIRST_KEY, _STOP_KEY, _BLOCKS, _PART, _CARRIES_ON = map(tl.constexpr, range(table_of.TASK))
+_LOWEST = tl.constexpr(-1e30)  # the highest score before any key. Being finite, it lets a row see nothing of a tile
 
 
-def attend(queries: Tensor, cache: Tensor, plan: AttentionPlan, heads: Heads, scale: float) -> Tensor:
+def attend(queries: Tensor, cache: Tensor, plan: AttentionPlan, heads: Heads, scale: float, chip: Chip) -> Tensor:
     """queries and the result: [tokens, query * size]. cache: [blocks, key or value, position, kv head, size]."""
-    result = torch.empty_like(queries)
-    launch(
-        _attention_kernel,
-        len(plan.tiles) * heads.kv,
-        queries.device,
-        queries=queries,
-        result=result,
-        keys=cache[:, 0],
-        values=cache[:, 1],
-        tiles=plan.tiles,
-        block_tables=plan.block_tables,
-        scale=scale * math.log2(math.e),  # the hardware's exponential is to base 2
-        KV_HEADS=heads.kv,
-        GROUP=heads.query // heads.kv,
-        SIZE=heads.size,
-        BLOCK_SIZE=BLOCK_SIZE,
-        BLOCK_STRIDE=cache.stride(0),
-        WIDTH=plan.tiling.width,
-        ROWS=plan.tiling.query_rows,
-        KEYS=plan.tiling.keys,
-        num_warps=plan.tiling.warps,
-        num_stages=plan.tiling.stages,
-    )
+    result, width = torch.empty_like(queries), padded(heads.size)
+    shared = {
+        "result": result,
+        "table": plan.table,
+        "part_values": queries.new_empty(max(1, plan.parts), heads.query, heads.size, dtype=torch.float32),
+        "part_weights": queries.new_empty(max(1, plan.parts), heads.query, 2, dtype=torch.float32),
+        "HEADS": heads.query,
+        "SIZE": heads.size,
+        "WIDTH": width,
+    }
+    for number, tile, programs in plan.passes:
+        launch.start(
+            _attention_kernel,
+            programs,
+            **shared,
+            queries=queries,
+            cache=cache,
+            block_stride=cache.stride(0),
+            pass_number=number,
+            scale=scale * math.log2(math.e),  # the hardware's exponential is to base 2
+            KV_HEADS=heads.kv,
+            WINDOW=heads.window or 0,
+            BLOCK_SIZE=BLOCK_SIZE,
+            CARRIED=plan.carried,
+            ROWS=tile.rows,
+            KEYS=tile.columns,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+    if plan.merged_members:
+        rows = min(triton.next_power_of_2(heads.query), elements_per_program(chip) // width)
+        launch.start(_merge_kernel, plan.merged_members * -(-heads.query // rows), **shared, ROWS=rows)
     return result
 
 
-@triton.jit(do_not_specialize_on_alignment=["block_tables"])
+@triton.jit(do_not_specialize=["pass_number"])
 def _attention_kernel(
-    queries: tl.tensor,  # [tokens, KV_HEADS, GROUP, SIZE]
-    result: tl.tensor,  # the same
-    keys: tl.tensor,  # [blocks, BLOCK_SIZE, KV_HEADS, SIZE], with blocks BLOCK_STRIDE apart
-    values: tl.tensor,  # the same
-    tiles: tl.tensor,  # see AttentionPlan
-    block_tables: tl.tensor,
+    result: tl.tensor,  # [tokens, HEADS, SIZE]
+    table: tl.tensor,
+    part_values: tl.tensor,  # [parts, HEADS, SIZE] float32: the weighted values of a running softmax
+    part_weights: tl.tensor,  # [parts, HEADS, 2] float32: its highest score, and its total weight
+    queries: tl.tensor,  # [tokens, HEADS, SIZE]
+    cache: tl.tensor,  # [blocks, 2, BLOCK_SIZE, KV_HEADS, SIZE], with blocks `block_stride` apart
+    block_stride: int,
+    pass_number: tl.int32,
     scale: tl.float32,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    CARRIED: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """A program takes one tile for one KV head, whose keys and values it reads once for the whole group."""
-    tile = tiles + tl.program_id(0) // KV_HEADS * 4
-    kv_head = tl.program_id(0) % KV_HEADS
-    first_row, stop_row, shift = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    blocks = block_tables + tl.load(tile + 3)
+    """A turn of the outer loop is one task for one KV head, whose keys and values are read once for all its rows."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    tasks, task_count = table + tl.load(table + 2 * pass_number), tl.load(table + 2 * pass_number + 1)
+    for turn in range(tl.program_id(0), task_count * KV_HEADS, tl.num_programs(0)):
+        task, kv_head = tasks + turn // KV_HEADS * _TASK, turn % KV_HEADS
+        first_key, stop_key, part = tl.load(task + _FIRST_KEY), tl.load(task + _STOP_KEY), tl.load(task + _PART)
+        blocks = table + tl.load(task + _BLOCKS)
+        rows = tl.load(task + _FIRST_ROW) + tl.arange(0, ROWS)
+        in_task, columns = rows < tl.load(task + _STOP_ROW), tl.arange(0, WIDTH)[None, :]
+        in_tile = in_task[:, None] & (columns < SIZE)
+        member, head = table + _HEADER + rows // GROUP * _MEMBER, kv_head * GROUP + rows % GROUP
+        own_row = tl.load(member + _TOKEN, mask=in_task, other=0) * HEADS + head
+        part_row = (tl.load(member + _FIRST_PART, mask=in_task, other=0) + tl.maximum(part, 0)) * HEADS + head
+        query_positions = tl.load(member + _POSITION, mask=in_task, other=0)[:, None]
+        query = tl.load(queries + own_row.to(tl.int64)[:, None] * SIZE + columns, mask=in_tile, other=0.0)
 
-    rows = first_row + tl.arange(0, ROWS)
-    tokens = rows // GROUP
-    columns = tl.arange(0, WIDTH)[None, :]
-    in_head = columns < SIZE
-    in_tile = (rows < stop_row)[:, None] & in_head
-    row_offsets = ((tokens.to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP) * SIZE
-    query = tl.load(queries + row_offsets[:, None] + columns, mask=in_tile, other=0.0)
-    query_positions = (tokens + shift)[:, None]
-    head_columns = kv_head * SIZE + columns
+        # Online softmax: the highest score so far, and the sums of weights and of weighted values relative to it.
+        highest = tl.full([ROWS], _LOWEST, tl.float32)
+        total = tl.full([ROWS], 0.0, tl.float32)
+        weighted = tl.full([ROWS, WIDTH], 0.0, tl.float32)
+        if CARRIED:
+            begun = rows < tl.load(task + _STOP_ROW) * tl.load(task + _CARRIES_ON)
+            highest = tl.load(part_weights + 2 * part_row, mask=begun, other=_LOWEST)
+            total = tl.load(part_weights + 2 * part_row + 1, mask=begun, other=0.0)
+            earlier = part_values + part_row.to(tl.int64)[:, None] * SIZE + columns
+            weighted = tl.load(earlier, mask=begun[:, None] & in_tile, other=0.0)
 
-    # Online softmax: the highest score so far, and the sums of weights and of weighted values relative to it.
-    highest = tl.full([ROWS], float("-inf"), tl.float32)
-    total = tl.full([ROWS], 0.0, tl.float32)
-    weighted = tl.full([ROWS, WIDTH], 0.0, tl.float32)
+        # A tile of keys that a row cannot see leaves its state as it was, so its neighbours change none of its bits.
+        for start in range(first_key, stop_key, KEYS):
+            positions = start + tl.arange(0, KEYS)
+            written = positions < stop_key
+            block = tl.load(blocks + positions // BLOCK_SIZE, mask=written, other=0).to(tl.int64)
+            slots = block * block_stride + (positions % BLOCK_SIZE * KV_HEADS + kv_head) * SIZE
+            keys = cache + slots[:, None] + columns
+            # Unwritten slots are never loaded: a weight of 0 would not cancel a NaN.
+            readable = written[:, None] & (columns < SIZE)
+            key = tl.load(keys, mask=readable, other=0.0)
+            value = tl.load(keys + BLOCK_SIZE * KV_HEADS * SIZE, mask=readable, other=0.0)
 
-    # Every row sees position 0, so `highest` is finite from the first turn on. Key tiles start at multiples of KEYS,
-    # and one that a row cannot see leaves its state as it was: its arithmetic does not depend on its neighbours.
-    end = (stop_row - 1) // GROUP + shift + 1
-    for start in range(0, end, KEYS):
-        positions = start + tl.arange(0, KEYS)
-        written = positions < end
-        block = tl.load(blocks + positions // BLOCK_SIZE, mask=written, other=0).to(tl.int64)
-        offsets = (block * BLOCK_STRIDE + positions % BLOCK_SIZE * (KV_HEADS * SIZE))[:, None] + head_columns
-        # Unwritten slots are never loaded: a weight of 0 would not cancel a NaN.
-        readable = written[:, None] & in_head
-        key = tl.load(keys + offsets, mask=readable, other=0.0)
-        value = tl.load(values + offsets, mask=readable, other=0.0)
+            visible = positions[None, :] <= tl.minimum(query_positions, stop_key - 1)
+            if WINDOW:
+                visible &= positions[None, :] > query_positions - WINDOW
+            scores = tl.where(visible, tl.dot(query, tl.trans(key), input_precision="ieee") * scale, float("-inf"))
+            new_highest = tl.maximum(highest, tl.max(scores, axis=1))
+            weights = tl.exp2(scores - new_highest[:, None])
+            decay = tl.exp2(highest - new_highest)
+            total = total * decay + tl.sum(weights, axis=1)
+            weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
+            highest = new_highest
 
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        scores = tl.where(positions[None, :] <= query_positions, scores, float("-inf"))
-        new_highest = tl.maximum(highest, tl.max(scores, axis=1))
-        weights = tl.exp2(scores - new_highest[:, None])
-        decay = tl.exp2(highest - new_highest)
-        total = total * decay + tl.sum(weights, axis=1)
-        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
-        highest = new_highest
+        if part == _WHOLE:
+            attended = (weighted / total[:, None]).to(query.dtype)
+            tl.store(result + own_row.to(tl.int64)[:, None] * SIZE + columns, attended, mask=in_tile)
+        else:
+            tl.store(part_values + part_row.to(tl.int64)[:, None] * SIZE + columns, weighted, mask=in_tile)
+            tl.store(part_weights + 2 * part_row, highest, mask=in_task)
+            tl.store(part_weights + 2 * part_row + 1, total, mask=in_task)
 
-    tl.store(result + row_offsets[:, None] + columns, (weighted / total[:, None]).to(query.dtype), mask=in_tile)
+
+@triton.jit
+def _merge_kernel(
+    result: tl.tensor,
+    table: tl.tensor,
+    part_values: tl.tensor,
+    part_weights: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A program takes ROWS heads of one member."""
+    TILES: tl.constexpr = (HEADS + ROWS - 1) // ROWS
+    member = table + _HEADER + tl.program_id(0) // TILES * _MEMBER
+    first, count = tl.load(member + _FIRST_PART), tl.load(member + _PART_COUNT)
+    if count > 0:
+        head, columns = tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+        in_tile = (head < HEADS) & (columns < SIZE)
+        highest = tl.full([ROWS, 1], _LOWEST, tl.float32)
+        total = tl.full([ROWS, 1], 0.0, tl.float32)
+        weighted = tl.full([ROWS, WIDTH], 0.0, tl.float32)
+        for part in range(first, first + count):
+            row = (part * HEADS + head).to(tl.int64)
+            its_highest = tl.load(part_weights + 2 * row, mask=head < HEADS, other=0.0)
+            new_highest = tl.maximum(highest, its_highest)
+            decay, weight = tl.exp2(highest - new_highest), tl.exp2(its_highest - new_highest)
+            total = total * decay + weight * tl.load(part_weights + 2 * row + 1, mask=head < HEADS, other=0.0)
+            weighted = weighted * decay + weight * tl.load(part_values + row * SIZE + columns, mask=in_tile, other=0.0)
+            highest = new_highest
+        own_row = tl.load(member + _TOKEN).to(tl.int64) * HEADS + head
+        tl.store(result + own_row * SIZE + columns, (weighted / total).to(result.dtype.element_ty), mask=in_tile)

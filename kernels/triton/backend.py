@@ -1,39 +1,80 @@
-"""The `triton` back end: the paged operations are Triton kernels, and the rest is left to torch."""
+"""The `triton` back end. Only the embedding and, unless it is to be deterministic, the matrix product are torch's."""
+
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from infer.kernels.interface import Heads, KernelsUnavailable, PagedBatch
-from infer.kernels.reference import TorchOperations
-from infer.kernels.triton.plan import AttentionPlan, plan_tiles
-from infer.kernels.triton.tiling import choose_tiling
+from infer.kernels.interface import Heads, KernelsUnavailable, PagedBatch, SamplingBatch
+from infer.kernels.reference import ReferenceKernels, TorchOperations
+from infer.kernels.staging import Shelf
+from infer.kernels.triton.compile_cache import choose_compile_cache
+from infer.kernels.triton.plan import AttentionPlan, Planner
+from infer.kernels.triton.settings import INTERPRETER, Chip
 
 _import_error: ImportError | None = None
 try:
-    from infer.kernels.triton import attention, launch, rotary
+    from infer.kernels.triton import attention, launch, product, rotary, rows, sampling
 except ImportError as error:
     _import_error = error
 
 
 class TritonKernels(TorchOperations):
-    """Compiled on a GPU. On a CPU the same kernels run, slowly, under Triton's interpreter."""
+    """Compiled for the current GPU. On a CPU the same kernels run, slowly, under Triton's interpreter.
+
+    `chip` chooses the launch settings; the default is what the kernels run on.
+    """
 
     name = "triton"
+    recordable = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, deterministic: bool = False, chip: Chip | None = None
+    ) -> None:
         _check_available(device, dtype)
         super().__init__(device, dtype)
-        self.interpreted = launch.is_interpreted(device)
+        self.batch_invariant = deterministic
+        self.chip = chip or _chip_of(device)
+        self._planner = cache(partial(Planner, device, dtype, self.chip, carried=deterministic))
+        if not launch.is_interpreted(device):
+            choose_compile_cache()
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return product.multiply(x, weight, self.chip) if self.batch_invariant else super().linear(x, weight)
+
+    def gated_linear(self, x: Tensor, weights: Tensor) -> Tensor:
+        return rows.gate(self.linear(x, weights), self.chip)
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        return rows.add_rms_norm(residual, update, weight, eps, self.chip)
 
     def rotate_and_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads) -> Tensor:
-        tiling = choose_tiling(heads, self.dtype, self.interpreted)
-        return rotary.rotate_and_store(qkv, rotation, slots, cache, heads, tiling)
+        return rotary.rotate_and_store(qkv, rotation, slots, cache, heads, self.chip)
 
-    def plan_attention(self, batch: PagedBatch, heads: Heads) -> AttentionPlan:
-        return plan_tiles(batch, heads, choose_tiling(heads, self.dtype, self.interpreted), self.device)
+    def plan_attention(self, batch: PagedBatch, heads: Heads, shelf: Shelf | None = None) -> AttentionPlan:
+        return self._planner(heads).plan(batch, shelf)
 
     def attention(self, queries: Tensor, cache: Tensor, plan: AttentionPlan, heads: Heads, scale: float) -> Tensor:
-        return attention.attend(queries, cache, plan, heads, scale)
+        return attention.attend(queries, cache, plan, heads, scale, self.chip)
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        return sampling.sample(logits, batch, self.chip)
+
+    def fall_back(self, operation: str) -> None:
+        """Leave an operation to the reference from now on. It can take over any, since it has the same layouts."""
+        reference = ReferenceKernels(self.device, self.dtype)
+        setattr(self, operation, getattr(reference, operation))
+        self.name, self.batch_invariant = "triton and reference", False
+        if operation == "attention":  # it is the only reader of the cache, so the fault may lie in the write
+            self.fall_back("rotate_and_store")
+            self.plan_attention, self.recordable = reference.plan_attention, False  # type: ignore[assignment,method-assign]
+
+
+def _chip_of(device: torch.device) -> Chip:
+    if launch.is_interpreted(device):
+        return INTERPRETER
+    properties = torch.cuda.get_device_properties(device)
+    return Chip(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
 def _check_available(device: torch.device, dtype: torch.dtype) -> None:
@@ -52,9 +93,4 @@ def _check_available(device: torch.device, dtype: torch.dtype) -> None:
         raise KernelsUnavailable(
             f"Triton needs compute capability 8.0, and {torch.cuda.get_device_name(device)} is older. "
             "Use --kernels reference."
-        )
-    if dtype == torch.bfloat16 and launch.is_interpreted(device):
-        raise KernelsUnavailable(
-            "On a CPU, or with TRITON_INTERPRET=1, the triton kernels run under Triton's interpreter, "
-            "whose bfloat16 matrix product is wrong. Use float32 or float16, or other kernels."
         )

@@ -12,12 +12,12 @@ def is_interpreted(device: torch.device) -> bool:
     return device.type == "cpu" or bool(triton.knobs.runtime.interpret)
 
 
-def launch(kernel: Any, programs: int, device: torch.device, **arguments: Any) -> None:
-    if is_interpreted(device):
+def start(kernel: Any, programs: int, **arguments: Any) -> None:
+    """On the current device and stream. The first argument is a tensor."""
+    if is_interpreted(next(iter(arguments.values())).device):
         # It leans on Triton's internals, so a run on a GPU does not even import it.
         from infer.kernels.triton.interpreter import interpret
 
         interpret(kernel, programs, arguments)
     else:
-        with torch.cuda.device(device):  # Triton launches on the current device, wherever the tensors are
-            kernel[(programs,)](**arguments, **COMPILER_OPTIONS)
+        kernel[(programs,)](**arguments, **COMPILER_OPTIONS)

@@ -1,51 +1,179 @@
-"""Cuts a step's queries into tiles on the host, so that no program has to search for its work."""
+"""Cuts a step's attention into tasks on the host, so that no program has to search for its work.
 
-from dataclasses import dataclass
+For one KV head the queries are rows: row r is head r % group of member r // group, where the members are the step's
+tokens in the plan's own order. A task is a tile of rows against a range of keys. A tile may begin or end inside a
+member, so that no group size wastes any rows.
+
+A prompt's rows go through all their keys in one task. A decode's may go through them in parts: shared prefixes, each
+read once for a run of members, and then its own blocks. The parts are joined in one of two ways.
+
+- Merged: they run side by side, long ones are split further to fill the chip, and a last kernel weighs them together.
+- Carried: each takes up the running softmax where the last left it. A query then does the same arithmetic in the same
+  order whether it is shared or not, and whether it is a prompt's or a decode's.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from infer.kernels.interface import Heads, PagedBatch
-from infer.kernels.triton.tiling import Tiling
+from infer.kernels.staging import Shelf, upload
+from infer.kernels.triton.settings import Chip, Tile, attention_tile
+from infer.kernels.triton.sharing import LEVELS, Ints, Level, find_levels
+
+# The table is int32: a header, the members, the block tables and each pass's tasks.
+HEADER = 2 * (LEVELS + 1)  # for each pass, where its tasks begin and how many they are
+TOKEN, POSITION, FIRST_PART, PART_COUNT = range(MEMBER := 4)
+FIRST_ROW, STOP_ROW, FIRST_KEY, STOP_KEY, BLOCKS, PART, CARRIES_ON = range(TASK := 7)
+WHOLE = -1  # as a task's PART: it ends its rows, and writes their result
+
+_TASKS_PER_PROCESSOR = 4  # that splitting aims at
+_SHORTEST_SPLIT = 256  # keys
+_MOST_SPLITS = 32
 
 
-@dataclass(frozen=True)
-class AttentionPlan:
-    """A step's tiles, on the device.
+class Pass(NamedTuple):
+    """One launch. Its programs take its tasks in turn, so any number of them will do."""
 
-    For one KV head, the step's queries are rows: row r is head r % group of token r // group. A tile is a run of one
-    sequence's rows. It may begin or end inside a token, so that no group size wastes any. Its four fields are:
-
-    0. its first row;
-    1. the row after its last;
-    2. what to add to a token's index in the step to get its position in the sequence;
-    3. where its sequence's blocks begin in `block_tables`.
-
-    Every size of the step is in these tensors or in the grid, where the compiler cannot specialise on it.
-    """
-
-    tiles: Tensor  # [tiles, 4] int32
-    block_tables: Tensor  # [sequences * blocks of the longest] int32
-    tiling: Tiling
+    number: int
+    tile: Tile
+    programs: int
 
 
-def plan_tiles(batch: PagedBatch, heads: Heads, tiling: Tiling, device: torch.device) -> AttentionPlan:
-    group = heads.query // heads.kv
-    starts, ends = batch.query_starts[:-1] * group, batch.query_starts[1:] * group
-    counts = -((starts - ends) // tiling.query_rows)
-    sequence = np.repeat(np.arange(len(counts)), counts)
-    within = np.arange(len(sequence)) - (counts.cumsum() - counts)[sequence]
+class AttentionPlan(NamedTuple):
+    table: Tensor
+    passes: list[Pass]
+    parts: int  # room for them, each a running softmax for all of one member's heads
+    merged_members: int  # the first so many may have parts to merge
+    carried: bool
 
-    first = starts[sequence] + within * tiling.query_rows
-    stop = np.minimum(first + tiling.query_rows, ends[sequence])
-    shift = (batch.lengths - batch.query_starts[1:])[sequence]
-    tiles = np.stack([first, stop, shift, sequence * batch.block_tables.shape[1]], axis=1)
-    # Tiles with the most keys go first, so that the short ones fill the device's idle end.
-    tiles = tiles[np.argsort(-((stop - 1) // group + shift), kind="stable")]
 
-    # A copy from pinned memory does not wait for the device, and torch keeps the buffer until it is done.
-    staged = torch.empty(tiles.size + batch.block_tables.size, dtype=torch.int32, pin_memory=device.type == "cuda")
-    np.concatenate([tiles.ravel(), batch.block_tables.ravel()], out=staged.numpy())
-    sent = staged.to(device, non_blocking=True)
-    return AttentionPlan(sent[: tiles.size].view(tiles.shape), sent[tiles.size :], tiling)
+class Planner:
+    def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip, heads: Heads, carried: bool) -> None:
+        self._device = device
+        self._chip = chip
+        self._heads = heads
+        self._carried = carried
+        self._group = heads.query // heads.kv
+        self._wide = attention_tile(chip, "wide", heads.size, dtype)
+        self._narrow = attention_tile(chip, "narrow", heads.size, dtype)
+        self._unit = self._wide.columns  # ranges begin at its multiples, so that a key's tile is always the same
+        self._enough_tasks = -(-_TASKS_PER_PROCESSOR * chip.processors // heads.kv)
+
+    def plan(self, batch: PagedBatch, shelf: Shelf | None) -> AttentionPlan:
+        counts = np.diff(batch.query_starts)
+        decodes, prompts = np.flatnonzero(counts == 1), np.flatnonzero(counts > 1)
+        starts, lengths = batch.block_starts.astype(np.int64), batch.lengths.astype(np.int64)
+        order, levels = find_levels(batch.blocks, starts[decodes], lengths[decodes], self._unit)
+        sequences = np.append(decodes[order], prompts)
+        owners, within = _spread(counts[sequences])
+        owners = sequences[owners]
+        members = np.zeros((MEMBER, len(owners)), np.int64)
+        members[TOKEN] = batch.query_starts[owners] + within
+        members[POSITION] = (lengths - counts)[owners] + within
+
+        *shared, own = self._decode_tasks(members[:, : len(decodes)], levels)
+        whole = self._prompt_tasks(members[POSITION], np.flatnonzero(within == 0)[len(decodes) :])
+        parts = members[PART_COUNT].clip(max=1) if self._carried else members[PART_COUNT]
+        members[FIRST_PART] = parts.cumsum() - parts
+        if self._carried:
+            unused = [whole[:, :0]] * (LEVELS - len(shared))
+            passes = [(self._wide, tasks) for tasks in (*unused, *shared, np.hstack([own, whole]))]
+        else:
+            passes = [(self._wide, np.hstack([*shared, whole])), (self._narrow, own)]
+
+        header = np.zeros(HEADER, np.int64)
+        sections: list[NDArray[Any]] = [members.T.ravel(), batch.blocks]
+        for number, (_, tasks) in enumerate(passes):
+            tasks[BLOCKS] = HEADER + members.size + starts[owners[tasks[FIRST_ROW] // self._group]]
+            header[2 * number : 2 * number + 2] = HEADER + sum(map(len, sections)), tasks.shape[1]
+            # The longest go first, so that the short ones fill the chip's idle end.
+            sections.append(tasks.T[np.argsort(tasks[FIRST_KEY] - tasks[STOP_KEY])].ravel())
+        (table,) = upload(self._device, np.concatenate([header, *sections], dtype=np.int32), shelf=shelf)
+        if shelf:
+            return self._for_any_step(table, len(owners), [tile for tile, _ in passes])
+        needed = [Pass(n, tile, tasks.shape[1] * self._heads.kv) for n, (tile, tasks) in enumerate(passes)]
+        merged = 0 if self._carried else len(decodes)
+        return AttentionPlan(table, [each for each in needed if each.programs], int(parts.sum()), merged, self._carried)
+
+    def _for_any_step(self, table: Tensor, tokens: int, tiles: list[Tile]) -> AttentionPlan:
+        likely = (tokens + self._enough_tasks) * self._heads.kv
+        passes = [Pass(n, tile, min(likely, self._chip.processors * 256 // tile.rows)) for n, tile in enumerate(tiles)]
+        if self._carried:
+            return AttentionPlan(table, passes, tokens, 0, True)
+        # A level gives a member one part, and splitting adds fewer than `_enough_tasks` tiles' worth.
+        from_splits = self._enough_tasks * -(-self._wide.rows // self._group)
+        return AttentionPlan(table, passes, (LEVELS + 1) * (tokens + from_splits), tokens, False)
+
+    def _decode_tasks(self, members: Ints, levels: list[Level]) -> list[Ints]:
+        """For each level, and last for the members' own blocks. It counts the members' parts as it goes."""
+        positions, parts, count = members[POSITION], members[PART_COUNT], members.shape[1]
+        reached, by_level = np.zeros(count, np.int64), []
+        own = Level(np.arange(count), positions + 1)
+        for level in (*levels, own):
+            firsts, sizes = level.firsts, np.diff(level.firsts, append=count)
+            tile = self._narrow if level is own and not self._carried else self._wide
+            begins = reached[firsts]
+            if self._heads.window and count:
+                begins = np.maximum(begins, self._first_key(np.minimum.reduceat(positions, firsts)))
+            keys = np.maximum(level.depths - begins, 0)
+            piece = self._piece(keys, -(-sizes * self._group // tile.rows))
+            splits = -(-keys // piece)
+            run, split = _spread(splits)
+
+            tasks = np.zeros((TASK, len(run)), np.int64)
+            tasks[FIRST_ROW], tasks[STOP_ROW] = firsts[run] * self._group, (firsts + sizes)[run] * self._group
+            tasks[FIRST_KEY] = begins[run] + split * piece[run]
+            tasks[STOP_KEY] = np.minimum(tasks[FIRST_KEY] + piece[run], level.depths[run])
+            if self._carried:
+                tasks[PART], tasks[CARRIES_ON] = WHOLE if level is own else 0, parts[firsts[run]] > 0
+            else:
+                tasks[PART] = parts[firsts[run]] + split
+            by_level.append(_in_tiles(tasks, tile.rows))
+            parts += np.repeat(splits, sizes)
+            reached = np.maximum(reached, np.repeat(level.depths, sizes))
+        return by_level
+
+    def _piece(self, keys: Ints, tiles: Ints) -> Ints:
+        """How many of its keys each run gives to one task."""
+        if self._carried:
+            return np.maximum(keys, 1)
+        even_share = max(_SHORTEST_SPLIT, -(-int(keys @ tiles) // self._enough_tasks))
+        piece: Ints = np.maximum(even_share, -(-keys // _MOST_SPLITS))
+        return piece + -piece % self._unit
+
+    def _prompt_tasks(self, positions: Ints, firsts: Ints) -> Ints:
+        tasks = np.zeros((TASK, len(firsts)), np.int64)
+        if len(firsts):
+            tasks[FIRST_ROW], tasks[STOP_ROW] = (
+                firsts * self._group,
+                np.append(firsts[1:], len(positions)) * self._group,
+            )
+            tasks = _in_tiles(tasks, self._wide.rows)
+            tasks[FIRST_KEY] = self._first_key(positions[tasks[FIRST_ROW] // self._group])
+            tasks[STOP_KEY], tasks[PART] = positions[(tasks[STOP_ROW] - 1) // self._group] + 1, WHOLE
+        return tasks
+
+    def _first_key(self, positions: Ints) -> Ints:
+        window = self._heads.window
+        return np.maximum(positions + 1 - window, 0) // self._unit * self._unit if window else np.zeros_like(positions)
+
+
+def _in_tiles(tasks: Ints, rows: int) -> Ints:
+    counts = -((tasks[FIRST_ROW] - tasks[STOP_ROW]) // rows)
+    if counts.sum() == len(counts):
+        return tasks
+    task, tile = _spread(counts)
+    tasks = tasks[:, task]
+    tasks[FIRST_ROW] += tile * rows
+    tasks[STOP_ROW] = np.minimum(tasks[STOP_ROW], tasks[FIRST_ROW] + rows)
+    return tasks
+
+
+def _spread(counts: Ints) -> tuple[Ints, Ints]:
+    """For counts [2, 0, 3]: the owners [0, 0, 2, 2, 2], and the places within them [0, 1, 0, 1, 2]."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

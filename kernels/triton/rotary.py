@@ -7,33 +7,30 @@ import triton.language as tl
 from torch import Tensor
 
 from infer.kernels.interface import BLOCK_SIZE, Heads
-from infer.kernels.triton.launch import launch
-from infer.kernels.triton.tiling import Tiling
+from infer.kernels.triton import launch
+from infer.kernels.triton.settings import Chip, elements_per_program, padded
 
 
-def rotate_and_store(
-    qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads, tiling: Tiling
-) -> Tensor:
+def rotate_and_store(qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads, chip: Chip) -> Tensor:
     """Shapes are those of `Kernels.rotate_and_store`. cache: [blocks, key or value, position, kv head, size]."""
     queries = qkv.new_empty(len(qkv), heads.query * heads.size)
-    row_count = qkv.numel() // heads.size
-    launch(
+    row_count, rows = qkv.numel() // heads.size, elements_per_program(chip) // padded(heads.size)
+    launch.start(
         _rotary_kernel,
-        -(-row_count // tiling.rotary_rows),
-        qkv.device,
+        -(-row_count // rows),
         qkv=qkv,
         rotation=rotation.contiguous(),
         slots=slots.contiguous(),
         queries=queries,
         cache=cache,
+        block_stride=cache.stride(0),
         row_count=row_count,
         QUERY_HEADS=heads.query,
         KV_HEADS=heads.kv,
         SIZE=heads.size,
         BLOCK_SIZE=BLOCK_SIZE,
-        BLOCK_STRIDE=cache.stride(0),
-        HALF_WIDTH=tiling.width // 2,
-        ROWS=tiling.rotary_rows,
+        HALF_WIDTH=padded(heads.size) // 2,
+        ROWS=rows,
     )
     return queries
 
@@ -45,13 +42,13 @@ def _rotary_kernel(
     rotation: tl.tensor,  # [tokens, SIZE]
     slots: tl.tensor,  # [tokens] int64
     queries: tl.tensor,  # [tokens, QUERY_HEADS, SIZE]
-    cache: tl.tensor,  # [blocks, 2, BLOCK_SIZE, KV_HEADS, SIZE], with blocks BLOCK_STRIDE apart
+    cache: tl.tensor,  # [blocks, 2, BLOCK_SIZE, KV_HEADS, SIZE], with blocks `block_stride` apart
+    block_stride: int,
     row_count: tl.int32,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
     HALF_WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -67,9 +64,9 @@ def _rotary_kernel(
     first, second = tl.load(source, mask=inside), tl.load(source + SIZE // 2, mask=inside)
     angles = rotation + token * SIZE + columns
     cos, sin = tl.load(angles, mask=inside), tl.load(angles + SIZE // 2, mask=inside)
-    turned_first, turned_second = first * cos - second * sin, second * cos + first * sin  # in float32, as the angles
-    first = tl.where(is_value, first, turned_first.to(first.dtype))
-    second = tl.where(is_value, second, turned_second.to(second.dtype))
+    x, y = first.to(tl.float32), second.to(tl.float32)
+    first = tl.where(is_value, first, (x * cos - y * sin).to(first.dtype))
+    second = tl.where(is_value, second, (y * cos + x * sin).to(second.dtype))
 
     # Two pairs of stores, because a tl.where between pointers loses their alignment, and with it the wide stores.
     target = queries + (token * QUERY_HEADS + head) * SIZE + columns
@@ -78,6 +75,6 @@ def _rotary_kernel(
 
     slot = tl.load(slots + token, mask=rows < row_count)
     row_in_block = (tl.where(is_value, BLOCK_SIZE, 0) + slot % BLOCK_SIZE) * KV_HEADS + (head - QUERY_HEADS) % KV_HEADS
-    target = cache + slot // BLOCK_SIZE * BLOCK_STRIDE + row_in_block * SIZE + columns
+    target = cache + slot // BLOCK_SIZE * block_stride + row_in_block * SIZE + columns
     tl.store(target, first, mask=inside & (head >= QUERY_HEADS))
     tl.store(target + SIZE // 2, second, mask=inside & (head >= QUERY_HEADS))

@@ -214,7 +214,7 @@ class Forest:
         """One step. chunks: (sequence, first position, end) for each of its sequences."""
         cache, tables, queries = stored
         sequences, starts, ends = (np.array(column, np.int32) for column in zip(*chunks, strict=True))
-        batch = PagedBatch(np.cumsum([0, *(ends - starts)], dtype=np.int32), ends, tables[sequences])
+        batch = PagedBatch.of(ends - starts, ends, tables[sequences])
         stacked = torch.cat([queries[i][start:end] for i, start, end in chunks])
         plan = backend.plan_attention(batch, self.heads)
         return backend.attention(stacked, cache, plan, self.heads, self.heads.size**-0.5)
@@ -274,7 +274,7 @@ def test_the_plan_finds_nested_sharing_in_any_order(kernels):
         trunk + branch[:4] + [60],
         trunk[:6] + [70] * 7,
     ]
-    batch = PagedBatch(np.arange(6, dtype=np.int32), np.full(5, 200, np.int32), np.array(tables, np.int32))
+    batch = PagedBatch.of([1] * 5, [200] * 5, tables)
     plan = kernels.plan_attention(batch, Heads(1, 1, 2))
     queries = plan.memory[24 : 24 + 5 * 24].view(np.int32).reshape(5, 6)
     assert queries[:, 2].tolist() == [0, 3, 2, 4, 1]  # the tokens, in their new order
@@ -283,9 +283,7 @@ def test_the_plan_finds_nested_sharing_in_any_order(kernels):
 
 def test_a_step_may_have_no_sequences(kernels):
     heads = HEADS[0]
-    plan = kernels.plan_attention(
-        PagedBatch(np.zeros(1, np.int32), np.zeros(0, np.int32), np.zeros((0, 0), np.int32)), heads
-    )
+    plan = kernels.plan_attention(PagedBatch.of([], [], []), heads)
     assert kernels.attention(torch.empty(0, 24), kernels.new_cache(1, 1, heads)[:, 0], plan, heads, 1).shape == (0, 24)
 
 
@@ -304,7 +302,7 @@ def test_a_block_beyond_32_bit_offsets_can_be_copied_and_read_without_touching_t
     qkv, slots = torch.randn(1, 3 * 1024), torch.tensor([(blocks - 2) * BLOCK_SIZE])
     queries = kernels.rotate_and_store(qkv, torch.randn(1, 128), slots, cache[:, 0], heads)
     cache[blocks - 1] = cache[blocks - 2]
-    plan = kernels.plan_attention(PagedBatch(*(np.array(a, np.int32) for a in ([0, 1], [1], [[blocks - 1]]))), heads)
+    plan = kernels.plan_attention(PagedBatch.of([1], [1], [[blocks - 1]]), heads)
     assert_same_bits(kernels.attention(queries, cache[:, 0], plan, heads, 1), qkv[:, 2048:])
     assert resident_bytes() - before < 2**26
 
@@ -344,14 +342,16 @@ def test_indices_out_of_range_are_refused(kernels):
             kernels.embed(torch.tensor([0, token]), kernels.pack(random_weight(8, 6)))
     with pytest.raises(IndexError, match="slot 32"):
         kernels.rotate_and_store(torch.randn(1, 48), torch.randn(1, 6), torch.tensor([32]), cache, heads)
-    batch = PagedBatch(*(np.array(a, np.int32) for a in ([0, 1], [17], [[0, 2]])))
+    batch = PagedBatch.of([1], [17], [[0, 2]])
     with pytest.raises(IndexError, match="block 2"):
         kernels.attention(torch.randn(1, 24), cache, kernels.plan_attention(batch, heads), heads, 1)
     for field, value in (
         ("lengths", [33]),
         ("query_starts", [0, 18]),
         ("query_starts", [0, 0]),
-        ("block_tables", [[0, -1]]),
+        ("blocks", [0, -1]),
+        ("block_starts", [1]),
+        ("block_starts", [-1]),
     ):
         with pytest.raises(ValueError, match="sequence 0"):
             kernels.plan_attention(replace(batch, **{field: np.array(value, np.int32)}), heads)

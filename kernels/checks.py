@@ -1,0 +1,132 @@
+"""Compares a back end with the reference, on its own device and at a model's shapes, through the interface alone."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from infer.kernels.interface import BLOCK_SIZE, Heads, Kernels, PagedBatch, SamplingBatch
+from infer.kernels.reference import ReferenceKernels
+
+# Of a row's error beside its size: several roundings of the type. float32's is below what TF32 would give.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+_INPUTS = 192  # of the products, whose kernels do not depend on it
+_ROWS = 19
+# Temperature, top-k, top-p and min-p.
+_DRAWS = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 0.8, 0), (1.3, 0, 0.3, 0), (2, 200, 1, 0), (1.5, 0, 0.9, 0.05)]
+
+
+class Shapes(NamedTuple):
+    heads: Heads
+    hidden: int
+    intermediate: int
+    vocabulary: int
+
+
+class Finding(NamedTuple):
+    subject: str
+    passed: bool
+    detail: str
+    trace: str = ""  # where it raised
+
+    @classmethod
+    def of(cls, subject: str, measure_error: Callable[[], float], tolerance: float) -> "Finding":
+        try:
+            error = measure_error()
+        except Exception as raised:
+            last_line = (str(raised).strip().splitlines() or [""])[-1]
+            return cls(subject, False, f"{type(raised).__name__}: {last_line[:200]}", traceback.format_exc())
+        return cls(subject, error <= tolerance, f"error {error:.1e}, of {tolerance:.0e} allowed")
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """That of the worst row, since one wrong row is one wrong answer. NaN if any is."""
+    return float(((actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)).max())
+
+
+def check_kernels(kernels: Kernels[Any, Any], shapes: Shapes) -> Iterator[Finding]:
+    """A finding for each operation, under its name. Attention comes after the write that fills its cache."""
+    reference = ReferenceKernels(kernels.device, torch.float32)
+    for case in (linear, gated_linear, add_rms_norm, rotate_and_store, attention, sample):
+
+        @torch.inference_mode()
+        def error(case: Callable[[Kernels[Any, Any], Shapes], list[Tensor]] = case) -> float:
+            pairs = zip(case(kernels, shapes), case(reference, shapes), strict=True)
+            return float(np.max([relative_error(actual, expected) for actual, expected in pairs]))
+
+        yield Finding.of(case.__name__, error, 0 if case is sample else TOLERANCE[kernels.dtype])
+
+
+def _normal(kernels: Kernels[Any, Any], seed: int, *shape: int, scale: float = 1) -> Tensor:
+    """Every type holds these values, so all back ends start alike."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale
+    return values.bfloat16().to(kernels.device, kernels.dtype)
+
+
+def linear(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
+    x, weight = _normal(kernels, 0, _ROWS, _INPUTS), _normal(kernels, 1, shapes.hidden, _INPUTS, scale=0.1)
+    head = weight.repeat(-(-shapes.vocabulary // shapes.hidden), 1)[: shapes.vocabulary]
+    return [kernels.linear(x, kernels.pack(each)) for each in (weight, head)]
+
+
+def gated_linear(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
+    gate, up = _normal(kernels, 1, 2, shapes.intermediate, _INPUTS, scale=0.1)
+    return [kernels.gated_linear(_normal(kernels, 0, _ROWS, _INPUTS), kernels.pack_gated(gate, up))]
+
+
+def add_rms_norm(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
+    residual, update = _normal(kernels, 0, 2, 32, shapes.hidden, scale=3)[:, :_ROWS]
+    weight = _normal(kernels, 1, shapes.hidden)
+    return [*(kernels.add_rms_norm(residual, each, weight, 0.1) for each in (None, update)), residual]
+
+
+def rotate_and_store(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
+    return [_store(kernels, shapes.heads, np.arange(_ROWS))[1]]
+
+
+def attention(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
+    """Decodes on two levels of shared prefix, long and short ones that share nothing, and two chunks of prompts."""
+    fresh = count(1)
+
+    def extended(table: list[int], length: int) -> list[int]:
+        return table + list(islice(fresh, -(-length // BLOCK_SIZE) - len(table)))
+
+    trunk = extended([], 320)
+    branch = extended(trunk, 448)
+    stems = [branch, [], trunk, branch, [], trunk, branch, [], []]
+    counts, lengths = [1, 1, 1, 1, 35, 20, 1, 1, 1], [460, 600, 321, 449, 35, 350, 483, 1, 17]
+    tables = list(map(extended, stems, lengths))
+    slots = [
+        table[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
+        for table, n in zip(tables, lengths, strict=True)
+        for p in range(n)
+    ]
+    heads = shapes.heads
+    cache, _ = _store(kernels, heads, np.unique(slots))
+    queries = _normal(kernels, 2, sum(counts), heads.query * heads.size)
+    plan = kernels.plan_attention(PagedBatch.of(counts, lengths, tables), heads)
+    return [kernels.attention(queries, cache, plan, heads, heads.size**-0.5)]
+
+
+def _store(kernels: Kernels[Any, Any], heads: Heads, slots: Any) -> tuple[Tensor, Tensor]:
+    """A layer's cache that is NaN outside these slots, and the rotated queries."""
+    cache = kernels.new_cache(int(slots.max()) // BLOCK_SIZE + 1, 2, heads).fill_(torch.nan)[:, 1]
+    qkv = _normal(kernels, 0, len(slots), (heads.query + 2 * heads.kv) * heads.size)
+    angles = _normal(kernels, 1, len(slots), heads.size // 2, scale=4).float()
+    rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+    return cache, kernels.rotate_and_store(qkv, rotation, torch.from_numpy(slots).to(kernels.device), cache, heads)
+
+
+def sample(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
+    settings = torch.tensor(_DRAWS * 2, dtype=torch.float32, device=kernels.device)
+    temperature, top_k, top_p, min_p = (column.clone() for column in settings.T.contiguous())
+    logits = _normal(kernels, 0, len(settings), shapes.vocabulary, scale=3).float()
+    logits[-1, -1] = torch.nan
+    keys = torch.from_numpy(np.random.default_rng(0).integers(2**63, size=len(settings))).to(kernels.device)
+    tokens = kernels.sample(logits, SamplingBatch(temperature, top_k.int(), top_p, min_p, keys, all_greedy=False))
+    return [tokens[:, None] + 2]  # none is 0, so that each has a relative error

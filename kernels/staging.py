@@ -1,0 +1,45 @@
+"""Sends arrays to a device in one copy that the host does not wait for."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_ALIGNMENT = 16  # bytes. Triton compiles anew for a pointer that is less aligned
+_TYPES = {np.dtype(np.int32): torch.int32, np.dtype(np.int64): torch.int64, np.dtype(np.float32): torch.float32}
+
+
+class ShelfTooSmall(Exception):
+    pass
+
+
+class Shelf:
+    """Device memory that each upload overwrites, in stream order.
+
+    Arrays of the same sizes land at the same addresses, which is where a recorded step will look for them.
+    """
+
+    def __init__(self, device: torch.device, size: int) -> None:
+        self._memory = torch.empty(size, dtype=torch.uint8, device=device)
+
+    def put(self, staged: Tensor) -> Tensor:
+        if len(staged) > len(self._memory):
+            raise ShelfTooSmall
+        return self._memory[: len(staged)].copy_(staged, non_blocking=True)
+
+
+def upload(device: torch.device, *arrays: NDArray[Any], shelf: Shelf | None = None) -> list[Tensor]:
+    """Arrays of one dimension, as tensors on `device`."""
+    places, size = [], 0
+    for array in arrays:
+        places.append(slice(size, size + array.nbytes))
+        size += array.nbytes + -array.nbytes % _ALIGNMENT
+    # torch hands a pinned buffer out again only once the copies from it are done.
+    staged = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    bytes_ = staged.numpy()
+    for array, place in zip(arrays, places, strict=True):
+        bytes_[place].view(array.dtype)[:] = array
+    sent = shelf.put(staged) if shelf else staged.to(device, non_blocking=True)
+    return [sent[place].view(_TYPES[array.dtype]) for array, place in zip(arrays, places, strict=True)]

@@ -1,0 +1,67 @@
+"""Finds the prefixes that a step's decodes share, from their block tables, without a loop over a tree."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.kernels.interface import BLOCK_SIZE
+
+LEVELS = 2
+"""Of nesting: say, worked examples, and then the question whose samples these are."""
+
+Ints = NDArray[np.int64]
+
+
+class Level(NamedTuple):
+    """Cuts the ordered sequences into runs. Each run lies within one of the level before."""
+
+    firsts: Ints  # [runs]
+    depths: Ints  # [runs], the positions that all of a run share, or 0 for a sequence by itself
+
+
+def find_levels(blocks: NDArray[np.int32], starts: Ints, lengths: Ints, unit: int) -> tuple[Ints, list[Level]]:
+    """An order that makes neighbours of those that share, and up to LEVELS levels, outermost first.
+
+    Depths are multiples of `unit` positions, and leave each sequence its last position.
+    """
+    units, stride = (lengths - 1) // unit, unit // BLOCK_SIZE
+    openings = blocks[starts[units > 0] + stride - 1].tolist()
+    if len(set(openings)) == len(openings):
+        return np.arange(len(starts)), []
+    raw, size = blocks.tobytes(), blocks.itemsize
+    bounds = zip((size * starts).tolist(), (size * (starts + units * stride)).tolist(), strict=True)
+    tables = [raw[start:end] for start, end in bounds]
+    order = np.array(sorted(range(len(tables)), key=tables.__getitem__))
+    common = np.append(0, _common_units(blocks, starts[order], units[order], stride))
+
+    levels, beyond = [], common.max() + 1
+    for least in _best_depths(common):
+        firsts = np.flatnonzero(common < least)
+        depths = np.minimum.reduceat(np.where(common < least, beyond, common), firsts)
+        levels.append(Level(firsts, np.where(depths == beyond, 0, depths * unit)))
+    return order, levels
+
+
+def _common_units(blocks: NDArray[np.int32], starts: Ints, units: Ints, stride: int) -> Ints:
+    """Of each sequence and the next. One shared block vouches for all before it, so this can bisect."""
+    limits, ones, others = np.minimum(units[:-1], units[1:]), starts[:-1] - 1, starts[1:] - 1
+    common = np.zeros_like(limits)
+    for bit in reversed(range(int(limits.max()).bit_length())):
+        trial = np.minimum(common + (1 << bit), limits)
+        end = trial * stride
+        common = np.where(blocks[ones + end] == blocks[others + end], trial, common)
+    return common
+
+
+def _best_depths(common: Ints) -> list[int]:
+    """A level joins neighbours that share at least its depth. Each is chosen to save the most reading that is left."""
+    pairs = np.bincount(common)[::-1].cumsum()[::-1]  # that share at least so many units
+    depths, shallower, served, chosen = np.arange(len(pairs)), np.zeros_like(pairs), np.zeros_like(pairs), []
+    for _ in range(LEVELS):
+        savings = (depths - shallower) * (pairs - served)
+        if savings[best := int(savings.argmax())] > 0:
+            chosen.append(best)
+            shallower[best:] = np.maximum(shallower[best:], best)
+            served[:best] = np.maximum(served[:best], pairs[best])
+    return sorted(chosen)

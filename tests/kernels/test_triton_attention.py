@@ -1,0 +1,175 @@
+"""The paged triton kernels against the reference, with results and unused slots of the cache poisoned."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from infer.kernels.interface import BLOCK_SIZE, Heads, PagedBatch
+from infer.kernels.reference import ReferenceKernels
+from infer.kernels.staging import Shelf
+from support.triton_kernels import (
+    DEVICE,
+    DTYPES,
+    REFERENCE,
+    assert_close,
+    every_dtype,
+    normal,
+    random_batch,
+    slots_of,
+    sum_rows_alike,
+    triton_kernels,
+    wide,
+)
+
+pytest.importorskip("triton")
+
+HEADS = [
+    Heads(2, 2, 8),
+    Heads(6, 2, 64),
+    Heads(4, 1, 80),
+    Heads(7, 1, 96),
+    Heads(8, 1, 128),
+    Heads(2, 1, 256),
+    Heads(71, 1, 10),  # a group that is larger than a tile
+]
+
+every_shape = pytest.mark.parametrize("heads", HEADS, ids=lambda heads: f"{heads.query}-{heads.kv}-{heads.size}")
+both_ways = pytest.mark.parametrize("carried", [False, True], ids=["merged", "carried"])
+
+
+def filled(rng, kernels, heads, batch):
+    """Queries, and the middle layer of a cache that holds NaN wherever no sequence has a position."""
+    cache = kernels.new_cache(int(batch.blocks.max()) + 1, 3, heads).fill_(torch.nan)[:, 1]
+    slots = torch.from_numpy(np.unique(np.hstack([slots_of(batch, i) for i in range(len(batch.lengths))]))).long()
+    cache[slots // BLOCK_SIZE, :, slots % BLOCK_SIZE] = normal(
+        rng, len(slots), 2, heads.kv, heads.size, dtype=kernels.dtype
+    )
+    return normal(rng, batch.query_starts[-1], heads.query * heads.size, dtype=kernels.dtype), cache
+
+
+def attend(kernels, queries, cache, batch, heads, scale=None, shelf=None):
+    plan = kernels.plan_attention(batch, heads, shelf)
+    return kernels.attention(queries, cache, plan, heads, scale or heads.size**-0.5)
+
+
+def assert_attends_as_reference(rng, kernels, heads, batch, scale=None, shelf=None):
+    queries, cache = filled(rng, kernels, heads, batch)
+    expected = attend(REFERENCE, wide(queries), wide(cache), batch, heads, scale)
+    assert_close(attend(kernels, queries, cache, batch, heads, scale, shelf), expected, kernels.dtype)
+
+
+@both_ways
+@every_dtype
+@every_shape
+def test_attention_agrees_on_random_ragged_batches(poisoned, heads, dtype, carried):
+    rng = np.random.default_rng([heads.size, DTYPES.index(dtype), carried])
+    architecture = None if dtype == torch.float32 else rng.choice([80, 86, 90])
+    counts = rng.permutation([1, 1, 1, 1, 1, 3, 140 * heads.kv // heads.query + 1])
+    batch = random_batch(rng, counts, 200 if heads.query > 64 or heads.size > 128 else 400)
+    shelf = Shelf(DEVICE, 2**16) if dtype == torch.float16 else None
+    assert_attends_as_reference(rng, triton_kernels(dtype, carried, architecture), heads, batch, shelf=shelf)
+
+
+@pytest.mark.parametrize("architecture", [None, 86])
+def test_attention_agrees_where_shared_and_own_ranges_are_both_split(poisoned, architecture):
+    trunk, heads = list(range(1, 41)), Heads(4, 1, 16)
+    tables = [trunk + list(range(50, 90)), [*trunk, 41], [*trunk, 42]]
+    batch, kernels = (
+        PagedBatch.of([1, 1, 1], [1270, 641, 656], tables),
+        triton_kernels(torch.float32, False, architecture),
+    )
+    assert kernels.plan_attention(batch, heads).parts == 3 * 3 + 3 + 1 + 1
+    assert_attends_as_reference(np.random.default_rng(0), kernels, heads, batch)
+
+
+@both_ways
+@pytest.mark.parametrize("window", [1, 16, 100, 300])
+def test_a_sliding_window_agrees(poisoned, window, carried):
+    rng = np.random.default_rng([window, carried])
+    batch = random_batch(rng, [1, 1, 90, 1, 1, 2, 1, 1], 500)
+    assert_attends_as_reference(rng, triton_kernels(torch.float32, carried), Heads(3, 1, 16, window), batch)
+
+
+def test_the_references_window_is_a_sequence_cut_short():
+    rng, heads, kernels = np.random.default_rng(0), Heads(2, 1, 8), triton_kernels(torch.float32)
+    whole, end = PagedBatch.of([1], [48], [[0, 1, 2]]), PagedBatch.of([1], [32], [[1, 2]])
+    inputs = list(map(wide, filled(rng, kernels, heads, whole)))
+    windowed = attend(REFERENCE, *inputs, whole, replace(heads, window=32))
+    torch.testing.assert_close(windowed, attend(REFERENCE, *inputs, end, heads))
+
+
+@every_dtype
+def test_attention_is_right_at_the_edges_of_blocks_and_tiles(poisoned, dtype):
+    counts, lengths = [1, 1, 1, 16, 17, 4, 2, 1, 1, 1], [128, 15, 16, 16, 17, 64, 65, 33, 64, 65]
+    batch = PagedBatch.of(counts, lengths, [range(1, 9)] * len(counts))
+    assert_attends_as_reference(np.random.default_rng(0), triton_kernels(dtype, False, 90), Heads(4, 1, 16), batch)
+
+
+@both_ways
+def test_attention_takes_scores_whose_exponential_would_overflow(poisoned, carried):
+    batch = PagedBatch.of([5, 1, 1], [150, 70, 140], [range(10)] * 3)
+    assert_attends_as_reference(
+        np.random.default_rng(1), triton_kernels(torch.float16, carried), Heads(4, 1, 16), batch, 30.0
+    )
+
+
+@pytest.mark.parametrize("window", [None, 90])
+@every_dtype
+def test_carried_attention_has_the_same_bits_in_a_prompt_a_decode_and_a_shared_pass(
+    poisoned, dtype, window, monkeypatch
+):
+    sum_rows_alike(monkeypatch)
+    kernels, heads, table = triton_kernels(dtype, deterministic=True), Heads(3, 1, 32, window), range(1, 15)
+    prompt = PagedBatch.of([210], [210], [table])
+    queries, cache = filled(np.random.default_rng(2), kernels, heads, prompt)
+    expected = attend(kernels, queries, cache, prompt, heads)
+
+    for positions in ([209], [0, 21, 63, 64, 74, 130, 200, 209], [130, 131]):
+        decodes = PagedBatch.of([1] * len(positions), np.add(positions, 1), [table] * len(positions))
+        assert torch.equal(attend(kernels, queries[positions], cache, decodes, heads), expected[positions])
+    assert len(kernels.plan_attention(decodes, heads).passes) == 2
+    assert torch.equal(
+        attend(kernels, queries[101:150], cache, PagedBatch.of([49], [150], [table]), heads), expected[101:150]
+    )
+
+
+@pytest.mark.parametrize("architecture", [None, 90])
+@every_dtype
+@every_shape
+def test_rotation_agrees_with_the_reference_and_writes_only_its_slots(poisoned, heads, dtype, architecture):
+    rng = np.random.default_rng([heads.size, dtype.itemsize])
+    kernels, tokens = triton_kernels(dtype, False, architecture), int(rng.integers(15, 30))
+    qkv = normal(rng, tokens, (heads.query + 2 * heads.kv) * heads.size, dtype=dtype)
+    angles = 10 * normal(rng, tokens, heads.size // 2, dtype=torch.float32)
+    rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+    slots = torch.from_numpy(rng.permutation(4 * BLOCK_SIZE)[:tokens]).to(DEVICE)
+    cache, expected_cache = (kernels.new_cache(4, 3, heads).fill_(torch.nan) for _ in range(2))
+
+    queries = kernels.rotate_and_store(qkv, rotation, slots, cache[:, 1], heads)
+    expected = ReferenceKernels(DEVICE, dtype).rotate_and_store(qkv, rotation, slots, expected_cache[:, 1], heads)
+
+    torch.testing.assert_close(queries, expected)
+    torch.testing.assert_close(cache, expected_cache, equal_nan=True)
+    torch.testing.assert_close(cache[:, :, 1], expected_cache[:, :, 1], equal_nan=True, atol=0, rtol=0)
+
+
+@both_ways
+def test_blocks_are_reached_beyond_32_bit_offsets(carried):
+    kernels, heads = triton_kernels(torch.float16, carried), Heads(2, 1, 16)
+    try:  # 4 GiB, of which a CPU touches a page
+        cache = kernels.new_cache(4097, 1024, heads)[:, 0]
+    except RuntimeError:
+        pytest.skip("no room for a cache of 4 GiB")
+    last = len(cache) - 1
+    assert last * cache.stride(0) >= 2**31
+    qkv = normal(np.random.default_rng(3), 1, 4 * heads.size, dtype=torch.float16)
+    rotation = torch.ones(1, heads.size, device=DEVICE)
+
+    queries = kernels.rotate_and_store(qkv, rotation, torch.tensor([last * BLOCK_SIZE], device=DEVICE), cache, heads)
+    result = attend(kernels, queries, cache, PagedBatch.of([1], [1], [[last]]), heads)
+
+    value = qkv[:, -heads.size :]
+    assert torch.equal(cache[last, 1, 0], value)
+    assert torch.equal(result, value.repeat(1, 2))  # attention over one position gives its value

@@ -1,0 +1,103 @@
+"""Where the triton kernels run, where they refuse to, and where they keep what they compile."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from infer.kernels.interface import Heads, KernelsUnavailable, PagedBatch
+from infer.kernels.triton.backend import TritonKernels
+
+pytest.importorskip("triton")
+
+
+def run_python(program, **environment):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
+    done = subprocess.run([sys.executable, "-c", program], env=inherited | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("interpret", ["0", "1"])
+def test_runs_on_a_cpu_after_triton_was_imported_and_leaves_it_as_it_was(interpret):
+    program = """
+import torch, triton, triton.language as tl
+from infer.kernels.interface import Heads, PagedBatch
+from infer.kernels.triton.backend import TritonKernels
+
+def language():
+    return tl.load, tl.core.load, tl.core.reduce, tl.tensor.__add__, triton.JITFunction.__call__
+
+before = language()
+kernels, heads = TritonKernels(torch.device("cpu"), torch.float32), Heads(1, 1, 8)
+batch = PagedBatch.of([1], [2], [[0]])
+cache = kernels.new_cache(1, 1, heads)[:, 0]
+cache[0, :, 0], cache[0, :, 1] = 1, 4
+result = kernels.attention(torch.zeros(1, 8), cache, kernels.plan_attention(batch, heads), heads, 1.0)
+print(result.unique().item(), language() == before)
+"""
+    assert run_python(program, TRITON_INTERPRET=interpret).split() == ["2.5", "True"]
+
+
+def test_says_how_to_install_triton_where_it_is_missing():
+    program = """
+import sys, torch
+sys.modules["triton"] = None
+from infer.kernels.interface import KernelsUnavailable
+from infer.kernels.triton.backend import TritonKernels
+try:
+    TritonKernels(torch.device("cpu"), torch.float32)
+except KernelsUnavailable as error:
+    print(error)
+"""
+    assert "pip install" in run_python(program)
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "reason"),
+    [("mps", torch.float32, "not mps"), ("cpu", torch.float64, "float64")],
+)
+def test_refuses_what_it_cannot_run(device, dtype, reason):
+    with pytest.raises(KernelsUnavailable, match=reason):
+        TritonKernels(torch.device(device), dtype)
+
+
+@pytest.mark.parametrize(("present", "reason"), [(False, "no CUDA device"), (True, "Tesla T4 is older")])
+def test_refuses_a_missing_or_old_gpu(monkeypatch, present, reason):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: present)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
+    with pytest.raises(KernelsUnavailable, match=reason):
+        TritonKernels(torch.device("cuda"), torch.float16)
+
+
+def test_refuses_heads_that_outgrow_a_tile():
+    with pytest.raises(KernelsUnavailable, match="512"):
+        TritonKernels(torch.device("cpu"), torch.float32).plan_attention(
+            PagedBatch.of([1], [1], [[0]]), Heads(1, 1, 512)
+        )
+
+
+def compile_cache(node, **environment):
+    program = f"""
+import platform, triton
+from infer.kernels.triton.compile_cache import choose_compile_cache
+platform.node = lambda: {node!r}
+choose_compile_cache()
+print(triton.runtime.cache.get_cache_manager("00" * 32).put("compiled", "kernel"))
+"""
+    return run_python(program, **environment).strip()
+
+
+def test_nodes_that_share_a_home_never_share_a_compile_cache(tmp_path):
+    paths = [compile_cache(node, INFER_CACHE_DIR=str(tmp_path)) for node in ("a", "b", "a")]
+    assert paths[0] == paths[2] != paths[1]
+    assert len(list(tmp_path.rglob("kernel"))) == 2
+
+
+def test_the_compile_cache_follows_the_user_and_survives_an_unwritable_home(tmp_path):
+    assert compile_cache("a", TRITON_CACHE_DIR=str(tmp_path / "own")).startswith(str(tmp_path / "own"))
+    (tmp_path / "file").touch()
+    assert compile_cache("a", INFER_CACHE_DIR=str(tmp_path / "file"), TMPDIR=str(tmp_path)).startswith(str(tmp_path))

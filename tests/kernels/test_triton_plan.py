@@ -1,0 +1,105 @@
+"""Attention's plan, read as the kernel reads it, on far more batches than the interpreter could run."""
+
+import numpy as np
+import pytest
+import torch
+
+from infer.kernels.interface import BLOCK_SIZE, Heads, PagedBatch
+from infer.kernels.staging import Shelf
+from infer.kernels.triton import plan as layout
+from infer.kernels.triton.plan import Planner
+from infer.kernels.triton.settings import Chip
+from support.triton_kernels import CPU, random_batch, slots_of
+
+H100, LLAMA = Chip(90, 132), Heads(32, 8, 128)
+
+
+def planned(batch, heads=LLAMA, chip=H100, carried=False, shelf=None):
+    return Planner(CPU, torch.bfloat16, chip, heads, carried).plan(batch, shelf)
+
+
+def tasks_of(plan):
+    table = plan.table.numpy()
+    for number, tile, _ in plan.passes:
+        first, count = table[2 * number : 2 * number + 2]
+        yield from ((tile, task) for task in table[first : first + count * layout.TASK].reshape(-1, layout.TASK))
+
+
+def assert_each_query_reads_its_keys_once(plan, batch, heads):
+    table, group, tokens = plan.table.numpy(), heads.query // heads.kv, batch.query_starts[-1]
+    members = table[layout.HEADER :][: tokens * layout.MEMBER].reshape(-1, layout.MEMBER)
+    read, parts, ended = {}, set(), set()
+    for tile, (first_row, stop_row, first_key, stop_key, blocks, part, carries_on) in tasks_of(plan):
+        assert 0 < stop_row - first_row <= tile.rows
+        assert not plan.carried or first_key % tile.columns == 0
+        keys = np.arange(first_key, stop_key)
+        slots = table[blocks + keys // BLOCK_SIZE] * BLOCK_SIZE + keys % BLOCK_SIZE
+        for row in range(first_row, stop_row):
+            token, position, first_part, part_count = members[row // group]
+            query = token, row % group
+            assert query not in ended
+            assert carries_on == (plan.carried and query in read)
+            visible = (keys <= position) & (keys > position - (heads.window or position + 1))
+            read.setdefault(query, []).append((first_key, slots[visible]))
+            if part == layout.WHOLE:
+                ended.add(query)
+                assert plan.carried or not part_count
+            else:
+                assert first_part + part < plan.parts
+                assert plan.carried or (part < part_count and row // group < plan.merged_members)
+                parts.add((first_part + part, row % group))
+    assert len(parts) == group * members[:, layout.PART_COUNT].sum() or (plan.carried and len(ended) == tokens * group)
+    for (token, _), pieces in read.items():
+        sequence = np.searchsorted(batch.query_starts, token, side="right") - 1
+        end = batch.lengths[sequence] - batch.query_starts[sequence + 1] + token + 1
+        expected = slots_of(batch, sequence)[:end][-(heads.window or end) :]
+        in_order = pieces if plan.carried else sorted(pieces, key=lambda piece: piece[0])
+        assert np.array_equal(np.hstack([slots for _, slots in in_order]), expected)
+    assert len(read) == tokens * group
+
+
+@pytest.mark.parametrize("carried", [False, True])
+def test_each_query_reads_each_of_its_keys_once(carried):
+    shelf = Shelf(CPU, 2**20)
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+        kv, window = rng.choice([1, 8]), rng.choice([None, None, 40, 700])
+        heads, chip = Heads(kv * rng.choice([1, 3, 20]), kv, 128, window), rng.choice([86, 90])
+        counts = rng.choice([1, 1, 1, 1, 1, 1, 2, 9], rng.choice([1, 4, 30]))
+        batch = random_batch(rng, counts, rng.choice([200, 3000, 20_000]))
+        plan = planned(batch, heads, Chip(chip, rng.choice([2, 132])), carried, shelf if seed % 2 else None)
+        assert_each_query_reads_its_keys_once(plan, batch, heads)
+
+
+@pytest.mark.parametrize("carried", [False, True])
+def test_plans_on_a_shelf_differ_only_in_what_the_device_reads(carried):
+    rng, shelf, seen = np.random.default_rng(0), Shelf(CPU, 2**20), set()
+    for counts in ([1] * 32, [32], [1, 30, 1], [2] * 16, [1] * 32):
+        plan = planned(random_batch(rng, counts, 9000), carried=carried, shelf=shelf)
+        seen.add((plan.table.data_ptr(), tuple(plan.passes), *plan[2:]))
+    assert len(seen) == 1
+
+
+def keys_read(batch):
+    return sum(task[layout.STOP_KEY] - task[layout.FIRST_KEY] for _, task in tasks_of(planned(batch)))
+
+
+def test_nested_prefixes_are_read_once_a_tile_in_any_order_and_despite_strays():
+    trunk = list(range(128))
+    branches = [trunk + list(range(200 + 32 * b, 232 + 32 * b)) for b in range(10)]
+    tables = [[*branch, 1000 + 16 * b + sample] for b, branch in enumerate(branches) for sample in range(16)]
+    strays = [[*trunk[:4], 2000], [*trunk[:8], 2001], [*trunk[:60], 2002]]
+    tables = [(tables + strays)[i] for i in np.random.default_rng(0).permutation(163)]
+    batch = PagedBatch.of([1] * 163, [len(table) * BLOCK_SIZE for table in tables], tables)
+    # Sixteen decodes fill a tile.
+    assert keys_read(batch) == 10 * 2048 + 10 * 512 + 160 * 16 + sum(map(len, strays)) * BLOCK_SIZE
+
+
+def test_few_or_outlying_decodes_are_split_and_many_are_not():
+    def tasks(lengths):
+        tables = [range(10_000 * i, 10_000 * i + length // BLOCK_SIZE) for i, length in enumerate(lengths)]
+        return len(list(tasks_of(planned(PagedBatch.of([1] * len(lengths), lengths, tables)))))
+
+    assert tasks([16_000]) * LLAMA.kv >= H100.processors
+    assert tasks([800] * 512) == 512
+    assert tasks([800] * 511 + [100_000]) > 520
