@@ -8,23 +8,24 @@ from typing import Any
 import torch
 
 from infer.engine import machine
+from infer.engine.device.streams import Device, Gpu
 from infer.engine.errors import Refusal
 from infer.kernels.interface import Kernels, KernelsUnavailable
 from infer.kernels.reference import ReferenceKernels
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str) -> Device:
     """Also makes it the current device, and fits the thread count to the cores."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), machine.usable_cores()))
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
+        return Device(torch.device("cpu"))
     index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
     if index >= count:
         why = "check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build of torch"
         raise Refusal(f"--device {name} was asked for, but torch sees {count} CUDA devices: {why}, or use --device cpu")
     torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    return Gpu(torch.device("cuda", index))
 
 
 def choose_dtype(name: str, stored: str, device: torch.device) -> str:
@@ -35,7 +36,11 @@ def choose_dtype(name: str, stored: str, device: torch.device) -> str:
     return "float16" if stored == "float16" or torch.cuda.get_device_capability(device) < (8, 0) else "bfloat16"
 
 
-def _cpu(device: torch.device, dtype: torch.dtype) -> Kernels[Any, Any]:
+def _reference(device: torch.device, dtype: torch.dtype, deterministic: bool) -> Kernels[Any, Any]:
+    return ReferenceKernels(device, dtype)
+
+
+def _cpu(device: torch.device, dtype: torch.dtype, deterministic: bool) -> Kernels[Any, Any]:
     from infer.kernels.cpu.backend import CpuKernels
 
     if device.type != "cpu":
@@ -43,47 +48,42 @@ def _cpu(device: torch.device, dtype: torch.dtype) -> Kernels[Any, Any]:
     return CpuKernels(dtype)
 
 
-def _triton(device: torch.device, dtype: torch.dtype) -> Kernels[Any, Any]:
+def _triton(device: torch.device, dtype: torch.dtype, deterministic: bool) -> Kernels[Any, Any]:
     from infer.kernels.triton.backend import TritonKernels
 
-    return TritonKernels(device, dtype)
+    return TritonKernels(device, dtype, deterministic)
 
 
-BACK_ENDS: dict[str, Callable[[torch.device, torch.dtype], Kernels[Any, Any]]] = {
-    "reference": ReferenceKernels,
+BACK_ENDS: dict[str, Callable[[torch.device, torch.dtype, bool], Kernels[Any, Any]]] = {
+    "reference": _reference,
     "cpu": _cpu,
     "triton": _triton,
 }
 
 
-def choose_kernels(name: str, device: torch.device, dtype: str) -> tuple[Kernels[Any, Any], tuple[str, ...]]:
+def choose_kernels(
+    name: str, device: torch.device, dtype: str, deterministic: bool = False
+) -> tuple[Kernels[Any, Any], tuple[str, ...]]:
     """The kernels, and any warnings about the choice."""
     chosen = name if name != "auto" else "triton" if device.type == "cuda" else "cpu"
     try:
-        kernels = BACK_ENDS[chosen](device, getattr(torch, dtype))
+        kernels = BACK_ENDS[chosen](device, getattr(torch, dtype), deterministic)
     except KernelsUnavailable as why:
         if name != "auto":
             raise Refusal(f"--kernels {name} cannot be used: {why}") from None
+        if deterministic:
+            raise Refusal(f"--deterministic needs the {chosen} kernels, which cannot be used: {why}") from None
         warning = f"using the slow reference kernels, because the {chosen} kernels cannot be used: {why}"
         return ReferenceKernels(device, getattr(torch, dtype)), (warning,)
+    if deterministic and not kernels.batch_invariant:
+        raise Refusal(f"the {name} kernels round by the batch. Drop --kernels {name}, or --deterministic")
     if chosen == "triton" and device.type == "cpu":
         return kernels, ("without a GPU the triton kernels run under Triton's interpreter, which is very slow",)
     return kernels, ()
 
 
-def describe(device: torch.device) -> str:
-    if device.type == "cuda":
-        return f"{device} ({torch.cuda.get_device_name(device)})"
-    return f"cpu ({torch.get_num_threads()} threads)"
-
-
-def release_unused_memory(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-
-
 @contextmanager
-def refusing_what_does_not_fit(device: torch.device) -> Iterator[None]:
+def refusing_what_does_not_fit(device: Device) -> Iterator[None]:
     try:
         yield
     except KernelsUnavailable as why:

@@ -43,6 +43,9 @@ class Engine:
         prompt = request.prompt.tobytes()
         for sample, known in request.samples.items():
             sequence = Sequence(request, sample, self._capacity, self._eos_tokens)
+            if sequence.sampling.logprobs is not None:
+                known = known[: len(sequence.scores)]
+                del sequence.scores[len(known) :]
             if sequence.sampling.max_tokens == 0:
                 self._finish(sequence, stops.Ending("length", "max_tokens", ""))
             elif sequence.cap <= 0:
@@ -53,6 +56,7 @@ class Engine:
                 self._rules.pop(sequence, None)
             else:
                 sequence.reported = len(known)
+                sequence.count_known_tokens()
                 self.scheduler.add(sequence)
 
     def step(self, announce: Callable[[], None] = lambda: None) -> list[Completion]:
@@ -79,8 +83,7 @@ class Engine:
         if self._in_flight is None:
             return
         (step, wait), self._in_flight = self._in_flight, None
-        for (_, sequence), token in zip(step.draws, wait(), strict=True):
-            sequence.pending -= 1
+        for sequence, token in zip(step.draws, wait(), strict=True):
             if sequence.finished:  # it stopped a step ago, when this token was already under way
                 continue
             if token < 0:
@@ -107,8 +110,10 @@ class Engine:
         sequence.finished = True
         self._rules.pop(sequence, None)
         reason, detail, text = ending
+        tokens = sequence.output
+        scores = None if sequence.sampling.logprobs is None else sequence.scores[: len(tokens)]
         for each in (sequence, *self._twins.release(sequence)):
-            self._completions.append(Completion(each.index, each.sample, sequence.output, text, reason, detail, error))
+            self._completions.append(Completion(each.index, each.sample, tokens, text, reason, detail, error, scores))
 
 
 def prompt_too_long(tokens: str, context: int) -> BadRow:

@@ -43,7 +43,7 @@ def _runs_to_its_cap(sequence: Sequence) -> bool:
 
 def steps_left(sequence: Sequence) -> int:
     """An answer that has outrun its guess is taken to go on for half as long again."""
-    written = len(sequence.output) + sequence.pending
+    written = sequence.length - len(sequence.prompt)
     if written < sequence.expected:
         return sequence.expected - written
     return min(sequence.cap - written, written // 2 + 1)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from infer.engine.model.config import read_config
 from infer.engine.options import Capacity, EngineOptions
 from infer.engine.step import Runner
 
@@ -31,19 +32,9 @@ class ModelLoader:
     options: EngineOptions
 
     def __call__(self, progress: Progress) -> tuple[Runner, Loaded]:
-        from infer.engine import backend, sizing
-        from infer.engine.model.config import read_config
-        from infer.engine.model.decoder import Decoder
+        from infer.engine.assembly import assemble
         from infer.engine.model.weights import Weights
-        from infer.engine.runner import ModelRunner
 
-        config = read_config(self.folder)
-        device = backend.choose_device(self.options.device)
-        dtype = backend.choose_dtype(self.dtype, config.dtype, device)
-        kernels, warnings = backend.choose_kernels(self.options.kernels, device, dtype)
-        with backend.refusing_what_does_not_fit(device):
-            model = Decoder(config, Weights(self.folder, progress), kernels, self.context)
-            backend.release_unused_memory(device)
-            capacity = sizing.capacity_for(config, self.context, self.options, kernels)
-            runner = ModelRunner(model, kernels, capacity)
-        return runner, Loaded(backend.describe(device), kernels.name, dtype, capacity, device.type == "cuda", warnings)
+        return assemble(
+            read_config(self.folder), Weights(self.folder, progress), self.dtype, self.context, self.options
+        )

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from infer.engine.settings import Kind, number, one_of, setting, whole
+from infer.engine.settings import FLAG, Kind, number, one_of, setting, whole
 
 
 def _device(value: Any) -> str:
@@ -24,6 +24,10 @@ class EngineOptions:
     gpu_memory_utilization: float = setting(0.9, number(0, 1, above=True), "The share of the GPU's memory to use.")
     kv_cache_tokens: int | None = setting(None, whole(2), "Size of the KV cache. By default it follows free memory.")
     swap_space: float | None = setting(None, number(0, metavar="GIB"), "Host memory for preempted sequences.")
+    enforce_eager: bool = setting(False, FLAG, "Do without CUDA graphs.")
+    deterministic: bool = setting(
+        False, FLAG, "On a GPU, give a row the same bits in any company, at some cost in speed. A CPU always does."
+    )
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
-from infer.engine.request import Completion, Tokens
+from infer.engine.request import Completion, Score, Tokens
 from infer.engine.scheduler import Counters, Scheduler
 
 
@@ -24,6 +24,7 @@ class Report(NamedTuple):
     counters: Counters
     new_tokens: tuple[tuple[int, int, Tokens], ...] = ()  # (index, sample, tokens) of unfinished answers
     gauges: Gauges | None = None
+    new_scores: tuple[tuple[int, int, list[Score]], ...] = ()  # of those tokens, under `logprobs`
 
 
 def brief_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
@@ -33,10 +34,12 @@ def brief_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
 
 def full_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
     started = list(chain(scheduler.running, scheduler.preempted))
-    new_tokens = []
+    new_tokens, new_scores = [], []
     for sequence in started:
         if sequence.reported < len(sequence.output):
             new_tokens.append((sequence.index, sequence.sample, sequence.output[sequence.reported :]))
+            if sequence.sampling.logprobs is not None:
+                new_scores.append((sequence.index, sequence.sample, sequence.scores[sequence.reported :]))
             sequence.reported = len(sequence.output)
     running = frozenset(sequence.index for sequence in scheduler.running)
     gauges = Gauges(
@@ -49,4 +52,4 @@ def full_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
         short_of_blocks=scheduler.short_of_blocks,
         work_left=scheduler.plan.work_left(started),
     )
-    return Report(completions, replace(scheduler.counters), tuple(new_tokens), gauges)
+    return Report(completions, replace(scheduler.counters), tuple(new_tokens), gauges, tuple(new_scores))

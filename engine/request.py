@@ -1,7 +1,7 @@
 """What goes into the engine, and what comes out."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 from infer.engine.errors import BadRow
@@ -15,12 +15,20 @@ def tokens_of(ids: Iterable[int] = ()) -> Tokens:
     return array("i", ids)
 
 
+class Score(NamedTuple):
+    """What the model thought of a token, before temperature and penalties."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
+
+
 class Request(NamedTuple):
     index: int  # type: ignore[assignment]
     prompt: Tokens
     sampling: Sampling
     key: int  # 64 bits, from which all its randomness follows
     samples: dict[int, Tokens]  # the samples to run, by number, each with as much of its answer as is known
+    scores: Mapping[int, list[Score]] = {}  # of those tokens. Under `logprobs`, one that has none is drawn again
 
 
 class Completion(NamedTuple):
@@ -33,3 +41,4 @@ class Completion(NamedTuple):
     finish_reason: FinishReason
     stop_reason: str | None
     error: BadRow | None = None
+    scores: list[Score] | None = None  # one for each token, under `logprobs`

@@ -1,8 +1,8 @@
-"""Turns the scheduler's steps into tensors, and runs them through a model."""
+"""Runs the scheduler's steps on a device, and waits for nothing but their tokens."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,35 +12,44 @@ from torch import Tensor
 
 from infer.engine import sampler
 from infer.engine.cache import device_blocks
-from infer.engine.model.decoder import Decoder, DecoderInput
+from infer.engine.device.streams import Device
+from infer.engine.device.swaps import Swaps
+from infer.engine.forward import Forward
+from infer.engine.layout import Layout
+from infer.engine.model.decoder import Decoder
 from infer.engine.options import Capacity
-from infer.engine.step import Moves, OutOfMemory, Step
-from infer.kernels.interface import BLOCK_SIZE, Kernels, PagedBatch
+from infer.engine.scoring import Scoring
+from infer.engine.step import OutOfMemory, Step
+from infer.kernels.interface import BLOCK_SIZE, Kernels
+from infer.kernels.staging import upload
 
 
 class ModelRunner:
-    """Owns the KV cache and the host pool. Everything runs on one stream, and so in order."""
-
-    def __init__(self, model: Decoder, kernels: Kernels[Any, Any], capacity: Capacity) -> None:
+    def __init__(self, model: Decoder, kernels: Kernels[Any, Any], device: Device, capacity: Capacity) -> None:
         self._model = model
         self._kernels = kernels
-        layers = len(model.layers)
-        self._cache = kernels.new_cache(device_blocks(capacity), layers, model.heads)
-        self._host = kernels.new_cache(capacity.swap_tokens // BLOCK_SIZE, layers, model.heads, host=True)
+        self._device = device
+        new_blocks = partial(kernels.new_cache, layers=len(model.layers), heads=model.heads)
+        self._cache = new_blocks(device_blocks(capacity) + 1)  # the last is for the padding of recorded steps
+        self._swaps = Swaps(device, self._cache, new_blocks, capacity.swap_tokens // BLOCK_SIZE)
+        self.eager = Forward(model, kernels, self._cache, capacity.max_sequences)
+        self.through_model: Callable[[Layout, NDArray[np.int64]], Tensor] = self.eager  # graphs may take its place
         self._logits = torch.empty(0)  # of the step that was just started, a row for each draw
-        self._drawn = torch.empty(0)  # the latest step's tokens, which the next step reads on the device
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
         with _translating_out_of_memory():
-            _move(self._cache, self._host, step.transfers.swap_outs)
-            _move(self._host, self._cache, step.transfers.swap_ins)
-            _move(self._cache, self._cache, step.transfers.copies)
+            self._swaps.send_out(step.transfers.swap_outs)
+            self._swaps.bring_in(step.transfers.swap_ins)
+            for source, target in step.transfers.copies:
+                self._cache[target].copy_(self._cache[source])
             if not step.chunks:
                 return
-            sampled, rows = np.unique(np.array([draw.chunk for draw in step.draws], np.int64), return_inverse=True)
-            logits = self._model.logits(self._input(step, sampled), self._cache)
-            self._logits = logits if len(rows) == len(sampled) else logits[self._upload(rows)]
+            sampled, rows = np.unique(np.array(step.draw_chunks, np.int64), return_inverse=True)
+            hidden = self.through_model(Layout.of(step.chunks), sampled)
+            if step.draws:
+                logits = self._model.logits(hidden)
+                self._logits = logits if len(rows) == len(sampled) else logits[upload(logits.device, rows)[0]]
 
     @torch.inference_mode()
     def sample(self, step: Step) -> Callable[[], list[int]]:
@@ -48,43 +57,17 @@ class ModelRunner:
             return list
         with _translating_out_of_memory():
             logits, self._logits = self._logits, torch.empty(0)
-            self._drawn = sampler.sample(self._kernels, logits, [draw.sequence for draw in step.draws])
-        return self._drawn.tolist
+            scoring = Scoring(logits, step.draws)
+            drawn = sampler.sample(self._kernels, logits, step.draws)
+            self.eager.drawn[: len(drawn)].copy_(drawn)
+            fetched = self._device.download(drawn, *scoring.of(drawn))
 
-    def _input(self, step: Step, sampled: NDArray[np.int64]) -> DecoderInput:
-        """`sampled` numbers the chunks whose last position is drawn from."""
-        chunks, heads = step.chunks, self._model.heads
-        counts = np.array([len(chunk.tokens) for chunk in chunks])
-        lengths = (np.array([chunk.start for chunk in chunks]) + counts).astype(np.int32)
-        query_starts = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
-        tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
-        for table, chunk in zip(tables, chunks, strict=True):
-            table[: len(chunk.blocks)] = chunk.blocks
-        owners = np.repeat(np.arange(len(chunks)), counts)
-        positions = np.arange(query_starts[-1]) + (lengths - query_starts[1:])[owners]
-        slots = tables[owners, positions // BLOCK_SIZE].astype(np.int64) * BLOCK_SIZE + positions % BLOCK_SIZE
+        def wait() -> list[int]:
+            tokens, *scores = fetched()
+            scoring.deliver(*scores)
+            return list(tokens)
 
-        host_tokens = np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int64)
-        tokens = self._upload(host_tokens)
-        if host_tokens.min() < 0:
-            # A row that drew no token ends at the next digest. Until then it computes any valid one.
-            tokens = torch.where(tokens < 0, self._drawn[(~tokens).clamp(min=0)].clamp(min=0), tokens)
-
-        blocks, firsts = tables.ravel(), np.arange(0, tables.size, tables.shape[1], dtype=np.int32)
-        plan = sampled_plan = self._kernels.plan_attention(PagedBatch(query_starts, lengths, blocks, firsts), heads)
-        if 0 < len(sampled) < len(positions):
-            last_only = PagedBatch(np.arange(len(sampled) + 1, dtype=np.int32), lengths[sampled], blocks, firsts[sampled])
-            sampled_plan = self._kernels.plan_attention(last_only, heads)
-        last_tokens = self._upload(query_starts[sampled + 1].astype(np.int64) - 1)
-        return DecoderInput(tokens, self._upload(positions), self._upload(slots), plan, last_tokens, sampled_plan)
-
-    def _upload(self, values: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(values).to(self._kernels.device)
-
-
-def _move(source: Tensor, target: Tensor, moves: Moves) -> None:
-    for old, new in moves:
-        target[new].copy_(source[old])
+        return wait
 
 
 @contextmanager

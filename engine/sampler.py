@@ -3,13 +3,14 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from infer.engine import logit_rules
 from infer.engine.randomness import derive
+from infer.engine.sampling import GREEDY_BELOW
 from infer.engine.sequence import Sequence
 from infer.kernels.interface import Kernels, SamplingBatch
+from infer.kernels.staging import upload
 
 
 def sample(kernels: Kernels[Any, Any], logits: Tensor, sequences: list[Sequence]) -> Tensor:
@@ -17,18 +18,17 @@ def sample(kernels: Kernels[Any, Any], logits: Tensor, sequences: list[Sequence]
     for rule in logit_rules.RULES:
         rule(logits, sequences)
 
-    def column(values: list[Any], dtype: Any) -> Tensor:
-        return torch.from_numpy(np.array(values, dtype)).to(logits.device)
-
     settings = [sequence.sampling for sequence in sequences]
-    temperatures = [0.0 if each.greedy else each.temperature for each in settings]
-    keys = [derive(s.key, len(s.output)) >> 1 if t else 0 for s, t in zip(sequences, temperatures, strict=True)]
-    batch = SamplingBatch(
-        temperature=column(temperatures, np.float32),
-        top_k=column([max(0, each.top_k) for each in settings], np.int32),
-        top_p=column([each.top_p for each in settings], np.float32),
-        min_p=column([each.min_p for each in settings], np.float32),
-        keys=column(keys, np.int64),
-        all_greedy=not any(temperatures),
+    asked = np.array([each.temperature for each in settings])
+    temperatures = np.where(asked < GREEDY_BELOW, 0, asked).astype(np.float32)
+    positions = np.array([len(sequence.output) for sequence in sequences], np.uint64)
+    keys = derive(np.array([sequence.key for sequence in sequences], np.uint64), positions) >> 1
+    temperature, top_k, top_p, min_p, noise_keys = upload(
+        logits.device,
+        temperatures,
+        np.array([each.top_k for each in settings], np.int32).clip(min=0),
+        np.array([each.top_p for each in settings], np.float32),
+        np.array([each.min_p for each in settings], np.float32),
+        keys.astype(np.int64),
     )
-    return kernels.sample(logits, batch)
+    return kernels.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, noise_keys, not temperatures.any()))

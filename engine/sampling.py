@@ -6,6 +6,7 @@ from typing import Any
 from infer.engine.settings import FLAG, BadSetting, Kind, number, setting, texts, whole
 
 MOST_SAMPLES = 16_384
+MOST_LOGPROBS = 20
 GREEDY_BELOW = 1e-5
 
 _TOKEN = whole(0)
@@ -44,6 +45,9 @@ class Sampling:
     stop: tuple[str, ...] = setting((), texts("TEXT", 256, 4096), "End an answer just before this text. Repeatable.")
     ignore_eos: bool = setting(False, FLAG, "Go on past the model's end-of-answer tokens.")
     stop_loops: bool = setting(True, FLAG, "End an answer that repeats itself exactly.")
+    logprobs: int | None = setting(
+        None, whole(0, MOST_LOGPROBS), "Add each token's logprob, and those of this many likeliest tokens."
+    )
     stop_token_ids: tuple[int, ...] = setting((), Kind(_token_ids, None), "More tokens that end an answer.")
     logit_bias: tuple[tuple[int, float], ...] = setting((), Kind(_logit_bias, None), "Added to these tokens' logits.")
 

@@ -10,7 +10,7 @@ from infer.engine.lengths import steps_left
 from infer.engine.options import Capacity
 from infer.engine.plan import Plan
 from infer.engine.sequence import Sequence
-from infer.engine.step import Chunk, Draw, Step
+from infer.engine.step import Chunks, Step
 
 _MOST_PASSED_OVER = 64  # waiting sequences, in one step, whose prefix is still being computed
 
@@ -69,14 +69,14 @@ class Scheduler:
     def shrink(self, failed: Step) -> bool:
         """After a step ran out of memory: forget the cache, and halve the steps. False if they cannot shrink."""
         self.counters.shrinks += 1
-        for draw in failed.draws:
-            draw.sequence.pending = 0
+        for sequence in failed.draws:
+            sequence.count_known_tokens()
         self.preempted.extendleft(reversed(self.running))
         self.running.clear()
         for sequence in self.preempted:
             self.cache.drop(sequence)
         self.cache.reclaim(self.cache.device.size, ())
-        size = sum(len(chunk.tokens) for chunk in failed.chunks)
+        size = len(failed.chunks.tokens)
         self.step_tokens = max(1, size // 2)
         self._max_sequences = max(1, min(self._max_sequences, max(size, len(failed.draws)) // 2))
         return size > 1 or len(failed.draws) > 1
@@ -153,8 +153,9 @@ class Scheduler:
 
     def _commit(self, counts: dict[Sequence, int]) -> Step | None:
         """Describe the step, and move its sequences on as if it had run."""
-        chunks: list[Chunk] = []
-        draws: list[Draw] = []
+        chunks = Chunks()
+        draws: list[Sequence] = []
+        draw_chunks: list[int] = []
         room_for_forks = self._max_sequences - len(counts)
         for sequence, count in counts.items():
             start, prompt_length = sequence.computed, len(sequence.prompt)
@@ -162,23 +163,25 @@ class Scheduler:
             if start < prompt_length:
                 self.counters.computed_prompt_tokens += min(end, prompt_length) - start
                 for stop, forks in self._take_forks(sequence, start, end, room_for_forks):
-                    draws += [Draw(len(chunks), fork) for fork in forks]
+                    draws += forks
+                    draw_chunks += [len(chunks)] * len(forks)
                     room_for_forks -= len(forks)
                     if stop < end:  # only a chunk's last position has logits
-                        chunks.append(Chunk(sequence.tokens(start, stop), start, sequence.blocks[:]))
+                        chunks.add(sequence.tokens(start, stop), stop, sequence.blocks)
                         start = stop
             if end == sequence.length:
-                draws.append(Draw(len(chunks), sequence))
-            chunks.append(Chunk(sequence.tokens(start, end), start, sequence.blocks[:]))
-        for position, draw in enumerate(draws):
-            draw.sequence.pending += 1
-            draw.sequence.draw = position
+                draws.append(sequence)
+                draw_chunks.append(len(chunks.lengths))
+            chunks.add(sequence.tokens(start, end), end, sequence.blocks)
+        for position, sequence in enumerate(draws):
+            sequence.length += 1
+            sequence.draw = position
         transfers = self.cache.take_transfers()
         if not chunks and not transfers.swap_outs:
             return None
         self.counters.steps += 1
         self.counters.drawn_tokens += len(draws)
-        return Step(transfers, tuple(chunks), tuple(draws))
+        return Step(transfers, chunks, draws, draw_chunks)
 
     def _take_forks(self, sequence: Sequence, start: int, end: int, most: int) -> Iterator[tuple[int, list[Sequence]]]:
         """Those that wait on a prompt which ends on the way from `start` to `end`, and can draw from its logits."""

@@ -16,8 +16,8 @@ class Sequence:
 
     __slots__ = (
         *("index", "sample", "prompt", "sampling", "key", "stop_tokens", "cap", "cap_reason"),
-        *("output", "finished", "reported", "kind", "expected"),
-        *("computed", "pending", "draw", "blocks", "host_blocks"),
+        *("output", "scores", "finished", "reported", "kind", "expected"),
+        *("length", "longest", "computed", "draw", "blocks", "host_blocks"),
     )  # fmt: skip
 
     def __init__(self, request: Request, sample: int, capacity: Capacity, eos_tokens: frozenset[int]) -> None:
@@ -36,30 +36,34 @@ class Sequence:
                 self.cap, self.cap_reason = room - len(self.prompt), reason
 
         self.output = tokens_of()
+        self.scores = list(request.scores.get(sample, ()))  # of the output, under `logprobs`
         self.finished = False
         self.reported = 0  # output tokens that the engine's caller has been told of
         self.kind: Hashable = None  # the plan's: which others it is like, and how long its answer is likely to be
         self.expected = self.cap
 
+        self.length = len(self.prompt)  # with the tokens drawn on the device that the host has yet to see
+        self.longest = self.length + self.cap
         self.computed = 0
-        self.pending = 0  # tokens drawn on the device that the host has yet to see
-        self.draw = 0  # where the latest of them stands among its step's draws
+        self.draw = 0  # where its latest token stands among its step's draws
         self.blocks = array("i")
         self.host_blocks = array("i")  # when swapped out, the blocks that follow `blocks`
 
     @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.output) + self.pending
-
-    @property
     def spent(self) -> bool:
         """Its last token has been drawn, so there is nothing more to compute."""
-        return len(self.output) + self.pending >= self.cap
+        return self.length >= self.longest
+
+    def count_known_tokens(self) -> None:
+        """Any that were drawn and not seen are forgotten."""
+        self.length = len(self.prompt) + len(self.output)
 
     def tokens(self, start: int, end: int) -> list[int]:
-        """The tokens at these positions. One that is pending is given as ~draw, which is negative."""
+        """The tokens at these positions. One that the host has yet to see is given as ~draw, which is negative."""
         split = len(self.prompt)
-        known = self.prompt[start:end].tolist() if start < split else []
+        if start == split + len(self.output):
+            return [~self.draw]
+        known = self.prompt[start:end].tolist()
         if end > split:
             known += self.output[max(0, start - split) : end - split]
         if len(known) < end - start:

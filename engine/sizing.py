@@ -1,10 +1,11 @@
 """Sizes the cache, the host pool and the steps from the model and the memory that is free."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import torch
-
 from infer.engine import machine
+from infer.engine.device.streams import Gpu
 from infer.engine.errors import Refusal
 from infer.engine.model.config import ModelConfig
 from infer.engine.options import Capacity, EngineOptions
@@ -15,46 +16,60 @@ _HOST_SHARE = 0.6  # of the free memory, for the cache and the host pool togethe
 _USUAL_SWAP = 4 * GIB
 _SWAP_PAYS_FROM = 15_000  # parameters for each byte that a token caches: below it, a GPU recomputes faster
 
+Rehearse = Callable[[Capacity], tuple[Capacity, int]]
+"""From the steps that are wanted, to those that fit and the bytes that they leave free."""
 
-def capacity_for(config: ModelConfig, context: int, options: EngineOptions, kernels: Kernels[Any, Any]) -> Capacity:
+
+def on_cpu(config: ModelConfig, context: int, options: EngineOptions, kernels: Kernels[Any, Any]) -> Capacity:
     """Call it once the weights are loaded."""
-    device = kernels.device
-    on_gpu = device.type == "cuda"
-    step_tokens = options.max_num_batched_tokens or (8192 if on_gpu else 256)
-    max_sequences = options.max_num_seqs or (512 if on_gpu else 256)
+    free, token_bytes = machine.free_memory(), _token_bytes(config, kernels)
+    swap_tokens = _swap_tokens(options, free * _HOST_SHARE / 4, token_bytes)
+    sequences, tokens = options.max_num_seqs or 256, options.max_num_batched_tokens or 256
+    step_bytes = 4 * (tokens * (8 * config.hidden + 4 * config.intermediate) + 4 * sequences * config.vocabulary)
+    usual_bytes = max((free - step_bytes) * _HOST_SHARE - swap_tokens * token_bytes, free / 8)
+    steps = Capacity(context, 0, swap_tokens, BLOCK_SIZE, sequences, tokens, cheap_step_tokens=48)
+    return _with_cache(steps, options, usual_bytes, free, token_bytes, "Free some memory")
+
+
+def on_gpu(
+    config: ModelConfig, context: int, options: EngineOptions, kernels: Kernels[Any, Any], gpu: Gpu, rehearse: Rehearse
+) -> Capacity:
+    """Call it once the weights are loaded."""
+    token_bytes = _token_bytes(config, kernels)
+    swap_pays = config.parameters >= _SWAP_PAYS_FROM * token_bytes
+    swap_tokens = _swap_tokens(options, machine.free_memory() * _HOST_SHARE if swap_pays else 0, token_bytes)
+    sequences, tokens = options.max_num_seqs or 512, options.max_num_batched_tokens or 8192
+    steps = Capacity(context, 0, swap_tokens, BLOCK_SIZE, sequences, tokens, cheap_step_tokens=256)
+    gpu.release_unused_memory()
+    steps, free = (steps, gpu.memory()[0]) if options.kv_cache_tokens else rehearse(steps)
+    usual_bytes = free - (1 - options.gpu_memory_utilization) * gpu.memory()[1]
+    return _with_cache(steps, options, usual_bytes, free, token_bytes, "Raise --gpu-memory-utilization")
+
+
+def _token_bytes(config: ModelConfig, kernels: Kernels[Any, Any]) -> int:
     heads = Heads(config.query_heads, config.kv_heads, config.head_size)
-    token_bytes = kernels.new_cache(1, config.layers, heads, host=True).nbytes // BLOCK_SIZE
-    step_bytes = 4 * (
-        step_tokens * (8 * config.hidden + 4 * config.intermediate) + 4 * max_sequences * config.vocabulary
-    )
+    return kernels.new_cache(1, config.layers, heads).nbytes // BLOCK_SIZE
 
-    host_free = machine.free_memory()
-    if options.swap_space is not None:
-        swap_bytes = options.swap_space * GIB
-        if swap_bytes > host_free:
-            raise Refusal(f"--swap-space is {options.swap_space:g} GiB, but only {host_free / GIB:.1f} GiB are free")
-    elif on_gpu and config.parameters < _SWAP_PAYS_FROM * token_bytes:
-        swap_bytes = 0
-    else:
-        swap_bytes = min(_USUAL_SWAP, host_free * _HOST_SHARE / (1 if on_gpu else 4))
 
-    if on_gpu:
-        free, total = torch.cuda.mem_get_info(device)
-        usual_bytes = free - (1 - options.gpu_memory_utilization) * total - step_bytes
-    else:
-        free = host_free
-        usual_bytes = max((free - step_bytes) * _HOST_SHARE - swap_bytes, free / 8)
-    cache_tokens = options.kv_cache_tokens or min(int(usual_bytes / token_bytes), max_sequences * context)
-    if options.kv_cache_tokens and cache_tokens * token_bytes > free:
+def _swap_tokens(options: EngineOptions, spare_bytes: float, token_bytes: int) -> int:
+    swap_bytes = min(_USUAL_SWAP, spare_bytes) if options.swap_space is None else options.swap_space * GIB
+    if swap_bytes > (free := machine.free_memory()):
+        raise Refusal(f"--swap-space is {swap_bytes / GIB:g} GiB, but only {free / GIB:.1f} GiB are free")
+    return int(swap_bytes / token_bytes) // BLOCK_SIZE * BLOCK_SIZE
+
+
+def _with_cache(
+    steps: Capacity, options: EngineOptions, usual_bytes: float, free: int, token_bytes: int, advice: str
+) -> Capacity:
+    tokens = options.kv_cache_tokens or min(int(usual_bytes / token_bytes), steps.max_sequences * steps.context)
+    if options.kv_cache_tokens and tokens * token_bytes > free:
         raise Refusal(
-            f"--kv-cache-tokens {cache_tokens} needs {cache_tokens * token_bytes / GIB:.1f} GiB, and "
-            f"{free / GIB:.1f} GiB are free. Lower it, or leave it out"
+            f"--kv-cache-tokens {tokens} needs {tokens * token_bytes / GIB:.1f} GiB, and {free / GIB:.1f} GiB are "
+            "free. Lower it, or leave it out"
         )
-    if not options.kv_cache_tokens and cache_tokens < min(context, 256):
+    if not options.kv_cache_tokens and tokens < min(steps.context, 256):
         raise Refusal(
-            f"the model leaves no room for a KV cache: {free / GIB:.1f} GiB are free on {device}. Free some memory, "
-            "use a smaller model, or lower --max-num-batched-tokens"
+            f"the model leaves no room for a KV cache: {free / GIB:.1f} GiB are free. {advice}, use a smaller model, "
+            "or lower --max-num-batched-tokens"
         )
-    swap_tokens = int(swap_bytes / token_bytes) // BLOCK_SIZE * BLOCK_SIZE
-    cheap_step_tokens = 256 if on_gpu else 48
-    return Capacity(context, cache_tokens, swap_tokens, BLOCK_SIZE, max_sequences, step_tokens, cheap_step_tokens)
+    return replace(steps, cache_tokens=tokens)

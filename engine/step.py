@@ -10,22 +10,30 @@ Moves = tuple[tuple[int, int], ...]
 """Pairs of (source block, target block)."""
 
 
-class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence. A negative token ~i stands for draw i of the step before.
+class Chunks:
+    """Runs of consecutive tokens, each of one sequence. They lie in columns, which a runner reads without a loop.
 
     A sequence may have several in a step, since each layer stores all keys and values before any are read.
     """
 
-    tokens: list[int]
-    start: int
-    blocks: "array[int]"
+    __slots__ = ("block_starts", "blocks", "lengths", "token_starts", "tokens")
 
+    def __init__(self) -> None:
+        self.tokens = array("i")  # end to end. A negative token ~i stands for draw i of the step before
+        self.token_starts = array("i", [0])  # with the last one's end
+        self.lengths = array("i")  # of its sequence, up to its last token
+        self.blocks = array("i")  # the block tables, end to end
+        self.block_starts = array("i")
 
-class Draw(NamedTuple):
-    """A token to sample for `sequence`, from the logits at the end of a chunk. Forks name the same chunk."""
+    def __len__(self) -> int:
+        return len(self.lengths)
 
-    chunk: int
-    sequence: Sequence
+    def add(self, tokens: list[int], length: int, blocks: "array[int]") -> None:
+        self.tokens.fromlist(tokens)
+        self.token_starts.append(len(self.tokens))
+        self.lengths.append(length)
+        self.block_starts.append(len(self.blocks))
+        self.blocks += blocks
 
 
 class Transfers(NamedTuple):
@@ -36,8 +44,9 @@ class Transfers(NamedTuple):
 
 class Step(NamedTuple):
     transfers: Transfers
-    chunks: tuple[Chunk, ...]
-    draws: tuple[Draw, ...]
+    chunks: Chunks
+    draws: list[Sequence]  # a token is to be sampled for each
+    draw_chunks: list[int]  # from the logits at the end of these chunks, in rising order. Forks name the same one
 
 
 class OutOfMemory(Exception):
@@ -57,5 +66,6 @@ class Runner(Protocol):
     def sample(self, step: Step) -> Callable[[], list[int]]:
         """Start the step's draws, once its sequences hold all their earlier tokens.
 
-        The result waits for the tokens. A negative one means that the logits were not numbers.
+        The result waits for the tokens. A negative one means that the logits were not numbers. It also adds a
+        score to each sequence that asks for logprobs.
         """

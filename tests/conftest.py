@@ -7,7 +7,7 @@ import torch
 
 from infer.engine.model import hub
 from infer.engine.text.tokenizer import load_vocabulary
-from support import models
+from support import gpus, models
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,6 +40,19 @@ def job(tmp_path, tiny):
     workplace = Workplace(tmp_path, tiny)
     yield workplace
     workplace.close()
+
+
+@pytest.fixture
+def simulated_gpu(monkeypatch):
+    pytest.importorskip("triton")
+    with gpus.Simulated(monkeypatch) as simulated:
+        yield simulated
+
+
+@pytest.fixture
+def gpu(request):
+    """The real one, where there is one."""
+    return gpus.Real() if torch.cuda.is_available() else request.getfixturevalue("simulated_gpu")
 
 
 @pytest.fixture

@@ -54,34 +54,37 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_config(folder: Path) -> ModelConfig:
     path, generation_path = folder / "config.json", folder / "generation_config.json"
     raw = {name: value for name, value in read_json(path).items() if value is not None}
-    generation = read_json(generation_path) if generation_path.exists() else {}
     try:
-        rotary = {
-            "rope_theta": raw.get("rope_theta", 10000.0),
-            **raw.get("rope_scaling", raw.get("rope_parameters", {})),
-        }
-        rotary.setdefault("rope_type", rotary.get("type", "default"))
-        _refuse_unsupported(raw, rotary)
-        return ModelConfig(
-            vocabulary=int(raw["vocab_size"]),
-            hidden=int(raw["hidden_size"]),
-            intermediate=int(raw["intermediate_size"]),
-            layers=int(raw["num_hidden_layers"]),
-            query_heads=int(raw["num_attention_heads"]),
-            kv_heads=int(raw.get("num_key_value_heads", raw["num_attention_heads"])),
-            head_size=int(raw.get("head_dim", raw["hidden_size"] // raw["num_attention_heads"])),
-            context=int(raw.get("max_position_embeddings", 2048)),
-            norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
-            rotary=rotary,
-            attention_bias=bool(raw.get("attention_bias")),
-            mlp_bias=bool(raw.get("mlp_bias")),
-            tied_head=bool(raw.get("tie_word_embeddings")),
-            dtype=str(raw.get("dtype", raw.get("torch_dtype", "float32"))),
-            eos_tokens=_token_set(raw.get("eos_token_id")) | _token_set(generation.get("eos_token_id")),
-            generation_defaults=_generation_defaults(generation),
-        )
+        return parse_config(raw, read_json(generation_path) if generation_path.exists() else {})
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise Refusal(f"{path} has a missing or malformed field ({error}). Download the model again") from None
+
+
+def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
+    rotary = {
+        "rope_theta": raw.get("rope_theta", 10000.0),
+        **raw.get("rope_scaling", raw.get("rope_parameters", {})),
+    }
+    rotary.setdefault("rope_type", rotary.get("type", "default"))
+    _refuse_unsupported(raw, rotary)
+    return ModelConfig(
+        vocabulary=int(raw["vocab_size"]),
+        hidden=int(raw["hidden_size"]),
+        intermediate=int(raw["intermediate_size"]),
+        layers=int(raw["num_hidden_layers"]),
+        query_heads=int(raw["num_attention_heads"]),
+        kv_heads=int(raw.get("num_key_value_heads", raw["num_attention_heads"])),
+        head_size=int(raw.get("head_dim", raw["hidden_size"] // raw["num_attention_heads"])),
+        context=int(raw.get("max_position_embeddings", 2048)),
+        norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
+        rotary=rotary,
+        attention_bias=bool(raw.get("attention_bias")),
+        mlp_bias=bool(raw.get("mlp_bias")),
+        tied_head=bool(raw.get("tie_word_embeddings")),
+        dtype=str(raw.get("dtype", raw.get("torch_dtype", "float32"))),
+        eos_tokens=_token_set(raw.get("eos_token_id")) | _token_set(generation.get("eos_token_id")),
+        generation_defaults=_generation_defaults(generation),
+    )
 
 
 def _refuse_unsupported(raw: dict[str, Any], rotary: dict[str, Any]) -> None:

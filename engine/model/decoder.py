@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from infer.engine.model.config import ModelConfig
 from infer.engine.model.rotary import rotation_table
-from infer.engine.model.weights import Weights
+from infer.engine.model.weights import Tensors
 from infer.kernels.interface import Heads, Kernels
 
 
@@ -17,15 +17,15 @@ class DecoderInput(NamedTuple):
     positions: Tensor  # [tokens] int64
     slots: Tensor  # [tokens] int64, where their keys and values go
     plan: Any  # for attention from all tokens
-    sampled: Tensor  # [logit rows] int64, the tokens whose logits are wanted
-    sampled_plan: Any  # for attention from those alone
+    sampled: Tensor | None = None  # int64, the tokens that are drawn from, unless all are
+    sampled_plan: Any = None  # for attention from those alone
 
 
 class Linear:
     """Several projections of the same input, side by side in one matrix."""
 
     def __init__(
-        self, weights: Weights, kernels: Kernels[Any, Any], inputs: int, outputs: dict[str, int], biased: bool
+        self, weights: Tensors, kernels: Kernels[Any, Any], inputs: int, outputs: dict[str, int], biased: bool
     ) -> None:
         self._kernels = kernels
         parts = [weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
@@ -41,7 +41,7 @@ class Linear:
 class GatedLinear:
     """A bias has to come before the fused activation, so it is stored as the weight of an input that is always 1."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels[Any, Any], name: str) -> None:
+    def __init__(self, config: ModelConfig, weights: Tensors, kernels: Kernels[Any, Any], name: str) -> None:
         self._kernels = kernels
         self._biased = config.mlp_bias
 
@@ -58,7 +58,7 @@ class GatedLinear:
 
 
 class Layer:
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels[Any, Any], name: str) -> None:
+    def __init__(self, config: ModelConfig, weights: Tensors, kernels: Kernels[Any, Any], name: str) -> None:
         hidden, biased = config.hidden, config.attention_bias
         query, kv = config.query_heads * config.head_size, config.kv_heads * config.head_size
         qkv = {f"{name}.self_attn.{part}_proj": size for part, size in (("q", query), ("k", kv), ("v", kv))}
@@ -71,8 +71,8 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels[Any, Any], context: int) -> None:
-        self._config = config
+    def __init__(self, config: ModelConfig, weights: Tensors, kernels: Kernels[Any, Any], context: int) -> None:
+        self.config = config
         self._kernels = kernels
         self.heads = Heads(config.query_heads, config.kv_heads, config.head_size)
         self._embedding, self._head = _embedding_and_head(config, weights, kernels)
@@ -80,30 +80,34 @@ class Decoder:
         self._final_norm = _vector(weights, kernels, "norm.weight", config.hidden)
         self._rotations = rotation_table(config, context).to(kernels.device)
 
-    def logits(self, step: DecoderInput, cache: Tensor) -> Tensor:
-        """Write the step's keys and values to `cache`, and return [logit rows, vocabulary] float32."""
-        kernels, heads, eps = self._kernels, self.heads, self._config.norm_eps
+    def hidden(self, step: DecoderInput, cache: Tensor) -> Tensor:
+        """Write the step's keys and values to `cache`, and return the head's input: [sampled, hidden]."""
+        kernels, heads, eps = self._kernels, self.heads, self.config.norm_eps
         rotation, plan = self._rotations[step.positions], step.plan
         residual, update = kernels.embed(step.tokens, self._embedding), None
         for layer, layer_cache in zip(self.layers, cache.unbind(1), strict=True):
             x = kernels.add_rms_norm(residual, update, layer.attention_norm, eps)
             queries = kernels.rotate_and_store(layer.qkv(x), rotation, step.slots, layer_cache, heads)
-            if layer is self.layers[-1] and len(step.sampled) < len(step.tokens):
+            if layer is self.layers[-1] and step.sampled is not None:
                 # Positions that are not drawn from owe the last layer only their keys and values.
                 if not len(step.sampled):
-                    return rotation.new_empty(0, self._config.vocabulary)
+                    return residual[:0]
                 queries, residual, plan = queries[step.sampled], residual[step.sampled], step.sampled_plan
             attended = kernels.attention(queries, layer_cache, plan, heads, heads.size**-0.5)
             x = kernels.add_rms_norm(residual, layer.out(attended), layer.mlp_norm, eps)
             update = layer.down(layer.gated(x))
-        return kernels.linear(kernels.add_rms_norm(residual, update, self._final_norm, eps), self._head).float()
+        return kernels.add_rms_norm(residual, update, self._final_norm, eps)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary] float32."""
+        return self._kernels.linear(hidden, self._head).float()
 
 
-def _vector(weights: Weights, kernels: Kernels[Any, Any], name: str, size: int) -> Tensor:
+def _vector(weights: Tensors, kernels: Kernels[Any, Any], name: str, size: int) -> Tensor:
     return weights.take(name, size).to(kernels.device, kernels.dtype, copy=True)
 
 
-def _embedding_and_head(config: ModelConfig, weights: Weights, kernels: Kernels[Any, Any]) -> tuple[Any, Any]:
+def _embedding_and_head(config: ModelConfig, weights: Tensors, kernels: Kernels[Any, Any]) -> tuple[Any, Any]:
     """A tied pair may be stored under either name. If both are stored and they differ, they stay apart."""
     names = ["embed_tokens.weight", "lm_head.weight"]
     if config.tied_head:

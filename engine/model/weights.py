@@ -2,13 +2,21 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from infer.engine.errors import Refusal
 from infer.engine.model.files import weight_files
+
+
+class Tensors(Protocol):
+    """A model's tensors, by transformers' names less the leading `model.`."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *shape: int) -> Tensor: ...
 
 
 class Weights:

@@ -112,7 +112,7 @@ def test_the_tightest_cgroup_above_the_process_sets_the_limits(tmp_path, monkeyp
 def test_the_cache_and_the_host_pool_follow_free_memory(smollm, monkeypatch):
     def capacity(free, **options):
         monkeypatch.setattr(machine, "free_memory", lambda: free)
-        return sizing.capacity_for(
+        return sizing.on_cpu(
             read_config(smollm), 8192, EngineOptions(**options), ReferenceKernels(torch.device("cpu"), torch.float32)
         )
 
@@ -126,10 +126,11 @@ def test_the_cache_and_the_host_pool_follow_free_memory(smollm, monkeypatch):
 
 
 def test_a_cuda_device_is_chosen_when_there_is_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", object)
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert backend.choose_device("auto") == torch.device("cuda", 0)
+    assert backend.choose_device("auto").place == torch.device("cuda", 0)
     with pytest.raises(Refusal, match="sees 1 CUDA"):
         backend.choose_device("cuda:1")
 

@@ -18,7 +18,7 @@ def fixed(index, prompt, length, **settings):
 
 
 def starting_order(runner):
-    return list(dict.fromkeys(draw.sequence.index for step in runner.steps for draw in step.draws))
+    return list(dict.fromkeys(sequence.index for step in runner.steps for sequence in step.draws))
 
 
 @pytest.mark.parametrize("batches", [1, 3])
@@ -58,7 +58,7 @@ def test_prefill_fills_the_steps_that_the_longest_answer_needs_anyway():
     lengths = [min(300, int(rng.lognormvariate(3.5, 0.8)) + 1) for _ in range(99)] + [300]
     engine, runner = engine_for(capacity(step_tokens=512))
     complete(engine, [fixed(index, text(rng, 100), length) for index, length in enumerate(lengths)])
-    sizes = [sum(len(chunk.tokens) for chunk in step.chunks) for step in runner.steps]
+    sizes = [len(step.chunks.tokens) for step in runner.steps]
     assert len(sizes) < 330
     assert sum(size < 10 for size in sizes) < 30
 
@@ -78,7 +78,7 @@ def test_a_kind_of_row_that_turns_out_long_moves_to_the_front():
 
     def scripted(step):
         sample(step)
-        lengths = [(len(draw.sequence.output), 60 if draw.sequence.index % 6 == 1 else 3) for draw in step.draws]
+        lengths = [(len(sequence.output), 60 if sequence.index % 6 == 1 else 3) for sequence in step.draws]
         return lambda: [0 if written == length else 50 for written, length in lengths]
 
     runner.sample = scripted
@@ -111,7 +111,7 @@ def test_a_tight_cache_with_no_swap_space_does_not_thrash():
     engine, runner = engine_for(capacity(cache_tokens=2000))
     complete(engine, requests)
     needed = sum(len(each.prompt) + each.sampling.max_tokens - 1 for each in requests)
-    assert sum(len(chunk.tokens) for step in runner.steps for chunk in step.chunks) < 1.15 * needed
+    assert sum(len(step.chunks.tokens) for step in runner.steps) < 1.15 * needed
 
 
 def test_a_few_long_answers_do_not_wait_for_a_large_group_of_short_ones():

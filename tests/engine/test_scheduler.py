@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -49,6 +50,8 @@ def assert_blocks_add_up(scheduler):
     size = scheduler.cache._capacity.block_size
     writable = [block for sequence in scheduler.running for block in sequence.blocks[sequence.computed // size :]]
     assert len(writable) == len(set(writable))
+    links = {pair for sequence in scheduler.running for pair in pairwise([None, *sequence.blocks])}
+    assert len(links) == len({block for _, block in links}), "a block is shared, and the one before it is not"
 
 
 def drive(seed):
@@ -62,9 +65,7 @@ def drive(seed):
         step_tokens=rng.choice([1, 5, 37, 512]),
     )
     fits = rng.choice([10_000, 10_000, 10_000, 6])
-    engine, runner = engine_for(
-        limits, overlap=seed % 4 > 0, out_of_memory=lambda step: sum(len(c.tokens) for c in step.chunks) > fits
-    )
+    engine, runner = engine_for(limits, overlap=seed % 4 > 0, out_of_memory=lambda step: len(step.chunks.tokens) > fits)
     requests = random_job(rng, limits)
     unsent, completions, idle = list(requests), [], 0
     while unsent or engine.busy:
@@ -85,7 +86,7 @@ def drive(seed):
     assert engine.scheduler.cache.device.used == engine.scheduler.cache.host.used == 0
     assert not engine.scheduler.cache.tree.root.children
     for step in runner.steps:
-        assert sum(len(chunk.tokens) for chunk in step.chunks) <= limits.step_tokens
+        assert len(step.chunks.tokens) <= limits.step_tokens
         assert len(step.draws) <= limits.max_sequences
     return engine.scheduler.counters
 
@@ -113,7 +114,7 @@ def test_samples_are_forked_from_one_prefill():
 def test_a_step_mixes_decodes_with_a_chunk_of_a_long_prompt():
     engine, runner = engine_for(capacity(step_tokens=37))
     complete(engine, [request(0, [1], max_tokens=30, ignore_eos=True), request(1, [2] * 300, max_tokens=29)])
-    assert [1, 36] in [[len(chunk.tokens) for chunk in step.chunks] for step in runner.steps]
+    assert [0, 1, 37] in [list(step.chunks.token_starts) for step in runner.steps]
 
 
 def test_each_distinct_prefix_is_computed_once_to_the_token():

@@ -1,35 +1,45 @@
 """The triton kernels go through the real launch path and compiler for each GPU, with no GPU needed."""
 
-import importlib
 import os
 import re
 import subprocess
 import sys
+from collections import defaultdict
+from dataclasses import replace
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
-from infer.kernels.interface import BLOCK_SIZE, Heads, PagedBatch
+from infer.engine import backend
+from infer.engine.assembly import shapes_of
+from infer.engine.device.graphs import Graphs
+from infer.engine.model.config import read_config
+from infer.kernels import checks
+from infer.kernels.checks import Shapes
+from infer.kernels.interface import Heads
+from infer.kernels.triton import settings
 from infer.kernels.triton.backend import TritonKernels
+from support.engines import complete, make_engine, request
 
 triton = pytest.importorskip("triton")
 
+from infer.kernels.triton import launch  # noqa: E402
+
 pytestmark = pytest.mark.slow
 
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # the most that one program may take
-MODELS = [
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one program may take
+OPERATIONS = [checks.linear, checks.gated_linear, checks.add_rms_norm, checks.attention, checks.sample]
+HEADS = [
+    (Heads(32, 8, 64), torch.bfloat16),
+    (Heads(9, 3, 64), torch.float16),
     (Heads(32, 8, 128), torch.bfloat16),
-    (Heads(28, 4, 128), torch.float16),
-    (Heads(9, 3, 64), torch.bfloat16),
+    (Heads(28, 4, 128, window=4096), torch.float16),
     (Heads(32, 32, 80), torch.float16),
     (Heads(32, 32, 96), torch.bfloat16),
-    (Heads(8, 1, 256), torch.bfloat16),
+    (Heads(8, 4, 256, window=1024), torch.bfloat16),
     (Heads(4, 2, 8), torch.float16),
-    (Heads(4, 2, 8), torch.float32),
     (Heads(9, 3, 64), torch.float32),
-    (Heads(32, 8, 128), torch.float32),
     (Heads(8, 1, 256), torch.float32),
 ]
 
@@ -45,46 +55,90 @@ def chip(request, monkeypatch):
         get_current_device=lambda: f"sm_{target.arch}",  # the key of Triton's cache of binaries
         get_current_stream=lambda device: 0,
     )
-    options, compiled = importlib.import_module("infer.kernels.triton.launch").COMPILER_OPTIONS, []
+    compiled = defaultdict(dict)
 
-    def compile_only(kernel, programs, device, **arguments):
-        compiled.append(kernel.warmup(grid=(programs,), **arguments, **options))
+    def compile_only(kernel, programs, **arguments):
+        binary = kernel.warmup(grid=(programs,), **arguments, **launch.COMPILER_OPTIONS)
+        compiled[kernel.fn.__name__.strip("_").removesuffix("_kernel")][binary.hash] = binary
+        if "tokens" in arguments and "logits" in arguments:
+            arguments["tokens"].zero_()
+
+    def kernels(dtype, deterministic):
+        return TritonKernels(torch.device("cpu"), dtype, deterministic, settings.Chip(target.arch, 108))
 
     monkeypatch.setattr("triton.runtime.driver._active", driver)
-    monkeypatch.setattr("infer.kernels.triton.rotary.launch", compile_only)
-    monkeypatch.setattr("infer.kernels.triton.attention.launch", compile_only)
-    return SimpleNamespace(shared_memory=SHARED_MEMORY[target.arch], compiled=compiled)
+    monkeypatch.setattr(launch, "start", compile_only)
+    return SimpleNamespace(shared_memory=SHARED_MEMORY[target.arch], compiled=compiled, kernels=kernels)
 
 
-def step(heads, dtype, counts=(5, 1), length=40, layer=0):
-    """One layer of a step, with a GPU's tiles, on tensors in host memory."""
-    kernels = TritonKernels(torch.device("cpu"), torch.float32)
-    kernels.dtype, kernels.interpreted = dtype, False
-    tokens, cache = sum(counts), kernels.new_cache(2, 3, heads)[:, layer]
-    tables = np.zeros((len(counts), -(-length // BLOCK_SIZE)), np.int32)
-    batch = PagedBatch(np.cumsum([0, *counts], dtype=np.int32), np.full(len(counts), length, np.int32), tables)
-    qkv = torch.empty(tokens, (heads.query + 2 * heads.kv) * heads.size, dtype=dtype)
-    slots = torch.zeros(2 * tokens, dtype=torch.int64)[tokens:]  # aligned to 16 bytes only if `tokens` is even
-
-    queries = kernels.rotate_and_store(qkv, torch.empty(tokens, heads.size), slots, cache, heads)
-    kernels.attention(queries, cache, kernels.plan_attention(batch, heads), heads, heads.size**-0.5)
+def spilled_bytes(binary, folder):
+    (folder / "cubin").write_bytes(binary.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "cubin"], text=True)
+    stack, local = (int(re.search(rf"\b{name}:(\d+)", usage)[1]) for name in ("STACK", "LOCAL"))
+    return stack + local
 
 
-@pytest.mark.parametrize(("heads", "dtype"), MODELS, ids=str)
-def test_kernels_fit_the_chip_and_use_tensor_cores_only_for_16_bits(chip, heads, dtype):
-    step(heads, dtype)
-    rotary, attention = chip.compiled
-    assert max(rotary.metadata.shared, attention.metadata.shared) <= chip.shared_memory
-    uses_tensor_cores = re.search(r"\b(mma\.sync|wgmma\.mma_async)", attention.asm["ptx"]) is not None
-    assert uses_tensor_cores == (dtype != torch.float32)  # for float32 they would mean TF32
+def uses_tensor_cores(binary):
+    return re.search(r"\b(mma\.sync|wgmma\.mma_async)", binary.asm["ptx"]) is not None
 
 
-def test_a_model_compiles_each_kernel_once_whatever_its_steps(chip):
-    steps = [([1], 1), ([1] * 16, 16), ([16], 256), ([3, 1, 1], 17), ([700, 1], 4096), ([1] * 7, 33)]
-    for index, (counts, length) in enumerate(steps):
-        step(Heads(9, 3, 64), torch.bfloat16, counts, length, layer=index % 3)
-    assert len(chip.compiled) == 2 * len(steps)
-    assert len({binary.hash for binary in chip.compiled}) == 2
+def assert_all_fit(chip):
+    assert (
+        max(each.metadata.shared for binaries in chip.compiled.values() for each in binaries.values())
+        <= chip.shared_memory
+    )
+
+
+@pytest.mark.parametrize(("heads", "dtype"), HEADS, ids=str)
+def test_attention_fits_the_chip_and_uses_tensor_cores_without_spills(chip, heads, dtype, tmp_path):
+    for deterministic in (False, True):
+        checks.attention(chip.kernels(dtype, deterministic), Shapes(heads, 0, 0, 0))
+    assert set(chip.compiled) == {"rotary", "attention", "merge"}
+    assert len(chip.compiled["attention"]) == (2 if dtype == torch.float32 else 3)  # narrow, wide and carried
+    assert_all_fit(chip)
+    for binary in chip.compiled["attention"].values():
+        assert uses_tensor_cores(binary) == (dtype != torch.float32)  # for float32 they would mean TF32
+        if heads.size in (64, 128) and dtype != torch.float32:
+            assert spilled_bytes(binary, tmp_path) == 0
+
+
+def test_those_heads_reach_every_row_of_the_table():
+    widths = {max(64, settings.padded(heads.size)) for heads, dtype in HEADS if dtype != torch.float32}
+    assert set(settings._ATTENTION) <= {(architecture, width) for architecture in SHARED_MEMORY for width in widths}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [((4096, 14336, 128256), torch.bfloat16), ((16384, 64, 50257), torch.float16), ((576, 1536, 300), torch.float32)],
+    ids=str,
+)
+def test_the_other_kernels_fit_the_chip_without_spills(chip, sizes, dtype, tmp_path):
+    for operation in set(OPERATIONS) - {checks.attention}:
+        operation(chip.kernels(dtype, True), Shapes(None, *sizes))
+    assert set(chip.compiled) == {"product", "gate", "norm", "sampling"}
+    assert_all_fit(chip)
+    assert {uses_tensor_cores(binary) for binary in chip.compiled["product"].values()} == {dtype != torch.float32}
+    assert not any(spilled_bytes(each, tmp_path) for binaries in chip.compiled.values() for each in binaries.values())
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("chip", [90], indirect=True)
+def test_a_job_launches_only_the_binaries_that_were_checked_at_start_up(chip, tiny, deterministic, monkeypatch):
+    kernels = chip.kernels(torch.bfloat16, deterministic)
+    for operation in OPERATIONS:
+        operation(kernels, shapes_of(read_config(tiny)))
+    checked = {name: set(binaries) for name, binaries in chip.compiled.items()}
+    chip.compiled.clear()
+
+    monkeypatch.setitem(backend.BACK_ENDS, "triton", lambda *arguments: kernels)
+    engine = make_engine(tiny, kernels="triton", dtype="bfloat16", max_num_batched_tokens=97)
+    unrecorded = SimpleNamespace(place=kernels.device, recorder=lambda: lambda work: work)
+    capacity = replace(engine.loaded.capacity, step_tokens=33)
+    engine.runner.through_model = Graphs(engine.runner.eager, unrecorded, capacity)
+    asked = [request(n, [1] * 300 + [n] * n, max_tokens=n, n=n % 5 + 1, temperature=n % 2) for n in range(1, 20)]
+    complete(engine, asked)
+    assert set(chip.compiled) == set(checked)
+    assert all(set(binaries) <= checked[name] for name, binaries in chip.compiled.items())
 
 
 if triton.knobs.runtime.interpret:

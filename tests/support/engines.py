@@ -11,10 +11,14 @@ from infer.engine.text.detokenizer import Detokenizer
 from support.models import TOKENIZER
 
 
-def make_engine(folder, *, overlap=False, eos=(), dtype="float32", **options):
+def make_engine(folder, *, overlap=False, eos=(), dtype="float32", context=None, **options):
     options = EngineOptions(**{"device": "cpu", "kv_cache_tokens": 8192, "swap_space": 0.1} | options)
-    runner, loaded = ModelLoader(folder, dtype, read_config(folder).context, options)(lambda done, total: None)
-    return Engine(runner, loaded.capacity, Detokenizer(TOKENIZER), frozenset(eos), overlap)
+    runner, loaded = ModelLoader(folder, dtype, context or read_config(folder).context, options)(
+        lambda done, total: None
+    )
+    engine = Engine(runner, loaded.capacity, Detokenizer(TOKENIZER), frozenset(eos), overlap)
+    engine.runner, engine.loaded = runner, loaded
+    return engine
 
 
 def request(index, prompt, *, known=None, **settings):

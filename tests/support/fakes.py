@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import threading
+from itertools import pairwise
 from queue import SimpleQueue
 
 from infer.engine.cache import device_blocks
@@ -45,7 +46,7 @@ class FakeRunner:
         self.steps.append(step)
 
     def sample(self, step):
-        draws = [(draw.chunk, draw.sequence.key, draw.sequence.sampling) for draw in step.draws]
+        draws = [(chunk, each.key, each.sampling) for chunk, each in zip(step.draw_chunks, step.draws, strict=True)]
         result = []
         self._queue.append((step, draws, result))
 
@@ -65,17 +66,17 @@ class FakeRunner:
         ):
             for (_, new), content in zip(moves, [list(source[old]) for old, _ in moves], strict=True):
                 target[new] = content
-        written = set()
-        for chunk in step.chunks:
-            for position, token in enumerate(chunk.tokens, chunk.start):
-                block, offset = chunk.blocks[position // self.size], position % self.size
+        chunks, written = step.chunks, set()
+        tables = [chunks.blocks[start:end] for start, end in pairwise([*chunks.block_starts, None])]
+        for table, length, (first, stop) in zip(tables, chunks.lengths, pairwise(chunks.token_starts), strict=True):
+            for position, token in enumerate(chunks.tokens[first:stop], length - (stop - first)):
+                block, offset = table[position // self.size], position % self.size
                 assert (block, offset) not in written
                 written.add((block, offset))
                 self.device[block][offset] = token if token >= 0 else self._drawn[~token]
         for number, key, sampling in draws:
-            chunk = step.chunks[number]
-            context = [token for block in chunk.blocks for token in self.device[block]]
-            result.append(fake_token(context[: chunk.start + len(chunk.tokens)], key, sampling))
+            context = [token for block in tables[number] for token in self.device[block]]
+            result.append(fake_token(context[: chunks.lengths[number]], key, sampling))
         self._drawn = result or self._drawn
 
 

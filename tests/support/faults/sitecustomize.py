@@ -19,7 +19,7 @@ def install(faults):
     def load_faulty(self, progress):
         time.sleep(faults.get("load_delay", 0))
         runner, loaded = load(self, progress)
-        logits, forward = runner._model.logits, runner.forward
+        hidden, forward = runner._model.hidden, runner.forward
 
         def faulty_logits(step, cache):
             time.sleep(faults.get("delay", 0))
@@ -32,14 +32,14 @@ def install(faults):
                 time.sleep(1)
             if len(tokens) > faults.get("oom_above", len(tokens)):
                 step.tokens.new_empty(2**50)
-            return logits(step, cache)
+            return hidden(step, cache)
 
         def traced_forward(step):
             with open(faults["trace"], "a") as trace:
                 print(len(step.draws), file=trace)
             forward(step)
 
-        runner._model.logits = faulty_logits
+        runner._model.hidden = faulty_logits
         if "trace" in faults:
             runner.forward = traced_forward
         return runner, loaded

@@ -1,0 +1,64 @@
+"""Puts a runner together: the kernels, the model, a cache that fits and, on a GPU, graphs that have been checked."""
+
+from functools import partial
+from typing import Any
+
+from infer.engine import backend, sizing
+from infer.engine.device import first_contact
+from infer.engine.device.rehearsal import rehearse
+from infer.engine.device.streams import Gpu
+from infer.engine.loading import Loaded
+from infer.engine.model.config import ModelConfig
+from infer.engine.model.decoder import Decoder
+from infer.engine.model.weights import Tensors
+from infer.engine.options import Capacity, EngineOptions
+from infer.engine.runner import ModelRunner
+from infer.kernels.checks import Shapes
+from infer.kernels.interface import Heads, Kernels
+
+
+def assemble(
+    config: ModelConfig, weights: Tensors, dtype: str, context: int, options: EngineOptions
+) -> tuple[ModelRunner, Loaded]:
+    device = backend.choose_device(options.device)
+    dtype = backend.choose_dtype(dtype, config.dtype, device.place)
+    kernels, warnings = backend.choose_kernels(options.kernels, device.place, dtype, options.deterministic)
+    with backend.refusing_what_does_not_fit(device):
+        if isinstance(device, Gpu):
+            warnings += first_contact.vet_kernels(kernels, device, shapes_of(config))
+            model = Decoder(config, weights, kernels, context)
+            make_runner = _GpuRunners(model, kernels, device, graphs=not options.enforce_eager)
+            capacity = sizing.on_gpu(config, context, options, kernels, device, partial(rehearse, make_runner, device))
+            runner = make_runner(capacity)
+            warnings += make_runner.warnings
+        else:
+            model = Decoder(config, weights, kernels, context)
+            capacity = sizing.on_cpu(config, context, options, kernels)
+            runner = ModelRunner(model, kernels, device, capacity)
+    return runner, Loaded(str(device), kernels.name, dtype, capacity, isinstance(device, Gpu), warnings)
+
+
+def shapes_of(config: ModelConfig) -> Shapes:
+    heads = Heads(config.query_heads, config.kv_heads, config.head_size)
+    return Shapes(heads, config.hidden, config.intermediate, config.vocabulary)
+
+
+class _GpuRunners:
+    """A graph holds its cache's address, so the rehearsal's runner and the job's each record their own."""
+
+    def __init__(self, model: Decoder, kernels: Kernels[Any, Any], gpu: Gpu, graphs: bool) -> None:
+        self._new_runner = partial(ModelRunner, model, kernels, gpu)
+        self._gpu = gpu
+        self._vocabulary = model.config.vocabulary
+        self._graphs = graphs and kernels.recordable
+        self.warnings: tuple[str, ...] = ()
+
+    def __call__(self, capacity: Capacity) -> ModelRunner:
+        self._gpu.release_unused_memory()
+        runner = self._new_runner(capacity)
+        if (
+            self._graphs
+            and not (finding := first_contact.use_graphs(runner, self._gpu, capacity, self._vocabulary)).passed
+        ):
+            self._graphs, self.warnings = False, (first_contact.warning_of_graphs(finding, self._gpu),)
+        return runner

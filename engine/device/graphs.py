@@ -1,0 +1,64 @@
+"""Small steps are replayed from CUDA graphs, since Python would take longer to launch them than they take to run."""
+
+from bisect import bisect_left
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from infer.engine.device.streams import Gpu, Work
+from infer.engine.forward import Forward
+from infer.engine.layout import Layout
+from infer.engine.model.decoder import DecoderInput
+from infer.engine.options import Capacity
+from infer.engine.step import Chunks
+from infer.kernels.staging import Shelf, ShelfTooSmall, upload
+
+_WORTH_RECORDING = 1024  # tokens. A larger step hides its own launches
+_PLAN_BYTES = 32 * 2**20  # block tables for about 130 million positions, which hide any launches too
+
+
+class Graphs:
+    """There is one for each of a few numbers of tokens, and a step is padded to the next.
+
+    What else sets steps apart (lengths, shared prefixes, splits, chunks of prompts) is data in attention's plan.
+    """
+
+    def __init__(self, forward: Forward, gpu: Gpu, capacity: Capacity) -> None:
+        self.sizes = bucket_sizes(min(capacity.step_tokens, max(capacity.max_sequences, _WORTH_RECORDING)))
+        self._forward = forward
+        self._place = gpu.place
+        self._shelves = Shelf(gpu.place, 3 * 8 * (self.sizes[-1] + 1)), Shelf(gpu.place, _PLAN_BYTES)
+        self.replays: dict[int, Work] = {}
+        record, nothing = gpu.recorder(), Layout.of(Chunks())
+        for size in reversed(self.sizes):  # the smaller ones fit in the memory of the largest
+            self.replays[size] = record(partial(forward.run, self.stage(nothing, size)))
+
+    def __call__(self, layout: Layout, sampled: NDArray[np.int64]) -> Tensor:
+        """What `Forward` gives, which also takes the steps that no graph holds."""
+        tokens = len(layout.tokens)
+        if tokens > self.sizes[-1]:
+            return self._forward(layout, sampled)
+        size = self.sizes[bisect_left(self.sizes, tokens)]
+        try:
+            self.stage(layout, size)
+        except ShelfTooSmall:
+            return self._forward(layout, sampled)
+        hidden = self.replays[size]()
+        if len(sampled) == tokens:
+            return hidden[:tokens]
+        return hidden[upload(self._place, layout.last_tokens(sampled))[0]]
+
+    def stage(self, layout: Layout, size: int) -> DecoderInput:
+        """Put a step where the graph of this size reads it."""
+        return self._forward.stage(layout.padded(size, spare_block=len(self._forward.cache) - 1), *self._shelves)
+
+
+def bucket_sizes(largest: int) -> list[int]:
+    """From 256 tokens, where a step's time begins to follow its size, padding adds at most an eighth."""
+    sizes = [1]
+    while (size := sizes[-1]) < largest:
+        gap = min(size, 16) if size < 128 else max(32, 2 ** (size.bit_length() - 4))
+        sizes.append(min(largest, size + gap))
+    return sizes

@@ -1,0 +1,104 @@
+"""The few things that the engine asks of a device beside kernels: order, results, graphs and memory."""
+
+import gc
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+Work = Callable[[], Tensor]
+
+
+class Event(Protocol):
+    """A point in a stream's work."""
+
+    def wait(self) -> None:
+        """Hold the current stream's later work until then. The host goes on."""
+
+    def synchronize(self) -> None:
+        """Hold the host until then."""
+
+
+class _Passed:
+    def wait(self) -> None:
+        pass
+
+    synchronize = wait
+
+
+class Device:
+    """A CPU. It has done its work by the time that a call returns, so there is nothing to put in order."""
+
+    def __init__(self, place: torch.device) -> None:
+        self.place = place
+
+    def __str__(self) -> str:
+        return f"cpu ({torch.get_num_threads()} threads)"
+
+    def mark(self) -> Event:
+        """The end of all that the current stream has been given."""
+        return _Passed()
+
+    def copy_stream(self) -> AbstractContextManager[object]:
+        """Work that is given in this context runs beside the steps."""
+        return nullcontext()
+
+    def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
+        """Start to fetch them as lists. The result waits for these alone, and not for work that is given later."""
+        copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+        arrived = self.mark()
+
+        def wait() -> list[Any]:
+            arrived.synchronize()
+            return [copy.tolist() for copy in copies]
+
+        return wait
+
+
+class Gpu(Device):
+    """The current CUDA device. Its work is queued, and the host runs ahead."""
+
+    def __init__(self, place: torch.device) -> None:
+        super().__init__(place)
+        self._copy_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+    def __str__(self) -> str:
+        return f"{self.place} ({torch.cuda.get_device_name()})"
+
+    def mark(self) -> Event:
+        event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        event.record()
+        return event
+
+    def copy_stream(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._copy_stream)
+
+    def recorder(self) -> Callable[[Work], Work]:
+        """Turns work into a CUDA graph's replay. Its graphs share memory, so a result lasts until the next replay."""
+        pool = torch.cuda.graph_pool_handle()
+
+        def record(work: Work) -> Work:
+            work()  # compiles and allocates what a recording may not
+            graph = torch.cuda.CUDAGraph()
+            # A recording that fails does not switch back to the stream that it found.
+            with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, pool=pool):
+                result = work()
+
+            def replay() -> Tensor:
+                graph.replay()
+                return result
+
+            return replay
+
+        return record
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes. What torch keeps for reuse is not free."""
+        torch.cuda.synchronize()
+        return torch.cuda.mem_get_info()
+
+    def release_unused_memory(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -1,0 +1,42 @@
+"""A step's pass through the model, from its layout to the hidden states that are drawn from."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from infer.engine.layout import Layout
+from infer.engine.model.decoder import Decoder, DecoderInput
+from infer.kernels.interface import Kernels
+from infer.kernels.staging import Shelf, upload
+
+
+class Forward:
+    def __init__(self, model: Decoder, kernels: Kernels[Any, Any], cache: Tensor, most_draws: int) -> None:
+        self.cache = cache
+        self.drawn = torch.empty(most_draws, dtype=torch.int64, device=kernels.device)  # the latest step's tokens
+        self._model = model
+        self._kernels = kernels
+
+    def __call__(self, layout: Layout, sampled: NDArray[np.int64]) -> Tensor:
+        """[sampled, hidden]. `sampled` numbers the chunks whose last position is drawn from."""
+        inputs = self.stage(layout)
+        if len(sampled) < len(layout.tokens):
+            (rows,) = upload(self._kernels.device, layout.last_tokens(sampled))
+            plan = self._kernels.plan_attention(layout.last_queries(sampled), self._model.heads)
+            inputs = inputs._replace(sampled=rows, sampled_plan=plan)
+        return self.run(inputs)
+
+    def stage(self, layout: Layout, token_shelf: Shelf | None = None, plan_shelf: Shelf | None = None) -> DecoderInput:
+        plan = self._kernels.plan_attention(layout.batch, self._model.heads, plan_shelf)
+        columns = upload(self._kernels.device, layout.tokens, layout.positions, layout.slots, shelf=token_shelf)
+        return DecoderInput(columns[0], columns[1], columns[2], plan)
+
+    def run(self, inputs: DecoderInput) -> Tensor:
+        """It reads nothing from the host, so it can be recorded."""
+        # A row that drew no token ends at the next digest. Until then it computes any valid one.
+        just_drawn = self.drawn[(~inputs.tokens).clamp(min=0)].clamp(min=0)
+        tokens = torch.where(inputs.tokens < 0, just_drawn, inputs.tokens)
+        return self._model.hidden(inputs._replace(tokens=tokens), self.cache)

@@ -1,0 +1,127 @@
+"""Start-up on a GPU: what is wrong there is found and replaced, and the cache gets what memory is left."""
+
+import pytest
+import torch
+
+from infer.engine.device.graphs import Graphs
+from infer.engine.errors import Refusal
+from infer.kernels import staging
+from support import gpus, oracle
+from support.engines import complete, make_engine, request
+from support.models import VOCABULARY
+
+pytest.importorskip("triton")
+
+from infer.kernels.triton import launch
+
+SMALL = {"device": "auto", "kernels": "triton", "overlap": True, "swap_space": 0, "max_num_batched_tokens": 2}
+
+
+@pytest.fixture
+def sabotage(simulated_gpu, monkeypatch):
+    """Changes the arguments of a kernel's launches."""
+
+    def use(name, change):
+        start = launch.start
+
+        def faulty(kernel, programs, **arguments):
+            start(kernel, programs, **arguments | (change(arguments) if kernel.fn.__name__ == name else {}))
+
+        monkeypatch.setattr(launch, "start", faulty)
+
+    return use
+
+
+def failures_of(engine):
+    return [warning for warning in engine.loaded.warnings if "FAILED" in warning]
+
+
+def assert_answers_rightly(model, engine):
+    (completion,) = complete(engine, [request(0, [5, 6, 7], max_tokens=3, ignore_eos=True)]).values()
+    with gpus.on_the_host():
+        oracle.assert_greedy(model, [5, 6, 7], completion.tokens)
+
+
+def no_compiler(arguments):
+    raise RuntimeError("at 12:4:\nFailed to find C compiler")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "change", "named"),
+    [
+        ("_attention_kernel", lambda a: {"scale": a["scale"] * 1.05}, "attention"),
+        ("_merge_kernel", lambda a: {"result": a["result"].clone()}, "attention"),
+        ("_rotary_kernel", lambda a: {"slots": a["slots"].roll(1)}, "attention"),
+        ("_norm_kernel", lambda a: {"eps": 1.0}, "add_rms_norm"),
+        ("_gate_kernel", no_compiler, "gated_linear (RuntimeError: Failed to find C compiler)"),
+        ("_sampling_kernel", lambda a: {"top_ps": torch.ones_like(a["top_ps"])}, "sample"),
+    ],
+    ids=lambda value: value if str(value).startswith("_") else "",
+)
+def test_a_faulty_kernel_is_named_and_replaced(tiny, sabotage, kernel, change, named):
+    sabotage(kernel, change)
+    engine = make_engine(tiny, **SMALL)
+    (warning,) = failures_of(engine)
+    assert f"(simulated): {named}" in warning
+    assert ";" not in warning
+    assert engine.loaded.kernels == "triton and reference"
+    assert isinstance(engine.runner.through_model, Graphs) == (named != "attention")
+    assert_answers_rightly(tiny, engine)
+
+
+def test_deterministic_is_refused_rather_than_broken_in_silence(tiny, sabotage):
+    sabotage("_product_kernel", no_compiler)
+    with pytest.raises(Refusal, match=r"linear.*drop --deterministic"):
+        make_engine(tiny, deterministic=True, **SMALL)
+    with pytest.raises(Refusal, match="Drop --kernels reference"):
+        make_engine(tiny, deterministic=True, kernels="reference")
+
+
+def test_a_kernel_that_wrecks_the_device_gets_a_refusal_with_the_way_round(tiny, sabotage, simulated_gpu):
+    sabotage("_norm_kernel", lambda arguments: setattr(simulated_gpu, "broken", True) or {})
+    with pytest.raises(Refusal, match=r"add_rms_norm left the GPU unusable.*--kernels reference"):
+        make_engine(tiny, **SMALL)
+
+
+def test_graphs_that_replay_stale_inputs_are_dropped(tiny, simulated_gpu, monkeypatch):
+    monkeypatch.setattr(staging.Shelf, "put", lambda shelf, staged: staged)
+    engine = make_engine(tiny, **SMALL)
+    (warning,) = failures_of(engine)
+    assert warning.startswith("CUDA GRAPHS FAILED")
+    assert engine.runner.through_model is engine.runner.eager
+    assert_answers_rightly(tiny, engine)
+
+
+def test_graphs_that_cannot_be_recorded_are_dropped(tiny, sabotage):
+    sabotage("_gate_kernel", lambda arguments: arguments["both"].sum().item() and {})
+    engine = make_engine(tiny, **SMALL)
+    assert "capturing" in failures_of(engine)[0]
+    assert_answers_rightly(tiny, engine)
+
+
+def sized(model, **options):
+    usual = {"device": "auto", "kernels": "reference", "kv_cache_tokens": None, "swap_space": 0, "max_num_seqs": 32}
+    return make_engine(model, **usual | {"max_num_batched_tokens": 32} | options).loaded.capacity
+
+
+def test_the_cache_takes_what_the_hungriest_step_leaves(tiny, simulated_gpu):
+    simulated_gpu.total_memory = total = 16 * 2**20
+    assert sized(tiny, max_num_seqs=8).cache_tokens == 8 * 2048  # all that eight sequences could use
+    usual = sized(tiny).cache_tokens * 512
+    assert total * 0.5 < usual < total * 0.9
+    assert usual - sized(tiny, gpu_memory_utilization=0.5).cache_tokens * 512 == pytest.approx(0.4 * total, abs=512)
+    assert usual - sized(tiny, max_num_seqs=132).cache_tokens * 512 > 3 * 100 * VOCABULARY * 4  # the sampler's copies
+    with pytest.raises(Refusal, match="no room for a KV cache"):
+        sized(tiny, gpu_memory_utilization=0.01)
+
+
+def test_the_graphs_memory_is_counted(tiny, simulated_gpu):
+    simulated_gpu.total_memory = 64 * 2**20
+    options = {"kernels": "triton", "max_num_batched_tokens": 1, "max_num_seqs": 64}
+    assert (sized(tiny, enforce_eager=True, **options).cache_tokens - sized(tiny, **options).cache_tokens) * 512 > 2**25
+
+
+def test_steps_are_halved_until_they_fit(tiny, simulated_gpu):
+    simulated_gpu.largest_allocation = 2**20  # the reference's sampler takes that for 487 rows
+    capacity = sized(tiny, max_num_seqs=4096, max_num_batched_tokens=8, context=3)
+    assert (capacity.max_sequences, capacity.step_tokens) == (256, 1)

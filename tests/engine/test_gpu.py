@@ -1,0 +1,162 @@
+"""Whole jobs on a GPU: the real one where there is one, and otherwise a simulated one under Triton's interpreter."""
+
+import random
+from array import array
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from infer.engine.device.graphs import Graphs, bucket_sizes
+from infer.engine.layout import Layout
+from infer.engine.step import Chunks
+from support import gpus, oracle
+from support.engines import complete, make_engine, request
+from support.models import VOCABULARY, random_model, token
+from support.triton_kernels import sum_rows_alike
+
+BLOCK_GIB = 16 * 256 / 2**30
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return random_model(tmp_path_factory.mktemp("narrow"), num_key_value_heads=1)
+
+
+def gpu_engine(model, **options):
+    usual = {"device": "auto", "kernels": "triton", "overlap": True, "swap_space": 2 * BLOCK_GIB}
+    engine = make_engine(model, **usual | {"max_num_batched_tokens": 8, "max_num_seqs": 8} | options)
+    assert not [warning for warning in engine.loaded.warnings if "FAILED" in warning]
+    return engine
+
+
+def sharing_requests(stem_length, count, max_tokens):
+    rng = random.Random(0)
+    stem = rng.choices(range(VOCABULARY), k=stem_length)
+    prompts = [stem * (index % 4 > 0) + rng.choices(range(VOCABULARY), k=rng.randint(1, 12)) for index in range(count)]
+    return [request(index, prompt, max_tokens=max_tokens, ignore_eos=True) for index, prompt in enumerate(prompts)]
+
+
+@pytest.mark.parametrize("options", [{}, {"deterministic": True, "enforce_eager": True}], ids=str)
+def test_a_job_with_shared_prefixes_and_swaps_agrees_with_transformers_and_never_waits(gpu, model, options):
+    engine, requests = gpu_engine(model, kv_cache_tokens=176, **options), sharing_requests(70, 6, 26)
+    assert isinstance(engine.runner.through_model, Graphs) == (not options)
+    with gpu.forbidding_syncs():
+        completions = complete(engine, requests)
+    with gpus.on_the_host():
+        for each in requests:
+            oracle.assert_greedy(model, each.prompt, completions[each.index, 0].tokens)
+    assert engine.scheduler.counters.swap_outs > 0
+    assert engine.scheduler.counters.computed_prompt_tokens < sum(len(each.prompt) for each in requests) - 140
+
+
+def test_no_sampling_setting_makes_the_host_wait_or_changes_a_token(gpu, model):
+    settings = [
+        {"temperature": 0.9, "top_k": 20, "top_p": 0.8, "n": 2, "logprobs": 3},
+        {"temperature": 1.3, "min_p": 0.05, "repetition_penalty": 1.4, "logprobs": 0},
+        {"presence_penalty": 1.0, "frequency_penalty": 0.5, "logit_bias": ((9, 3.0), (40, 2.0))},
+        {"min_tokens": 4, "stop_token_ids": tuple(range(200))},
+    ]
+    requests = [request(index, [5, 6, 7 + index] * 4, max_tokens=6, **each) for index, each in enumerate(settings)]
+    engine = gpu_engine(model, max_num_batched_tokens=16, enforce_eager=True)
+    with gpu.forbidding_syncs():
+        completions = complete(engine, requests)
+    with gpus.on_the_host():
+        expected = complete(make_engine(model, kernels="cpu"), requests)
+    for name, completion in completions.items():
+        assert completion._replace(scores=None) == expected[name]._replace(scores=None)
+        logprobs = [[score.logprob for score in each.scores or []] for each in (completion, expected[name])]
+        assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
+
+
+def test_a_replay_on_new_inputs_equals_an_eager_step(gpu, model):
+    """The graphs were recorded on padding alone. These steps have prompts, shared prefixes and unseen tokens."""
+    engine = gpu_engine(model, max_num_batched_tokens=12)
+    graphs, pairs = engine.runner.through_model, []
+
+    def both(layout, sampled):
+        pairs.append((graphs(layout, sampled).clone(), engine.runner.eager(layout, sampled)))
+        return pairs[-1][0]
+
+    engine.runner.through_model = both
+    complete(engine, sharing_requests(66, 4, 4))
+    assert len(pairs) > 8
+    for replayed, eager in pairs:
+        assert float((replayed - eager).abs().sum()) < 1e-5 * eager.numel() + 1e-9
+
+
+def compare_overlaps(model, seed, **options):
+    """Returns whether the job had stops, swaps and recomputes."""
+    rng, stem = random.Random(seed), list(range(30, 50))
+    endings = [{"stop": ("e", "x")}, {"stop_token_ids": tuple(range(6))}, {"ignore_eos": True}, {"min_tokens": 9}]
+    requests = [
+        request(
+            index,
+            stem[: rng.randint(0, 20)] + rng.choices(range(VOCABULARY), k=rng.randint(1, 9)),
+            max_tokens=rng.choice([12, 40]),
+            **rng.choice([{}, {"temperature": 1.0, "n": 3}, {"temperature": 0.8, "frequency_penalty": 0.5}]),
+            **endings[index % 4],
+        )
+        for index in range(8)
+    ]
+    limits = options | {"kv_cache_tokens": 128, "max_num_batched_tokens": 37, "eos": [token("</s>")]}
+    with_overlap, without = (gpu_engine(model, overlap=overlap, **limits) for overlap in (True, False))
+    completions = complete(with_overlap, requests)
+    assert completions == complete(without, requests)
+    counters, endings = with_overlap.scheduler.counters, {each.finish_reason for each in completions.values()}
+    return counters.swap_outs > 0 < counters.recomputes and endings == {"stop", "length"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"kernels": "reference"}, pytest.param({"deterministic": True}, marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_records_are_the_same_with_the_overlap_on_and_off(gpu, model, options, monkeypatch):
+    sum_rows_alike(monkeypatch)
+    assert compare_overlaps(model, 0, **options)
+
+
+def test_records_are_the_same_with_the_overlap_on_and_off_in_many_jobs_on_a_cpu(model):
+    eventful = [compare_overlaps(model, seed, device="cpu", kernels="cpu") for seed in range(20)]
+    assert sum(eventful) > 10
+
+
+def test_the_next_step_is_queued_before_the_host_waits_for_this_ones_tokens(simulated_gpu, model):
+    engine = gpu_engine(model, max_num_batched_tokens=2)
+    simulated_gpu.lead.clear()
+    replays = simulated_gpu.replays
+    complete(engine, [request(0, [1, 2], max_tokens=5, ignore_eos=True)])
+    assert [lead > 10 for lead in simulated_gpu.lead] == [True] * 4 + [False]
+    assert simulated_gpu.replays == replays + 5
+
+
+@pytest.mark.parametrize(
+    "sync",
+    [lambda x: x.sum().item(), lambda x: x[x > 0], lambda x: x + torch.from_numpy(np.ones(3)), lambda x: x.unique()],
+)
+def test_the_simulation_notices_a_sync(simulated_gpu, sync):
+    x = torch.ones(3)
+    with simulated_gpu.forbidding_syncs(), pytest.raises(AssertionError, match="waited"):
+        sync(x)
+
+
+def test_a_step_whose_plan_outgrows_the_shelf_runs_eagerly(simulated_gpu, model, monkeypatch):
+    monkeypatch.setattr("infer.engine.device.graphs._PLAN_BYTES", 128)
+    engine = gpu_engine(model, max_num_batched_tokens=1, max_num_seqs=1)
+    graphs, replays = engine.runner.through_model, simulated_gpu.replays
+    chunks = Chunks()
+    chunks.add([7], 1, array("i", range(64)))
+    with torch.inference_mode():
+        assert graphs(Layout.of(chunks), np.array([0])).isfinite().all()
+    assert simulated_gpu.replays == replays
+
+
+def test_buckets_reach_the_largest_step_and_pad_little():
+    for largest in (1, 3, 37, 512, 1024, 5000):
+        sizes = bucket_sizes(largest)
+        assert sizes == sorted(set(sizes))
+        assert (sizes[0], sizes[-1]) == (1, largest)
+    assert all(above <= 1.125 * below for below, above in pairwise(sizes) if below >= 256)
+    assert len(bucket_sizes(1024)) <= 32

@@ -1,0 +1,49 @@
+"""Logprobs are the model's own, whatever the settings, and they go with their tokens."""
+
+import pytest
+
+from infer.engine.report import full_report
+from support import oracle
+from support.engines import complete, make_engine, request
+
+PROMPT = [40, 41, 42, 40, 7]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_logprobs_are_transformers_before_temperature_and_penalties(tiny, overlap):
+    settings = [
+        {"logprobs": 0},
+        {},
+        {"logprobs": 20, "temperature": 1.5, "n": 3, "frequency_penalty": 1.0, "logit_bias": ((9, 5.0),)},
+        {"logprobs": 2, "temperature": 1.0, "stop_token_ids": tuple(range(160))},
+        {"logprobs": 0},  # a twin
+    ]
+    requests = [request(index, PROMPT, max_tokens=12, **each) for index, each in enumerate(settings)]
+    completions = complete(make_engine(tiny, overlap=overlap), requests)
+    assert completions.pop((1, 0)).scores is None
+    assert completions[3, 0].finish_reason == "stop"
+    for (index, _), completion in completions.items():
+        expected = oracle.logits_along(tiny, PROMPT, list(completion.tokens)).log_softmax(dim=1)
+        for token, score, row in zip(completion.tokens, completion.scores, expected, strict=True):
+            top = row.topk(settings[index]["logprobs"])
+            assert score.logprob == pytest.approx(float(row[token]), abs=1e-3)
+            assert [token for token, _ in score.top] == top.indices.tolist()
+            assert [logprob for _, logprob in score.top] == pytest.approx(top.values.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("scores_kept", [5, 2, 0])
+def test_a_half_written_answer_goes_on_from_its_reported_scores(tiny, scores_kept):
+    asked = request(0, PROMPT, max_tokens=12, logprobs=3, temperature=1.0)
+    engine = make_engine(tiny, overlap=True)
+    engine.add(asked)
+    tokens, scores = asked.samples[0][:], []
+    while len(tokens) < 5:
+        report = full_report(engine.scheduler, engine.step())
+        tokens.extend(token for _, _, new in report.new_tokens for token in new)
+        scores += [score for _, _, new in report.new_scores for score in new]
+    assert len(scores) == 5
+
+    again = make_engine(tiny)
+    resumed = complete(again, [asked._replace(samples={0: tokens}, scores={0: scores[:scores_kept]})])
+    assert resumed == complete(make_engine(tiny), [asked])
+    assert again.scheduler.counters.drawn_tokens == 12 - scores_kept

@@ -1,0 +1,240 @@
+"""A GPU's ways, on a CPU: work is queued on streams and done late, graphs replay fixed buffers, and syncs are seen.
+
+Every torch operation and Triton launch is put in the current stream's queue, and its result holds poison until it has
+run. Nothing runs until the host waits, and then the streams advance as unevenly as their events allow.
+"""
+
+import random
+from collections import deque
+from contextlib import contextmanager
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from infer.engine import backend
+from infer.engine.device import streams
+from infer.kernels.reference import TorchOperations
+
+CPU = torch.device("cpu")
+aten = torch.ops.aten
+UNINITIALISED = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided)
+
+
+class Real:
+    @contextmanager
+    def forbidding_syncs(self):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+class Stream:
+    def __init__(self):
+        self.queue, self.done = deque(), 0
+
+    @property
+    def given(self):
+        return self.done + len(self.queue)
+
+    def advance(self, until):
+        while self.done < until:
+            self.done += 1
+            self.queue.popleft()()
+
+
+class Simulated(TorchDispatchMode):
+    def __init__(self, monkeypatch, seed=0):
+        super().__init__()
+        self.rng = random.Random(seed)
+        self.streams = [Stream()]
+        self.current = self.streams[0]
+        self.replays = 0
+        self.lead = []  # at each wait for an event, the work that was already queued behind it
+        self.total_memory, self.largest_allocation, self.reserved = 2**30, 2**30, 0
+        self.broken, self.heedless_stream = False, None
+        self._recording = None
+        self._syncs_forbidden = False
+        self._host_memory = set()
+        self._install(monkeypatch)
+
+    @contextmanager
+    def forbidding_syncs(self):
+        self._syncs_forbidden = True
+        try:
+            yield
+        finally:
+            self._syncs_forbidden = False
+
+    def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+        named = named or {}
+        if operation is aten.lift_fresh.default:
+            self.synchronize("a tensor from pageable memory")
+        if _is_composite(operation):
+            with self:
+                return operation.decompose(*arguments, **named)
+        work = partial(operation, *arguments, **named)
+        if operation.overloadpacket in UNINITIALISED:
+            result = self._allocated(work())
+            if self._recording is not None:
+                self._recording.append(partial(_poison, result))
+            return result
+        moves_no_data = (
+            operation.is_view or torch.Tag.inplace_view in operation.tags or operation.overloadpacket is aten.set_
+        )
+        if moves_no_data or not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(arguments)):
+            return work()
+        if operation is aten.copy_.default and any(map(self._is_on_host, arguments[:2])) and not any(arguments[2:]):
+            self.synchronize("a blocking copy")
+        if operation._schema.is_mutable:
+            self._give(work)
+            return arguments[0]
+        try:
+            shapes = _shapes_of(operation, _outline(arguments), _outline(tuple(named.items())))
+        except (NotImplementedError, RuntimeError):
+            self.synchronize(f"{operation}, whose result or its shape depends on the data")
+            return work()
+        results = tree_map_only(
+            torch.Tensor, lambda t: self._allocated(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype)), shapes
+        )
+        self._give(lambda: [to.copy_(new) for to, new in zip(tree_leaves(results), tree_leaves(work()), strict=True)])
+        return results
+
+    def synchronize(self, why="synchronize()"):
+        assert not self._syncs_forbidden, f"the host waited for the device: {why}"
+        if self._recording is not None:
+            raise RuntimeError(f"operation not permitted when stream is capturing: {why}")
+        for stream in self.rng.sample(self.streams, len(self.streams)):
+            self._run(stream, stream.given)
+
+    def _run(self, stream, until):
+        if self.broken:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        with _disable_current_modes(), torch.inference_mode():
+            stream.advance(until)
+
+    def _give(self, work):
+        (self.current.queue if self._recording is None else self._recording).append(work)
+
+    def _allocated(self, tensor):
+        if tensor.nbytes > self.largest_allocation:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        self.reserved += tensor.nbytes
+        self._host_memory.discard(tensor.untyped_storage().data_ptr())
+        return _poison(tensor)
+
+    def _is_on_host(self, tensor):
+        """Only staged inputs are bytes."""
+        return tensor.dtype == torch.uint8 or tensor.untyped_storage().data_ptr() in self._host_memory
+
+    def _install(self, monkeypatch):
+        from infer.kernels.triton import launch
+
+        gpu, start, new_cache = self, launch.start, TorchOperations.new_cache
+
+        class Event:
+            def record(self):
+                self.stream, self.place = gpu.current, gpu.current.given
+
+            def wait(self):
+                if gpu.streams.index(gpu.current) != gpu.heedless_stream:
+                    gpu._give(partial(self.stream.advance, self.place))
+
+            def synchronize(self):
+                gpu.lead.append(self.stream.given - self.place)
+                for stream in gpu.rng.sample(gpu.streams, len(gpu.streams)):
+                    gpu._run(stream, gpu.rng.choice([0, stream.given, gpu.rng.randint(stream.done, stream.given)]))
+                gpu._run(self.stream, self.place)
+
+        class Graph(list):
+            def replay(self):
+                gpu.replays += 1
+                gpu.current.queue.extend(self)
+
+        def new_stream():
+            self.streams.append(Stream())
+            return self.streams[-1]
+
+        @contextmanager
+        def setting(name, value):
+            before = getattr(self, name)
+            setattr(self, name, value)
+            try:
+                yield
+            finally:
+                setattr(self, name, before)
+
+        def noting_host_memory(kernels, *arguments, host=False, **named):
+            blocks = new_cache(kernels, *arguments, host=host, **named)
+            if host:
+                self._host_memory.add(blocks.untyped_storage().data_ptr())
+            return blocks
+
+        cuda = SimpleNamespace(
+            Event=Event,
+            Stream=new_stream,
+            stream=partial(setting, "current"),
+            current_stream=lambda: self.current,
+            CUDAGraph=Graph,
+            graph=lambda graph, pool: setting("_recording", graph),
+            graph_pool_handle=object,
+            synchronize=self.synchronize,
+            mem_get_info=lambda: (self.total_memory - self.reserved, self.total_memory),
+            empty_cache=lambda: setattr(self, "reserved", 0),
+            get_device_name=lambda: "simulated",
+        )
+        monkeypatch.setattr(streams, "torch", SimpleNamespace(cuda=cuda, get_num_threads=torch.get_num_threads))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+        monkeypatch.setattr(
+            backend, "choose_device", lambda name: (streams.Device if name == "cpu" else streams.Gpu)(CPU)
+        )
+        monkeypatch.setattr(
+            launch, "start", lambda *arguments, **named: self._give(partial(start, *arguments, **named))
+        )
+        monkeypatch.setattr(TorchOperations, "new_cache", noting_host_memory)
+
+
+@contextmanager
+def on_the_host():
+    """For a test's own use of torch."""
+    with _disable_current_modes():
+        yield
+
+
+@cache
+def _is_composite(operation):
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), "CompositeImplicitAutograd")
+
+
+class _Blank(NamedTuple):
+    shape: tuple
+    strides: tuple
+    dtype: torch.dtype
+
+
+def _outline(value):
+    """All of an argument but its data. The type tells 1 from 1.0."""
+    if isinstance(value, torch.Tensor):
+        return _Blank(value.shape, value.stride(), value.dtype)
+    return (tuple, *map(_outline, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _without_data(outline):
+    if isinstance(outline, _Blank):
+        return torch.empty_strided(outline.shape, outline.strides, dtype=outline.dtype, device="meta")
+    kind, *values = outline
+    return list(map(_without_data, values)) if kind is tuple else "meta" if kind is torch.device else values[0]
+
+
+@cache
+def _shapes_of(operation, arguments, named):
+    return operation(*_without_data(arguments), **dict(_without_data(named)))
+
+
+def _poison(tensor):
+    return tensor.fill_(torch.nan if tensor.is_floating_point() else 99)
