@@ -1,0 +1,55 @@
+"""`infer doctor`: a report on this machine that can be pasted into a bug report."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import typer
+
+from infer.cli import exit_codes
+from infer.cli.options import given, options_of
+from infer.engine.errors import Refusal
+from infer.engine.options import EngineOptions
+from infer.jobs.spec import ModelOptions
+
+
+@options_of(EngineOptions, "Engine", only=["device", "kernels"])
+@options_of(ModelOptions, "Engine", only=["dtype"])
+def doctor(
+    context: typer.Context,
+    model: Annotated[
+        str | None,
+        typer.Option("--model", "-m", metavar="MODEL", help="Test at this model's shapes. Needs no weights."),
+    ] = None,
+    **values: Any,
+) -> None:
+    """Say which device and kernels would be used, and test each kernel against the reference there."""
+    context.obj.interrupts.release()
+    try:
+        options, dtype = EngineOptions(**given(values, EngineOptions)), given(values, ModelOptions).get("dtype", "auto")
+        code = _report(options, dtype, model)
+    except Refusal as refusal:
+        typer.echo(f"error: {refusal}", err=True)
+        code = exit_codes.REFUSED
+    raise typer.Exit(code)
+
+
+def _report(options: EngineOptions, dtype: str, model: str | None) -> int:
+    from infer.engine.doctor import Examination, describe_machine
+
+    _print_facts(describe_machine())
+    examination, made, failed = Examination(options, dtype, model), 0, 0
+    _print_facts([*examination.describe_choice(), *(("warning", warning) for warning in examination.warnings)])
+    for heading, findings in examination.checks():
+        typer.echo(f"\n{heading}")
+        for subject, passed, detail, trace in findings:
+            typer.echo(f"  {'ok' if passed else 'FAILED':<8}{subject:<18}{detail}\n{trace}", nl=False)
+            made, failed = made + 1, failed + (not passed)
+    typer.echo(f"\n{failed} of {made} checks FAILED." if failed else f"\nChecks passed: {made} of {made}.")
+    if examination.fell_back:
+        typer.echo("Jobs will be slow here: see the warning above.")
+    return exit_codes.FAILED if failed or examination.fell_back else exit_codes.FINISHED
+
+
+def _print_facts(facts: Iterable[tuple[str, str]]) -> None:
+    for name, value in facts:
+        typer.echo(f"{name:<14}{value}")

@@ -1,0 +1,134 @@
+"""What `infer doctor` finds: the machine, and whether each part that a job would use is right on it."""
+
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from infer.engine import backend, machine
+from infer.engine.assembly import shapes_of
+from infer.engine.device import first_contact
+from infer.engine.device.streams import Gpu
+from infer.engine.device.swaps import Swaps
+from infer.engine.model import hub
+from infer.engine.model.config import ModelConfig, parse_config, read_config
+from infer.engine.model.decoder import Decoder
+from infer.engine.model.random_weights import RandomWeights
+from infer.engine.options import Capacity, EngineOptions
+from infer.engine.runner import ModelRunner
+from infer.engine.sizing import GIB
+from infer.kernels.cache_folder import cache_folder
+from infer.kernels.checks import Finding, Shapes, check_kernels
+from infer.kernels.interface import BLOCK_SIZE, Heads, Kernels
+
+_PACKAGES = ("infer-batch", "torch", "triton", "transformers", "tokenizers", "numpy")
+_VARIABLES = ("CUDA_", "TRITON_", "PYTORCH_", "OMP_", "INFER_", "SLURM_CPUS_", "SLURM_MEM_")
+_USUAL_SHAPES = [
+    Shapes(Heads(9, 3, 64), 576, 1536, 49152),
+    Shapes(Heads(4, 4, 80), 320, 864, 1000),
+    Shapes(Heads(7, 1, 96), 672, 1800, 50257),
+    Shapes(Heads(32, 8, 128), 4096, 14336, 128256),
+    Shapes(Heads(4, 2, 256), 1152, 2048, 1000),
+]
+_SMALL_MODEL = {
+    "model_type": "llama",
+    "vocab_size": 1000,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "dtype": "bfloat16",
+}
+
+
+def describe_machine() -> Iterator[tuple[str, str]]:
+    """It asks nothing of a device, so it works where that is what is broken."""
+    yield "packages", ", ".join(f"{name} {_version(name)}" for name in _PACKAGES)
+    yield "system", f"Python {platform.python_version()}, {platform.platform()}"
+    yield "processor", f"{torch.backends.cpu.get_cpu_capability()}, {machine.usable_cores()} usable cores"
+    yield "memory", f"{machine.free_memory() / GIB:.1f} GiB free"
+    yield "CUDA", f"torch is built for {torch.version.cuda or 'none'}; driver: {_driver()}"
+    yield "C compiler", os.environ.get("CC") or shutil.which("cc") or "none"
+    yield "cache folder", str(cache_folder())
+    variables = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES)]
+    yield "environment", " ".join(variables) or "nothing that bears on it"
+
+
+class Examination:
+    def __init__(self, options: EngineOptions, dtype: str, model: str | None) -> None:
+        self._config = read_config(hub.locate(model, None).folder) if model else _small_model()
+        self._shapes = [shapes_of(self._config)] if model else _USUAL_SHAPES
+        self._device = backend.choose_device(options.device)
+        self._dtype = backend.choose_dtype(dtype, self._config.dtype, self._device.place)
+        self._kernels, self.warnings = backend.choose_kernels(options.kernels, self._device.place, self._dtype)
+        self.fell_back = self._kernels.name == "reference" != options.kernels
+
+    def describe_choice(self) -> Iterator[tuple[str, str]]:
+        yield "device", str(self._device)
+        if isinstance(self._device, Gpu):
+            free, total = self._device.memory()
+            major, minor = torch.cuda.get_device_capability()
+            yield "GPU", f"sm_{major}{minor}, {free / GIB:.1f} of {total / GIB:.1f} GiB free"
+        yield "kernels", f"{self._kernels.name}, {self._dtype}"
+
+    def checks(self) -> Iterator[tuple[str, Iterator[Finding]]]:
+        """Under headings. Each is made only when it is asked for, so a report shows where a device hung."""
+        kernels, first = self._kernels, self._shapes[0]
+        for shapes in self._shapes if kernels.name != "reference" else ():
+            yield _heading(shapes), check_kernels(kernels, shapes)
+        if kernels.name == "triton":
+            windowed = first._replace(heads=replace(first.heads, window=100))
+            yield f"{_heading(first)}, a sliding window", check_kernels(kernels, windowed)
+            deterministic, _ = backend.choose_kernels("triton", kernels.device, self._dtype, deterministic=True)
+            yield f"{_heading(first)}, --deterministic", check_kernels(deterministic, first)
+        yield "the engine's use of the device", self._engine_checks(kernels)
+
+    def _engine_checks(self, kernels: Kernels[Any, Any]) -> Iterator[Finding]:
+        yield Finding.of("swaps", self._share_lost_in_swaps, 0)
+        if isinstance(self._device, Gpu) and kernels.recordable:
+            config, capacity = replace(self._config, layers=2), Capacity(1024, 1024, 0, BLOCK_SIZE, 64, 160, 1)
+            model = Decoder(config, RandomWeights(kernels.device), kernels, capacity.context)
+            runner = ModelRunner(model, kernels, self._device, capacity)
+            yield first_contact.use_graphs(runner, self._device, capacity, config.vocabulary)
+
+    def _share_lost_in_swaps(self) -> float:
+        new_blocks = partial(self._kernels.new_cache, layers=4, heads=self._shapes[0].heads)
+        cache, moves = new_blocks(64).normal_(), tuple((block, 63 - block) for block in range(64))
+        expected, swaps = cache.clone(), Swaps(self._device, cache, new_blocks, len(moves))
+        swaps.send_out(moves)
+        cache.zero_()
+        swaps.bring_in(moves)
+        return float((cache != expected).float().mean())
+
+
+def _small_model() -> ModelConfig:
+    return parse_config(_SMALL_MODEL, {})
+
+
+def _heading(shapes: Shapes) -> str:
+    heads = shapes.heads
+    return (
+        f"{heads.query} heads of {heads.size} on {heads.kv} KV, hidden {shapes.hidden}, vocabulary {shapes.vocabulary}"
+    )
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _driver() -> str:
+    try:
+        return " ".join(Path("/proc/driver/nvidia/version").read_text().partition("\n")[0].split())
+    except OSError:
+        return "none found"
