@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/infer run sample_data/prompts.jsonl --model $(DEMO_MODEL) --overwrite
@@ -14,6 +14,11 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -q -m slow
+
+# It installs nothing, since a GPU's node may be offline: without .venv it takes the packages that $(PYTHON) has.
+gpu-check:
+	@links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/infer" && \
+	PYTHONPATH="$$links:$$PYTHONPATH" $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(OPTIONS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -57,12 +57,12 @@ def openvino(model: str) -> Engine:
     return generate
 
 
-def vllm(model: str) -> Engine:
+def vllm(model: str, **options: Any) -> Engine:
     local = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     os.environ.update({"VLLM_CPU_KVCACHE_SPACE": "6", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"} | dict(os.environ) | local)
     import vllm
 
-    engine = vllm.LLM(model, dtype="float32", max_model_len=4096)
+    engine = vllm.LLM(model, **{"dtype": "float32", "max_model_len": 4096} | options)
 
     def generate(asks: list[Ask]) -> list[Answers]:
         settings = [vllm.SamplingParams(ignore_eos=True, **dict(list(ask._asdict().items())[1:])) for ask in asks]
@@ -113,7 +113,17 @@ def primers(asks: list[Ask]) -> list[Ask]:
     groups = [list(group) for _, group in groupby(ordered, key=lambda prompt: prompt[:48])]
     ends = [zip(group[0], group[-1], strict=False) for group in groups if len(group) > 1]
     shared = [[token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)] for pairs in ends]
-    return [Ask(prefix[: len(prefix) // 32 * 32], 1) for prefix in shared]
+    return [Ask(prefix[: len(prefix) // 32 * 32], 1) for prefix in shared if len(prefix) >= 32]
+
+
+def tuned(generate: Engine, asks: list[Ask], primed: bool) -> list[Answers]:
+    """Rows that share a prefix run together, and otherwise the longest answers first."""
+    if primed and (first := primers(asks)):
+        generate(first)
+    sharers = Counter(tuple(ask.prompt[:48]) for ask in asks)
+    groups = [ask.prompt[:48] if sharers[tuple(ask.prompt[:48])] > 1 else [] for ask in asks]
+    order = sorted(range(len(asks)), key=lambda i: (groups[i], -asks[i].max_tokens))
+    return [answer for _, answer in sorted(zip(order, generate([asks[i] for i in order]), strict=True))]
 
 
 def main() -> None:
@@ -130,13 +140,7 @@ def main() -> None:
         Ask(prompt, **{k: row[k] for k in Ask._fields[1:] if k in row})
         for prompt, row in zip(prompts, rows, strict=True)
     ]
-    if name in CACHES_PREFIXES and (first := primers(asks)):
-        generate(first)
-    # Rows that share a prefix run together, and otherwise the longest answers first.
-    sharers = Counter(tuple(prompt[:48]) for prompt in prompts)
-    groups = [prompt[:48] if sharers[tuple(prompt[:48])] > 1 else [] for prompt in prompts]
-    order = sorted(range(len(asks)), key=lambda i: (groups[i], -asks[i].max_tokens))
-    answers = [answer for _, answer in sorted(zip(order, generate([asks[i] for i in order]), strict=True))]
+    answers = tuned(generate, asks, primed=name in CACHES_PREFIXES)
     tokenizer.batch_decode([answer for group in answers for answer in group])
     seconds = time.perf_counter() - began
     print(json.dumps({"seconds": seconds, "prompt_tokens": list(map(len, prompts)), "answers": answers}))
