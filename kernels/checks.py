@@ -41,6 +41,8 @@ class Finding(NamedTuple):
         except Exception as raised:
             last_line = (str(raised).strip().splitlines() or [""])[-1]
             return cls(subject, False, f"{type(raised).__name__}: {last_line[:200]}", traceback.format_exc())
+        if not tolerance:
+            return cls(subject, not error, "not equal" if error else "equal")
         return cls(subject, error <= tolerance, f"error {error:.1e}, of {tolerance:.0e} allowed")
 
 

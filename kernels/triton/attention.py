@@ -83,29 +83,28 @@ def _attention_kernel(
     """A turn of the outer loop is one task for one KV head, whose keys and values are read once for all its rows."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tasks, task_count = table + tl.load(table + 2 * pass_number), tl.load(table + 2 * pass_number + 1)
-    for turn in range(tl.program_id(0), task_count * KV_HEADS, tl.num_programs(0)):
+    for turn in tl.range(tl.program_id(0), task_count * KV_HEADS, tl.num_programs(0), disable_licm=True):
         task, kv_head = tasks + turn // KV_HEADS * _TASK, turn % KV_HEADS
-        first_key, stop_key, part = tl.load(task + _FIRST_KEY), tl.load(task + _STOP_KEY), tl.load(task + _PART)
-        blocks = table + tl.load(task + _BLOCKS)
-        rows = tl.load(task + _FIRST_ROW) + tl.arange(0, ROWS)
-        in_task, columns = rows < tl.load(task + _STOP_ROW), tl.arange(0, WIDTH)[None, :]
-        in_tile = in_task[:, None] & (columns < SIZE)
-        member, head = table + _HEADER + rows // GROUP * _MEMBER, kv_head * GROUP + rows % GROUP
-        own_row = tl.load(member + _TOKEN, mask=in_task, other=0) * HEADS + head
-        part_row = (tl.load(member + _FIRST_PART, mask=in_task, other=0) + tl.maximum(part, 0)) * HEADS + head
+        first_key, stop_key = tl.load(task + _FIRST_KEY), tl.load(task + _STOP_KEY)
+        blocks, columns = table + tl.load(task + _BLOCKS), tl.arange(0, WIDTH)[None, :]
+        member, head, in_task = _rows(table, task, kv_head, GROUP, ROWS)
+        own_row = (tl.load(member + _TOKEN, mask=in_task, other=0) * HEADS + head).to(tl.int64)
+        query = tl.load(
+            queries + own_row[:, None] * SIZE + columns, mask=in_task[:, None] & (columns < SIZE), other=0.0
+        )
         query_positions = tl.load(member + _POSITION, mask=in_task, other=0)[:, None]
-        query = tl.load(queries + own_row.to(tl.int64)[:, None] * SIZE + columns, mask=in_tile, other=0.0)
 
         # Online softmax: the highest score so far, and the sums of weights and of weighted values relative to it.
         highest = tl.full([ROWS], _LOWEST, tl.float32)
         total = tl.full([ROWS], 0.0, tl.float32)
         weighted = tl.full([ROWS, WIDTH], 0.0, tl.float32)
         if CARRIED:
-            begun = rows < tl.load(task + _STOP_ROW) * tl.load(task + _CARRIES_ON)
+            begun = tl.where(in_task, tl.load(task + _CARRIES_ON), 0) != 0
+            part_row = (tl.load(member + _FIRST_PART, mask=in_task, other=0) * HEADS + head).to(tl.int64)
             highest = tl.load(part_weights + 2 * part_row, mask=begun, other=_LOWEST)
             total = tl.load(part_weights + 2 * part_row + 1, mask=begun, other=0.0)
-            earlier = part_values + part_row.to(tl.int64)[:, None] * SIZE + columns
-            weighted = tl.load(earlier, mask=begun[:, None] & in_tile, other=0.0)
+            earlier = part_values + part_row[:, None] * SIZE + columns
+            weighted = tl.load(earlier, mask=begun[:, None] & (columns < SIZE), other=0.0)
 
         # A tile of keys that a row cannot see leaves its state as it was, so its neighbours change none of its bits.
         for start in range(first_key, stop_key, KEYS):
@@ -130,13 +129,28 @@ def _attention_kernel(
             weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
             highest = new_highest
 
+        member, head, in_task = _rows(table, task, kv_head, GROUP, ROWS)
+        part, in_tile = tl.load(task + _PART), in_task[:, None] & (columns < SIZE)
         if part == _WHOLE:
-            attended = (weighted / total[:, None]).to(query.dtype)
-            tl.store(result + own_row.to(tl.int64)[:, None] * SIZE + columns, attended, mask=in_tile)
+            row = (tl.load(member + _TOKEN, mask=in_task, other=0) * HEADS + head).to(tl.int64)
+            tl.store(result + row[:, None] * SIZE + columns, (weighted / total[:, None]).to(query.dtype), mask=in_tile)
         else:
-            tl.store(part_values + part_row.to(tl.int64)[:, None] * SIZE + columns, weighted, mask=in_tile)
-            tl.store(part_weights + 2 * part_row, highest, mask=in_task)
-            tl.store(part_weights + 2 * part_row + 1, total, mask=in_task)
+            row = ((tl.load(member + _FIRST_PART, mask=in_task, other=0) + part) * HEADS + head).to(tl.int64)
+            tl.store(part_values + row[:, None] * SIZE + columns, weighted, mask=in_tile)
+            tl.store(part_weights + 2 * row, highest, mask=in_task)
+            tl.store(part_weights + 2 * row + 1, total, mask=in_task)
+
+
+@triton.jit
+def _rows(
+    table: tl.tensor, task: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's member, its query head, and whether it is one of the task's.
+
+    The load is volatile so that all this is worked out again after the loop over keys, and holds no registers in it.
+    """
+    rows = tl.load(task + _FIRST_ROW, volatile=True) + tl.arange(0, ROWS)
+    return table + _HEADER + rows // GROUP * _MEMBER, kv_head * GROUP + rows % GROUP, rows < tl.load(task + _STOP_ROW)
 
 
 @triton.jit

@@ -36,16 +36,17 @@ class Tile(NamedTuple):
 
 
 # For 16-bit types, by architecture and padded head size. sm_86 stands for all chips with 99 KiB of shared memory.
+# Keys are found through the block table, which takes stages of its own: 3 stages buffer them once, and 5 twice.
 _ATTENTION: dict[tuple[int, int], dict[Shape, Tile]] = {
-    (80, 64): {"narrow": Tile(16, 64, 4, 3), "wide": Tile(64, 64, 4, 3)},
-    (80, 128): {"narrow": Tile(16, 64, 4, 3), "wide": Tile(64, 32, 4, 3)},
-    (80, 256): {"narrow": Tile(16, 32, 4, 3), "wide": Tile(32, 32, 4, 3)},
-    (86, 64): {"narrow": Tile(16, 64, 4, 3), "wide": Tile(64, 64, 4, 3)},
-    (86, 128): {"narrow": Tile(16, 32, 4, 3), "wide": Tile(64, 32, 4, 3)},
-    (86, 256): {"narrow": Tile(16, 32, 4, 2), "wide": Tile(32, 32, 4, 2)},
-    (90, 64): {"narrow": Tile(16, 64, 4, 3), "wide": Tile(64, 64, 4, 3)},
-    (90, 128): {"narrow": Tile(16, 64, 4, 3), "wide": Tile(64, 64, 4, 3)},
-    (90, 256): {"narrow": Tile(16, 32, 4, 3), "wide": Tile(64, 32, 8, 3)},
+    (80, 64): {"narrow": Tile(16, 64, 4, 5), "wide": Tile(64, 64, 4, 5)},
+    (80, 128): {"narrow": Tile(16, 64, 4, 5), "wide": Tile(64, 32, 4, 5)},
+    (80, 256): {"narrow": Tile(16, 32, 4, 5), "wide": Tile(32, 32, 4, 3)},
+    (86, 64): {"narrow": Tile(16, 64, 4, 5), "wide": Tile(64, 64, 4, 5)},
+    (86, 128): {"narrow": Tile(16, 32, 4, 5), "wide": Tile(64, 32, 4, 3)},
+    (86, 256): {"narrow": Tile(16, 32, 4, 3), "wide": Tile(32, 32, 4, 3)},
+    (90, 64): {"narrow": Tile(16, 64, 4, 5), "wide": Tile(64, 64, 4, 5)},
+    (90, 128): {"narrow": Tile(16, 64, 4, 5), "wide": Tile(64, 64, 4, 5)},
+    (90, 256): {"narrow": Tile(16, 32, 4, 5), "wide": Tile(64, 32, 4, 5)},
 }
 
 
