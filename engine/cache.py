@@ -89,11 +89,10 @@ class Cache:
         return Admission.DONE
 
     def grow(self, sequence: Sequence) -> bool:
-        """Make sure that its next token has a slot."""
-        if len(sequence.blocks) * self._capacity.block_size < sequence.length:
-            if not self.device.free:
-                return False
-            sequence.blocks.append(self.device.allocate())
+        """Give it one more block, if there is one."""
+        if not self.device.free:
+            return False
+        sequence.blocks.append(self.device.allocate())
         return True
 
     def swap_out(self, sequence: Sequence) -> bool:

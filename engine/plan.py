@@ -63,8 +63,10 @@ class Plan:
 
     def work_left(self, started: Collection[Sequence]) -> int:
         """The tokens that are likely still to be computed."""
-        waiting = self._queued_work * len(self._numbers) / max(1, len(self._work))
-        return max(0, round(waiting)) + sum(s.length - s.computed + steps_left(s) for s in started)
+        return self._waiting_work() + sum(s.length - s.computed + steps_left(s) for s in started)
+
+    def _waiting_work(self) -> int:
+        return max(0, round(self._queued_work * len(self._numbers) / max(1, len(self._work))))
 
     def pace(self, running: Collection[Sequence]) -> int:
         """How many tokens this step should hold.
@@ -78,11 +80,15 @@ class Plan:
         if self._slow_steps_left and any(sequence.output for sequence in running):
             self._slow_steps_left -= 1  # small steps cost little more for each token, and the first record comes sooner
             return min(full, len(running) + self._capacity.cheap_step_tokens)
-        horizon = max(map(steps_left, running))
-        pace = max(self._capacity.cheap_step_tokens, len(running) + 1, self.work_left(running) // max(1, horizon))
+        uncomputed = [s.length - s.computed for s in running]
+        if sum(uncomputed) <= len(running) >= self._capacity.max_sequences:
+            return full  # no prompt is under way, and none can start
+        left = list(map(steps_left, running))
+        horizon, work = max(left), self._waiting_work() + sum(left) + sum(uncomputed)
+        pace = max(self._capacity.cheap_step_tokens, len(running) + 1, work // max(1, horizon))
         upcoming, longest_waiting = self._queue[0]
         gaps = [(len(upcoming.prompt), longest_waiting)]
-        gaps += [(s.length - s.computed, steps_left(s)) for s in running if s.length - s.computed > 1]
+        gaps += [gap for gap in zip(uncomputed, left, strict=True) if gap[0] > 1]
         if any(steps + tokens / (pace - len(running)) >= horizon for tokens, steps in gaps):
             return full  # at that pace, it would end after the longest answer
         return min(full, pace)

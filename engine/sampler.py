@@ -7,10 +7,11 @@ from torch import Tensor
 
 from infer.engine import logit_rules
 from infer.engine.randomness import derive
-from infer.engine.sampling import GREEDY_BELOW
-from infer.engine.sequence import Sequence
+from infer.engine.sequence import DRAWING, Sequence
 from infer.kernels.interface import Kernels, SamplingBatch
 from infer.kernels.staging import upload
+
+_DRAWING = np.dtype(list(DRAWING.items()))
 
 
 def sample(kernels: Kernels[Any, Any], logits: Tensor, sequences: list[Sequence]) -> Tensor:
@@ -18,17 +19,9 @@ def sample(kernels: Kernels[Any, Any], logits: Tensor, sequences: list[Sequence]
     for rule in logit_rules.RULES:
         rule(logits, sequences)
 
-    settings = [sequence.sampling for sequence in sequences]
-    asked = np.array([each.temperature for each in settings])
-    temperatures = np.where(asked < GREEDY_BELOW, 0, asked).astype(np.float32)
-    positions = np.array([len(sequence.output) for sequence in sequences], np.uint64)
-    keys = derive(np.array([sequence.key for sequence in sequences], np.uint64), positions) >> 1
-    temperature, top_k, top_p, min_p, noise_keys = upload(
-        logits.device,
-        temperatures,
-        np.array([each.top_k for each in settings], np.int32).clip(min=0),
-        np.array([each.top_p for each in settings], np.float32),
-        np.array([each.min_p for each in settings], np.float32),
-        keys.astype(np.int64),
-    )
-    return kernels.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, noise_keys, not temperatures.any()))
+    drawing = np.frombuffer(b"".join([sequence.drawing for sequence in sequences]), _DRAWING)
+    keys = derive(drawing["key"], np.array([len(sequence.output) for sequence in sequences], np.uint64)) >> 1
+    settings = (drawing[name] for name in ("temperature", "top_k", "top_p", "min_p"))
+    temperature, top_k, top_p, min_p, noise_keys = upload(logits.device, *settings, keys.astype(np.int64))
+    all_greedy = not drawing["temperature"].any()
+    return kernels.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, noise_keys, all_greedy))

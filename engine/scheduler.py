@@ -61,10 +61,10 @@ class Scheduler:
         self.short_of_blocks = False
         self.plan.refresh()
         budget = self.step_tokens if self.preempted else min(self.step_tokens, self.plan.pace(self.running))
-        budget = self._continue_running(counts, budget)
+        decodes, budget = self._continue_running(counts, budget)
         if not self.short_of_blocks:
             self._start_waiting(counts, budget)
-        return self._commit(counts)
+        return self._commit(decodes, counts)
 
     def shrink(self, failed: Step) -> bool:
         """After a step ran out of memory: forget the cache, and halve the steps. False if they cannot shrink."""
@@ -81,14 +81,22 @@ class Scheduler:
         self._max_sequences = max(1, min(self._max_sequences, max(size, len(failed.draws)) // 2))
         return size > 1 or len(failed.draws) > 1
 
-    def _continue_running(self, counts: dict[Sequence, int], budget: int) -> int:
+    def _continue_running(self, counts: dict[Sequence, int], budget: int) -> tuple[list[Sequence], int]:
+        """Those that lack only their latest token are kept apart, since they can be described all at once."""
+        decodes = []
         for sequence in list(self.running):
             if not budget or sequence not in self.running:
                 break
-            if not sequence.spent and (self.cache.grow(sequence) or self._make_room(sequence)):
-                counts[sequence] = count = min(budget, sequence.length - sequence.computed)
-                budget -= count
-        return budget
+            length = sequence.length  # this runs for every sequence in every step, so the usual case makes no call
+            has_slot = length <= len(sequence.blocks) * self._block_size
+            if length < sequence.longest and (has_slot or self.cache.grow(sequence) or self._make_room(sequence)):
+                if length - 1 == sequence.computed >= len(sequence.prompt):
+                    decodes.append(sequence)
+                    budget -= 1
+                else:
+                    counts[sequence] = count = min(budget, length - sequence.computed)
+                    budget -= count
+        return decodes, budget
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempt younger sequences until this one can grow. If that is not enough, all but the oldest wait."""
@@ -151,12 +159,12 @@ class Scheduler:
                 self.counters.recomputes += not swapped
         return admission
 
-    def _commit(self, counts: dict[Sequence, int]) -> Step | None:
+    def _commit(self, decodes: list[Sequence], counts: dict[Sequence, int]) -> Step | None:
         """Describe the step, and move its sequences on as if it had run."""
-        chunks = Chunks()
-        draws: list[Sequence] = []
-        draw_chunks: list[int] = []
-        room_for_forks = self._max_sequences - len(counts)
+        chunks, draws, draw_chunks = Chunks(decodes), decodes[:], list(range(len(decodes)))
+        for sequence in decodes:
+            sequence.computed += 1
+        room_for_forks = self._max_sequences - len(decodes) - len(counts)
         for sequence, count in counts.items():
             start, prompt_length = sequence.computed, len(sequence.prompt)
             sequence.computed = end = start + count
@@ -171,7 +179,7 @@ class Scheduler:
                         start = stop
             if end == sequence.length:
                 draws.append(sequence)
-                draw_chunks.append(len(chunks.lengths))
+                draw_chunks.append(len(chunks))
             chunks.add(sequence.tokens(start, end), end, sequence.blocks)
         for position, sequence in enumerate(draws):
             sequence.length += 1

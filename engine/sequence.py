@@ -2,10 +2,15 @@
 
 from array import array
 from collections.abc import Hashable
+from struct import Struct
 
 from infer.engine.options import Capacity
 from infer.engine.randomness import derive
 from infer.engine.request import Request, tokens_of
+
+DRAWING = {"key": "Q", "temperature": "f", "top_k": "i", "top_p": "f", "min_p": "f"}
+"""What the sampler needs of a sequence, as C types. Packed once, they become a step's columns in one join."""
+_pack_drawing = Struct("=" + "".join(DRAWING.values())).pack
 
 
 class Sequence:
@@ -15,7 +20,7 @@ class Sequence:
     """
 
     __slots__ = (
-        *("index", "sample", "prompt", "sampling", "key", "stop_tokens", "cap", "cap_reason"),
+        *("index", "sample", "prompt", "sampling", "key", "drawing", "stop_tokens", "cap", "cap_reason"),
         *("output", "scores", "finished", "reported", "kind", "expected"),
         *("length", "longest", "computed", "draw", "blocks", "host_blocks"),
     )  # fmt: skip
@@ -27,6 +32,8 @@ class Sequence:
         self.prompt = request.prompt
         self.sampling = sampling
         self.key = derive(request.key, sample)
+        temperature = 0 if sampling.greedy else sampling.temperature
+        self.drawing = _pack_drawing(self.key, temperature, max(0, sampling.top_k), sampling.top_p, sampling.min_p)
         self.stop_tokens = frozenset() if sampling.ignore_eos else eos_tokens
         if sampling.stop_token_ids:
             self.stop_tokens = self.stop_tokens.union(sampling.stop_token_ids)
@@ -61,8 +68,6 @@ class Sequence:
     def tokens(self, start: int, end: int) -> list[int]:
         """The tokens at these positions. One that the host has yet to see is given as ~draw, which is negative."""
         split = len(self.prompt)
-        if start == split + len(self.output):
-            return [~self.draw]
         known = self.prompt[start:end].tolist()
         if end > split:
             known += self.output[max(0, start - split) : end - split]

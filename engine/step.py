@@ -1,7 +1,8 @@
 """One step, as the scheduler describes it to a runner."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from infer.engine.sequence import Sequence
@@ -18,12 +19,15 @@ class Chunks:
 
     __slots__ = ("block_starts", "blocks", "lengths", "token_starts", "tokens")
 
-    def __init__(self) -> None:
-        self.tokens = array("i")  # end to end. A negative token ~i stands for draw i of the step before
-        self.token_starts = array("i", [0])  # with the last one's end
-        self.lengths = array("i")  # of its sequence, up to its last token
-        self.blocks = array("i")  # the block tables, end to end
-        self.block_starts = array("i")
+    def __init__(self, decodes: Collection[Sequence] = ()) -> None:
+        """It begins with a chunk for each of these sequences: its latest token."""
+        tables = [s.blocks for s in decodes]
+        latest = [s.output[-1] if s.length == len(s.prompt) + len(s.output) else ~s.draw for s in decodes]
+        self.tokens = array("i", latest)  # end to end. A negative token ~i stands for draw i of the step before
+        self.token_starts = array("i", list(range(len(latest) + 1)))  # with the last one's end
+        self.lengths = array("i", [s.length for s in decodes])  # of its sequence, up to its last token
+        self.blocks = array("i", b"".join(tables))  # the block tables, end to end
+        self.block_starts = array("i", [0, *accumulate(map(len, tables))][:-1])
 
     def __len__(self) -> int:
         return len(self.lengths)
