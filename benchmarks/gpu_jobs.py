@@ -84,7 +84,9 @@ def transformers(sizes: dict[str, Any]) -> peer.Engine:
         manager_for.cache_clear()
         drawn = {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
         settings = GenerationConfig(do_sample=bool(drawn), eos_token_id=-1, **drawn)
-        return OPENED.enter_context(network.continuous_batching_context_manager(settings, continuous_batching_config=on_cpu))
+        return OPENED.enter_context(
+            network.continuous_batching_context_manager(settings, continuous_batching_config=on_cpu)
+        )
 
     def generate(asks: list[Ask]) -> list[Answers]:
         manager, answers = manager_for(asks[0].temperature, asks[0].top_p), list[Answers]([] for _ in asks)

@@ -4,7 +4,7 @@
 
 It needs no GPU. The engine, scheduler, stop rules, attention's plan, staging and the sampler's inputs are real, at
 Llama-3.1-8B's heads on an H100. The graph's replay and the sampling kernel do nothing, so the dozen calls into CUDA
-that a step makes are not in the figure.
+that a step makes are not in the figure. A round is the mean of 200 steps. Other programs only ever add to it.
 """
 
 import argparse
@@ -34,7 +34,8 @@ from infer.kernels.interface import SamplingBatch
 from infer.kernels.triton.backend import TritonKernels
 from infer.kernels.triton.settings import Chip
 
-CPU, STEPS, VOCABULARY = torch.device("cpu"), 400, 128_000
+CPU, VOCABULARY = torch.device("cpu"), 128_000
+ROUNDS, STEPS = 12, 200
 SHAPE = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 2, "num_hidden_layers": 1}
 CONFIG = parse_config({"model_type": "llama", "vocab_size": 2, "hidden_size": 2, "intermediate_size": 2} | SHAPE, {})
 DRAWN = Sampling(max_tokens=2000, temperature=0.8, top_p=0.95)
@@ -98,11 +99,11 @@ def main() -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     torch.set_num_threads(1)
-    print(f"| {sequences} decodes | median, ms | mean, ms |\n|---|---|---|")
+    print(f"| {sequences} decodes | quickest round, ms | slowest round, ms |\n|---|---|---|")
     with collecting_seldom():
-        for name, case in CASES.items():
-            seconds = list(step_seconds(sequences, *case))
-            print(f"| {name} | {statistics.median(seconds) * 1e3:.2f} | {statistics.mean(seconds) * 1e3:.2f} |")
+        rounds = [[statistics.mean(step_seconds(sequences, *case)) for case in CASES.values()] for _ in range(ROUNDS)]
+    for name, seconds in zip(CASES, zip(*rounds, strict=True), strict=True):
+        print(f"| {name} | {min(seconds) * 1e3:.2f} | {max(seconds) * 1e3:.2f} |")
 
 
 if __name__ == "__main__":
