@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Pipe
 from pathlib import Path
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue, SimpleQueue
 
 from infer.jobs.interrupts import STOP_SIGNALS
 from infer.jobs.workers import child
@@ -40,7 +40,8 @@ class ProcessWorker:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
-        self._inbox: SimpleQueue[object] = SimpleQueue()
+        # Not a SimpleQueue: in Python 3.11, its timed wait becomes endless if a signal comes at the deadline.
+        self._inbox: Queue[object] = Queue()
         threading.Thread(target=self._send_all, name="to engine", daemon=True).start()
         threading.Thread(target=self._receive_all, name="from engine", daemon=True).start()
 
@@ -100,7 +101,7 @@ def _environment() -> dict[str, str]:
     return {"GOMP_SPINCOUNT": "1000", **inherited, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
 
 
-def drain(inbox: "SimpleQueue[object]", timeout: float) -> list[object]:
+def drain(inbox: "Queue[object]", timeout: float) -> list[object]:
     """All that has come, after waiting at most `timeout` for the first."""
     messages = []
     with suppress(Empty):
