@@ -73,7 +73,7 @@ class Stopwatch:
         print(message, file=sys.stderr)
 
 
-def peak_memory(pid: int) -> int:
+def peak_memory(pid: int | str) -> int:
     """In MB."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next((int(line.split()[1]) * 1024 // 10**6 for line in lines if line.startswith("VmHWM")), 0)

@@ -10,20 +10,23 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
-from infer.cli import display, exit_codes
+from infer.cli import display, exit_codes, vllm_flags
+from infer.cli.doctor import doctor
 from infer.cli.options import given, options_of
 from infer.engine.errors import Refusal
 from infer.engine.options import EngineOptions
 from infer.engine.sampling import Sampling
 from infer.engine.settings import FLAG, one_of, setting
-from infer.jobs import reading
+from infer.jobs import invocations, reading
 from infer.jobs.checkpoint.ledger import REASON_BITS
 from infer.jobs.errors import Busy, Failure, Interrupted, Stopped
 from infer.jobs.interrupts import Interrupts
 from infer.jobs.job import run_job
 from infer.jobs.spec import (
     PINNED_GROUPS,
+    InputOptions,
     Invocation,
     JobSpec,
     ModelOptions,
@@ -31,7 +34,6 @@ from infer.jobs.spec import (
     RecordOptions,
     Retry,
     RunOptions,
-    choose_output,
     too_many_errors,
 )
 
@@ -43,10 +45,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-InputFiles = Annotated[list[Path], typer.Argument(metavar="INPUT", help="JSONL or Parquet files.", readable=False)]
+InputFiles = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="INPUT", help="JSONL, JSON, Parquet, CSV, TSV or text: files, folders, patterns, URLs, or - for a pipe."
+    ),
+]
 ModelName = Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help="A Hub id or a folder.")]
 NewOutput = Annotated[
-    Path | None,
+    str | None,
     typer.Option("--output", "-o", metavar="OUT", help="A .jsonl or .parquet file. By default, <stem>.results.jsonl."),
 ]
 JobOutput = Annotated[Path, typer.Argument(metavar="OUT", help="The job's output file.", readable=False)]
@@ -66,8 +73,9 @@ class LogOptions:
 
 
 def _with_run_options(command: Any) -> Any:
-    panels = {ModelOptions: "Model", PromptOptions: "Prompt", Sampling: "Sampling", RecordOptions: "Output"}
-    for group, panel in (panels | {RunOptions: "Job", LogOptions: "Job", EngineOptions: "Engine"}).items():
+    panels = {ModelOptions: "Model", InputOptions: "Input", PromptOptions: "Prompt", Sampling: "Sampling"}
+    panels |= {RecordOptions: "Output", RunOptions: "Job", LogOptions: "Job", EngineOptions: "Engine"}
+    for group, panel in panels.items():
         command = options_of(group, panel)(command)
     return command
 
@@ -76,10 +84,34 @@ def _with_run_options(command: Any) -> Any:
 @_with_run_options
 def run(context: typer.Context, inputs: InputFiles, model: ModelName, output: NewOutput = None, **values: Any) -> None:
     """Run a job. The same command again resumes it."""
+    _run(context, lambda _: invocations.for_run(inputs, model, output, values), values)
 
-    def invocation() -> Invocation:
-        spec = JobSpec(inputs, model, given(values, *PINNED_GROUPS))
-        return _invocation(choose_output(inputs, output), spec, values)
+
+class _TakesVllmFlags(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        valued = {name for option in self.params if not getattr(option, "is_flag", True) for name in option.opts}
+        ctx.meta["vllm"] = translation = vllm_flags.translate(args, valued.__contains__)
+        return super().parse_args(ctx, translation.arguments)
+
+
+@app.command("run-batch", cls=_TakesVllmFlags)
+@_with_run_options
+def run_batch(
+    context: typer.Context,
+    input_file: Annotated[str, typer.Option("--input-file", "-i", metavar="INPUT", help="A file or a URL.")],
+    output_file: Annotated[str, typer.Option("--output-file", "-o", metavar="OUT", help="A .jsonl or .parquet file.")],
+    model: ModelName,
+    **values: Any,
+) -> None:
+    """`run`, as `vllm run-batch` spells it. It takes vLLM's common flags too."""
+
+    def invocation(shown: display.Display) -> Invocation:
+        flags: vllm_flags.Translation = context.meta["vllm"]
+        if flags.refused:
+            raise Refusal("\n".join(flags.refused))
+        if flags.no_effect:
+            shown.notice(f"these flags of vLLM's have no effect: {', '.join(flags.no_effect)}")
+        return invocations.for_run([input_file], model, output_file, values)
 
     _run(context, invocation, values)
 
@@ -90,7 +122,7 @@ def run(context: typer.Context, inputs: InputFiles, model: ModelName, output: Ne
 @options_of(RunOptions, "Job", without=["overwrite"])
 def resume(context: typer.Context, output: JobOutput, **values: Any) -> None:
     """Go on with a job, from its checkpoint alone."""
-    _run(context, lambda: _invocation(reading.output_named(output), None, values), values)
+    _run(context, lambda _: invocations.for_checkpoint(reading.output_named(output), values), values)
 
 
 @app.command()
@@ -109,12 +141,12 @@ def retry(
 ) -> None:
     """Run chosen rows again. Its options beat even a row's own fields."""
 
-    def invocation() -> Invocation:
+    def invocation(_: object) -> Invocation:
         reasons = sorted({reason for typed in finish_reason or ["error"] for reason in typed.split(",")})
         if unknown := set(reasons) - set(REASON_BITS):
             raise Refusal(f"--finish-reason must be one of {', '.join(REASON_BITS)}, not {min(unknown)!r}")
         chosen = Retry(reasons, given(values, Sampling, ModelOptions))
-        return _invocation(reading.output_named(output), None, values, chosen)
+        return invocations.for_checkpoint(reading.output_named(output), values, chosen)
 
     _run(context, invocation, values)
 
@@ -177,9 +209,11 @@ def check(
     def look(shown: display.Display) -> int:
         options = RunOptions(**given(values, RunOptions))
         given(values, EngineOptions)
-        if output:
-            choose_output(inputs, output)
-        found = check_job(JobSpec(inputs, model, given(values, *PINNED_GROUPS)), options, shown, context.obj.interrupts)
+        spec, path = (
+            JobSpec(inputs, model, given(values, *PINNED_GROUPS)),
+            output and invocations.checked_output(output),
+        )
+        found = check_job(spec, path or None, options, shown, context.obj.interrupts)
         report.extend(findings.lines(found))
         bad = too_many_errors(options.max_errors, found.error_codes.total(), found.rows)
         return exit_codes.TOO_MANY_ERRORS if bad else exit_codes.FINISHED
@@ -191,18 +225,18 @@ def check(
             typer.echo(line)
 
 
-def _invocation(output: Path, spec: JobSpec | None, values: dict[str, Any], retry: Retry | None = None) -> Invocation:
-    run_options, engine = RunOptions(**given(values, RunOptions)), EngineOptions(**given(values, EngineOptions))
-    return Invocation(output, spec, run_options, engine, retry)
+app.command()(doctor)
 
 
 def _resume_command(output: Path, limit: int | None = None) -> str:
     return shlex.join(["infer", "resume", str(output), *([] if limit is None else ["--limit", str(limit)])])
 
 
-def _run(context: typer.Context, make_invocation: Callable[[], Invocation], values: dict[str, Any]) -> None:
+def _run(
+    context: typer.Context, make_invocation: Callable[[display.Display], Invocation], values: dict[str, Any]
+) -> None:
     def work(shown: display.Display) -> int:
-        invocation = make_invocation()
+        invocation = make_invocation(shown)
         result = run_job(invocation, shown, context.obj.interrupts)
         same_again = shlex.join(["infer", *context.obj.arguments])
         resume = _resume_command(invocation.output, invocation.run.limit)

@@ -30,4 +30,6 @@ def lines(findings: Findings) -> Iterator[str]:
     yield f"\nPrompt tokens: {findings.prompt_tokens:,}"
     yield f"Longest prompt: {findings.longest_prompt:,} tokens, in a context of {findings.context:,}"
     yield f"Shared prefixes: {shared:.0%} of them, which leaves {findings.distinct_prompt_tokens:,} to compute"
+    if findings.truncated_rows:
+        yield f"Truncated: {findings.truncated_rows:,} of the rows, by {findings.truncated_tokens:,} tokens in all"
     yield f"Completion tokens: at most {findings.most_completion_tokens:,}"

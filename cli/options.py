@@ -7,8 +7,10 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from infer.engine.errors import Refusal
-from infer.engine.settings import FLAG, BadSetting, checked, option_name
+from infer.engine.settings import FLAG, option_name
+from infer.jobs.spec import given
+
+__all__ = ["given", "options_of"]
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -30,15 +32,6 @@ def options_of(
         return command
 
     return add
-
-
-def given(values: dict[str, Any], *groups: Any) -> dict[str, Any]:
-    """The groups' options that were given, checked."""
-    present = {name: value for name, value in values.items() if value != []}
-    try:
-        return {name: value for group in groups for name, value in checked(group, present).items()}
-    except BadSetting as error:
-        raise Refusal(f"{option_name(error.name)} {error.problem}") from None
 
 
 def _parameter(field: "dataclasses.Field[Any]", panel: str) -> inspect.Parameter:

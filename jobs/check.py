@@ -1,14 +1,17 @@
 """A dry run: everything that `run` does to the rows, with no weights and nothing written."""
 
+import tempfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from infer.engine.prefixes import distinct_tokens
 from infer.engine.request import Tokens
 from infer.engine.sampling import Sampling
 from infer.jobs import notices, window
+from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.ledger import Ledger
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.feeder import task_batches
@@ -17,13 +20,11 @@ from infer.jobs.interrupts import Interrupts
 from infer.jobs.model import Language, Model
 from infer.jobs.monitor import Monitor
 from infer.jobs.observer import Observer
-from infer.jobs.opening import usable_inputs
+from infer.jobs.sources.listing import list_inputs
 from infer.jobs.spec import JobSpec, RunOptions
-from infer.jobs.status import Status
 from infer.jobs.survey import Survey
 from infer.jobs.tasks import Task, TaskMaker
 from infer.jobs.todo import Todo
-from infer.jobs.watchdog import Watchdog
 
 _MOST_LISTED = 50
 
@@ -42,15 +43,27 @@ class Findings:
     distinct_prompt_tokens: int = 0
     longest_prompt: int = 0
     most_completion_tokens: int = 0
+    truncated_rows: int = 0
+    truncated_tokens: int = 0
 
 
-def check_job(spec: JobSpec, options: RunOptions, observer: Observer, interrupts: Interrupts) -> Findings:
+def check_job(
+    spec: JobSpec, output: Path | None, options: RunOptions, observer: Observer, interrupts: Interrupts
+) -> Findings:
     manifest = Manifest.begin(spec)
-    monitor = Monitor(lambda: Status("", spec.model), observer, interrupts, Watchdog(options.stall_timeout), None)
-    inputs, survey = Inputs(manifest), Survey(manifest.prompt_options, manifest.record_options)
-    inputs.name_files(usable_inputs(spec.inputs, None))
+    monitor = Monitor.apart(spec.model, observer, interrupts, options.stall_timeout)
+    listing = monitor.run("finding the input", "", lambda _: list_inputs(spec, JobFolder(output) if output else None))
+    inputs = Inputs(manifest)
+    inputs.name_files(listing)
+    with tempfile.TemporaryDirectory(prefix="infer-") as scratch:
+        inputs.copy_pipes(listing, Path(scratch), monitor, observer)
+        return _check(manifest, inputs, options, monitor, observer)
+
+
+def _check(manifest: Manifest, inputs: Inputs, options: RunOptions, monitor: Monitor, observer: Observer) -> Findings:
+    survey = Survey(manifest)
     monitor.run("counting rows", "rows", lambda progress: inputs.scan(options.limit, survey, progress))
-    survey.conclude(manifest, observer, first_look=True)
+    survey.conclude(observer, first_look=True)
     if inputs.awaited:
         observer.warning(f"{inputs.awaited} is incomplete, and may still be being written")
     model = monitor.run("finding the model", "", lambda _: Model(manifest, None))
@@ -68,7 +81,7 @@ def check_job(spec: JobSpec, options: RunOptions, observer: Observer, interrupts
         for batch in task_batches(inputs, todo, TaskMaker(manifest, model, language)):
             for task in batch:
                 _count(findings, task, language)
-            prompts += [task.prompt for task in batch]
+            prompts += [prompt for task in batch for prompt in task.prompts]
             full = (
                 len(prompts) >= window.MOST_SEQUENCES or 8 * (findings.prompt_tokens - held_from) >= window.MOST_BYTES
             )
@@ -89,12 +102,14 @@ def _count(findings: Findings, task: Task, language: Language) -> None:
             findings.bad_rows.append(f"{task.where}: {task.error.message}")
         return
     if findings.first_prompt is None:
-        findings.first_prompt = language.vocabulary.tokenizer.decode(task.prompt.tolist(), skip_special_tokens=False)
-    findings.prompt_tokens += len(task.prompt)
-    findings.longest_prompt = max(findings.longest_prompt, len(task.prompt))
-    findings.most_completion_tokens += task.sampling.n * min(
-        task.sampling.max_tokens, findings.context - len(task.prompt)
-    )
+        tokenizer = language.vocabulary.tokenizer
+        findings.first_prompt = tokenizer.decode(task.prompts[0].tolist(), skip_special_tokens=False)
+    findings.truncated_rows += bool(task.truncated)
+    findings.truncated_tokens += task.truncated or 0
+    for length in map(len, task.prompts):
+        findings.prompt_tokens += length
+        findings.longest_prompt = max(findings.longest_prompt, length)
+        findings.most_completion_tokens += task.sampling.n * min(task.sampling.max_tokens, findings.context - length)
 
 
 def _settings(manifest: Manifest, model: Model) -> list[tuple[str, Any, str]]:

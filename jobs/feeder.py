@@ -11,22 +11,22 @@ from infer.jobs.inputs import Inputs
 from infer.jobs.tasks import Task, TaskMaker
 from infer.jobs.todo import Todo
 
-_BATCH_ROWS = 256
-_BATCH_BYTES = 1 << 19
+BATCH_ROWS = 256
+BATCH_BYTES = 1 << 19
 _BATCHES_AHEAD = 16
 
 
 def task_batches(inputs: Inputs, todo: Todo, maker: TaskMaker) -> Iterator[list[Task]]:
     for extent, raws in inputs.read(todo.any_of):
-        file = inputs.place_name(extent.source)
+        origin = inputs.origin(extent.source)
         batch: list[tuple[int, tuple[int, ...], RawRow]] = []
         size = 0
         for index, raw in zip(extent.indices, raws, strict=True):
             if index in todo:
                 batch.append((index, todo.retries_of(index), raw))
                 size += len(raw.data)
-            if batch and (len(batch) == _BATCH_ROWS or size >= _BATCH_BYTES or index == extent.indices[-1]):
-                yield maker.make(batch, file)
+            if batch and (len(batch) == BATCH_ROWS or size >= BATCH_BYTES or index == extent.indices[-1]):
+                yield maker.make(batch, origin)
                 batch, size = [], 0
 
 

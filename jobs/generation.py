@@ -12,6 +12,7 @@ from infer.jobs.monitor import TICK, Monitor
 from infer.jobs.observer import Observer
 from infer.jobs.recorder import Recorder
 from infer.jobs.results import Results
+from infer.jobs.samples import SampleMaker
 from infer.jobs.status import GENERATING, Status
 from infer.jobs.tasks import Task
 from infer.jobs.todo import Todo
@@ -29,6 +30,7 @@ class Generation:
         results: Results,
         todo: Todo,
         supervisor: Supervisor,
+        samples: SampleMaker,
         monitor: Monitor,
         observer: Observer,
         seconds: dict[str, float],
@@ -38,7 +40,7 @@ class Generation:
         self._monitor = monitor
         self._results = results
         self._seconds = seconds
-        self._window = Window(checkpoint.ledger, todo.retry, checkpoint.manifest.record_options.token_ids)
+        self._window = Window(checkpoint.ledger, todo.retry, samples)
         self._recorder = Recorder(checkpoint, results, self._window, todo, self._counters, observer)
         self._meter = Meter(supervisor, self._window, dict(checkpoint.ledger.counters()))
         self._opened, self._wanted = 0, todo.left
@@ -83,8 +85,7 @@ class Generation:
         requests = []
         while self._window.has_room and (task := feeder.take()):
             self._opened += 1
-            if request := self._window.open(task):
-                requests.append(request)
+            requests += self._window.open(task)
         return requests
 
     def _tick(self) -> None:

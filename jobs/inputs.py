@@ -4,17 +4,24 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from infer.engine.errors import BadRow, Refusal
 from infer.jobs.checkpoint.manifest import Extent, Manifest, Source
-from infer.jobs.disk import stamp_of
 from infer.jobs.errors import Conflict
 from infer.jobs.formats import reader_for
-from infer.jobs.formats.interface import RawRow
+from infer.jobs.formats.detect import format_of
+from infer.jobs.formats.interface import InputFile, RawRow
 from infer.jobs.json_values import parse_row
-from infer.jobs.spec import real_path
+from infer.jobs.monitor import Monitor
+from infer.jobs.observer import Observer
+from infer.jobs.rows.reader import RowReader
+from infer.jobs.sources import locations
+from infer.jobs.sources.listing import Found, Listing
+from infer.jobs.sources.pipes import Pipe
 from infer.jobs.survey import Survey
 
 # An extent is read whole and checked before any of its rows runs, so it must fit in memory.
@@ -22,67 +29,90 @@ EXTENT_ROWS = 16_384
 EXTENT_BYTES = 16 * 2**20
 STILL_WRITTEN_FOR = 60  # seconds after a file's last change
 
+Progress = Callable[[int, int], None]
+
+
+class Origin(NamedTuple):
+    """What a row needs to know of its file."""
+
+    place_name: str  # such as "prompts.jsonl line", to be followed by a number
+    requests: bool = False  # whether it is an OpenAI batch file
+
 
 class Inputs:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
-        self._text_columns = manifest.prompt_options.text_columns
+        self._options = manifest.input_options
+        self._rows = RowReader(manifest.prompt_options)
+        self._passed_over: list[str] = []
         self.awaited: str | None = None  # a last line that is still being written
 
-    def name_files(self, paths: list[Path]) -> None:
+    def name_files(self, listing: Listing) -> None:
         """Match the command's files with the job's. A file may move, and one that is gone need not be named."""
-        named = {real_path(path): path for path in paths}
-        unnamed = [source for source in self._manifest.sources if Path(source.path) not in named]
-        known = {Path(source.path) for source in self._manifest.sources}
-        for real, typed in named.items():
-            if real in known:
-                continue
-            if moved := next((source for source in unnamed if self._has_moved(source, typed)), None):
+        sources = self._manifest.sources
+        if listing.empty and not self._manifest.extents:
+            others = f" (passed over: {', '.join(listing.passed_over[:5])})" if listing.passed_over else ""
+            raise Refusal(f"there is no input file in {listing.empty[0]}{others}. Check the path, or name the files")
+        self._manifest.gathered |= listing.gathered
+        self._passed_over = listing.passed_over
+        named = {each.name if isinstance(each, Pipe) else each.location: each for each in listing.inputs}
+        known = {source.name if source.piped else source.path: source for source in sources}
+        unnamed = [source for key, source in known.items() if key not in named]
+        for new in (each for key, each in named.items() if key not in known):
+            if isinstance(new, Pipe):
+                sources.append(Source(new.name, "", piped=True))
+            elif moved := next((source for source in unnamed if self._has_moved(source, new)), None):
                 unnamed.remove(moved)
-                moved.path = str(real)
+                moved.path, moved.piped = new.location, False
+            elif new.missing:
+                raise Refusal(f"there is no input file {new.name}. {new.missing}")
             else:
-                require_file(typed)
-                reader_for(typed)
-                self._manifest.sources.append(Source(os.fsencode(typed).decode(errors="replace"), str(real)))
+                sources.append(Source(new.name, new.location))
         for source in unnamed:
-            if os.path.exists(source.path):
+            if locations.stamp(source.path):
                 raise Conflict(f"the job's input was {source.name}, which this command does not name")
+
+    def copy_pipes(self, listing: Listing, folder: Path, monitor: Monitor, observer: Observer) -> None:
+        """A job that has a copy goes on with it if nothing comes, as when its command is typed again by itself."""
+        for pipe in listing.pipes:
+            source = next(source for source in self._manifest.sources if source.piped and source.name == pipe.name)
+            copy = None
+            if not pipe.is_terminal:
+                copy = monitor.run(f"reading {pipe.name}", "bytes", partial(pipe.copy_to, folder))
+                monitor.tick()  # a signal that ends the run may have ended the pipe too, before its time
+            if source.path and not (copy and copy.stat().st_size):
+                observer.notice(f"nothing came from {pipe.name}, so the job goes on with what it had from there")
+            elif copy is None:
+                raise Refusal("standard input is a terminal. Pipe the rows in, or name a file")
+            else:
+                source.path = str(copy)
+
+    @property
+    def lacks_a_copy(self) -> bool:
+        return any(not source.path for source in self._manifest.sources)
 
     def is_current(self, limit: int | None) -> bool:
         """Whether `scan` would find nothing to do."""
-        enough = limit is not None and limit <= self._manifest.rows
-        return not any(self._needs_scan(source, enough) for source in self._manifest.sources)
+        return not any(self._stamp_to_scan(source, limit) for source in self._manifest.sources)
 
-    def scan(self, limit: int | None, survey: Survey, progress: Callable[[int, int], None]) -> None:
+    def scan(self, limit: int | None, survey: Survey, progress: Progress) -> None:
         """Check the known rows of every file that was touched, and add the rows that are new."""
+        if others := self._passed_over:
+            more = f" and {len(others) - 5:,} more" if others[5:] else ""
+            survey.note(f"not taken for input: {', '.join(others[:5])}{more}")
+        known: dict[int, list[Extent]] = {}
+        for extent in self._manifest.extents:
+            known.setdefault(extent.source, []).append(extent)
         for number, source in enumerate(self._manifest.sources):
-            if not self._needs_scan(source, limit is not None and limit <= self._manifest.rows):
-                continue
-            stamp, done = stamp_of(Path(source.path)), 0
-            survey.begin_file(self.place_name(number))
-            rows = self._read(source, 0)
-            for extent in [extent for extent in self._manifest.extents if extent.source == number]:
-                for raw in self._checked(extent, rows):
-                    survey.add(raw)
-                done += extent.rows
-                progress(done, 0)
-            room = None if limit is None else max(0, limit - self._manifest.rows)
-            awaited = self.awaited
-            for group in _groups(islice(self._settled(rows, number), room)):
-                self._manifest.extents.append(Extent(number, done, len(group), self._manifest.rows, _digest(group)))
-                for raw in group:
-                    survey.add(raw)
-                done += len(group)
-                progress(done, 0)
-            source.whole = awaited == self.awaited and next(rows, None) is None
-            source.stamp = stamp
-            source.column_types = reader_for(Path(source.name)).column_types(Path(source.path), self._text_columns)
+            if stamp := self._stamp_to_scan(source, limit):
+                self._scan_file(number, known.get(number, []), limit, survey, progress)
+                source.stamp = stamp
 
     def require_sources(self, wanted: Callable[[range], bool]) -> None:
         for number in {extent.source for extent in self._manifest.extents if wanted(extent.indices)}:
             source = self._manifest.sources[number]
-            if not os.path.exists(source.path):
-                raise Refusal(f"{source.path} is gone, and some of its rows have yet to run. Put it back")
+            if not locations.stamp(source.path):
+                raise _gone(source)
 
     def read(self, wanted: Callable[[range], bool]) -> Iterator[tuple[Extent, list[RawRow]]]:
         """The extents that hold wanted rows, in order."""
@@ -90,70 +120,114 @@ class Inputs:
         for extent in self._manifest.extents:
             if wanted(extent.indices):
                 if position is None or position[0] != extent.source:
-                    rows = self._read(self._manifest.sources[extent.source], extent.first_row)
-                else:
-                    rows = (
-                        islice(rows, extent.first_row - position[1], None) if extent.first_row > position[1] else rows
-                    )
+                    file = self._file(self._manifest.sources[extent.source])
+                    rows = reader_for(file.format).read(file, extent.first_row)
+                elif extent.first_row > position[1]:
+                    rows = islice(rows, extent.first_row - position[1], None)
                 yield extent, self._checked(extent, rows)
                 position = extent.source, extent.first_row + extent.rows
 
-    def place_name(self, source: int) -> str:
-        """Such as "prompts.jsonl line", to be followed by a number."""
-        name = Path(self._manifest.sources[source].name)
-        return f"{name if len(self._manifest.sources) > 1 else name.name} {reader_for(name).PLACE}"
+    def origin(self, number: int) -> Origin:
+        source = self._manifest.sources[number]
+        name = source.name if len(self._manifest.sources) > 1 else locations.base_name(source.name)
+        return Origin(f"{name} {reader_for(source.format).PLACE}", source.requests)
 
-    def _needs_scan(self, source: Source, enough_rows: bool) -> bool:
-        stamp = stamp_of(Path(source.path))
+    def _scan_file(self, number: int, known: list[Extent], limit: int | None, survey: Survey, tick: Progress) -> None:
+        source, done = self._manifest.sources[number], 0
+        file = self._file(source)._replace(tell=survey.note)
+        if not known:
+            source.format = self._format_of(file)
+            file = file._replace(format=source.format)
+        reader = reader_for(source.format)
+        survey.begin_file(self.origin(number).place_name)
+        rows = reader.read(file, 0)
+        for extent in known:
+            survey.add(self._checked(extent, rows))
+            done += extent.rows
+            tick(survey.rows, 0)
+        room = None if limit is None else max(0, limit - self._manifest.rows)
+        awaited = self.awaited
+        for group in _groups(islice(self._settled(rows, number), room)):
+            self._manifest.extents.append(Extent(number, done, len(group), self._manifest.rows, _digest(group)))
+            survey.add(group)
+            done += len(group)
+            tick(survey.rows, 0)
+        source.whole = awaited == self.awaited and next(rows, None) is None
+        source.requests = bool(survey.file_has_requests)
+        source.column_types = reader.column_types(file)
+
+    def _stamp_to_scan(self, source: Source, limit: int | None) -> list[int] | None:
+        """The file's stamp, if there is reason to read it."""
+        enough_rows = limit is not None and limit <= self._manifest.rows
+        if enough_rows and not source.format:  # the job has yet to reach it
+            return None
+        stamp = locations.stamp(source.path) if source.path else None
         if stamp is None and not source.whole and not enough_rows:
-            raise Refusal(f"{source.path} is gone, and some of its rows have yet to run. Put it back")
-        return stamp is not None and (stamp != source.stamp or not (source.whole or enough_rows))
+            raise _gone(source)
+        return stamp if stamp != source.stamp or not (source.whole or enough_rows) else None
 
-    def _read(self, source: Source, skip: int) -> Iterator[RawRow]:
-        return reader_for(Path(source.name)).read(Path(source.path), skip, self._text_columns)
+    def _file(self, source: Source) -> InputFile:
+        columns = self._rows.prompt_columns, self._rows.text_columns
+        return InputFile(source.name, source.path, source.format, self._options.encoding, *columns)
+
+    def _format_of(self, file: InputFile) -> str:
+        return format_of(file._replace(format=self._options.input_format or ""))
 
     def _checked(self, extent: Extent, rows: Iterator[RawRow]) -> list[RawRow]:
-        group = next(_groups(islice(rows, extent.rows)), [])
+        source = self._manifest.sources[extent.source]
+        try:
+            group = next(_groups(islice(rows, extent.rows)), [])
+        except Refusal:
+            # A file that merely cannot be read just now is no conflict, or --overwrite would wipe the job for it.
+            if self._format_of(self._file(source)) == source.format:
+                raise
+            group = []
         if _digest(group) != extent.digest:
-            name, first = self._manifest.sources[extent.source].name, extent.first_row + 1
+            name, first = source.name, extent.first_row + 1
             raise Conflict(
                 f"the input has changed: rows {first:,} to {first + extent.rows - 1:,} of {name} are not those that "
                 "the job began with. Rows may only be appended, so add a corrected row at the end"
             )
         return group
 
-    def _has_moved(self, source: Source, path: Path) -> bool:
-        if not path.is_file():
-            return source.name == str(path)
+    def _has_moved(self, source: Source, found: Found) -> bool:
+        if found.missing:
+            return source.name == found.name
         number = self._manifest.sources.index(source)
         first = next((extent for extent in self._manifest.extents if extent.source == number), None)
-        if first is None or reader_for(path) is not reader_for(Path(source.name)):
+        if first is None:
+            return source.name == found.name
+        file = self._file(source)._replace(location=found.location)
+        try:
+            rows = reader_for(file.format).read(file, 0)
+            return _digest(next(_groups(islice(rows, first.rows)), [])) == first.digest
+        except Refusal:  # it is of another format
             return False
-        rows = reader_for(path).read(path, 0, self._text_columns)
-        return _digest(next(_groups(islice(rows, first.rows)), [])) == first.digest
 
     def _settled(self, rows: Iterator[RawRow], source: int) -> Iterator[RawRow]:
         for raw in rows:
-            if raw.unterminated and _still_being_written(raw, self._manifest.sources[source].path):
-                self.awaited = f"{self.place_name(source)} {raw.place}"
+            if raw.unterminated and _still_being_written(raw, self._manifest.sources[source]):
+                self.awaited = f"{self.origin(source).place_name} {raw.place}"
                 return
             yield raw
 
 
-def require_file(path: Path) -> None:
-    if path.is_dir():
-        raise Refusal(f"{path} is a folder. Name the files in it, as in {path}/*.jsonl")
-    if not path.exists():
-        raise Refusal(f"there is no input file {path}. Check the path")
-    if not path.is_file():
-        raise Refusal(f"{path} is not a regular file, and a job reads its input more than once. Save it to one")
+def _gone(source: Source) -> Refusal:
+    if source.piped:
+        return Refusal(f"the job has no whole copy of {source.name}. Run its first command again, with the same input")
+    name = locations.shown_name(source.path)
+    if locations.is_url(source.path):
+        return Refusal(f"{name} is gone or cannot be reached, and some of its rows have yet to run")
+    return Refusal(f"{name} is gone, and some of its rows have yet to run. Put it back")
 
 
-def _still_being_written(raw: RawRow, path: str) -> bool:
+def _still_being_written(raw: RawRow, source: Source) -> bool:
+    if source.piped or locations.is_url(source.path):
+        return False
     try:
-        parse_row(raw.data)
+        parse_row(b"" if raw.problem else raw.data)
     except BadRow as error:
-        return error.code == "invalid_json" and abs(time.time() - os.stat(path).st_mtime) < STILL_WRITTEN_FOR
+        return error.code == "invalid_json" and abs(time.time() - os.stat(source.path).st_mtime) < STILL_WRITTEN_FOR
     return False
 
 

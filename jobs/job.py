@@ -11,12 +11,16 @@ from infer.jobs import stalls
 from infer.jobs.checkpoint.ending import Ending
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.lease import Lease
+from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.errors import Conflict, Failure, Interrupted, Stalled, Stopped
 from infer.jobs.interrupts import Interrupts
 from infer.jobs.monitor import Monitor
 from infer.jobs.observer import Observer
-from infer.jobs.opening import OpenJob, usable_inputs
+from infer.jobs.opening import OpenJob
 from infer.jobs.reading import require_manifest
+from infer.jobs.sources import pipes
+from infer.jobs.sources.listing import Listing, list_inputs
+from infer.jobs.sources.locations import is_url
 from infer.jobs.spec import Invocation, too_many_errors
 from infer.jobs.status import Status
 from infer.jobs.todo import Todo
@@ -31,7 +35,7 @@ class Result(NamedTuple):
     status: Status
     too_many_errors: bool = False
     interrupted: bool = False
-    resumable: bool = True  # False if it stopped before it could replace the job that is there
+    resumable: bool = True  # False if it stopped before it could replace the job that is there, or copy a pipe
 
 
 def run_job(
@@ -39,21 +43,20 @@ def run_job(
 ) -> Result:
     """Raises Refusal, before any work and with nothing changed, or Busy."""
     folder = JobFolder(invocation.output)
-    if spec := invocation.spec:
-        invocation = replace(invocation, spec=replace(spec, inputs=usable_inputs(spec.inputs, folder)))
+    if (spec := invocation.spec) and any(is_url(str(name)) for name in spec.inputs):  # which may keep it waiting
+        monitor = Monitor.apart(spec.model, observer, interrupts, invocation.run.stall_timeout)
+        listing, finished = monitor.run("finding the input", "", lambda _: _first_look(invocation, folder))
     else:
-        require_manifest(folder)
-    # Under cron nearly every run ends here, with no lock taken. A refusal is left for the full run to explain.
-    with suppress(Refusal):
-        if (job := OpenJob.existing(invocation, folder)) and (status := job.finished_status()):
-            observer.notice("the job has already finished")
-            return _finished(job, status)
+        listing, finished = _first_look(invocation, folder)
+    if finished:  # under cron nearly every run ends here, with no lock taken
+        observer.notice("the job has already finished")
+        return finished
 
     interrupts.set_deadlines(invocation.run.time_limit)
     was_there, held_a_job = folder.path.exists(), folder.holds_a_job()
     lease = Lease(folder, observer.notice, interrupts.check)
     try:
-        return Run(invocation, folder, lease, observer, interrupts, machinery).to_its_end()
+        return Run(invocation, listing, folder, lease, observer, interrupts, machinery).to_its_end()
     except Refusal:
         if not held_a_job and not folder.segments():
             folder.manifest.unlink(missing_ok=True)
@@ -61,13 +64,33 @@ def run_job(
                 shutil.rmtree(folder.path, ignore_errors=True)
         raise
     finally:
+        if listing.pipes:
+            _remove_unused_copies(folder)
         lease.release()
+
+
+def _first_look(invocation: Invocation, folder: JobFolder) -> tuple[Listing, Result | None]:
+    """The input's files, and the result if there is plainly nothing to do."""
+    if not invocation.spec:
+        require_manifest(folder)
+    listing = list_inputs(invocation.spec, folder) if invocation.spec else Listing()
+    with suppress(Refusal):  # it is left for the full run to explain
+        if (job := OpenJob.existing(invocation, listing, folder)) and (status := job.finished_status()):
+            return listing, _finished(job, status)
+    return listing, None
+
+
+def _remove_unused_copies(folder: JobFolder) -> None:
+    with suppress(Refusal, OSError):
+        manifest = Manifest.load(folder)
+        pipes.remove_copies(folder.path, keep=[source.path for source in manifest.sources] if manifest else [])
 
 
 class Run:
     def __init__(
         self,
         invocation: Invocation,
+        listing: Listing,
         folder: JobFolder,
         lease: Lease,
         observer: Observer,
@@ -75,6 +98,7 @@ class Run:
         machinery: "Machinery | None",
     ) -> None:
         self._invocation = invocation
+        self._listing = listing
         self._folder = folder
         self._observer = observer
         self._machinery = machinery
@@ -106,7 +130,7 @@ class Run:
     def _open(self, conflict: Conflict | None) -> OpenJob:
         """The job that is there, unless it conflicts with the command and may be replaced."""
         try:
-            if not conflict and (job := OpenJob.existing(self._invocation, self._folder)):
+            if not conflict and (job := OpenJob.existing(self._invocation, self._listing, self._folder)):
                 return job
         except Conflict as found:
             conflict = found
@@ -115,7 +139,7 @@ class Run:
             raise conflict or Refusal(f"{self._folder.manifest} has vanished")
         if conflict and has_work:
             self._observer.notice(f"starting afresh, because {conflict.problem}")
-        return OpenJob.new(self._invocation, spec, self._folder)
+        return OpenJob.new(self._invocation, self._listing, spec, self._folder)
 
     def _find_work(self) -> Todo:
         try:
@@ -131,15 +155,16 @@ class Run:
         from infer.jobs.launch import Launch, Machinery
 
         job, began = self._job, time.monotonic()
-        self._launch = Launch(job.checkpoint, self._monitor, self._observer, self._machinery or Machinery())
-        supervisor, maker = self._launch.start(self._invocation.engine, todo.retry)
+        machinery = self._machinery or Machinery()
+        self._launch = Launch(job.manifest, self._folder.engine_log, self._monitor, self._observer, machinery)
+        supervisor, tasks, samples = self._launch.start(self._invocation.engine, todo.retry)
         seconds = {"load_seconds": time.monotonic() - began, "run_seconds": job.counting_seconds}
         self._commit()
         self._monitor.run("restoring the results", "rows", job.results.open_for_appending)
         self._generation = Generation(
-            job.checkpoint, job.results, todo, supervisor, self._monitor, self._observer, seconds
+            job.checkpoint, job.results, todo, supervisor, samples, self._monitor, self._observer, seconds
         )
-        self._generation.run(task_batches(job.inputs, todo, maker))
+        self._generation.run(task_batches(job.inputs, todo, tasks))
         self._generation = None
         self._launch.close()
 
@@ -175,7 +200,8 @@ class Run:
             stalls.write_stacks(self._folder, error, self._launch.stacks() if self._launch else None)
             status = stalls.explain(status, error, stall_count, self._status().longest_running, self._folder)
         self._leave_word(status, stall_count)
-        return Result(status, interrupted=isinstance(error, Interrupted), resumable=not checkpoint.replaces)
+        resumable = not checkpoint.replaces and not self._job.inputs.lacks_a_copy
+        return Result(status, interrupted=isinstance(error, Interrupted), resumable=resumable)
 
     def _leave_word(self, status: Status, stall_count: int = 0) -> None:
         checkpoint = self._job.checkpoint

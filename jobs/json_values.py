@@ -48,9 +48,18 @@ def _explain(data: bytes, error: Exception) -> str:
     try:
         text = data.decode()
     except UnicodeDecodeError as bad:
-        return f"it is not UTF-8 (byte {bad.start + 1}). Save the file as UTF-8"
+        return not_utf8(bad).message
     if not isinstance(error, json.JSONDecodeError):
         return f"it is not valid JSON ({error})"
     if text[error.pos :].lstrip("-").startswith(("NaN", "Infinity")):
         return f"NaN and Infinity are not JSON (column {error.pos + 1}). Write null in their place"
+    if text.startswith(("//", "/*", "#", "```")):
+        return f"it is a {'code fence' if text[0] == '`' else 'comment'}, which JSON does not have. Remove it"
+    if error.lineno > 1:
+        return f"the row that begins here is not valid JSON ({error.msg}, in its line {error.lineno})"
     return f"it is not valid JSON ({error.msg}, column {error.pos + 1}). Put one whole JSON value on each line"
+
+
+def not_utf8(error: UnicodeDecodeError) -> BadRow:
+    advice = "Save the file as UTF-8, or name its encoding, as in --encoding cp1252"
+    return BadRow("invalid_utf8", f"it is not UTF-8 (byte {error.start + 1}). {advice}")

@@ -10,11 +10,12 @@ from infer.engine.model import files, hub
 from infer.engine.options import EngineOptions
 from infer.engine.request import tokens_of
 from infer.engine.text.prompter import Form, Prompt
-from infer.jobs.checkpoint.store import Checkpoint
+from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.model import Language, Model
 from infer.jobs.monitor import TICK, Monitor
 from infer.jobs.notices import describe_job
 from infer.jobs.observer import Observer
+from infer.jobs.samples import SampleMaker
 from infer.jobs.spec import Retry
 from infer.jobs.tasks import TaskMaker
 from infer.jobs.workers.messages import Loader, Setup, Worker
@@ -30,16 +31,20 @@ class Machinery(NamedTuple):
 
 
 class Launch:
-    def __init__(self, checkpoint: Checkpoint, monitor: Monitor, observer: Observer, machinery: Machinery) -> None:
+    def __init__(
+        self, manifest: Manifest, log: Path, monitor: Monitor, observer: Observer, machinery: Machinery
+    ) -> None:
+        """`log` gets the engine's output."""
         self.supervisor: Supervisor | None = None
         self.loaded: Loaded | None = None
-        self._checkpoint = checkpoint
+        self._manifest = manifest
+        self._log = log
         self._monitor = monitor
         self._observer = observer
         self._machinery = machinery
 
-    def start(self, options: EngineOptions, retry: Retry | None) -> tuple[Supervisor, TaskMaker]:
-        manifest, monitor = self._checkpoint.manifest, self._monitor
+    def start(self, options: EngineOptions, retry: Retry | None) -> tuple[Supervisor, TaskMaker, SampleMaker]:
+        manifest, monitor = self._manifest, self._monitor
         model = monitor.run("finding the model", "", lambda _: Model(manifest, retry))
 
         def load_language() -> Language:
@@ -50,7 +55,7 @@ class Launch:
         monitor.run("downloading the model", "bytes", partial(hub.fetch_weights, model.source))
         dtype = manifest.dtype or manifest.model_options.dtype
         self.supervisor = supervisor = Supervisor(
-            partial(self._machinery.worker, self._checkpoint.folder.engine_log),
+            partial(self._machinery.worker, self._log),
             self._machinery.loader(model.source.folder, dtype, model.context, options),
             self._observer,
             monitor.watchdog.touch,
@@ -66,7 +71,8 @@ class Launch:
             monitor.tick()
         self.loaded, manifest.dtype = supervisor.loaded, supervisor.loaded.dtype
         describe_job(self._observer, manifest, language, supervisor.loaded, retry)
-        return supervisor, TaskMaker(manifest, model, language)
+        samples = SampleMaker(language.vocabulary.tokenizer, manifest.record_options.token_ids)
+        return supervisor, TaskMaker(manifest, model, language), samples
 
     def stacks(self) -> str | None:
         return self.supervisor.worker.stacks() if self.supervisor else None

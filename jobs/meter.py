@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice, pairwise
 
 from infer.jobs.status import NEVER_QUITE, Limit, LongRow, Status
-from infer.jobs.window import Window
+from infer.jobs.window import Window, rows_of
 from infer.jobs.workers.supervisor import Supervisor
 
 _HISTORY = 60  # samples, about a second apart
@@ -26,14 +26,15 @@ class Meter:
         if (now := time.monotonic()) - self._samples[-1][0] >= 1:
             self._samples.append((now, computed, drawn))
         rows = self._window.rows
-        started = [rows[index] for index in self._supervisor.started_at if index in rows]
-        running, swapped = len(gauges.running_rows & rows.keys()), len(gauges.swapped_rows & rows.keys())
+        started = [rows[index] for index in rows.keys() & rows_of(self._supervisor.started_at)]
+        running_rows = rows.keys() & rows_of(gauges.running_rows)
+        running, swapped = len(running_rows), len((rows.keys() & rows_of(gauges.swapped_rows)) - running_rows)
         status = replace(
             status,
             queued=status.queued - running - swapped,
             running=running,
             swapped=swapped,
-            prompt_tokens=status.prompt_tokens + sum(len(row.task.prompt) for row in started),
+            prompt_tokens=status.prompt_tokens + sum(row.task.prompt_tokens for row in started),
             completion_tokens=status.completion_tokens + sum(len(t) for row in started for t in row.answers.values()),
             computed_prompt_tokens=int(self._earlier.get("computed_prompt_tokens", 0)) + computed,
             prompt_rates=self._rates(1),
@@ -78,8 +79,8 @@ class Meter:
             LongRow(
                 row.task.index,
                 row.task.id,
-                max(len(tokens) for sample, tokens in row.answers.items() if sample not in row.samples),
-                min(row.task.sampling.max_tokens, longest_sequence - len(row.task.prompt)),
+                max(len(answer) for sample, answer in row.answers.items() if sample not in row.samples),
+                min(row.task.sampling.max_tokens, longest_sequence - len(row.task.prompts[0])),
                 now - began,
             )
             for row, began in islice(oldest, 5)

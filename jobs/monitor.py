@@ -102,6 +102,11 @@ class Monitor:
         result: T = ended["result"]
         return result
 
+    @classmethod
+    def apart(cls, model: str, observer: Observer, interrupts: Interrupts, stall_timeout: float) -> "Monitor":
+        """For work outside any checkpoint, which has no lease to renew and no rows to count."""
+        return cls(lambda: Status("", model), observer, interrupts, Watchdog(stall_timeout), None)
+
     def _current(self) -> Status:
         stalled, (done, total) = self.watchdog.stalled, self._progress
         return replace(

@@ -1,5 +1,7 @@
 """What a run says of its settings before it generates, so that nothing about the results is a surprise."""
 
+import re
+
 from infer.engine.loading import Loaded
 from infer.engine.sampling import Sampling
 from infer.engine.settings import checked, option_name
@@ -38,6 +40,11 @@ def template_use(manifest: Manifest, language: Language) -> str:
     return f"prompts are left as typed ({'--raw' if options.raw else 'the model has no chat template'})"
 
 
+def _outside_tags(template: str) -> str:
+    """In a Jinja string, a backslash and an n are a newline."""
+    return re.sub(r"{{.*?}}|{%.*?%}", "", template, flags=re.DOTALL)
+
+
 def slips(sampling: Sampling, manifest: Manifest, language: Language) -> list[str]:
     """What is allowed, but nearly always a mistake."""
     found = [
@@ -45,6 +52,8 @@ def slips(sampling: Sampling, manifest: Manifest, language: Language) -> list[st
         for stop in sampling.stop
         if "\\n" in stop
     ]
+    if "\\n" in _outside_tags(manifest.prompt_options.template or ""):
+        found.append("--template holds a backslash and an n, not a newline. For a newline, type $'...\\n...' in bash")
     if sampling.n > 1 and sampling.greedy:
         found.append(f"--n {sampling.n} with greedy decoding gives the same answer each time. Add a --temperature")
     if sampling.greedy and (cuts := [name for name in ("top_p", "top_k", "min_p") if name in manifest.options]):

@@ -1,14 +1,10 @@
 """What a command finds at its output (nothing, its own job, or something in the way), and what is left to do."""
 
-import os
 import time
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-from infer.engine.errors import Refusal
 from infer.jobs.checkpoint.changes import require_same_job
-from infer.jobs.checkpoint.ending import Ending
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.ledger import Ledger
 from infer.jobs.checkpoint.manifest import Manifest
@@ -19,6 +15,7 @@ from infer.jobs.monitor import Monitor
 from infer.jobs.observer import Observer
 from infer.jobs.reading import require_manifest, stored_status
 from infer.jobs.results import Results
+from infer.jobs.sources.listing import Listing
 from infer.jobs.spec import Invocation, JobSpec
 from infer.jobs.status import NEVER_QUITE, Status
 from infer.jobs.survey import Survey
@@ -28,7 +25,7 @@ from infer.jobs.todo import Todo
 class OpenJob:
     """A checkpoint, with the output and the input that belong to it."""
 
-    def __init__(self, invocation: Invocation, checkpoint: Checkpoint) -> None:
+    def __init__(self, invocation: Invocation, listing: Listing, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.manifest = checkpoint.manifest
         self.results = Results(checkpoint)
@@ -36,25 +33,26 @@ class OpenJob:
         self.todo: Todo | None = None
         self.counting_seconds = 0.0
         self._invocation = invocation
+        self._listing = listing
         if invocation.spec:
-            self.inputs.name_files(invocation.spec.inputs)
+            self.inputs.name_files(listing)
         if invocation.spec or invocation.run.max_errors:
             self.manifest.max_errors = invocation.run.max_errors
         if invocation.retry:
             self.manifest.begin_retry(invocation.retry)
 
     @classmethod
-    def existing(cls, invocation: Invocation, folder: JobFolder) -> "OpenJob | None":
+    def existing(cls, invocation: Invocation, listing: Listing, folder: JobFolder) -> "OpenJob | None":
         """Raises Conflict if it is another job."""
         manifest = Manifest.load(folder) if invocation.spec else require_manifest(folder)
         if manifest is None:
             return None
         require_same_job(manifest, invocation.spec, folder.name)
-        return cls(invocation, Checkpoint(folder, manifest))
+        return cls(invocation, listing, Checkpoint(folder, manifest))
 
     @classmethod
-    def new(cls, invocation: Invocation, spec: JobSpec, folder: JobFolder) -> "OpenJob":
-        return cls(invocation, Checkpoint(folder, Manifest.begin(spec), replaces=folder.holds_a_job()))
+    def new(cls, invocation: Invocation, listing: Listing, spec: JobSpec, folder: JobFolder) -> "OpenJob":
+        return cls(invocation, listing, Checkpoint(folder, Manifest.begin(spec), replaces=folder.holds_a_job()))
 
     @property
     def retrying(self) -> bool:
@@ -66,7 +64,7 @@ class OpenJob:
         ending = self.checkpoint.last_ending
         if self.retrying or not self.results.is_final or not ending or ending.status.finished != self.manifest.rows:
             return None
-        current = self.inputs.is_current(self._invocation.run.limit)
+        current = not self._listing.pipes and self.inputs.is_current(self._invocation.run.limit)
         return replace(ending.status, output=self.checkpoint.folder.name) if current else None
 
     def find_work(self, monitor: Monitor, observer: Observer) -> Todo:
@@ -82,12 +80,13 @@ class OpenJob:
             checkpoint.replaces |= not checkpoint.begun
         checkpoint.save_draft()
 
+        survey = Survey(self.manifest)
+        self.inputs.copy_pipes(self._listing, checkpoint.folder.path, monitor, observer)
         began, known = time.monotonic(), self.manifest.rows
-        survey = Survey(self.manifest.prompt_options, self.manifest.record_options)
         limit = 0 if self._invocation.retry else options.limit  # a retry checks the known rows, and takes no new ones
         monitor.run("counting rows", "rows", partial(self.inputs.scan, limit, survey))
         if self.manifest.rows > known:
-            survey.conclude(self.manifest, observer, first_look=not known)
+            survey.conclude(observer, first_look=not known)
         self.counting_seconds = time.monotonic() - began
         checkpoint.save_draft()
 
@@ -117,26 +116,3 @@ class OpenJob:
             answers = sum(map(len, ledger.half_written.values()))
             half = f", and {answers:,} answers are half-written" if answers else ""
             observer.notice(f"resuming: {ledger.tally.rows:,} of {todo.total:,} rows are finished{half}")
-
-
-def usable_inputs(paths: list[Path], own: JobFolder | None) -> list[Path]:
-    """A shell pattern matches the job's own output from its second run on, so that is left out."""
-    if own and own.output.exists() and not own.output.is_file():
-        raise Refusal(f"{own.name} is not a regular file. Name a file with -o")
-    others = [path for path in paths if not (own and _is_output_of(own, path))]
-    if own and len(others) < len(paths) and not (others and own.holds_a_job()):
-        raise Refusal(f"{own.name} is the job's own output, and cannot be its input too. Choose another with -o")
-    for path in others:
-        job = JobFolder(path)
-        if job.holds_a_job() and not ((ending := Ending.read(job)) and ending.status.state == "finished"):
-            raise Refusal(
-                f"{path} is the output of a job that has not finished. Finish it with `infer resume {path}`, or take "
-                f"a copy of what it has with `infer export {path} COPY.jsonl`"
-            )
-    return others
-
-
-def _is_output_of(job: JobFolder, path: Path) -> bool:
-    if path.exists() and job.output.exists():
-        return os.path.samefile(path, job.output)
-    return JobFolder(path).output == job.output

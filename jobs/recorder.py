@@ -52,8 +52,9 @@ class Recorder:
             for row, record in finished
         ]
         firsts = [(header[1], payload) for header, payload in entries if not header[2]]
-        for task, sample, start, new in self._window.take_unsaved_tokens() if tokens else ():
-            entries.append((["tokens", task.index, task.attempt, sample, start], orjson.dumps(new.tolist())))
+        for task, sample, start, answer in self._window.take_unsaved() if tokens else ():
+            kind, payload = answer.entry_from(start)
+            entries.append(([kind, task.index, task.attempt, sample, start], payload))
         self.sound = False
         self._checkpoint.append([*entries, (["counters"], orjson.dumps(self._counters()))])
         self._todo.left -= len(finished)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from infer.engine.errors import BadRow
-from infer.engine.request import Completion
 from infer.jobs.checkpoint.tally import Outcome
 
 if TYPE_CHECKING:  # it brings the tokenizer along, which a finished job has no use for
@@ -13,28 +12,23 @@ if TYPE_CHECKING:  # it brings the tokenizer along, which a finished job has no 
 Record = dict[str, Any]
 Sample = dict[str, Any]
 
-_SAMPLE_FIELDS = ("text", "finish_reason", "stop_reason", "completion_tokens", "token_ids")
+REPLY = "reply"  # the first field in the record of an OpenAI request: see openai/replies.py
 
-
-def sample_of(completion: Completion, token_ids: bool) -> Sample:
-    sample = {
-        "text": completion.text,
-        "finish_reason": completion.finish_reason,
-        "stop_reason": completion.stop_reason,
-        "completion_tokens": len(completion.tokens),
-    }
-    return sample | {"token_ids": completion.tokens.tolist()} if token_ids else sample
+_OPTIONAL_FIELDS = ("token_ids", "logprobs")
+_SAMPLE_FIELDS = ("text", "finish_reason", "stop_reason", "completion_tokens", *_OPTIONAL_FIELDS)
 
 
 def result_record(task: "Task", samples: list[Sample]) -> Record:
-    record = _record(task, samples[0], len(task.prompt), sum(sample["completion_tokens"] for sample in samples), None)
+    record = _record(task, samples[0], task.prompt_tokens, sum(sample["completion_tokens"] for sample in samples), None)
     return record | {"samples": samples} if len(samples) > 1 else record
 
 
 def error_record(task: "Task", error: BadRow, token_ids: bool) -> Record:
-    nothing = {"text": None, "finish_reason": "error", "stop_reason": None} | ({"token_ids": None} if token_ids else {})
+    nothing = {"text": None, "finish_reason": "error", "stop_reason": None}
+    asked = {"token_ids": token_ids, "logprobs": task.sampling.logprobs is not None}
+    asked |= {"truncated_tokens": task.truncated is not None, "samples": task.sampling.n > 1}
     record = _record(task, nothing, 0, 0, {"code": error.code, "message": f"{task.where}: {error.message}"})
-    return record | {"samples": None} if task.sampling.n > 1 else record
+    return record | {name: None for name, is_asked in asked.items() if is_asked}
 
 
 def samples_in(record: Record) -> list[Sample]:
@@ -42,7 +36,7 @@ def samples_in(record: Record) -> list[Sample]:
 
 
 def per_sample(record: Record) -> Iterator[Record]:
-    shared = {name: value for name, value in record.items() if name != "samples"}
+    shared = {name: value for name, value in record.items() if name not in ("samples", REPLY)}
     for number, sample in enumerate(samples_in(record)):
         yield {"index": record["index"], "id": record["id"], "sample": number} | shared | sample
 
@@ -67,6 +61,12 @@ def _record(task: "Task", first: Sample, prompt_tokens: int, completion_tokens: 
         "error": error,
         "input": task.input,
     }
-    if "token_ids" in first:
-        record["token_ids"] = first["token_ids"]
-    return record
+    for name in _OPTIONAL_FIELDS:
+        if name in first:
+            record[name] = first[name]
+    if task.truncated is not None and not error:
+        record["truncated_tokens"] = task.truncated
+    if task.reply is None:
+        return record
+    prompts = {"prompt_token_ids": [prompt.tolist() for prompt in task.prompts]} if task.extras.token_ids else {}
+    return {REPLY: task.reply | prompts} | record

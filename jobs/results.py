@@ -13,10 +13,11 @@ from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.checkpoint.store import Checkpoint
 from infer.jobs.errors import Conflict
 from infer.jobs.formats import writer_for
+from infer.jobs.openai.replies import presented
 
 Progress = Callable[[int, int], None]
 
-_INDEX = re.compile(rb'{"index": ?(\d{1,18}),')
+_INDEX = re.compile(rb'{"(?:index": ?|id": ?"batch_req_)(\d{1,18})[,"]')
 
 
 class Results:
@@ -71,7 +72,8 @@ class Results:
         """Call it only for records that the journal already has, and then at once."""
         if self._live and finished:
             manifest = self._checkpoint.manifest
-            self._live.write(b"".join(with_source(manifest, index, record) + b"\n" for index, record in finished))
+            lines = (with_source(manifest, index, presented(record)) + b"\n" for index, record in finished)
+            self._live.write(b"".join(lines))
             self._live.flush()
 
     def close(self, *, in_step: bool) -> None:
@@ -103,7 +105,7 @@ class Results:
             index = int(found[1]) if (found := _INDEX.match(line)) else None
             if index is not None and index < len(ledger.reasons) and ledger.reasons[index]:
                 # After a retry was cut off, OUT still has the earlier records.
-                verdicts.add(ledger.attempts[index] > 0 or _is_record(line, ledger.record(index)))
+                verdicts.add(ledger.attempts[index] > 0 or _is_record(line, presented(ledger.record(index))))
             else:
                 verdicts.add(False if index is None else None)
         return verdicts
@@ -125,7 +127,7 @@ def write_records(
         for count, (index, stored) in enumerate(ledger.records()):
             if not count % 1024:
                 progress(count, ledger.tally.rows)
-            record = with_source(manifest, index, stored)
+            record = with_source(manifest, index, stored if per_sample else presented(stored))
             if per_sample:
                 yield from map(json_values.dumps, records.per_sample(json_values.loads(record)))
             else:
@@ -136,7 +138,7 @@ def write_records(
 
 def with_source(manifest: Manifest, index: int, record: bytes) -> bytes:
     """Added on the way out, so that a job which gains a second file has it in its earlier records too."""
-    if len(manifest.sources) < 2:
+    if len(manifest.sources) < 2 and not manifest.gathered:
         return record
     extent = manifest.extents[bisect_right(manifest.extents, index, key=lambda extent: extent.first_index) - 1]
     source = {"file": manifest.sources[extent.source].name, "row": extent.first_row + index - extent.first_index}

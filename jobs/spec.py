@@ -1,8 +1,10 @@
 """What a job is asked to do: its files, its model and its settings."""
 
+import codecs
 import json
 import os
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,25 +13,36 @@ from typing import Any
 from infer.engine.errors import Refusal
 from infer.engine.options import EngineOptions
 from infer.engine.sampling import Sampling
-from infer.engine.settings import FLAG, Kind, one_of, setting, text, texts, whole
+from infer.engine.settings import FLAG, BadSetting, Kind, checked, one_of, option_name, setting, text, texts, whole
 from infer.jobs.durations import duration
-from infer.jobs.formats import require_writable_format
+from infer.jobs.formats import READERS
 
 
 def _file_text(value: Any) -> str:
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, TypeError):
         if (content := Path(value).expanduser().read_text(encoding="utf-8-sig")).strip():
             return content
     raise ValueError("a readable UTF-8 file with something in it")
 
 
+def _text_or_file(value: Any) -> str:
+    typed: str = text("").convert(value)
+    # An editor ends a file with a newline that nobody meant for the prompt.
+    return _file_text(typed[1:]).removesuffix("\n") if typed.startswith("@") else typed
+
+
 def _json_object(value: Any) -> dict[str, Any]:
-    try:
-        if isinstance(parsed := json.loads(value), dict):
+    with suppress(ValueError, TypeError):
+        if isinstance(parsed := json.loads(value if isinstance(value, str) else json.dumps(value)), dict):
             return parsed
-    except ValueError:
-        pass
     raise ValueError("""a JSON object, such as '{"enable_thinking": false}'""")
+
+
+def _encoding(value: Any) -> str:
+    with suppress(LookupError, TypeError, ValueError):
+        "a".encode(value)  # which fails for codecs that are no text encodings
+        return codecs.lookup(value).name.removesuffix("-sig")
+    raise ValueError("the name of a text encoding, such as cp1252 or shift_jis")
 
 
 def _count_or_share(value: Any) -> str:
@@ -49,32 +62,51 @@ class ModelOptions:
 
 
 @dataclass(frozen=True)
+class InputOptions:
+    input_format: str | None = setting(None, one_of(*READERS), "Where a file's name and content do not tell.")
+    encoding: str | None = setting(None, Kind(_encoding, str, "NAME"), "Of text that is not UTF-8, -16 or -32.")
+
+
+@dataclass(frozen=True)
 class PromptOptions:
     prompt_field: str | None = setting(None, text("COLUMN"), "The column that holds the prompt.")
     id_field: str | None = setting(None, text("COLUMN"), "The column that holds the id, if not `id` or `custom_id`.")
+    template: str | None = setting(
+        None, Kind(_text_or_file, str, "TEXT"), "Makes the prompt from the row's columns, in Jinja. Or @FILE."
+    )
     system: str | None = setting(None, text("TEXT"), "A system message, for rows that have none.")
     raw: bool = setting(False, FLAG, "Leave prompts as typed, without the chat template.")
     chat_template: str | None = setting(None, Kind(_file_text, str, "FILE"), "A Jinja template for the model's own.")
     chat_template_kwargs: dict[str, Any] | None = setting(
         None, Kind(_json_object, str, "JSON"), "Variables for the chat template."
     )
+    truncate: str | None = setting(
+        None, one_of("left", "right", "middle"), "Where to cut the content of a prompt that is too long."
+    )
     row_settings: bool | None = setting(
-        None, FLAG, "Take columns such as max_tokens as settings. On, unless --prompt-field is given."
+        None, FLAG, "Take columns such as max_tokens as settings. On, unless --prompt-field or --template is given."
+    )
+    ignore_field: tuple[str, ...] = setting(
+        (), texts("NAME", 256, 256), "Run OpenAI requests without this field of their body. Repeatable."
     )
 
     @property
-    def takes_row_settings(self) -> bool:
-        return self.prompt_field is None if self.row_settings is None else self.row_settings
+    def is_data_set(self) -> bool:
+        """Whether the options say what the prompt is, so that the columns' names mean nothing."""
+        return bool(self.prompt_field or self.template)
 
     @property
-    def text_columns(self) -> frozenset[str]:
-        return frozenset([self.prompt_field or "prompt"])
+    def takes_row_settings(self) -> bool:
+        return not self.is_data_set if self.row_settings is None else self.row_settings
 
 
 @dataclass(frozen=True)
 class RecordOptions:
     keep: tuple[str, ...] = setting((), texts("COLUMN", 4096, 4096), "Give back only these columns, or `none`.")
     token_ids: bool = setting(False, FLAG, "Add each answer's token ids.")
+    served_model_name: tuple[str, ...] = setting(
+        (), texts("NAME", 64, 256), "The model's name in OpenAI requests and replies, if not --model."
+    )
 
 
 @dataclass(frozen=True)
@@ -92,12 +124,12 @@ class RunOptions:
     )
 
 
-PINNED_GROUPS = (ModelOptions, PromptOptions, Sampling, RecordOptions)
+PINNED_GROUPS = (ModelOptions, InputOptions, PromptOptions, Sampling, RecordOptions)
 
 
 @dataclass(frozen=True)
 class JobSpec:
-    inputs: list[Path]
+    inputs: Sequence[str | Path]  # as typed
     model: str
     options: dict[str, Any]  # those of PINNED_GROUPS that were given, checked
 
@@ -121,12 +153,13 @@ class Invocation:
     retry: Retry | None = None
 
 
-def choose_output(inputs: list[Path], output: Path | None) -> Path:
-    if output is None and len(inputs) > 1:
-        raise Refusal("with several inputs, say where the results go: -o results.jsonl")
-    output = output or inputs[0].parent / f"{inputs[0].stem}.results.jsonl"
-    require_writable_format(output)
-    return output
+def given(values: Mapping[str, Any], *groups: Any) -> dict[str, Any]:
+    """The groups' options that were given, checked."""
+    present = {name: value for name, value in values.items() if value != []}
+    try:
+        return {name: value for group in groups for name, value in checked(group, present).items()}
+    except BadSetting as error:
+        raise Refusal(f"{option_name(error.name)} {error.problem}") from None
 
 
 def too_many_errors(max_errors: str | None, errors: int, rows: int) -> bool:

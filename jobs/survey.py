@@ -3,85 +3,137 @@
 import difflib
 from array import array
 from bisect import bisect_right
-from typing import Any
+from collections.abc import Iterable
+from contextlib import suppress
 
 from infer.engine.errors import BadRow, Refusal
-from infer.jobs import rows
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.formats.interface import RawRow
+from infer.jobs.names import folded
 from infer.jobs.observer import Observer
-from infer.jobs.spec import PromptOptions, RecordOptions
+from infer.jobs.openai.survey import RequestSurvey
+from infer.jobs.rows import native
+from infer.jobs.rows.ask import Chat, Filled
+from infer.jobs.rows.reader import Row, RowReader
 
 _MOST_COLUMNS = 1000
 _MOST_IDS = 20_000_000  # 16 bytes each
+_MOST_NOTES = 10
+_CLOSELY_READ = 1000  # rows, whose prompts are made as well
 _OTHER_NAMES = {"stop_sequences": ["stop"], "max_output_tokens": ["max_tokens"], "max_length": ["max_tokens"]}
+_SETTINGS = frozenset(map(folded, native.SETTING_FIELDS))
 
 
 class Survey:
-    def __init__(self, prompt: PromptOptions, record: RecordOptions) -> None:
-        self._options = prompt
-        self._wanted_columns = [name for name in (prompt.id_field, *record.keep) if name not in (None, "none")]
-        self._columns: dict[str, Any] = {}
-        self._opening = b""  # of the first row
-        self._rows = self._unreadable = 0
+    def __init__(self, manifest: Manifest) -> None:
+        self.rows = 0
+        self.file_has_requests: bool | None = None  # as the present file's first readable row tells
+        self._manifest = manifest
+        self._options = options = manifest.prompt_options
+        self._reader = RowReader(options)
+        self._requests = RequestSurvey(
+            [manifest.model, *manifest.record_options.served_model_name], options.ignore_field
+        )
+        self._columns: dict[str, None] = {}  # of the rows that are no requests
+        self._unreadable: str | None = None  # the first such row, and why
+        self._looks_like_rows = self._has_prompts = False
+        self._continued: str | None = None  # the first chat that ends with the assistant
+        self._notes: list[str] = []
         self._id_hashes = array("q")
         self._id_places = array("q")
         self._files: list[tuple[int, str]] = []  # where each file's ids begin, and how its places are named
 
     def begin_file(self, place_name: str) -> None:
         self._files.append((len(self._id_hashes), place_name))
+        self.file_has_requests = None
 
-    def add(self, raw: RawRow) -> None:
-        self._opening = self._opening or raw.data[:2]
-        self._rows += 1
-        try:
-            columns = rows.columns_of(raw, self._options)
-        except BadRow:
-            self._unreadable += 1
-            return
-        if not columns.keys() <= self._columns.keys() and len(self._columns) < _MOST_COLUMNS:
-            self._columns |= dict.fromkeys(columns)
-        if (row_id := rows.id_of(columns, self._options)) is not None and len(self._id_hashes) < _MOST_IDS:
-            self._id_hashes.append(hash(repr(row_id)))
-            self._id_places.append(raw.place)
+    def note(self, message: str) -> None:
+        """What a file's reader has guessed or left out."""
+        if len(self._notes) <= _MOST_NOTES:
+            self._notes.append(message if len(self._notes) < _MOST_NOTES else "and so on, in more of the files")
 
-    def conclude(self, manifest: Manifest, observer: Observer, *, first_look: bool) -> None:
-        if first_look and self._rows:
-            self._refuse_if_hopeless(", ".join(source.name for source in manifest.sources[:3]))
-        self._tell(observer)
+    def add(self, raws: Iterable[RawRow]) -> None:
+        file = self._files[-1][1]
+        for raw in raws:
+            self.rows += 1
+            try:
+                row = self._reader.read(raw)
+            except BadRow as error:
+                self._unreadable = self._unreadable or f"{file} {raw.place}: {error.message}"
+                self._looks_like_rows |= raw.data.startswith((b"{", b'"'))
+                continue
+            if self.file_has_requests is None:
+                self.file_has_requests = row.is_request
+            if row.is_request:
+                self._has_prompts = True
+                self._requests.add(row.fields, file, raw.place)
+            else:
+                if not row.columns.keys() <= self._columns.keys() and len(self._columns) < _MOST_COLUMNS:
+                    self._columns |= dict.fromkeys(row.columns)
+                if self.rows <= _CLOSELY_READ or not self._has_prompts:
+                    self._try_prompt(row, f"{file} {raw.place}")
+            if (row_id := self._reader.id_of(row)) is not None and len(self._id_hashes) < _MOST_IDS:
+                self._id_hashes.append(hash(repr(row_id)))
+                self._id_places.append(raw.place)
+
+    def conclude(self, observer: Observer, *, first_look: bool) -> None:
+        for note in self._notes:
+            observer.notice(note)
+        if first_look and self.rows and not self._has_prompts:
+            self._refuse_if_hopeless(", ".join(source.name for source in self._manifest.sources[:3]) or "the input")
+        self._tell_of_columns(observer)
+        self._requests.tell(observer)
+        if self._continued:
+            observer.notice(f"a chat that ends with the assistant's turn is continued from there: {self._continued}")
+        if repeated := self._repeated_ids():
+            observer.warning(repeated)
+
+    def _try_prompt(self, row: Row, where: str) -> None:
+        with suppress(BadRow):
+            prompt = self._reader.prompt_of(row)
+            if isinstance(prompt, Filled):
+                prompt.template.render(prompt.values)
+            elif isinstance(prompt, Chat) and prompt.messages[-1]["role"] == "assistant":
+                self._continued = self._continued or where
+            self._has_prompts = True
+
+    def _absent(self, names: Iterable[str]) -> list[str]:
+        present = set(map(folded, self._columns))
+        return [name for name in names if folded(name) not in present] if 0 < len(present) < _MOST_COLUMNS else []
 
     def _refuse_if_hopeless(self, name: str) -> None:
         """A wrong file or column should not cost the time that a model takes to load."""
-        has_prompts = any(field in self._columns for field in rows.prompt_fields(self._options))
-        spread_out = self._opening in (b"[", b"{") and self._unreadable > self._rows / 2
-        if spread_out or (self._unreadable == self._rows and not self._opening.startswith((b"{", b'"'))):
+        if self._unreadable and not self._columns and not self._looks_like_rows:
             raise Refusal(
-                f"{name} is not JSON Lines, which has one whole row on each line. A JSON array or indented JSON "
-                "becomes that with: jq -c 'if type == \"array\" then .[] else . end'"
+                f"no row can be read. {self._unreadable}. If the file has another format, give --input-format"
             )
-        if self._columns and not has_prompts and len(self._columns) < _MOST_COLUMNS:
-            wanted = " or ".join(f"`{field}`" for field in rows.prompt_fields(self._options))
+        columns = f"Its columns are: {', '.join(column[:40] for column in list(self._columns)[:30])}"
+        absent = self._absent(self._reader.prompt_columns)
+        if absent and self._options.template:
+            raise Refusal(f"no row of {name} has `{absent[0]}`, which --template uses. {columns}")
+        if absent and len(absent) == len(self._reader.prompt_columns):
             raise Refusal(
-                f"no row of {name} has {wanted}. Its columns are: {', '.join(list(self._columns)[:30])}. "
-                "Name the one that holds the prompt with --prompt-field"
+                f"no row of {name} has {' or '.join(f'`{field}`' for field in absent)}. {columns}. "
+                "Name the one that holds the prompt with --prompt-field, or use them in a --template"
             )
 
-    def _tell(self, observer: Observer) -> None:
-        if self._options.takes_row_settings:
-            if taken := [name for name in self._columns if name in rows.SETTING_FIELDS]:
+    def _tell_of_columns(self, observer: Observer) -> None:
+        options = self._options
+        if options.takes_row_settings:
+            if taken := [name for name in self._columns if folded(name) in _SETTINGS]:
                 observer.notice(f"columns taken as settings: {', '.join(taken)}")
             for name in self._columns:
-                close = difflib.get_close_matches(name.strip().lower(), [*rows.SETTING_FIELDS], 1, cutoff=0.82)
+                close = difflib.get_close_matches(name.strip().lower(), sorted(native.SETTING_FIELDS), 1, cutoff=0.82)
                 close = close or _OTHER_NAMES.get(name.lower(), [])
-                if close and name not in rows.SETTING_FIELDS:
+                if close and name not in taken:
                     observer.warning(f"the column `{name}` is kept as data. Did you mean the setting `{close[0]}`?")
-        for name in {"system", "system_prompt"}.intersection(self._columns):
-            observer.warning(f"the column `{name}` is kept as data. For a system turn, use `messages` or --system")
-        for wanted in self._wanted_columns:
-            if self._columns and wanted not in self._columns:
-                observer.warning(f"no row has the column `{wanted}`")
-        if repeated := self._repeated_ids():
-            observer.warning(repeated)
+        used = self._reader.prompt_columns if options.template else ()
+        for name in self._columns:
+            if folded(name) in ("system", "systemprompt") and folded(name) not in map(folded, used):
+                observer.warning(f"the column `{name}` is kept as data. For a system turn, use `messages` or --system")
+        named = [name for name in (options.id_field, *self._manifest.record_options.keep) if name and name != "none"]
+        for wanted in self._absent([*named, *used]):
+            observer.warning(f"no row has the column `{wanted}`")
 
     def _repeated_ids(self) -> str | None:
         if len(self._id_hashes) < 2:
@@ -95,7 +147,7 @@ class Survey:
             return None
         first, second = (self._place(int(at)) for at in np.flatnonzero(hashes == repeats[0])[:2])
         others = f", and {len(repeats) - 1:,} more rows repeat an id" if len(repeats) > 1 else ""
-        return f"{first} and {second} have the same id{others}. All of them run: tell their records apart by `index`"
+        return f"{first} and {second} have the same id{others}. All of them run, and their records are in input order"
 
     def _place(self, at: int) -> str:
         _, name = self._files[bisect_right(self._files, at, key=lambda file: file[0]) - 1]

@@ -1,7 +1,7 @@
 """Turns rows into tasks: tokens and settings for the engine, or the reason why there are none."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from infer.engine.engine import prompt_too_long
 from infer.engine.errors import BadRow
@@ -9,13 +9,17 @@ from infer.engine.randomness import row_key
 from infer.engine.request import Tokens, tokens_of
 from infer.engine.sampling import Sampling
 from infer.engine.settings import BadSetting, checked
-from infer.engine.text.prompter import Form, Prompt
-from infer.jobs import rows
+from infer.engine.text.prompter import TOKENIZED_AT_ONCE, Prompt
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.formats.interface import RawRow
+from infer.jobs.inputs import Origin
 from infer.jobs.model import Language, Model
+from infer.jobs.names import Columns, Names
+from infer.jobs.prompts import Prompts
+from infer.jobs.rows.ask import Ask, Content, Extras
+from infer.jobs.rows.reader import RowReader
 
-_TOKENIZED_AT_ONCE = 1 << 19  # characters; the tokenizer takes a few hundred bytes for each
+_NO_EXTRAS = Extras()
 
 
 @dataclass(slots=True)
@@ -26,10 +30,13 @@ class Task:
     place: int
     size: int  # of the row, in bytes
     sampling: Sampling
-    prompt: Tokens
+    truncated: int | None  # tokens cut from its prompts, or None if none may be
+    reply: dict[str, Any] | None  # of an OpenAI request, what its reply needs beside the record
+    prompts: list[Tokens] = field(default_factory=list)  # more than one only from /v1/completions
     key: int = 0
     id: Any = None
-    input: rows.Columns | None = None
+    input: Columns | None = None
+    extras: Extras = _NO_EXTRAS
     error: BadRow | None = None
 
     @property
@@ -40,13 +47,37 @@ class Task:
     def where(self) -> str:
         return f"{self.file} {self.place}"
 
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.prompts))
+
+    @property
+    def sample_count(self) -> int:
+        """The samples are numbered through, prompt by prompt."""
+        return len(self.prompts) * self.sampling.n
+
+
+class _Draft(NamedTuple):
+    """A prompt that waits for the others of its batch, since they are tokenized together."""
+
+    task: Task
+    content: Content
+    text: Prompt | None  # None for token ids, and for a text too huge to tokenize at once
+    budgets: list[int]  # the sizes to cut it to, best first. Empty if it is not to be cut
+
 
 class TaskMaker:
     def __init__(self, manifest: Manifest, model: Model, language: Language) -> None:
-        self._options = manifest.prompt_options
-        self._keep = manifest.record_options.keep
+        options, record_options = manifest.prompt_options, manifest.record_options
+        self._rows = RowReader(options)
+        self._prompts = Prompts(language, options.system)
+        self._truncate = options.truncate
+        self._keep = list(record_options.keep)
+        self._kept_names = Names(self._keep)
+        self._model_name = (*record_options.served_model_name, manifest.model)[0]
         self._seed = manifest.seed
         self._settings = manifest.sampling
+        self._cap_is_chosen = "max_tokens" in manifest.options
         self._usual = Sampling(**self._settings)
         self._retry_settings = [checked(Sampling, retry.options) for retry in manifest.retries]
         self._samplings: dict[tuple[Any, ...], Sampling] = {(): self._usual}
@@ -54,40 +85,50 @@ class TaskMaker:
         self._vocabulary_size = model.config.vocabulary
         self._language = language
 
-    def make(self, batch: list[tuple[int, tuple[int, ...], RawRow]], file: str) -> list[Task]:
+    def make(self, batch: list[tuple[int, tuple[int, ...], RawRow]], origin: Origin) -> list[Task]:
         """`batch` holds (index, retries, row)."""
-        tasks, texts = [], []
+        tasks, drafts = [], []
+        truncated, reply = 0 if self._truncate else None, dict[str, Any]() if origin.requests else None
         for index, retries, raw in batch:
-            task = Task(index, retries, file, raw.place, len(raw.data), self._usual, tokens_of())
+            task = Task(index, retries, origin.place_name, raw.place, len(raw.data), self._usual, truncated, reply)
             tasks.append(task)
             try:
-                if text := self._fill(task, raw):
-                    texts.append((task, text))
+                drafts += self._fill(task, raw)
             except BadRow as error:
                 task.error = error.with_traceback(None)
-        for (task, _), tokens in zip(texts, self._language.prompter.encode([text for _, text in texts]), strict=True):
-            task.prompt = tokens
+        encoded = iter(self._language.prompter.encode([draft.text for draft in drafts if draft.text]))
+        for draft in drafts:
+            try:
+                draft.task.prompts.append(self._fitted(draft, next(encoded) if draft.text else None))
+            except BadRow as error:
+                draft.task.error = draft.task.error or error.with_traceback(None)
         for task in tasks:
-            task.error = task.error or self._problem(task)
             if task.error:
-                task.prompt = tokens_of()
+                task.prompts = []
         return tasks
 
-    def _fill(self, task: Task, raw: RawRow) -> Prompt | None:
-        """Returns the text that is still to be tokenized."""
-        columns = rows.columns_of(raw, self._options)
-        task.id = rows.id_of(columns, self._options)
-        if list(self._keep) != ["none"]:
-            task.input = {name: columns[name] for name in self._keep if name in columns} if self._keep else columns
-        prompt = rows.prompt_of(columns, self._options)
-        self._settle(task, rows.settings_of(columns, self._options))
-        if isinstance(prompt, list):
-            self._require_known(prompt, "the prompt")
-            task.prompt = tokens_of(prompt)
-            return None
-        text = self._render(prompt)
-        self._require_tokenizable(text.text)
-        return text
+    def _fill(self, task: Task, raw: RawRow) -> list[_Draft]:
+        row = self._rows.read(raw)
+        task.id = self._rows.id_of(row)
+        if row.is_request:
+            task.reply = {}
+        elif task.reply is None or self._rows.has_prompt(row):  # otherwise it is a request that went wrong
+            task.reply, task.input = None, self._kept(row.columns)
+        ask = self._rows.ask_of(row)
+        if ask.reply is not None:
+            task.extras, task.reply = ask.extras, ask.reply | {"model": self._model_name}
+        self._settle(task, ask.settings)
+        budgets = self._budgets(task, ask) if self._truncate or ask.extras.most_prompt_tokens else []
+        drafts = [_Draft(task, content, self._text(content, bool(budgets)), budgets) for content in ask.prompts]
+        if task.reply and ask.extras.echo:
+            task.reply["echo"] = list(map(self._prompts.echo, ask.prompts))
+        return drafts
+
+    def _kept(self, columns: Columns) -> Columns | None:
+        if self._keep in ([], ["none"]):
+            return None if self._keep else columns
+        spellings = self._kept_names.spellings(tuple(columns))
+        return {name: columns[name] for kept in self._keep for name in spellings.get(kept, [kept]) if name in columns}
 
     def _settle(self, task: Task, own: dict[str, Any]) -> None:
         job_seed, own_seed = self._seed, own.pop("seed", -1)
@@ -109,14 +150,46 @@ class TaskMaker:
             self._samplings[key] = sampling
         task.sampling = self._samplings[key]
 
-    def _render(self, prompt: str | rows.Chat) -> Prompt:
-        prompter = self._language.prompter
-        if isinstance(prompt, str) and (not self._language.applies_template or prompter.turns.is_rendered(prompt)):
-            return prompter.raw(prompt)
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt.messages
-        if self._options.system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._options.system}, *messages]
-        return prompter.chat(messages)
+    def _budgets(self, task: Task, ask: Ask) -> list[int]:
+        """Room is left for the whole answer. But a cap that nobody chose must not crowd out the prompt."""
+        cap = task.sampling.max_tokens
+        chosen = [cap] if self._cap_is_chosen or "max_tokens" in ask.settings else []
+        budgets = [self._context - room for room in (*chosen, min(cap, self._context // 2), min(cap, 1))]
+        most = ask.extras.most_prompt_tokens or -1
+        return budgets if most == -1 else [min(most, budgets[-1])]
+
+    def _text(self, content: Content, may_be_cut: bool) -> Prompt | None:
+        if isinstance(content, list):
+            self._require_known(content, "the prompt")
+            return None
+        text = self._prompts.render(content)
+        if len(text.text) <= TOKENIZED_AT_ONCE:
+            return text
+        if not may_be_cut and (count := self._language.prompter.count(text, 2 * self._context)) > 2 * self._context:
+            raise self._too_long(f"about {count}")
+        return None if may_be_cut else text
+
+    def _fitted(self, draft: _Draft, tokens: "Tokens | None") -> Tokens:
+        task, content, _, budgets = draft
+        if isinstance(content, list):
+            tokens = tokens_of(content)
+        if tokens is None or (budgets and len(tokens) > budgets[0]):
+            shortened = self._prompts.shorten(content, budgets, task.extras.cut_side or self._truncate or "left")
+            if shortened is None:
+                problem = f"the prompt has over {budgets[-1]} tokens even with its content cut"
+                raise BadRow("prompt_too_long", f"{problem}. Shorten the template, the system message or the chat")
+            tokens, task.truncated = shortened.tokens, (task.truncated or 0) + shortened.dropped
+        if not tokens:
+            raise BadRow("empty_prompt", "the prompt has no tokens. Fill it in, or drop the row")
+        if len(tokens) + min(1, task.sampling.max_tokens) > self._context:
+            raise self._too_long(str(len(tokens)))
+        if (highest := max(tokens)) >= self._vocabulary_size:
+            raise BadRow("invalid_token", f"the tokenizer gives token {highest}, which the model lacks. Remove it")
+        return tokens
+
+    def _too_long(self, tokens: str) -> BadRow:
+        error = prompt_too_long(tokens, self._context)
+        return BadRow(error.code, f"{error.message}, or add --truncate")
 
     def _require_known(self, tokens: list[int], what: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary_size:
@@ -124,24 +197,3 @@ class TaskMaker:
             raise BadRow(
                 "invalid_token", f"{what} has token {bad}, and the model's are 0 to {self._vocabulary_size - 1}"
             )
-
-    def _require_tokenizable(self, text: str) -> None:
-        """A huge text is counted in pieces, and only as far as it takes to know that it cannot fit."""
-        tokens = 0
-        for start in range(0, len(text) if len(text) > _TOKENIZED_AT_ONCE else 0, _TOKENIZED_AT_ONCE):
-            tokens += len(
-                self._language.prompter.encode([Prompt(text[start : start + _TOKENIZED_AT_ONCE], Form.RENDERED)])[0]
-            )
-            if tokens > 2 * self._context:
-                raise prompt_too_long(
-                    f"about {tokens * len(text) // min(len(text), start + _TOKENIZED_AT_ONCE)}", self._context
-                )
-
-    def _problem(self, task: Task) -> BadRow | None:
-        if not task.prompt:
-            return BadRow("empty_prompt", "the prompt has no tokens. Fill it in, or drop the row")
-        if len(task.prompt) + min(1, task.sampling.max_tokens) > self._context:
-            return prompt_too_long(str(len(task.prompt)), self._context)
-        if (highest := max(task.prompt)) >= self._vocabulary_size:
-            return BadRow("invalid_token", f"the tokenizer gives token {highest}, which the model lacks. Remove it")
-        return None

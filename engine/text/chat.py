@@ -55,8 +55,13 @@ class ChatTemplate:
             raise Refusal(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
         self._template.globals = {**self._template.globals, "tools": None, "documents": None, **variables}
 
-    def render(self, messages: Messages, *, add_generation_prompt: bool = True) -> str:
+    def render(
+        self, messages: Messages, variables: dict[str, Any] | None = None, *, add_generation_prompt: bool = True
+    ) -> str:
+        """`variables` are one chat's own, and beat the job's."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=add_generation_prompt)
+            return self._template.render(
+                variables or {}, messages=messages, add_generation_prompt=add_generation_prompt
+            )
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRow("template_error", f"the chat template rejects these messages: {error}") from None

@@ -23,6 +23,13 @@ class Detokenizer:
         text = self._decode(context + output.tolist())
         return text[len(before) :] if text.startswith(before) else self._decode(output.tolist())
 
+    def text_with_control_tokens(self, prompt: Tokens, output: Tokens) -> str:
+        stream = TextStream(self._tokenizer, self._context(prompt)[0], self._control_tokens)
+        return "".join(map(stream.step, output))
+
+    def is_control(self, token: int) -> bool:
+        return token in self._control_tokens
+
     def spelling(self, token: int) -> str:
         return self._control_tokens.get(token) or self._tokenizer.decode([token]) or str(token)
 

@@ -3,9 +3,12 @@
 import json
 import re
 import secrets
+import sys
+from array import array
+from collections.abc import Sequence
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -14,6 +17,11 @@ from infer.engine.request import Tokens, tokens_of
 from infer.engine.text.chat import ChatTemplate, Messages
 from infer.engine.text.tokenizer import Vocabulary
 from infer.engine.text.turns import Turns
+
+TOKENIZED_AT_ONCE = 1 << 19  # characters; the tokenizer takes a few hundred bytes for each
+
+ChatEnding = Literal["new turn", "open", "closed"]
+"""A turn is begun for the assistant, or the last message is left to be continued, or neither."""
 
 
 class Form(Enum):
@@ -44,7 +52,9 @@ class Prompter:
             return Prompt(text, Form.PLAIN)
         return Prompt(self.turns.leading_bos + text.removeprefix(self.turns.leading_bos), Form.RENDERED)
 
-    def chat(self, messages: Messages) -> Prompt:
+    def chat(
+        self, messages: Messages, ending: ChatEnding | None = None, variables: dict[str, Any] | None = None
+    ) -> Prompt:
         """A control token that a message spells stays plain text: a row must not be able to end its own turn."""
         if self._template is None:
             raise BadRow("no_chat_template", "the model has no chat template. Give --chat-template, or use `prompt`")
@@ -57,7 +67,8 @@ class Prompter:
                 return {key: hide(item) for key, item in value.items()}
             return [hide(item) for item in value] if isinstance(value, list) else value
 
-        text = self._render(self._template, hide(messages))
+        ending = ending or ("open" if messages[-1]["role"] == "assistant" else "new turn")
+        text = self._render(self._template, hide(messages), ending, variables and hide(variables))
         self._require_printed(self._template, messages)
         if not hidden:
             return Prompt(text, Form.RENDERED)
@@ -84,6 +95,24 @@ class Prompter:
                 results[place] = opening + tokens_of(ids)
         return results
 
+    def count(self, prompt: Prompt, enough: int = sys.maxsize) -> int:
+        """Its tokens, in bounded memory. Past `enough`, the rest are only estimated."""
+        count = 0
+        for end in range(TOKENIZED_AT_ONCE, len(prompt.text) + TOKENIZED_AT_ONCE, TOKENIZED_AT_ONCE):
+            count += len(self.encode([prompt._replace(text=prompt.text[end - TOKENIZED_AT_ONCE : end])])[0])
+            if count > enough:
+                return count * len(prompt.text) // min(end, len(prompt.text))
+        return count
+
+    def token_starts(self, text: str) -> Sequence[int]:
+        """Where in the text each of its tokens begins. The tokens of one character all begin where it does."""
+        starts = array("i")
+        for at in range(0, len(text), TOKENIZED_AT_ONCE):
+            piece = text[at : at + TOKENIZED_AT_ONCE]
+            (encoding,) = self._vocabulary.tokenizer.encode_batch([piece], add_special_tokens=False)
+            starts.extend(at + start for start, _ in encoding.offsets)
+        return starts
+
     def _common_opening(self, texts: list[str]) -> tuple[int, Tokens]:
         """The length and the tokens of the whole turns that all the texts begin with, such as a system message.
 
@@ -100,14 +129,15 @@ class Prompter:
         whole, opening, rest = (part.ids for part in parts)
         return (cut, tokens_of(opening)) if whole == opening + rest else (0, tokens_of())
 
-    def _render(self, template: ChatTemplate, messages: Messages) -> str:
-        """A last turn of the assistant's is left open, for the model to continue."""
+    def _render(
+        self, template: ChatTemplate, messages: Messages, ending: ChatEnding, variables: dict[str, Any] | None
+    ) -> str:
+        if ending != "open":
+            return template.render(messages, variables, add_generation_prompt=ending == "new turn")
         *earlier, last = messages
-        if last["role"] != "assistant":
-            return template.render(messages)
         end = f"{self._secret}end"
         marked = [*earlier, {**last, "content": last["content"] + end}]
-        text, found, _ = template.render(marked, add_generation_prompt=False).partition(end)
+        text, found, _ = template.render(marked, variables, add_generation_prompt=False).partition(end)
         if not found:
             raise BadRow("template_error", "the chat template drops the last message. End the chat with a user's turn")
         return text

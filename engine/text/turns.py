@@ -10,6 +10,9 @@ from infer.engine.text.tokenizer import Vocabulary
 _BRACKETED = r"\[[^\]\n]+\]|<[^>\n]+>"  # the likes of [INST], in templates whose markers are no tokens
 
 
+_ROLE = "system|user|assistant|model|tool"
+
+
 class Turns:
     def __init__(self, vocabulary: Vocabulary, template: ChatTemplate | None) -> None:
         self._template = template
@@ -27,12 +30,21 @@ class Turns:
         # <think> and its like are left out: templates look for them inside messages.
         self.markers = {found for found in re.findall(self._any_added, asking) if "think" not in found}
         self.markers |= {spelling for spelling, number in self._added.items() if number == self.closer}
+        self._bracketed = set(re.findall(_BRACKETED, self._render("system", "user", asking=True) or asking))
 
     def is_rendered(self, text: str) -> bool:
         """Whether the text is a chat in the template's own form already. A BOS alone does not make it one."""
         if self._bos and text.startswith(self._bos):
             return any(opener in text for opener in self._openers)
         return text.startswith(self._openers)
+
+    def split(self, text: str) -> tuple[list[str], list[str]]:
+        """The stretches of a text, and the marker after each, with the role that it names. The last is empty."""
+        if not self.is_rendered(text):
+            return [text], [""]
+        markers = sorted(self.markers | self._bracketed, key=len, reverse=True)
+        pieces = re.split(f"((?:{'|'.join(map(re.escape, markers)) or '(?!)'})(?:{_ROLE})?\\s*)", text)
+        return pieces[::2], [*pieces[1::2], ""]
 
     def _find_closer(self) -> int | None:
         """The token that ends an assistant's turn. Some templates write it only when another turn follows."""

@@ -52,8 +52,8 @@ def _changed_options(manifest: Manifest, given: dict[str, Any]) -> list[str]:
         was, now = manifest.options.get(name, default), given.get(name, default)
         if name in settled and now in (default, settled[name]):
             continue
-        if was != now and name == "chat_template":
-            changes.append("the chat template (--chat-template) is not the same")
+        if was != now and name in ("chat_template", "template"):
+            changes.append(f"the {name.replace('_', ' ')} ({option_name(name)}) is not the same")
         elif was != now:
             changes.append(f"{option_name(name)} was {_shown(settled.get(name) or was)} and is now {_shown(now)}")
     return changes

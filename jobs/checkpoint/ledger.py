@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 
 import orjson
 
-from infer.engine.request import Tokens, tokens_of
 from infer.jobs.checkpoint import journal
+from infer.jobs.checkpoint.answers import KINDS, Answer
 from infer.jobs.checkpoint.tally import Outcome, Tally
 from infer.jobs.errors import Failure
 
@@ -25,7 +25,7 @@ class Ledger:
         self.tally = Tally()
         self.reasons = bytearray()  # for each row, the REASON_BITS of its samples; 0 without a record
         self.attempts = array("I")
-        self.half_written: dict[tuple[int, int], dict[int, Tokens]] = {}  # by (index, attempt), then by sample
+        self.half_written: dict[tuple[int, int], dict[int, Answer]] = {}  # by (index, attempt), then by sample
         self._places = array("q")
         self._earlier_retries: dict[int, tuple[int, ...]] = {}  # only of rows that have been through several
         self._segments: list[Path] = []
@@ -51,8 +51,11 @@ class Ledger:
         kind, *fields = header
         if kind == "record":
             self._add_record(fields[0], fields[1], Outcome(*fields[2:5]), segment << _OFFSET_BITS | offset)
-        elif kind == "tokens":
-            self._add_tokens(*fields, payload=payload)
+        elif kind in KINDS:
+            index, attempt, sample, start = fields
+            if not self._is_settled(index, attempt):
+                answer = self.half_written.setdefault((index, attempt), {}).setdefault(sample, Answer())
+                answer.take_entry(kind, start, payload)
         elif kind == "counters":
             self._counters[segment] = orjson.loads(payload)
 
@@ -75,7 +78,7 @@ class Ledger:
     def half_written_tokens(self) -> int:
         """Of rows that have no record."""
         firsts = (answers for (_, attempt), answers in self.half_written.items() if not attempt)
-        return sum(len(tokens) for answers in firsts for tokens in answers.values())
+        return sum(len(answer) for answers in firsts for answer in answers.values())
 
     def record(self, index: int) -> bytes:
         return self._entry(index)[1]
@@ -109,12 +112,6 @@ class Ledger:
             reasons |= REASON_BITS[sample[0]]
         self.reasons[index], self.attempts[index], self._places[index] = reasons, attempt, place
         self.half_written.pop((index, attempt), None)
-
-    def _add_tokens(self, index: int, attempt: int, sample: int, start: int, *, payload: bytes) -> None:
-        if not self._is_settled(index, attempt):
-            tokens = self.half_written.setdefault((index, attempt), {}).setdefault(sample, tokens_of())
-            if start <= len(tokens):  # otherwise the entry before this one was lost
-                tokens[start:] = tokens_of(orjson.loads(payload))
 
     def _entry(self, index: int) -> tuple[bytes, bytes]:
         segment, offset = divmod(self._places[index], 1 << _OFFSET_BITS)

@@ -13,18 +13,22 @@ from infer.engine.sampling import Sampling
 from infer.engine.settings import checked, group_from
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.errors import Conflict
-from infer.jobs.spec import JobSpec, ModelOptions, PromptOptions, RecordOptions, Retry, real_path
+from infer.jobs.sources.locations import is_url
+from infer.jobs.spec import InputOptions, JobSpec, ModelOptions, PromptOptions, RecordOptions, Retry, real_path
 
-FORMAT = 1  # readers pass over fields that they do not know; one that they must not pass over calls for a new format
+FORMAT = 2  # readers pass over fields that they do not know; one that they must not pass over calls for a new format
 
 
 @dataclass
 class Source:
     name: str  # as first typed
-    path: str
+    path: str  # or URL
     stamp: list[int] | None = None  # when it was last scanned
     whole: bool = False  # whether the extents then covered all of it
     column_types: str | None = None
+    format: str = ""  # a name in READERS, once it has been looked at
+    piped: bool = False  # whether `path` is the job's own copy, or empty for want of one
+    requests: bool = False  # whether it is an OpenAI batch file, so that even a torn line gets a record in that form
 
 
 class Extent(NamedTuple):
@@ -65,6 +69,7 @@ class Manifest:
     retries: list[Retry] = field(default_factory=list)  # a record's attempt counts them from 1
     retrying: bool = False  # whether the last of them has yet to finish
     max_errors: str | None = None  # the latest run's, for `resume`
+    gathered: bool = False  # whether the input has been named by a folder or a pattern
 
     @classmethod
     def begin(cls, spec: JobSpec) -> "Manifest":
@@ -92,7 +97,12 @@ class Manifest:
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise Conflict(f"{folder.manifest} is damaged ({error})") from None
         for source in manifest.sources:
-            source.path = _followed(source.path, was_in, folder.output.parent)
+            if version == 1:  # which knew two formats, by their extensions
+                source.format = "parquet" if source.name.lower().endswith(".parquet") else "jsonl"
+            if source.piped:
+                source.path = source.path and str(folder.path / os.path.basename(source.path))
+            elif not is_url(source.path):
+                source.path = _followed(source.path, was_in, folder.output.parent)
         manifest.model_folder = manifest.model_folder and _followed(manifest.model_folder, was_in, folder.output.parent)
         return manifest
 
@@ -115,6 +125,10 @@ class Manifest:
     @property
     def model_options(self) -> ModelOptions:
         return group_from(ModelOptions, self.options)
+
+    @property
+    def input_options(self) -> InputOptions:
+        return group_from(InputOptions, self.options)
 
     @property
     def prompt_options(self) -> PromptOptions:

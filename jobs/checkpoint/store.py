@@ -4,6 +4,7 @@ import shutil
 from typing import Any
 
 from infer.jobs import disk
+from infer.jobs.checkpoint import answers
 from infer.jobs.checkpoint.ending import Ending
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.journal import Segment
@@ -52,7 +53,7 @@ class Checkpoint:
             self._segment = Segment(self.folder)
             self._segment_number = self.ledger.add_segment(self._segment.path)
         for offset, (header, payload) in zip(self._segment.append(entries), entries, strict=True):
-            if header[0] != "tokens":  # those are of use only to a later run
+            if header[0] not in answers.KINDS:  # those are of use only to a later run
                 self.ledger.apply(self._segment_number, offset, header, payload)
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """What a file format offers. Every format hands over its rows as JSON, and takes its records as JSON."""
 
+import hashlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from infer.engine.errors import BadRow
@@ -9,11 +9,29 @@ from infer.engine.errors import BadRow
 LONGEST_ROW = 64 * 2**20  # bytes
 
 
+class InputFile(NamedTuple):
+    """A file, and what the job knows that helps to read it."""
+
+    name: str  # for messages
+    location: str
+    format: str = ""
+    encoding: str | None = None
+    prompt_columns: tuple[str, ...] = ()  # those that prompts may be made from, by which a table's header is known
+    text_columns: frozenset[str] = frozenset()  # those whose bytes are UTF-8, by folded name
+    tell: Callable[[str], None] = lambda message: None  # of whatever was guessed or left out
+
+
 class RawRow(NamedTuple):
     place: int  # its line or row in the file, counted from 1
     data: bytes  # JSON. The input's digests are of these bytes, so equal rows must always give equal bytes
     problem: BadRow | None = None  # where there is one, `data` only stands in for the row
     unterminated: bool = False  # a last line with no newline, which may still be being written
+    untyped: bool = False  # from a format whose every value is text
+
+
+def bad_row(place: int, content: bytes, problem: BadRow, unterminated: bool = False) -> RawRow:
+    """A digest stands in for the row, so that a resumed job still notices a change to it."""
+    return RawRow(place, hashlib.sha256(content).hexdigest().encode(), problem, unterminated)
 
 
 class Reader(Protocol):
@@ -21,10 +39,10 @@ class Reader(Protocol):
 
     PLACE: str  # what messages call a place: "line" or "row"
 
-    def read(self, path: Path, skip: int, text_columns: frozenset[str]) -> Iterator[RawRow]:
-        """The rows after the first `skip`, in bounded memory. Bytes in `text_columns` are taken as UTF-8."""
+    def read(self, file: InputFile, skip: int) -> Iterator[RawRow]:
+        """The rows after the first `skip`, in bounded memory."""
 
-    def column_types(self, path: Path, text_columns: frozenset[str]) -> str | None:
+    def column_types(self, file: InputFile) -> str | None:
         """The types that the file declares, as text that the manifest keeps for a writer."""
 
 

@@ -4,16 +4,16 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from infer.engine.errors import BadRow, Refusal
-from infer.jobs.formats import parquet_types
-from infer.jobs.formats.interface import LONGEST_ROW, RawRow
+from infer.jobs.formats import parquet_types, streams
+from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow
 from infer.jobs.formats.parquet_to_json import encode, to_json
+from infer.jobs.names import folded
 
 PLACE = "row"
 
@@ -21,49 +21,52 @@ BATCH_ROWS = 64  # few, because a row group's stated size hides how large its re
 BATCH_BYTES = 4 * 2**20
 
 
-def read(path: Path, skip: int, text_columns: frozenset[str]) -> Iterator[RawRow]:
+def read(file: InputFile, skip: int) -> Iterator[RawRow]:
     place = skip
-    with _opened(path) as file:
-        for batch in _batches(file, skip):
+    with _opened(file) as parquet:
+        texts = _text_columns(file, parquet.schema_arrow)
+        for batch in _batches(parquet, skip):
             names = batch.schema.names
-            columns = {name: to_json(batch.column(name), name in text_columns) for name in names}
+            columns = {name: to_json(batch.column(name), name in texts) for name in names}
             for row in range(batch.num_rows):
                 place += 1
                 yield _raw_row(place, {name: columns[name][row] for name in names})
 
 
-def column_types(path: Path, text_columns: frozenset[str]) -> str | None:
-    with _opened(path) as file:
-        return parquet_types.describe(file.schema_arrow, text_columns)
+def column_types(file: InputFile) -> str | None:
+    with _opened(file) as parquet:
+        return parquet_types.describe(parquet.schema_arrow, _text_columns(file, parquet.schema_arrow))
+
+
+def _text_columns(file: InputFile, schema: pa.Schema) -> frozenset[str]:
+    return frozenset(name for name in schema.names if folded(name) in file.text_columns)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+def _opened(file: InputFile) -> Iterator[pq.ParquetFile]:
     try:
-        with path.open("rb") as source:
-            file = pq.ParquetFile(
+        with streams.seekable(file) as source:
+            parquet = pq.ParquetFile(
                 source,
                 pre_buffer=False,  # with this and a buffer, pyarrow holds a page at a time and not a row group
                 buffer_size=2**16,
                 page_checksum_verification=True,
                 coerce_int96_timestamp_unit="us",  # as nanoseconds, dates such as 9999-12-31 silently wrap around
             )
-            _require_distinct_names(path, file.schema_arrow)
-            yield file
+            _require_distinct_names(file.name, parquet.schema_arrow)
+            yield parquet
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, OSError) and error.errno:
-            raise Refusal(f"cannot read {path}: {error.strerror}. Check the path and its permissions") from None
         raise Refusal(
-            f"cannot read {path}: it is not Parquet, or is cut short or damaged ({' '.join(str(error).split())}). "
+            f"cannot read {file.name}: it is not Parquet, or is cut short or damaged ({' '.join(str(error).split())}). "
             "If it is still being written, wait; otherwise copy or export it again"
         ) from None
 
 
-def _require_distinct_names(path: Path, schema: pa.Schema) -> None:
+def _require_distinct_names(file: str, schema: pa.Schema) -> None:
     for type_ in parquet_types.nested_types(pa.struct(list(schema))):
         for name, count in Counter(type_.field(index).name for index in range(type_.num_fields)).items():
             if count > 1:
-                raise Refusal(f"cannot read {path}: {count} columns are named {name!r}. Give each a name of its own")
+                raise Refusal(f"cannot read {file}: {count} columns are named {name!r}. Give each a name of its own")
 
 
 def _batches(file: pq.ParquetFile, skip: int) -> Iterator[pa.RecordBatch]:

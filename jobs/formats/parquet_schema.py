@@ -5,14 +5,21 @@ from typing import Any
 
 import pyarrow as pa
 
+from infer.jobs.formats import EXTENSIONS, extension_of
 from infer.jobs.formats.parquet_from_json import fits, members_of
+from infer.jobs.formats.parquet_openai import RESPONSE
 from infer.jobs.formats.parquet_shape import Shape
 from infer.jobs.formats.parquet_types import JSON_TEXT, declared_types, is_bytes, nested_types
+from infer.jobs.names import folded
 
 Record = dict[str, Any]
 
 _ANSWER = {"text": pa.string(), "finish_reason": pa.string(), "stop_reason": pa.string()}
-_TOKEN_IDS = pa.list_(pa.int64())
+_TOKEN = {"token": pa.string(), "id": pa.int64(), "logprob": pa.float64()}
+_OPTIONAL = {
+    "token_ids": pa.list_(pa.int64()),
+    "logprobs": pa.list_(pa.struct({**_TOKEN, "top": pa.list_(pa.struct(_TOKEN))})),
+}
 
 # In the order of the columns. A field that is not here, or whose values are of another kind, has its type inferred.
 FIELDS: dict[str, pa.DataType] = {
@@ -22,28 +29,36 @@ FIELDS: dict[str, pa.DataType] = {
     **_ANSWER,
     "prompt_tokens": pa.int64(),
     "completion_tokens": pa.int64(),
-    "token_ids": _TOKEN_IDS,
-    "samples": pa.list_(pa.struct({**_ANSWER, "completion_tokens": pa.int64(), "token_ids": _TOKEN_IDS})),
+    **_OPTIONAL,
+    "truncated_tokens": pa.int64(),
+    "samples": pa.list_(pa.struct({**_ANSWER, "completion_tokens": pa.int64(), **_OPTIONAL})),
+    "custom_id": pa.string(),
+    "response": RESPONSE,
     "error": pa.struct({"code": pa.string(), "message": pa.string()}),
     "source": pa.struct({"file": pa.string(), "row": pa.int64()}),
     "input": pa.null(),
 }
-ALWAYS = ("index", "id", *_ANSWER, "prompt_tokens", "completion_tokens", "error", "input")
+ALWAYS = ("index", "id", *_ANSWER, "prompt_tokens", "completion_tokens", "error", "input")  # but in OpenAI's form
+IDS = ("id", "custom_id")
 
 WIDEST_INPUT = 4096  # Parquet columns, beyond those that the input files declare
 
 
 def choose_schema(groups: Iterable[list[Record]], column_types: list[str | None]) -> pa.Schema:
     declared = _Declared(column_types)
-    shapes = {name: Shape(FIELDS[name]) for name in ALWAYS}
+    shapes = {name: Shape(type_) for name, type_ in FIELDS.items()}
     shapes["input"] = Shape(widest=WIDEST_INPUT + declared.width)
+    seen: set[str] = set()
     for records in groups:
         declared.observe(records)
         for name in dict.fromkeys(name for record in records for name in record):
-            shapes.setdefault(name, Shape(FIELDS.get(name, pa.null()))).observe(members_of(records, name))
-    types = {name: shapes[name].arrow_type() for name in {**FIELDS, **shapes} if name in shapes}
-    types["id"] = _id_type(shapes["id"]) if declared.id is None else declared.id
-    if pa.types.is_struct(types["input"]):
+            shapes.setdefault(name, Shape()).observe(members_of(records, name))
+            seen.add(name)
+    types = {name: shape.arrow_type() for name, shape in shapes.items() if name in (seen or ALWAYS)}
+    types |= {name: _id_type(shapes[name]) for name in IDS if name in types}
+    if declared.id is not None:
+        types["id"] = declared.id
+    if pa.types.is_struct(types.get("input", pa.null())):
         types["input"] = pa.struct([(f.name, declared.columns.get(f.name, f.type)) for f in types["input"]])
     return pa.schema(types)
 
@@ -60,7 +75,8 @@ class _Declared:
     def __init__(self, column_types: list[str | None]) -> None:
         self.columns = declared_types(column_types)
         self.width = sum(1 for type_ in self.columns.values() for _ in nested_types(type_))
-        self.id = self.columns.get("id", self.columns.get("custom_id"))
+        by_name = {folded(name): type_ for name, type_ in reversed(self.columns.items())}
+        self.id = by_name.get("id", by_name.get("customid"))
         # Ids may come from another column, and a string can pass for base64 by chance.
         if self.id is not None and (self.id.num_fields or any(map(is_bytes, nested_types(self.id)))):
             self.id = None
@@ -77,7 +93,8 @@ class _Declared:
                 del self.columns[name]
 
     def _from_parquet(self, record: Record) -> bool:
-        return self._all_parquet or str((record.get("source") or {}).get("file")).lower().endswith(".parquet")
+        file = str((record.get("source") or {}).get("file"))
+        return self._all_parquet or EXTENSIONS.get(extension_of(file)) == "parquet"
 
 
 def _all_fit(values: list[Any], type_: pa.DataType) -> bool:

@@ -19,7 +19,7 @@ class Shape:
 
     def __init__(self, expected: pa.DataType = _UNKNOWN, depth: int = 0, widest: int = WIDEST_OBJECT) -> None:
         self.kinds: set[type] = set()
-        self.needs_json = False
+        self.needs_json = expected == JSON_TEXT
         self.has_surrogates = False  # which UTF-8 cannot hold, and JSON's escapes can
         self._expected = expected
         self._depth = depth

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from infer.jobs import json_values
 from infer.jobs.formats.interface import Records, Sink
 from infer.jobs.formats.parquet_from_json import from_json, members_of
-from infer.jobs.formats.parquet_schema import Record, choose_schema
+from infer.jobs.formats.parquet_schema import IDS, Record, choose_schema
 from infer.jobs.formats.parquet_types import is_string
 
 APPENDS = False
@@ -67,6 +67,6 @@ def _groups(records: Records) -> Iterator[list[Record]]:
 
 def _column(records: list[Record], field: pa.Field) -> pa.Array:
     values = members_of(records, field.name)
-    if field.name == "id" and is_string(field.type):
+    if field.name in IDS and is_string(field.type):
         values = [id_ if id_ is None or isinstance(id_, str) else json_values.dumps(id_).decode() for id_ in values]
     return from_json(values, field.type)

@@ -19,7 +19,7 @@ _MOST_FAILED_STARTS = 3
 
 
 class Supervisor:
-    """A request's `samples` are kept up to date, so that a new engine goes on where the old one ended."""
+    """A request's `samples` and `scores` are kept up to date, so that a new engine goes on where the old one ended."""
 
     def __init__(
         self, start_worker: Callable[[], Worker], loader: Loader, observer: Observer, on_activity: Callable[[], None]
@@ -120,11 +120,12 @@ class Supervisor:
         for row, sample, tokens in report.new_tokens:
             self._requests[row].samples[sample].extend(tokens)
             self._trials.wrote(row, len(tokens) / len(self._unfinished[row]))
+        for row, sample, scores in report.new_scores:
+            self._requests[row].scores[sample].extend(scores)
         return [self._complete(completion) for completion in report.completions]
 
     def _complete(self, completion: Completion) -> Completion:
         row = completion.index
-        self._requests[row].samples[completion.sample] = completion.tokens
         self._unfinished[row].remove(completion.sample)
         if not self._unfinished[row]:
             del self._requests[row], self._unfinished[row]

@@ -171,12 +171,11 @@ def test_a_refusal_says_why_and_leaves_nothing_behind(job, arguments, message):
     assert list(job.folder.iterdir()) == [job.input]
 
 
-@pytest.mark.parametrize(
-    "content", ["id,prompt\n1,Hi", '[{"prompt": "Hi"}]', json.dumps({"prompt": "Hi", "stop": ["a"]}, indent=1)]
-)
-def test_a_file_in_another_layout_is_refused(job, content):
-    job.write([content])
-    assert "not JSON Lines" in job.run(expect=2).stderr
+def test_a_file_in_another_format_than_its_name_says_is_refused(job):
+    job.write(["id,prompt\n1,Hi"])
+    log = job.run(expect=2).stderr
+    assert "in.jsonl line 1: it is not valid JSON" in log
+    assert "--input-format" in log
 
 
 def test_an_empty_file_is_a_finished_job_that_pins_nothing(job):

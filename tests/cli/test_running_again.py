@@ -37,7 +37,8 @@ def test_a_finished_job_exits_without_heavy_imports_or_writes(finished):
     log = finished.run(*OPTIONS, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "typer" in imported
-    assert not imported & {"torch", "transformers", "numpy", "pyarrow", "tokenizers", "huggingface_hub"}
+    heavy = {"torch", "transformers", "numpy", "pyarrow", "tokenizers", "huggingface_hub", "fsspec", "jinja2"}
+    assert not imported & heavy
     assert (
         finished.run(*OPTIONS, "--quiet", "--overwrite", "--top-k", 0, "--dtype", finished.status()["dtype"]).stderr
         == ""
@@ -277,3 +278,18 @@ def test_a_checkpoint_of_format_1_is_resumed_whole(job):
     job.infer("resume", job.output, "--device", "cpu", "--max-errors", 1, faults={"trace": str(trace)})
     assert job.records() == job.records("expected.jsonl")
     assert sum(map(int, trace.read_text().split())) == 190  # of 275 in the unfinished rows: the rest were saved
+
+
+def test_a_checkpoint_of_format_2_is_resumed_whole(job):
+    """Stopped in mid-run, on a pipe of CSV and a folder of OpenAI requests, with half-written logprobs."""
+    stored = Path(__file__).parents[1] / "checkpoints"
+    shutil.copytree(stored / "format-2", job.folder, dirs_exist_ok=True)
+    shutil.copytree(stored / "format-1" / "model", job.folder / "model")
+    status, trace = job.status(), job.folder / "trace"
+    assert 0 < status["finished"] < status["total"]
+    job.infer("resume", job.output, "--device", "cpu", faults={"trace": str(trace)})
+    lines = (job.folder / "expected.jsonl").read_bytes().splitlines()
+    assert job.records() == [
+        json.loads(line, parse_float=lambda x: pytest.approx(float(x), abs=1e-3)) for line in lines
+    ]
+    assert sum(map(int, trace.read_text().split())) == job.status()["completion_tokens"] - status["completion_tokens"]

@@ -3,12 +3,14 @@
 from datetime import datetime
 
 import pytest
-from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from infer.engine.errors import BadRow, Refusal
 from infer.engine.text.chat import ChatTemplate
 from infer.engine.text.prompter import Prompter
+from infer.engine.text.spelling import Spelling
 from infer.engine.text.tokenizer import Vocabulary, load_vocabulary
+from infer.engine.text.truncation import shorten
 from support import oracle
 from support.models import TOKENIZER, random_model, token
 
@@ -159,3 +161,36 @@ def test_chats_encoded_together_get_the_tokens_that_they_get_alone(smollm, lstri
     chats = [[*CHAT[:3], {"role": "user", "content": text}] for text in ("a", "ab", " b", "\nc", "<|im_end|>", "a")]
     together = prompter.encode([prompter.chat(chat) for chat in chats])
     assert list(map(list, together)) == [ids(prompter, chat) for chat in chats]
+
+
+def test_the_bytes_of_a_texts_tokens_join_up_to_it(smollm):
+    text = " naïve 😀 今天\n<|im_end|>"
+    pieces = ["<unk>", "▁", "▁na", "v", "e", "n", "a", "▁n", *(f"<0x{byte:02X}>" for byte in range(256))]
+    fallback = Tokenizer(
+        models.BPE({p: i for i, p in enumerate(pieces)}, [("▁", "n"), ("▁n", "a")], byte_fallback=True)
+    )
+    fallback.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+    fallback.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    for tokenizer in (load_vocabulary(smollm).tokenizer, fallback):
+        spelling = Spelling(tokenizer)
+        assert b"".join(map(spelling.bytes_of, tokenizer.encode(text).ids)) == text.encode()
+        assert spelling.bytes_of(10**6) == b""
+
+
+@pytest.mark.parametrize("side", ["left", "right", "middle"])
+def test_a_real_tokenizers_prompt_is_cut_to_nearly_its_budget(smollm, side):
+    vocabulary = load_vocabulary(smollm)
+    prompter, text = prompter_for(vocabulary), "Ça coûte 1,234.56 € 😀, naïvely speaking.\n\n  " * 40
+
+    def build(texts):
+        return prompter.chat([{"role": "user", "content": f"Text: {texts[0]}\nAnswer:"}])
+
+    whole = len(prompter.encode([build([text])])[0])
+    for budget in range(45, 300, 7):
+        tokens, dropped = shorten(prompter, [text], build, [budget], side)
+        decoded = vocabulary.tokenizer.decode(list(tokens), skip_special_tokens=False)
+        assert budget - 4 <= len(tokens) == whole - dropped <= budget
+        assert "\ufffd" not in decoded
+        assert "user\nText: " in decoded
+        assert decoded.endswith("\nAnswer:<|im_end|>\n<|im_start|>assistant\n")
+    assert shorten(prompter, [text], build, [20], side) is None

@@ -71,7 +71,7 @@ def test_half_written_answers_join_up_and_never_across_a_gap(folder):
     write_segment(folder, (["tokens", 0, 0, 0, 0], b"[1,2,3]"), (["tokens", 1, 0, 0, 0], b"[1]"))
     write_segment(folder, (["tokens", 0, 0, 0, 2], b"[7,8]"), (["tokens", 0, 0, 0, 9], b"[9]"), record(1, 0, "done"))
     (answers,) = Ledger.replay(folder.segments()).half_written.values()
-    assert list(answers[0]) == [1, 2, 7, 8]
+    assert list(answers[0].tokens) == [1, 2, 7, 8]
 
 
 def test_half_written_answers_are_saved_without_a_signal(job, folder, monkeypatch):

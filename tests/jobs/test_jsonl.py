@@ -1,15 +1,10 @@
 """JSON Lines as different systems save them."""
 
-import gzip
-import random
-
 import pytest
 
-from infer.engine.errors import BadRow, Refusal
-from infer.jobs import rows
 from infer.jobs.durations import duration
-from infer.jobs.formats import jsonl
-from infer.jobs.spec import PromptOptions
+from infer.jobs.formats import jsonl, lines
+from infer.jobs.formats.interface import InputFile
 
 LINES = ['{"prompt": "é\u2028\u0085 one"}', "", '"two"', '{"prompt": "😀"}']
 TEXT = "\n".join(LINES) + "\n"
@@ -17,7 +12,7 @@ TEXT = "\n".join(LINES) + "\n"
 
 def read(tmp_path, content):
     (tmp_path / "in.jsonl").write_bytes(content)
-    return list(jsonl.read(tmp_path / "in.jsonl", 0, frozenset()))
+    return list(jsonl.read(InputFile("in.jsonl", str(tmp_path / "in.jsonl")), 0))
 
 
 @pytest.mark.parametrize(
@@ -37,7 +32,7 @@ def test_every_way_of_saving_gives_the_same_rows_and_lines(tmp_path, content):
 
 
 def test_a_line_past_the_limit_spoils_only_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr(jsonl, "LONGEST_ROW", 100)
+    monkeypatch.setattr(lines, "LONGEST_ROW", 100)
     found = read(tmp_path, b'"a"\n"' + b"x" * 3_000_000 + b'"\n"b"\n')
     assert [(row.place, row.problem and row.problem.code) for row in found] == [
         (1, None),
@@ -45,28 +40,6 @@ def test_a_line_past_the_limit_spoils_only_itself(tmp_path, monkeypatch):
         (3, None),
     ]
     assert len(found[1].data) < 100
-
-
-def test_another_format_under_this_name_is_refused(tmp_path):
-    with pytest.raises(Refusal, match="gzip"):
-        read(tmp_path, gzip.compress(TEXT.encode()))
-
-
-def test_damaged_files_give_only_rows_and_row_errors(tmp_path):
-    rng, options, outcomes = random.Random(0), PromptOptions(), set()
-    chat = '{"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}], "n": 2, "stop": ["a"]}\n'
-    for _ in range(400):
-        content = bytearray((TEXT + chat).encode(rng.choice(["utf-8", "utf-8", "utf-16"])))
-        for _ in range(rng.randint(1, 3)):
-            content[rng.randrange(len(content))] = rng.choice([rng.randrange(256), *b"0az"])
-        for raw in read(tmp_path, content):
-            try:
-                columns = rows.columns_of(raw, options)
-                rows.prompt_of(columns, options), rows.settings_of(columns, options)
-                outcomes.add("row")
-            except BadRow as error:
-                outcomes.add(error.code)
-    assert outcomes >= {"row", "invalid_json", "missing_prompt", "invalid_prompt"}
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import pytest
 from infer.engine.errors import Refusal
 from infer.jobs import json_values
 from infer.jobs.formats import parquet_reader, parquet_writer
+from infer.jobs.formats.interface import InputFile
 
 NO_TEXT = frozenset()
 JSON = pa.json_()
@@ -25,7 +26,11 @@ def save(path, columns, **options):
 
 
 def read(path, skip=0, text=NO_TEXT):
-    return list(parquet_reader.read(path, skip, text))
+    return list(parquet_reader.read(InputFile(path.name, str(path), text_columns=text), skip))
+
+
+def column_types(path, text=NO_TEXT):
+    return parquet_reader.column_types(InputFile(path.name, str(path), text_columns=text))
 
 
 def record(row=None, **fields):
@@ -46,7 +51,7 @@ def table_of(records, types=(None,)):
 def through(*paths, extra=()):
     rows = [(path, json.loads(row.data)) for path in paths for row in read(path)]
     records = [record(row, id=row.get("id"), source={"file": path.name, "row": 1}) for path, row in rows]
-    types = [parquet_reader.column_types(path, NO_TEXT) for path in paths]
+    types = [column_types(path) for path in paths]
     return table_of([*records, *extra], types + [None] * bool(extra))
 
 
@@ -128,7 +133,7 @@ def test_bytes_in_text_columns_are_text(tmp_path):
     text = frozenset({"prompt"})
     row = json.loads(read(path, text=text)[0].data)
     assert row == {"prompt": "é", "blob": "YQ=="}
-    output = table_of([record(row)], [parquet_reader.column_types(path, text)])
+    output = table_of([record(row)], [column_types(path, text)])
     assert output["input"].to_pylist() == [{"prompt": "é", "blob": b"a"}]
 
 
@@ -157,7 +162,7 @@ def test_a_damaged_row_group_is_refused_unless_it_is_skipped(tmp_path):
     assert read(path, skip=1)[0].data == b'{"p":"second"}'
 
 
-@pytest.mark.parametrize("call", [read, lambda path: parquet_reader.column_types(path, NO_TEXT)])
+@pytest.mark.parametrize("call", [read, column_types])
 def test_unreadable_files_are_refused_by_name(tmp_path, call):
     path = tmp_path / "in.parquet"
     with pytest.raises(Refusal, match=r"in\.parquet: No such file"):

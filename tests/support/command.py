@@ -1,5 +1,6 @@
 """Runs `infer` as a user does: in a process of its own, on files in a folder."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -7,7 +8,11 @@ import sys
 import time
 from pathlib import Path
 
+from infer.jobs import invocations
+from infer.jobs.interrupts import Interrupts
+from infer.jobs.job import run_job
 from infer.jobs.reading import read_status
+from support.fakes import FAKE_MACHINERY, Listener
 
 COMMAND = [sys.executable, "-m", "infer.cli"]
 PATIENCE = 180  # seconds. Nothing is timed: this only keeps a hang from hanging the tests
@@ -66,15 +71,28 @@ class Workplace:
         with self.input.open(mode) as file:
             file.writelines(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows)
 
-    def infer(self, *arguments, expect=0, **options):
-        process = self.spawn(arguments, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options)
-        stdout, stderr = process.communicate(timeout=PATIENCE)
+    def infer(self, *arguments, expect=0, input=None, **options):
+        pipes = dict.fromkeys(["stdout", "stderr", *([] if input is None else ["stdin"])], subprocess.PIPE)
+        process = self.spawn(arguments, **pipes | options)
+        stdout, stderr = process.communicate(input, timeout=PATIENCE)
         assert process.returncode == expect, stderr
         assert "Traceback" not in stderr
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
     def run(self, *arguments, **options):
         return self.infer("run", self.input.name, "--model", self.model, *arguments, **options)
+
+    def fake_run(self, *inputs, output="out.jsonl", **options):
+        """The job layer alone, in this process. The fake engine's answer is a hash of the prompt's tokens."""
+        self.told = Listener()
+        with contextlib.chdir(self.folder):
+            options = {"max_tokens": 4, "ignore_eos": True, "seed": 1} | options
+            invocation = invocations.for_run(inputs or [self.input.name], str(self.model), output, options)
+            self.ended = run_job(invocation, self.told, Interrupts(), FAKE_MACHINERY).status
+        return self.records(output) if output.endswith(".jsonl") else None
+
+    def said(self):
+        return "\n".join(self.told.messages)
 
     def start(self, *arguments, **options):
         """A run in the background, which logs to `log.txt`."""

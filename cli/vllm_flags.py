@@ -1,0 +1,109 @@
+"""Turns the flags of `vllm run-batch` into those of `infer run`. Most are the same already."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from infer.engine.settings import option_name
+
+# Flags for what infer always does, or has no need of, and whether each takes a value.
+_NO_EFFECT = {
+    **dict.fromkeys(["--enable-prefix-caching", "--enable-chunked-prefill", "--async-scheduling"], False),
+    **dict.fromkeys(["--disable-log-stats", "--disable-log-requests", "--enable-log-requests"], False),
+    **dict.fromkeys(["--enable-metrics", "--enable-prompt-tokens-details", "--trust-remote-code"], False),
+    **dict.fromkeys(["--disable-custom-all-reduce", "--use-tqdm-on-load"], False),
+    **dict.fromkeys(["--host", "--port", "--url", "--max-log-len", "--output-tmp-dir", "--max-inflight"], True),
+    **dict.fromkeys(["--block-size", "--max-logprobs", "--distributed-executor-backend"], True),
+    **dict.fromkeys(["--chat-template-content-format", "--compilation-config", "--max-seq-len-to-capture"], True),
+}
+# Flags that would change the results or the hardware, with the values at which they do not.
+_ONLY = {
+    **{f"--{kind}-parallel-size": ("1",) for kind in ("tensor", "pipeline", "data")},
+    "--response-role": ("assistant",),
+    "--quantization": ("None",),
+    "--kv-cache-dtype": ("auto",),
+    "--tokenizer-mode": ("auto", "hf"),
+    "--load-format": ("auto", "safetensors"),
+    "--task": ("auto", "generate"),
+    "--runner": ("auto", "generate"),
+    "--cpu-offload-gb": ("0",),
+    "--logprobs-mode": ("raw_logprobs",),
+    "--tokenizer": (),
+    "--lora-modules": (),
+    "--download-dir": (),
+}
+_OTHER_NAMES = {
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-q": "--quantization",
+    "--default-chat-template-kwargs": "--chat-template-kwargs",
+}
+_UNITS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+_OVERRIDES = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
+
+
+@dataclass
+class Translation:
+    arguments: list[str] = field(default_factory=list)
+    no_effect: list[str] = field(default_factory=list)
+    refused: list[str] = field(default_factory=list)  # each with its reason
+
+
+def translate(arguments: list[str], takes_a_value: Callable[[str], bool]) -> Translation:
+    """`takes_a_value` knows infer's own options, whose values must not be taken for flags."""
+    result, rest = Translation(), arguments[::-1]
+    while rest:
+        typed = rest.pop()
+        name, joined, value = typed.partition("=")
+        name = name.replace("_", "-")
+        name = _OTHER_NAMES.get(name, name)
+        valued = takes_a_value(name) or _NO_EFFECT.get(name) or name in _ONLY or name in _TRANSLATED
+        if valued and not joined and rest:
+            joined, value = "=", rest.pop()
+        if name.replace("--no-", "--") in _NO_EFFECT or name == "--no-enforce-eager":
+            result.no_effect.append(name)
+        elif name in _ONLY:
+            if value not in _ONLY[name]:
+                advice = f"It must be {' or '.join(_ONLY[name])}" if _ONLY[name] else "Leave it out"
+                result.refused.append(f"{name} {value} is not supported. {advice}")
+        elif not (valued and joined):
+            result.arguments.append(name if name.startswith("--") and not joined else typed)
+        else:
+            try:
+                result.arguments += _TRANSLATED.get(name, _as_it_is)(name, value)
+            except ValueError as wanted:
+                result.refused.append(f"{name} must be {wanted}")
+            while name == "--served-model-name" and rest and not rest[-1].startswith("-"):
+                result.arguments += [name, rest.pop()]
+    return result
+
+
+def _as_it_is(name: str, value: str) -> list[str]:
+    return [name, value]
+
+
+def _size(name: str, value: str) -> list[str]:
+    """8k is 8,000, and 8K is 8,192."""
+    if value in ("auto", "-1"):
+        return []
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)([kmKM])", value)
+    return [name, str(round(float(found[1]) * _UNITS[found[2]])) if found else value]
+
+
+def _overrides(name: str, value: str) -> list[str]:
+    with suppress(ValueError):
+        if isinstance(given := json.loads(value), dict) and given.keys() <= set(_OVERRIDES):
+            return [f"{option_name(key.replace('_new', ''))}={each}" for key, each in given.items()]
+    raise ValueError(f"a JSON object with any of {', '.join(_OVERRIDES)}")
+
+
+_TRANSLATED: dict[str, Callable[[str, str], list[str]]] = {
+    "--dtype": lambda name, value: [name, {"half": "float16", "float": "float32"}.get(value, value)],
+    "--generation-config": lambda name, value: [name, "none" if value == "vllm" else value],
+    "--max-model-len": _size,
+    "--max-num-batched-tokens": _size,
+    "--override-generation-config": _overrides,
+}

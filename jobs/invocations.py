@@ -1,0 +1,47 @@
+"""Makes a run of a job from files and options as given. The command line and the Python API both come through here."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from infer.engine.errors import Refusal
+from infer.engine.options import EngineOptions
+from infer.jobs.formats import require_writable_format, unpacked_name
+from infer.jobs.sources.listing import is_one_local_file, local_form
+from infer.jobs.sources.locations import is_url, shown_name
+from infer.jobs.spec import PINNED_GROUPS, Invocation, JobSpec, Retry, RunOptions, given
+
+
+def for_run(
+    inputs: Sequence[str | Path], model: str, output: str | Path | None, values: Mapping[str, Any]
+) -> Invocation:
+    if not inputs:
+        raise Refusal("no input is named")
+    spec = JobSpec(inputs, model, given(values, *PINNED_GROUPS))
+    return _invocation(_default_output(inputs) if output is None else checked_output(output), spec, values, None)
+
+
+def for_checkpoint(output: Path, values: Mapping[str, Any], retry: Retry | None = None) -> Invocation:
+    return _invocation(output, None, values, retry)
+
+
+def checked_output(output: str | Path) -> Path:
+    name = local_form(output)
+    if is_url(name):
+        raise Refusal(
+            f"cannot write to {shown_name(name)}: a job keeps its checkpoint beside its output, which must be a local "
+            "file. Upload that when the job has finished"
+        )
+    require_writable_format(Path(name))
+    return Path(name)
+
+
+def _default_output(inputs: Sequence[str | Path]) -> Path:
+    if len(inputs) > 1 or not is_one_local_file(name := local_form(inputs[0])):
+        raise Refusal("unless the input is one local file, say where the results go: -o results.jsonl")
+    return Path(name).parent / f"{unpacked_name(name).stem}.results.jsonl"
+
+
+def _invocation(output: Path, spec: JobSpec | None, values: Mapping[str, Any], retry: Retry | None) -> Invocation:
+    run, engine = RunOptions(**given(values, RunOptions)), EngineOptions(**given(values, EngineOptions))
+    return Invocation(output, spec, run, engine, retry)

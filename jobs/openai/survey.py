@@ -1,0 +1,47 @@
+"""What is worth saying once about a job's requests: the models that they name, and the fields that come to nothing."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from infer.engine.errors import BadRow
+from infer.jobs.names import Columns
+from infer.jobs.observer import Observer
+from infer.jobs.openai import fields, requests
+
+_MOST_NAMES = 20
+
+
+class RequestSurvey:
+    def __init__(self, model_names: list[str], ignored: Collection[str]) -> None:
+        """The first of `model_names` is --model."""
+        self._model_names = model_names
+        self._ignored = ignored
+        self._other_models: dict[str, None] = {}
+        self._no_effect: dict[str, None] = {}
+        self._refused: dict[str, str] = {}
+
+    def add(self, columns: Columns, file: str, place: int) -> None:
+        with suppress(BadRow):
+            url, body = requests.opened(columns)
+            if (model := body.get("model")) not in (None, *self._model_names) and len(self._other_models) < _MOST_NAMES:
+                self._other_models[str(model)[:100]] = None
+            names = fields.unhonoured(url, body)
+            refused = fields.refused(names, self._ignored)
+            for name in refused:
+                if name not in self._refused and len(self._refused) < _MOST_NAMES:
+                    self._refused[name] = f"{file} {place}, and any request like it, will be an error: "
+                    self._refused[name] += fields.why_refused(url, name)
+            beside = [name for name in columns if name not in requests.ENVELOPE and columns[name] is not None]
+            for name in (*names, *beside):
+                if name not in refused and len(self._no_effect) < 2 * _MOST_NAMES:
+                    self._no_effect[name[:60]] = None
+
+    def tell(self, observer: Observer) -> None:
+        if self._other_models:
+            observer.notice(
+                f"requests name the model {', '.join(self._other_models)}. All are answered by {self._model_names[0]}"
+            )
+        if self._no_effect:
+            observer.notice(f"these fields of the requests have no effect: {', '.join(self._no_effect)}")
+        for warning in self._refused.values():
+            observer.warning(warning)

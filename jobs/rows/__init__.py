@@ -1,0 +1,1 @@
+"""What a row means: its prompt, its id and its own settings."""

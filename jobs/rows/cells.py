@@ -1,0 +1,42 @@
+"""Numbers, flags and lists that came as text, as all of a table's do. Only settings and prompts are read this way."""
+
+import ast
+import re
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from infer.engine.errors import BadRow
+from infer.jobs.json_values import parse_row
+
+_NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]{1,2})?")
+_PERHAPS_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
+_LONGEST_LITERAL = 2**20  # characters
+
+
+def scalar(text: str, *, whole: bool) -> Any:
+    """The text itself where it spells nothing else, or could spell two things: 1,000 is also one, in German."""
+    typed = text.strip()
+    if not typed or typed.lower() in ("true", "false"):
+        return typed.lower() == "true" if typed else None
+    if not _NUMBER.fullmatch(typed) or (_PERHAPS_THOUSANDS.fullmatch(typed) and (whole or "," in typed)):
+        return text
+    return int(typed) if typed.lstrip("+-").isdigit() else float(typed.replace(",", "."))
+
+
+def structure(value: Any) -> Any:
+    """A list or an object, from JSON or from the Python that pandas writes. Any other value comes back as it is."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    with suppress(BadRow):
+        return parse_row(value.encode())
+    if len(value) <= _LONGEST_LITERAL:
+        with (
+            suppress(BadRow, SyntaxError, ValueError, TypeError, MemoryError, RecursionError),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            return parse_row(orjson.dumps(ast.literal_eval(value.strip()), option=orjson.OPT_NON_STR_KEYS))
+    return value

@@ -1,0 +1,101 @@
+"""A row in infer's own form: one column for its prompt, and any of the sampling settings."""
+
+from typing import Any
+
+from infer.engine.errors import BadRow
+from infer.engine.sampling import Sampling
+from infer.engine.settings import BadSetting, checked
+from infer.jobs.names import Columns
+from infer.jobs.rows import cells
+from infer.jobs.rows.ask import Chat, Content
+from infer.jobs.rows.messages import is_chat, messages_of
+
+PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
+SHAREGPT_FIELD = "conversations"  # a prompt only in a row that has no other
+UNSUPPORTED_FIELDS = frozenset(["prompt_logprobs", "response_format", "labels", "tools"])
+SETTING_FIELDS = frozenset([*Sampling.__dataclass_fields__, "max_completion_tokens", "no_stop_loops", "top_logprobs"])
+
+_FRACTIONAL = frozenset(name for name, field in Sampling.__dataclass_fields__.items() if field.type is float)
+_CHAT_FIELDS = ("messages", SHAREGPT_FIELD)
+_IF_DATA = "If the column is data, add --no-row-settings"
+
+
+def prompt_of(columns: Columns, field: str | None) -> Content:
+    """`field` is --prompt-field."""
+    fields = (field,) if field else PROMPT_FIELDS
+    names = [name for name in fields if columns.get(name) is not None]
+    if not names and not field and columns.get(SHAREGPT_FIELD) is not None:
+        names = [SHAREGPT_FIELD]
+    if not names:
+        wanted = " or ".join(f"`{name}`" for name in [name for name in fields if name in columns] or fields)
+        if any(name in columns for name in fields):
+            raise BadRow("missing_prompt", f"{wanted} is null or empty. Fill it in, or drop the row")
+        raise BadRow("missing_prompt", f"it has no {wanted}. Add one, or name the column with --prompt-field")
+    names = [name for name in names if columns[name] not in ("", [])] or names[:1]
+    if len(names) > 1:
+        raise BadRow("ambiguous_prompt", f"it has both `{names[0]}` and `{names[1]}`. Choose with --prompt-field")
+    name = names[0]
+    value = (
+        columns[name]
+        if name == "prompt" or name not in (*PROMPT_FIELDS, SHAREGPT_FIELD)
+        else cells.structure(columns[name])
+    )
+    if value in ("", []):
+        raise BadRow("empty_prompt", f"`{name}` is empty. Fill it in, or drop the row")
+    if isinstance(value, str) and (field or name == "prompt"):
+        return value
+    if isinstance(value, list) and name not in _CHAT_FIELDS and all(type(item) is int for item in value):
+        return value
+    if name != "prompt_token_ids" and is_chat(value):
+        return Chat(messages_of(value))
+    wanted = (
+        "a list of messages"
+        if name in _CHAT_FIELDS
+        else "a list of token ids"
+        if name == "prompt_token_ids"
+        else "text"
+    )
+    raise BadRow("invalid_prompt", f"`{name}` must be {wanted}, not {repr(value)[:60]}")
+
+
+def settings_of(columns: Columns, untyped: bool) -> dict[str, Any]:
+    for name in sorted(UNSUPPORTED_FIELDS.intersection(columns)):
+        if columns[name] not in (None, []) and columns[name] is not False:
+            raise BadRow("unsupported_field", f"`{name}` is not supported. {_IF_DATA}")
+    try:
+        return sampling_settings(columns, untyped)
+    except BadSetting as error:
+        raise BadRow("invalid_setting", f"{error}. {_IF_DATA}") from None
+
+
+def sampling_settings(fields: Columns, untyped: bool = False) -> dict[str, Any]:
+    """Those of a row, or of an OpenAI body. Raises BadSetting."""
+    names = SETTING_FIELDS.intersection(fields)
+    if not names:
+        return {}
+    given = {name: value for name in sorted(names) if (value := _typed(name, fields[name], untyped)) is not None}
+    if "max_completion_tokens" in given:
+        given["max_tokens"] = given["max_completion_tokens"]
+    if (flag := given.get("no_stop_loops")) is not None:
+        given["stop_loops"] = not flag if isinstance(flag, bool) else flag
+    # `logprobs` is a count, or as in OpenAI's chats a flag that has its count beside it.
+    wanted, top = given.get("logprobs"), given.get("top_logprobs")
+    if wanted is True or (top and wanted is None):
+        given["logprobs"] = top or 0
+    elif top and wanted != top:
+        raise BadSetting("top_logprobs", f"is {repr(top)[:20]}, so `logprobs` must be true")
+    elif wanted is False:
+        del given["logprobs"]
+        return checked(Sampling, given) | {"logprobs": None}
+    return checked(Sampling, given)
+
+
+def _typed(name: str, value: Any, untyped: bool) -> Any:
+    if not isinstance(value, str):
+        return value
+    if name == "stop":  # where a format has lists, a string is one stop string, whatever it looks like
+        stops = cells.structure(value) if untyped else value
+        return stops if isinstance(stops, list) else value or None
+    if name in ("stop_token_ids", "logit_bias"):
+        return cells.structure(value)
+    return cells.scalar(value, whole=name not in _FRACTIONAL)

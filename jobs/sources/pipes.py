@@ -1,0 +1,54 @@
+"""Input that can be read only once. A job reads its input again to resume, so it keeps a copy."""
+
+import hashlib
+import os
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from io import FileIO
+from pathlib import Path
+
+from infer.engine.errors import Refusal
+from infer.jobs import disk
+
+STANDARD_INPUT = "standard input"
+_PREFIX = "piped-"
+
+
+class Pipe:
+    def __init__(self, name: str, path: str | None) -> None:
+        """With no path, it is standard input."""
+        self.name = name
+        self._path = path
+        self._copy: Path | None = None
+
+    @property
+    def is_terminal(self) -> bool:
+        return self._path is None and os.isatty(0)
+
+    def copy_to(self, folder: Path, progress: Callable[[int, int], None]) -> Path:
+        """The copy is named for its content, so other content never replaces what a job has."""
+        if self._copy is None:
+            arriving, digest, size = folder / f"{_PREFIX}arriving", hashlib.sha256(), 0
+            with disk.replacing(arriving, folder) as copy, self._opened() as pipe:
+                while data := pipe.read(2**20):
+                    digest.update(data)
+                    size += copy.write(data)
+                    progress(size, 0)
+            self._copy = folder / f"{_PREFIX}{digest.hexdigest()[:16]}"
+            if not self._copy.exists():
+                arriving.rename(self._copy)
+                disk.sync_folder(folder)
+        return self._copy
+
+    def _opened(self) -> FileIO:
+        try:
+            return FileIO(0 if self._path is None else self._path, closefd=self._path is not None)
+        except OSError as error:
+            raise Refusal(f"cannot read {self.name}: {error.strerror}") from None
+
+
+def remove_copies(folder: Path, keep: Collection[str]) -> None:
+    for path in folder.glob(f"{_PREFIX}*"):
+        if str(path) not in keep:
+            with suppress(OSError):
+                path.unlink()

@@ -1,0 +1,69 @@
+"""Standard input and other pipes, of which a job keeps a copy."""
+
+import gzip
+import os
+import pty
+import subprocess
+
+import pytest
+
+from support.command import wait_for
+
+OPTIONS = ("-o", "out.jsonl", "--max-tokens", 2, "--template", "Say {{ word }}")
+NO_ENGINE = {"load_delay": "an engine must not be started"}
+
+
+def piped(job, text, *more, **options):
+    return job.infer("run", "-", "-m", job.model, *OPTIONS, *more, input=text, **options).stderr
+
+
+def copies(job):
+    return [path.read_text() for path in job.folder.glob("out.jsonl.job/piped-*")]
+
+
+def test_standard_input_resumes_grows_and_is_refused_when_it_differs(job):
+    table = "id;word\n007;a\n008;b\n"
+    assert "standard input is read as csv" in piped(job, table, "--limit", 1)
+    job.infer("resume", "out.jsonl", stdin=subprocess.DEVNULL)
+    assert [record["id"] for record in job.records("out.jsonl")] == ["007", "008"]
+    piped(job, table, faults=NO_ENGINE)
+    assert "nothing came from standard input" in piped(job, "", faults=NO_ENGINE)
+    assert "the input has changed" in piped(job, table.replace("a\n", "z\n"), expect=2)
+    assert copies(job) == [table]
+    assert "standard input line 4" in piped(job, table + "009;\n", expect=3)
+    assert (len(job.records("out.jsonl")), copies(job)) == (3, [table + "009;\n"])
+    piped(job, "other\n", "--overwrite")
+    assert ([record["input"] for record in job.records("out.jsonl")], copies(job)) == ([{"word": "other"}], ["other\n"])
+
+
+def test_a_pipe_that_is_cut_off_by_a_signal_is_never_taken_for_whole(job):
+    process = job.spawn(["run", "-", "-m", job.model, *OPTIONS], stdin=subprocess.PIPE, stderr=subprocess.PIPE)
+    print("a", file=process.stdin, flush=True)
+    wait_for(lambda: list(job.folder.glob("out.jsonl.job/.piped-*")))
+    process.terminate()
+    log = process.communicate()[1]
+    assert (process.returncode, copies(job)) == (75, [])
+    assert "infer run -" in log
+    assert "no whole copy of standard input" in job.infer("resume", "out.jsonl", expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "first"),
+    [(b"Hello, you\nBye, you\n", "Hello, you"), (b'"a"\n"b"\n', "a"), (gzip.compress(b'[{"prompt": "a"}, "b"]'), "a")],
+)
+def test_check_tells_the_format_of_any_pipe(job, content, first):
+    theirs, ours = os.pipe()
+    os.write(ours, content)
+    os.close(ours)
+    report = job.infer("check", f"/dev/fd/{theirs}", "-m", job.model, pass_fds=[theirs]).stdout
+    os.close(theirs)
+    assert "2 good" in report
+    assert f"<|user|>{first}<|end|>" in report
+
+
+def test_a_terminal_is_not_waited_on(job):
+    ends = pty.openpty()
+    assert "is a terminal" in piped(job, None, stdin=ends[1], expect=2)
+    assert list(job.folder.iterdir()) == []
+    for end in ends:
+        os.close(end)

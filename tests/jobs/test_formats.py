@@ -1,0 +1,293 @@
+"""A file as people save it gives the results of a clean one, or a message that names the cause."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import os
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from infer.engine.errors import Refusal
+from infer.jobs import inputs
+from infer.jobs.formats import json_stream, streams
+from support.command import Workplace
+
+SAMPLES = Path(__file__).parents[2] / "sample_data"
+ROWS = [
+    {"id": "007", "prompt": 'Say "hi", then; stop | go\tnow', "max_tokens": 3},
+    {"id": "1e3", "prompt": "Two lines,\nof café 😀 {[", "max_tokens": 5},
+    {"id": "NA", "prompt": "plain", "max_tokens": 2},
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(rows=ROWS, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows([rows[0].keys(), *map(dict.values, rows)])
+    return text.getvalue()
+
+
+def parquet(rows=ROWS):
+    sink = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), sink)
+    return sink.getvalue()
+
+
+def renamed(*names):
+    return [dict(zip(names, row.values(), strict=True)) for row in ROWS]
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+def run(job, name, content, **options):
+    (job.folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    os.utime(job.folder / name, (0, 0))
+    return job.fake_run(name, **options)
+
+
+def answers(records):
+    return [(record["id"], record["text"], record["prompt_tokens"], record["error"]) for record in records]
+
+
+def problems(records):
+    return [record["error"] and record["error"]["message"].partition(":")[0] for record in records]
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory, tiny):
+    found = answers(run(Workplace(tmp_path_factory.mktemp("clean"), tiny), "in.jsonl", JSONL))
+    assert [(id_, len(text), error) for id_, text, _, error in found] == [
+        (r["id"], r["max_tokens"], None) for r in ROWS
+    ]
+    return found
+
+
+CSV = table()
+HALVES = [JSONL.encode()[:70], JSONL.encode()[70:]]
+VARIANTS = {
+    "array.json": json.dumps(ROWS),
+    "array-indented.json": json.dumps(ROWS, indent=2),
+    "array-crlf-utf16.json": json.dumps(ROWS, indent=2).replace("\n", "\r\n").encode("utf-16"),
+    "array-unmarked-utf16.json": json.dumps(ROWS).encode("utf-16-le"),
+    "array-bom.jsonl": "\ufeff" + json.dumps(ROWS),
+    "array-trailing-comma.json": "[\n" + JSONL.replace("}\n", "},\n") + "]",
+    "indented.jsonl": "\n".join(json.dumps(row, indent=4) for row in ROWS),
+    "indented-last.jsonl": "\n".join([*map(json.dumps, ROWS[:2]), json.dumps(ROWS[2], indent=1)]),
+    "one-line.jsonl": "".join(map(json.dumps, ROWS)),
+    "commas.jsonl": JSONL.replace("}\n", "},\n"),
+    "lines.json": JSONL,
+    "capitals.JSONL": "".join(json.dumps(row) + "\n" for row in renamed("ID", "Prompt", "maxTokens")),
+    "numbers-as-text.jsonl": "".join(json.dumps(row | {"max_tokens": f"{row['max_tokens']}"}) + "\n" for row in ROWS),
+    "in.jsonl.gz": gzip.compress(JSONL.encode()),
+    "joined.jsonl.GZ": b"".join(map(gzip.compress, HALVES)),
+    "joined.jsonl.zst": b"".join(map(zstd, HALVES)),
+    "in.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "in.csv.xz": lzma.compress(CSV.encode("utf-16")),
+    "packed.jsonl": gzip.compress(JSONL.encode()),
+    "unpacked.jsonl.gz": JSONL,
+    "in.parquet": parquet(),
+    "capitals.PARQUET": parquet(renamed("Id", "PROMPT", "Max Tokens")),
+    "bytes.parquet": parquet(
+        [row | {"Prompt": row["Prompt"].encode()} for row in renamed("id", "Prompt", "max_tokens")]
+    ),
+    "in.parquet.gz": gzip.compress(parquet()),
+    "parquet.jsonl": parquet(),
+    "in.csv": CSV,
+    "bom-crlf.CSV": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "cr.csv": CSV.replace("\n", "\r"),
+    "no-last-newline.csv": CSV.rstrip(),
+    "blank-rows.csv": "\n" + CSV.replace("NA,", "  \n\n,,\nNA,") + ",,\n\n",
+    "semicolons.csv": table(delimiter=";"),
+    "tabs.csv": table(delimiter="\t"),
+    "bars.csv": table(delimiter="|"),
+    "in.tsv": table(delimiter="\t"),
+    "commas.tsv": CSV,
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "padded.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "hint.csv": "sep=;\n" + table(delimiter=";"),
+    "title.csv": "Prompts for March,,\n,,\n" + CSV,
+    "title-with-commas.csv": "Prompts, March, week 2, final\n" + table(delimiter=";"),
+    "title-like-the-column.csv": "Prompt\n\n" + CSV,
+    "comments.csv": '# Exported: today, at 12, by "cron\n# Source: here\n' + CSV,
+    "two-headers.csv": "Details,,Limits\n" + CSV,
+    "header-words.csv": table(renamed("ID ", " Prompt", "Max Tokens")),
+    "trailing-separator.csv": table([row | {"": ""} for row in ROWS]),
+    "pandas.csv": table([{"": at} | row | {"max_tokens": float(row["max_tokens"])} for at, row in enumerate(ROWS)]),
+    "joined.csv": "\ufeff" + table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
+    "excel-unicode.txt": table(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
+    "json.txt": JSONL,
+    "no-extension": CSV,
+    "other-extension.dat": json.dumps(ROWS, indent=1),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_ordinary_form_gives_the_clean_files_results(job, clean, name):
+    assert answers(run(job, name, VARIANTS[name])) == clean
+
+
+@pytest.mark.parametrize("name", ["array.json", "indented.jsonl", "joined.jsonl.zst", "title.csv", "in.parquet.gz"])
+def test_every_format_resumes_in_its_middle(job, clean, name, monkeypatch, prompts):
+    monkeypatch.setattr(inputs, "EXTENT_ROWS", 1)
+    assert answers(run(job, name, VARIANTS[name], limit=2)) == clean[:2]
+    assert answers(job.fake_run(name)) == clean
+    assert len(prompts) == 3
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        str.encode,
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16-be"),
+        lambda text: text.replace("\n", " \r\n\r\n").encode("utf-16"),
+        lambda text: gzip.compress(text.rstrip().encode()),
+    ],
+)
+def test_text_has_a_prompt_on_each_line(job, save):
+    lines = ["Be clear, prompt, and kind", '"Quoted"', "  indented é", "null", "[1] A note, on this"]
+    records = run(job, "in.txt", save("\n".join(lines) + "\n"))
+    assert [record["input"] for record in records] == [{"prompt": line} for line in lines]
+
+
+def test_cells_come_back_as_typed(job):
+    (record,) = run(job, "in.csv", "ID;Prompt;zip;price;;note;when\n007;Hi;01234;1,50;x;; 1/2 \n")
+    typed = {"ID": "007", "Prompt": "Hi", "zip": "01234", "price": "1,50", "column_5": "x", "note": None}
+    assert (record["id"], record["input"]) == ("007", typed | {"when": " 1/2 "})
+
+
+def test_a_table_may_hold_settings_and_chats(job, prompts):
+    chat = [{"role": "user", "content": "It's"}]
+    rows = [
+        {"messages": json.dumps(chat), "temperature": "0,7", "n": "2", "ignore_eos": "TRUE", "stop": '["zzz"]'},
+        {"messages": repr(chat), "temperature": ".7", "n": "2.0", "ignore_eos": "true", "stop": "['zzz']"},
+        {"messages": repr(chat), "temperature": "", "n": "1.000", "ignore_eos": "", "stop": ""},
+    ]
+    first, second, third = run(job, "in.csv", table([row | {"seed": 3} for row in rows]))
+    typed = {"messages": chat, "temperature": 0.7, "n": 2, "stop": ["zzz"], "seed": 3}
+    (expected,) = run(job, "in.jsonl", json.dumps(typed), output="typed.jsonl")
+    assert first["samples"] == second["samples"] == expected["samples"]
+    assert "n must be a whole number from 1 to 16,384, not '1.000'" in third["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected", "said"),
+    [
+        ("one.csv", 'prompt\nHello, world\n"a, b"\n"Hi" he said\n', ["Hello, world", "a, b", '"Hi" he said'], "line 4"),
+        (
+            "bare.tsv",
+            'id\tprompt\n1\t"Hi" he said\n2\t"open\n3\t5" nail\n',
+            ['"Hi" he said', '"open', '5" nail'],
+            "kept",
+        ),
+        ("taken.tsv", 'id\tprompt\n1\t"a\n2\tb"\n', ["a\n2\tb"], "line 2 opens a quote that takes in the next"),
+        ("short.csv", "prompt,topic\nHi\n", ["Hi"], "line 2 has fewer cells"),
+        ("title.csv", "Report\n\nprompt\nHi\n", ["Hi"], "the header is line 3"),
+        ("word.csv", "id,prompt\n1,prompt\n2,x\n", ["prompt", "x"], ""),
+    ],
+)
+def test_what_a_table_leaves_open_is_read_as_meant_and_told(job, name, content, expected, said):
+    assert [record["input"]["prompt"] for record in run(job, name, content)] == expected
+    assert said in job.said()
+
+
+def test_a_bad_row_of_a_table_spoils_only_itself(job):
+    records = run(job, "in.csv", b'id,prompt\n1,"a\nb"\n2,Hello, world\n3,"x" y\n4,caf\xe9\n5,\n6,ok\n7,"torn')
+    assert problems(records) == [None, *(f"in.csv line {n}" for n in (4, 5, 6, 7)), None, "in.csv line 9"]
+    codes = [record["error"]["code"] for record in records if record["error"]]
+    assert codes == ["invalid_csv", "invalid_csv", "invalid_utf8", "missing_prompt", "invalid_csv"]
+    assert "3 cells, and the header has 2" in records[1]["error"]["message"]
+
+
+def test_a_row_of_a_table_that_is_still_being_written_is_waited_for(job):
+    (job.folder / "in.csv").write_text('id,prompt\n1,a\n2,"half')
+    assert len(job.fake_run("in.csv")) == 1
+    assert "waiting for in.csv line 3" in job.ended.message
+
+
+def test_another_encoding_is_read_once_it_is_named(job):
+    content = "prompt\ncafé “x”\n".encode("cp1252")
+    with pytest.raises(Refusal, match=r"line 2: it is not UTF-8.*--encoding"):
+        run(job, "in.csv", content)
+    assert run(job, "in.csv", content, encoding="windows-1252")[0]["input"] == {"prompt": "café “x”"}
+
+
+def test_a_bad_row_of_an_array_spoils_only_itself(job):
+    records = run(job, "in.json", '[\n"a",\nnull,\n{\n"prompt": \'b\'\n},\n[1], {"prompt": "c"}\n]')
+    assert problems(records) == [None, "in.json line 3", "in.json line 4", "in.json line 7", None]
+
+
+@pytest.mark.parametrize("first", ['{"prompt": "torn', "[1]", '["a", "b"]', "[", "{", "// exported", "```jsonl"])
+def test_json_lines_outlast_a_bad_first_line(job, clean, first):
+    records = run(job, "in.jsonl", f"{first}\n{JSONL}")
+    assert problems(records)[0] == "in.jsonl line 1"
+    assert answers(records[1:]) == clean
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7])
+def test_an_array_is_split_alike_wherever_its_chunks_end(size):
+    values = [*ROWS, 'a\\"]', 12345, None, [[], {}], {"a": {"b": ["}"]}}]
+    content = io.BytesIO(("\ufeff" + json.dumps(values, indent=1)).encode())
+    rows = list(json_stream.Splitter(lambda _: content.read(size)).rows())
+    assert [json.loads(row.data) for row in rows] == values
+    assert [row.place for row in rows[:5]] == [2, 7, 12, 17, 18]
+
+
+@pytest.mark.parametrize("form", [json.dumps, lambda rows: "\n".join(json.dumps(row, indent=1) for row in rows)])
+def test_a_first_row_longer_than_what_is_looked_at_changes_nothing(job, form):
+    rows = [{"prompt": "a", "long": "x" * 2 * streams.BUFFER}, {"prompt": "b"}]
+    assert [record["input"] for record in run(job, "in.json", form(rows))] == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("in.json", json.dumps(ROWS, indent=1)[:-30], "line 12: the file ends inside the row"),
+        ("in.json", json.dumps(ROWS, indent=1)[:-1], "the file ends before its array does"),
+        ("in.json", json.dumps(ROWS, indent=1).replace('"007"', '"007'), "line 3: a string is not closed"),
+        ("in.json", json.dumps(ROWS) * 2, "more after the array's end"),
+        ("in.json", "// note\n" + json.dumps(ROWS, indent=1), "line 1: it is a comment"),
+        ("in.json", json.dumps({"data": ROWS}), "Its columns are: data"),
+        ("in.csv", 'id,prompt\n1,"open\n2,"next"\n', "line 2 opens a quote that is not properly closed"),
+        ("in.csv", "Title\n\nkey;question\n1;Hi\n", r"Its columns are: key, question \(line 3\)"),
+        ("in.csv", "What is this?\n", "If it has no header"),
+        ("in.csv", "prompt,a,a\nHi,1,2\n", "2 columns named 'a'"),
+        ("in.csv", b"PK\3\4" + bytes(50), "spreadsheet"),
+        ("in.txt", "key,question\n1,Hi\n", "--input-format text"),
+        ("in.txt", bytes(range(256)).replace(b"\n", b"") * 8, "not text"),
+        ("in.md", "A line\n", "cannot tell the format"),
+        ("in.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "gzip data is cut short"),
+        ("in.jsonl.zst", zstd(JSONL.encode())[:-5], "zstd data is cut short"),
+    ],
+)
+def test_a_file_that_cannot_be_read_for_sure_is_refused_with_the_cause(job, name, content, message):
+    with pytest.raises(Refusal, match=message):
+        run(job, name, content)
+    assert os.listdir(job.folder) == [name]
+
+
+def test_the_format_can_be_named(job):
+    records = run(job, "in.md", "key,question\n{}\n", input_format="text")
+    assert [record["input"]["prompt"] for record in records] == ["key,question", "{}"]
+
+
+def test_the_two_forms_of_the_sample_prompts_give_the_same_answers(job):
+    results = [job.fake_run(SAMPLES / f"prompts.{kind}", output=f"{kind}.jsonl") for kind in ("jsonl", "parquet")]
+    assert answers(results[0]) == answers(results[1])
+    assert not any(record["error"] for record in results[0])
+
+
+def test_a_file_that_is_cut_short_just_now_does_not_let_overwrite_wipe_the_job(job, clean):
+    whole = VARIANTS["in.jsonl.gz"]
+    run(job, "in.jsonl.gz", whole)
+    with pytest.raises(Refusal, match="cut short"):
+        run(job, "in.jsonl.gz", whole[:-20], overwrite=True)
+    assert answers(job.records("out.jsonl")) == clean
