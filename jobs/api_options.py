@@ -1,0 +1,72 @@
+"""The options of the Python API, for type checkers and editors.
+
+Each is declared, checked and explained in its dataclass. A test keeps these lists in step with those.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+
+class Options(TypedDict, total=False):
+    """Those of `infer run` that make sense without files, with underscores for dashes."""
+
+    revision: str
+    dtype: Literal["auto", "float32", "bfloat16", "float16"]
+    max_model_len: int
+    generation_config: Literal["auto", "none"]
+
+    prompt_field: str
+    id_field: str
+    template: str
+    system: str
+    raw: bool
+    chat_template: str | os.PathLike[str]
+    chat_template_kwargs: Mapping[str, Any]
+    truncate: Literal["left", "right", "middle"]
+    row_settings: bool
+    ignore_field: str | Sequence[str]
+
+    max_tokens: int
+    min_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    n: int
+    seed: int
+    stop: str | Sequence[str]
+    ignore_eos: bool
+    stop_loops: bool
+    stop_token_ids: Sequence[int]
+    logit_bias: Mapping[int, float]
+    logprobs: int
+
+    keep: str | Sequence[str]
+    token_ids: bool
+    served_model_name: str | Sequence[str]
+
+    stall_timeout: float | str
+
+    device: str
+    kernels: Literal["auto", "reference", "cpu", "triton"]
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    gpu_memory_utilization: float
+    kv_cache_tokens: int
+    swap_space: float
+    enforce_eager: bool
+    deterministic: bool
+
+
+class RunOptions(Options, total=False):
+    """Those, and the options for files."""
+
+    input_format: Literal["jsonl", "json", "parquet", "csv", "tsv", "text"]
+    encoding: str
+    limit: int
+    overwrite: bool
+    time_limit: str

@@ -1,0 +1,125 @@
+"""The public Python API."""
+
+import dataclasses
+import datetime
+import itertools
+import logging
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from infer.engine.options import EngineOptions
+from infer.jobs import api, launch, spec, window
+from support.command import children_of
+from support.fakes import FAKE_MACHINERY, FakeRunner
+from support.openai import chat, validated
+
+OPTIONS = {"max_tokens": 4, "ignore_eos": True, "seed": 1, "temperature": 1}
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    monkeypatch.setattr(launch, "Machinery", lambda: FAKE_MACHINERY)
+
+
+def test_the_public_names_are_these():
+    assert api.__all__ == ["Failure", "Options", "Refusal", "RunOptions", "Stopped", "Summary", "generate", "run"]
+
+
+def test_the_typed_options_are_those_of_the_command():
+    groups = (*spec.PINNED_GROUPS, spec.RunOptions, EngineOptions)
+    declared = {field.name for group in groups for field in dataclasses.fields(group)}
+    assert api.RunOptions.__annotations__.keys() == declared - {"max_errors"}  # which only chooses an exit code
+
+
+def test_run_generate_and_the_command_give_the_same_records(job):
+    rows = [{"id": 1, "prompt": "One", "n": 2}, {"prompt": ""}, chat(), {"prompt": "Two", "max_tokens": 30}]
+    job.write(rows)
+    others = children_of(os.getpid())
+    summary = api.run(job.input, model=job.model, limit=2, device="cpu", **OPTIONS)
+    assert summary == api.Summary(output=job.output, rows=2, errors=1, prompt_tokens=7, completion_tokens=8, seed=1)
+    job.run("--max-tokens", 4, "--ignore-eos", "--temperature", 1, "--device", "cpu", expect=3)
+    expected = job.records()
+    expected[1]["error"]["message"] = expected[1]["error"]["message"].replace("in.jsonl line", "row")
+    generated = list(api.generate(rows, model=job.model, device="cpu", **OPTIONS))
+    assert (generated[0], generated[-1]) == (expected[1], expected[3])  # as they finish
+    assert sorted(generated, key=str) == sorted(expected, key=str)
+    assert children_of(os.getpid()) == others
+
+
+def test_a_script_needs_no_guard_and_never_imports_torch(job):
+    (job.folder / "script.py").write_text(
+        "import sys\nfrom infer.jobs.api import generate\n"
+        "records = generate(['a', 'b'], model=sys.argv[1], max_tokens=2)\n"
+        "print(next(records)['completion_tokens'] > 0, 'torch' in sys.modules)\n"
+    )
+    done = subprocess.run([sys.executable, "script.py", job.model], cwd=job.folder, capture_output=True, text=True)
+    assert (done.stdout, done.stderr, done.returncode) == ("True False\n", "", 0)
+
+
+def test_endless_rows_are_drawn_only_as_there_is_room(fake, tiny, monkeypatch):
+    monkeypatch.setattr(window, "MOST_SEQUENCES", 10)
+    monkeypatch.setattr("infer.jobs.unsaved.BATCH_ROWS", 5)
+    numbers = itertools.count()
+    records = list(itertools.islice(api.generate((f"Row {n}" for n in numbers), model=tiny, **OPTIONS), 100))
+    assert all(record["input"]["prompt"] == f"Row {record['index']}" for record in records)
+    assert len({record["index"] for record in records}) == 100
+    assert next(numbers) <= 100 + 3 * 10
+
+
+def test_rows_may_come_from_a_cursor_and_hold_pythons_own_values(fake, tiny):
+    with sqlite3.connect(":memory:") as database:
+        cursor = database.execute("SELECT 'a', 3 UNION SELECT 'b', 2")
+        rows = itertools.chain(
+            ({"prompt": text, "max_tokens": np.int64(cap)} for text, cap in cursor),
+            [{"prompt": "c", "day": datetime.date(2030, 1, 2), "top_k": float("nan")}, {"prompt": "d", "big": 10**30}],
+            [{"prompt": "e", "odd": object()}, "\ud800", None, chat()],
+        )
+        *records, reply = sorted(api.generate(rows, model=tiny, **OPTIONS), key=lambda record: record.get("index", 9))
+    assert [record["completion_tokens"] for record in records] == [3, 2, 4, 4, 0, 0, 0]
+    assert (records[2]["input"]["day"], records[3]["input"]["big"]) == ("2030-01-02", 10**30)
+    assert records[4]["error"]["message"].startswith("row 5: it has a value with no form in JSON")
+    assert validated(reply).usage.completion_tokens == 4
+
+
+def test_an_error_of_the_iterable_is_the_callers(fake, tiny):
+    with pytest.raises(ZeroDivisionError):
+        list(api.generate((str(1 / (1000 - n)) for n in itertools.count()), model=tiny, **OPTIONS))
+
+
+def test_mistakes_are_raised_before_any_model_is_looked_for(job):
+    for call in (lambda **options: api.generate(["a"], **options), lambda **options: api.run("a.txt", **options)):
+        with pytest.raises(TypeError, match="max_token"):
+            call(model="./none", max_token=1)
+        with pytest.raises(api.Refusal, match="--top-p must be"):
+            call(model="./none", top_p=2)
+    with pytest.raises(TypeError, match="iterable of rows"):
+        api.generate("One prompt", model="./none")
+    with pytest.raises(api.Refusal, match="Its columns are: question"):
+        next(api.generate([{"question": "a"}], model="./none"))
+    assert list(api.generate([], model="./none")) == []
+
+
+def test_notices_go_to_the_logger_once(fake, tiny, caplog):
+    with caplog.at_level(logging.INFO, "infer"):
+        list(api.generate([{"prompt": "a", "max_token": 1}] * 300, model=tiny, **OPTIONS))
+    assert caplog.text.count("Did you mean the setting `max_tokens`") == 1
+    assert "seed 1" in caplog.text
+
+
+@pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, api.Stopped)])
+def test_a_signal_is_raised_once_the_work_is_saved(fake, job, monkeypatch, number, raised):
+    job.write([{"prompt": "a", "max_tokens": 2000}])
+    handler, sent = signal.getsignal(number), []
+    with monkeypatch.context() as patch:
+        patch.setattr(FakeRunner, "forward", lambda self, step: sent or sent.append(os.kill(os.getpid(), number)))
+        with pytest.raises(raised):
+            api.run(job.input, model=job.model, **OPTIONS)
+    assert signal.getsignal(number) == handler
+    assert job.status()["state"] == "stopped"
+    assert api.run(job.input, model=job.model, **OPTIONS).completion_tokens == 2000
