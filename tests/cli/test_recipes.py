@@ -1,0 +1,67 @@
+"""Every block of shell or Python in the recipes runs as it stands, but for the model's name."""
+
+import io
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from support.command import PATIENCE
+from support.models import SMOLLM
+from support.web import serving
+
+ROOT = Path(__file__).parents[2]
+INTERPRETERS = {"sh": ["bash", "-e", "-o", "pipefail", "-c"], "python": [sys.executable, "-c"]}
+
+
+def run_page(job, page, model):
+    """Returns what each block printed. The Hub is a server of the test's own."""
+    shutil.copytree(ROOT / "sample_data", job.folder / "sample_data", ignore=shutil.ignore_patterns("*.results.*"))
+    questions = io.BytesIO()
+    pq.write_table(
+        pa.table({"question": [f"What is {n} + {n}?" for n in range(8)], "answer": list("01234567")}), questions
+    )
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+    with serving({"main/test-00000-of-00001.parquet": questions.getvalue(), "README.md": b""}) as hub:
+        environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        environment |= {
+            "HF_ENDPOINT": hub.url,
+            "HF_DATASETS_CACHE": str(job.folder / "cache"),
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        }
+        printed = []
+        for language, code in blocks:
+            command = [*INTERPRETERS[language], code.replace(SMOLLM, str(model))]
+            done = subprocess.run(
+                command, cwd=job.folder, env=environment, capture_output=True, text=True, timeout=PATIENCE
+            )
+            assert done.returncode == 0, code + done.stderr
+            printed.append(done.stdout)
+    return printed
+
+
+@pytest.fixture(params=["tiny", pytest.param("smollm", marks=pytest.mark.slow)])
+def model(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_the_recipes(job, model):
+    assert "007" in "".join(run_page(job, "recipes.md", model))
+    rows = {"reviews": 8, "verdicts": 8, "piped": 2, "gsm8k": 5, "batch": 5, "answers": 7}
+    assert {path.name.split(".")[0]: len(job.records(path.name)) for path in job.folder.glob("*.results.jsonl")} == rows
+    assert pq.read_metadata(job.folder / "inbox.results.parquet").num_rows == 8
+    assert any(record["truncated_tokens"] for record in job.records("verdicts.results.jsonl"))
+    assert job.records("gsm8k.results.jsonl")[0]["source"]["file"].endswith("gsm8k/main/test-00000-of-00001.parquet")
+
+
+def test_the_python_examples(job, model):
+    summary, records, check = run_page(job, "python.md", model)
+    assert summary == "8 rows with 0 errors are in summaries.parquet\n"
+    assert all(line in records for line in ("0 Lima", "1 Oslo", "2 Hanoi"))
+    assert check.endswith("\n0\n")
