@@ -4,6 +4,7 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -28,6 +29,7 @@ from infer.jobs.survey import Survey
 EXTENT_ROWS = 16_384
 EXTENT_BYTES = 16 * 2**20
 STILL_WRITTEN_FOR = 60  # seconds after a file's last change
+_DIGITS = 32  # of a digest
 
 Progress = Callable[[int, int], None]
 
@@ -43,7 +45,7 @@ class Inputs:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._options = manifest.input_options
-        self._rows = RowReader(manifest.prompt_options)
+        self._rows = RowReader(manifest)
         self._passed_over: list[str] = []
         self.awaited: str | None = None  # a last line that is still being written
 
@@ -58,10 +60,11 @@ class Inputs:
         named = {each.name if isinstance(each, Pipe) else each.location: each for each in listing.inputs}
         known = {source.name if source.piped else source.path: source for source in sources}
         unnamed = [source for key, source in known.items() if key not in named]
+        firsts = {sources[each.source].path: each for each in self._manifest.extents if not each.first_row}
         for new in (each for key, each in named.items() if key not in known):
             if isinstance(new, Pipe):
                 sources.append(Source(new.name, "", piped=True))
-            elif moved := next((source for source in unnamed if self._has_moved(source, new)), None):
+            elif moved := self._moved_to(new, unnamed, firsts):
                 unnamed.remove(moved)
                 moved.path, moved.piped = new.location, False
             elif new.missing:
@@ -190,19 +193,24 @@ class Inputs:
             )
         return group
 
-    def _has_moved(self, source: Source, found: Found) -> bool:
-        if found.missing:
-            return source.name == found.name
-        number = self._manifest.sources.index(source)
-        first = next((extent for extent in self._manifest.extents if extent.source == number), None)
-        if first is None:
-            return source.name == found.name
-        file = self._file(source)._replace(location=found.location)
-        try:
-            rows = reader_for(file.format).read(file, 0)
-            return _digest(next(_groups(islice(rows, first.rows)), [])) == first.digest
-        except Refusal:  # it is of another format
-            return False
+    def _moved_to(self, found: Found, candidates: list[Source], firsts: dict[str, Extent]) -> Source | None:
+        """The one whose first extent the file begins with. It is read once, though a folder may have lost thousands."""
+        by_content: dict[str, dict[tuple[int, str], Source]] = {}
+        for source in candidates:
+            if (first := firsts.get(source.path)) and not found.missing:
+                by_content.setdefault(source.format, {}).setdefault((first.rows, first.digest), source)
+            elif source.name == found.name:
+                return source
+        for format, beginnings in by_content.items():
+            file, lengths = self._file(Source(found.name, found.location, format=format)), {n for n, _ in beginnings}
+            with suppress(Refusal):  # it is of another format
+                digest = hashlib.sha256()
+                for count, raw in enumerate(islice(reader_for(format).read(file, 0), max(lengths)), 1):
+                    digest.update(raw.data)
+                    if count in lengths and (moved := beginnings.get((count, digest.hexdigest()[:_DIGITS]))):
+                        return moved
+                    digest.update(b"\n")
+        return None
 
     def _settled(self, rows: Iterator[RawRow], source: int) -> Iterator[RawRow]:
         for raw in rows:
@@ -245,4 +253,4 @@ def _groups(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
 
 
 def _digest(group: list[RawRow]) -> str:
-    return hashlib.sha256(b"\n".join([raw.data for raw in group])).hexdigest()[:32]
+    return hashlib.sha256(b"\n".join([raw.data for raw in group])).hexdigest()[:_DIGITS]

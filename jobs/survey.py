@@ -30,7 +30,7 @@ class Survey:
         self.file_has_requests: bool | None = None  # as the present file's first readable row tells
         self._manifest = manifest
         self._options = options = manifest.prompt_options
-        self._reader = RowReader(options)
+        self._reader = RowReader(manifest)
         self._requests = RequestSurvey(
             [manifest.model, *manifest.record_options.served_model_name], options.ignore_field
         )
@@ -117,10 +117,13 @@ class Survey:
                 "Name the one that holds the prompt with --prompt-field, or use them in a --template"
             )
 
+    def _is_setting(self, name: str) -> bool:
+        return name in native.SETTING_FIELDS if self._manifest.exact_names else folded(name) in _SETTINGS
+
     def _tell_of_columns(self, observer: Observer) -> None:
         options = self._options
         if options.takes_row_settings:
-            if taken := [name for name in self._columns if folded(name) in _SETTINGS]:
+            if taken := [name for name in self._columns if self._is_setting(name)]:
                 observer.notice(f"columns taken as settings: {', '.join(taken)}")
             for name in self._columns:
                 close = difflib.get_close_matches(name.strip().lower(), sorted(native.SETTING_FIELDS), 1, cutoff=0.82)

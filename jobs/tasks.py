@@ -69,11 +69,11 @@ class _Draft(NamedTuple):
 class TaskMaker:
     def __init__(self, manifest: Manifest, model: Model, language: Language) -> None:
         options, record_options = manifest.prompt_options, manifest.record_options
-        self._rows = RowReader(options)
+        self._rows = RowReader(manifest)
         self._prompts = Prompts(language, options.system)
         self._truncate = options.truncate
         self._keep = list(record_options.keep)
-        self._kept_names = Names(self._keep)
+        self._kept_names = Names([] if manifest.exact_names else self._keep)
         self._model_name = (*record_options.served_model_name, manifest.model)[0]
         self._seed = manifest.seed
         self._settings = manifest.sampling

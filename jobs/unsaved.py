@@ -93,7 +93,8 @@ class _Source:
             self.ended = True
         self._survey.add(raws)
         if not first or self.ended:
-            self._survey.conclude(self._observer, first_look=not first)
+            # The few rows that a slow iterable has given so far are no ground for refusing the rest.
+            self._survey.conclude(self._observer, first_look=not first and (self.ended or len(raws) == BATCH_ROWS))
         return [(index, (), raw) for index, raw in enumerate(raws, first)]
 
 

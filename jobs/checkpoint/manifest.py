@@ -70,6 +70,7 @@ class Manifest:
     retrying: bool = False  # whether the last of them has yet to finish
     max_errors: str | None = None  # the latest run's, for `resume`
     gathered: bool = False  # whether the input has been named by a folder or a pattern
+    exact_names: bool = False  # in a job begun under format 1, a column such as `Seed` is data, and must stay so
 
     @classmethod
     def begin(cls, spec: JobSpec) -> "Manifest":
@@ -96,6 +97,7 @@ class Manifest:
             return None
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise Conflict(f"{folder.manifest} is damaged ({error})") from None
+        manifest.exact_names |= version == 1
         for source in manifest.sources:
             if version == 1:  # which knew two formats, by their extensions
                 source.format = "parquet" if source.name.lower().endswith(".parquet") else "jsonl"

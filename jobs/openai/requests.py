@@ -124,10 +124,10 @@ def _chat(body: Body, switches: _Switches) -> tuple[list[Content], Body]:
 def _completions(body: Body, switches: _Switches) -> tuple[list[Content], Body]:
     given = _required(body, "prompt")
     prompts: list[Content] = []
-    for prompt in given if isinstance(given, list) and not _is_tokens(given) else [given]:
+    for prompt in given if isinstance(given, list) and not native.is_tokens(given) else [given]:
         if prompt in ("", []):
             raise BadRow("empty_prompt", "one of the prompts is empty. Fill it in, or drop it")
-        if not isinstance(prompt, str) and not _is_tokens(prompt):
+        if not isinstance(prompt, str) and not native.is_tokens(prompt):
             raise BadRow(
                 "invalid_prompt", f"`prompt` must be text, token ids or a list of those, not {repr(prompt)[:60]}"
             )
@@ -172,10 +172,6 @@ def _required(body: Body, name: str) -> Any:
     if body[name] in ("", []):
         raise BadRow("empty_prompt", f"`{name}` is empty. Fill it in, or drop the row")
     return body[name]
-
-
-def _is_tokens(value: Any) -> bool:
-    return isinstance(value, list) and all(type(item) is int for item in value)
 
 
 def _template_variables(body: Body) -> dict[str, Any] | None:

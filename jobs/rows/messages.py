@@ -4,8 +4,8 @@ from typing import Any
 
 from infer.engine.errors import BadRow
 
-_ROLES = {"developer": "system", "human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
-_USUAL_ROLES = ("user", "assistant", "system")
+_ROLES = {role: role for role in ("user", "assistant", "system", "tool")} | {"developer": "system", "human": "user"}
+_ROLES |= dict.fromkeys(["gpt", "chatgpt", "bot", "bing", "bard"], "assistant")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = {"image": "an image", "audio": "audio", "video": "a video", "file": "a file"}
 
@@ -30,10 +30,11 @@ def _message(message: dict[str, Any], number: int) -> dict[str, Any]:
     for key in ("images", "audio"):
         if fields.get(key):
             raise _not_text(number, key)
-    if role not in _USUAL_ROLES:
-        usual = _ROLES.get(role.strip().lower(), role.strip().lower())
-        role = usual if usual in _USUAL_ROLES else role
-    return fields | {"role": role, "content": content}
+    # A chat template may have roles of its own, but none knows ShareGPT's speakers.
+    usual = _ROLES.get(role.strip().lower())
+    if usual is None and "role" not in fields:
+        raise BadRow("invalid_prompt", f"message {number} is from {role[:40]!r}. It must be human, gpt, system or tool")
+    return fields | {"role": usual or role, "content": content}
 
 
 def _text_part(part: Any, number: int) -> str:

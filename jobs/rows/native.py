@@ -1,6 +1,6 @@
 """A row in infer's own form: one column for its prompt, and any of the sampling settings."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 from infer.engine.errors import BadRow
 from infer.engine.sampling import Sampling
@@ -16,7 +16,8 @@ UNSUPPORTED_FIELDS = frozenset(["prompt_logprobs", "response_format", "labels", 
 SETTING_FIELDS = frozenset([*Sampling.__dataclass_fields__, "max_completion_tokens", "no_stop_loops", "top_logprobs"])
 
 _FRACTIONAL = frozenset(name for name, field in Sampling.__dataclass_fields__.items() if field.type is float)
-_CHAT_FIELDS = ("messages", SHAREGPT_FIELD)
+_CHAT, _TOKENS = "a list of messages", "a list of token ids"
+_LISTS = {"messages": _CHAT, SHAREGPT_FIELD: _CHAT, "prompt_token_ids": _TOKENS}
 _IF_DATA = "If the column is data, add --no-row-settings"
 
 
@@ -35,27 +36,20 @@ def prompt_of(columns: Columns, field: str | None) -> Content:
     if len(names) > 1:
         raise BadRow("ambiguous_prompt", f"it has both `{names[0]}` and `{names[1]}`. Choose with --prompt-field")
     name = names[0]
-    value = (
-        columns[name]
-        if name == "prompt" or name not in (*PROMPT_FIELDS, SHAREGPT_FIELD)
-        else cells.structure(columns[name])
-    )
+    value, wanted = cells.structure(columns[name]) if name in _LISTS else columns[name], _LISTS.get(name, "text")
     if value in ("", []):
         raise BadRow("empty_prompt", f"`{name}` is empty. Fill it in, or drop the row")
     if isinstance(value, str) and (field or name == "prompt"):
         return value
-    if isinstance(value, list) and name not in _CHAT_FIELDS and all(type(item) is int for item in value):
+    if wanted != _CHAT and is_tokens(value):
         return value
-    if name != "prompt_token_ids" and is_chat(value):
+    if wanted != _TOKENS and is_chat(value):
         return Chat(messages_of(value))
-    wanted = (
-        "a list of messages"
-        if name in _CHAT_FIELDS
-        else "a list of token ids"
-        if name == "prompt_token_ids"
-        else "text"
-    )
     raise BadRow("invalid_prompt", f"`{name}` must be {wanted}, not {repr(value)[:60]}")
+
+
+def is_tokens(value: Any) -> TypeGuard[list[int]]:
+    return isinstance(value, list) and all(type(item) is int for item in value)
 
 
 def settings_of(columns: Columns, untyped: bool) -> dict[str, Any]:

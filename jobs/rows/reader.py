@@ -4,13 +4,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from infer.engine.errors import BadRow, Refusal
+from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.json_values import parse_row
 from infer.jobs.names import Columns, Names, folded
 from infer.jobs.openai import requests
 from infer.jobs.rows import native
 from infer.jobs.rows.ask import Ask, Content, Filled
-from infer.jobs.spec import PromptOptions
 
 if TYPE_CHECKING:
     from infer.jobs.rows.template import RowTemplate
@@ -26,10 +26,12 @@ class Row(NamedTuple):
 
 
 class RowReader:
-    def __init__(self, options: PromptOptions) -> None:
+    def __init__(self, manifest: Manifest) -> None:
+        options = manifest.prompt_options
         if options.template and options.prompt_field:
             raise Refusal("--template and --prompt-field both say what the prompt is. Give one of them")
         self._options = options
+        self._exact_names = manifest.exact_names
         self._is_data_set = options.is_data_set
         self._takes_settings = options.takes_row_settings
         self._id_fields = (options.id_field,) if options.id_field else ("id", "custom_id")
@@ -90,4 +92,4 @@ class RowReader:
     @cached_property
     def _names(self) -> Names:
         settings = native.SETTING_FIELDS | native.UNSUPPORTED_FIELDS if self._takes_settings else ()
-        return Names([*self.prompt_columns, *self._id_fields, *sorted(settings)])
+        return Names([] if self._exact_names else [*self.prompt_columns, *self._id_fields, *sorted(settings)])

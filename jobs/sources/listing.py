@@ -110,7 +110,7 @@ def _data_files(names: list[str], folder: str, any_extension: bool, passed_over:
     """Hidden files are left out in silence, and so are the markers that Spark and its like begin with `_`."""
     taken = []
     for name in names:
-        inside = name.removeprefix(folder) if is_url(name) else os.path.relpath(name, folder)
+        inside = name.removeprefix(folder).partition("::")[0] if is_url(name) else os.path.relpath(name, folder)
         if any(part.startswith((".", "_")) for part in inside.split("/")):
             continue
         is_data = any_extension or extension_of(name) in EXTENSIONS

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import random
+import shutil
 import zipfile
 
 import pyarrow as pa
@@ -57,6 +58,15 @@ def test_a_pattern_names_its_source_even_for_one_file_and_never_matches_the_jobs
     assert "already finished" in job.said()
     put(job, {"new/b.jsonl": lines("b")})
     assert sources(job.fake_run("**/*.json*"))[1:] == [("new/b.jsonl", 0, "b")]
+
+
+def test_files_that_move_are_known_by_their_rows(job, prompts):
+    put(job, {"d/a.jsonl": lines("a", "b"), "d/b.jsonl": lines("a", "c", "d"), "d/c.csv": b"prompt\ne\n"})
+    job.fake_run("d")
+    shutil.rmtree(job.folder / "d")
+    put(job, {"e/1.csv": b"prompt\ne\nf\n", "e/2.jsonl": lines("a", "c", "d"), "e/3.jsonl": lines("a", "g")})
+    assert [record["input"]["prompt"] for record in job.fake_run("e")] == list("abacdefag")
+    assert len(prompts) == 9
 
 
 def test_a_file_whose_name_looks_like_a_pattern_is_that_file(job):
