@@ -65,8 +65,11 @@ def _rotary_kernel(
     angles = rotation + token * SIZE + columns
     cos, sin = tl.load(angles, mask=inside), tl.load(angles + SIZE // 2, mask=inside)
     x, y = first.to(tl.float32), second.to(tl.float32)
-    first = tl.where(is_value, first, (x * cos - y * sin).to(first.dtype))
-    second = tl.where(is_value, second, (y * cos + x * sin).to(second.dtype))
+    # A key that is NaN spoils the queries that see it. Its value would spoil earlier ones in their tile as well, and
+    # with them a prefix that other rows share, since a weight of 0 does not cancel it. So it is stored as 0.
+    its_key = tl.load(qkv + (rows - KV_HEADS).to(tl.int64) * SIZE, mask=is_value & (rows < row_count)).to(tl.float32)
+    first = tl.where(is_value, tl.where(its_key == its_key, x, 0.0), x * cos - y * sin).to(first.dtype)
+    second = tl.where(is_value, tl.where(its_key == its_key, y, 0.0), y * cos + x * sin).to(second.dtype)
 
     # Two pairs of stores, because a tl.where between pointers loses their alignment, and with it the wide stores.
     target = queries + (token * QUERY_HEADS + head) * SIZE + columns

@@ -31,11 +31,14 @@ def gpu_engine(model, **options):
     return engine
 
 
-def sharing_requests(stem_length, count, max_tokens):
+def sharing_requests(stem_length, count, max_tokens, **settings):
     rng = random.Random(0)
     stem = rng.choices(range(VOCABULARY), k=stem_length)
     prompts = [stem * (index % 4 > 0) + rng.choices(range(VOCABULARY), k=rng.randint(1, 12)) for index in range(count)]
-    return [request(index, prompt, max_tokens=max_tokens, ignore_eos=True) for index, prompt in enumerate(prompts)]
+    return [
+        request(index, prompt, max_tokens=max_tokens, ignore_eos=True, **settings)
+        for index, prompt in enumerate(prompts)
+    ]
 
 
 @pytest.mark.parametrize("options", [{}, {"deterministic": True, "enforce_eager": True}], ids=str)
@@ -121,6 +124,19 @@ def test_records_are_the_same_with_the_overlap_on_and_off(gpu, model, options, m
 def test_records_are_the_same_with_the_overlap_on_and_off_in_many_jobs_on_a_cpu(model):
     eventful = [compare_overlaps(model, seed, device="cpu", kernels="cpu") for seed in range(20)]
     assert sum(eventful) > 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_deterministic_gives_the_same_bits_alone_and_with_sharing_swaps_and_graphs(gpu, model, dtype, monkeypatch):
+    sum_rows_alike(monkeypatch)
+    asked = sharing_requests(70, 6, 26, logprobs=5, temperature=0.9)
+    alone = gpu_engine(model, dtype=dtype, deterministic=True, enforce_eager=True, max_num_batched_tokens=128)
+    together = gpu_engine(model, dtype=dtype, deterministic=True, kv_cache_tokens=176)
+    completions = complete(together, asked)
+    assert together.scheduler.counters.swap_outs > 0
+    for each in asked[-3:]:
+        assert complete(alone, [each]).items() <= completions.items()
 
 
 def test_the_next_step_is_queued_before_the_host_waits_for_this_ones_tokens(simulated_gpu, model):

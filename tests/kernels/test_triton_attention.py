@@ -155,6 +155,16 @@ def test_rotation_agrees_with_the_reference_and_writes_only_its_slots(poisoned, 
     torch.testing.assert_close(cache[:, :, 1], expected_cache[:, :, 1], equal_nan=True, atol=0, rtol=0)
 
 
+@every_dtype
+def test_a_token_that_is_nan_reaches_just_the_queries_that_see_it(dtype):
+    kernels, heads = triton_kernels(dtype), Heads(4, 2, 16)
+    qkv, cache = normal(np.random.default_rng(0), 30, 8 * 16, dtype=dtype), kernels.new_cache(2, 1, heads)[:, 0]
+    qkv[20], positions = torch.nan, torch.arange(30, device=DEVICE)
+    queries = kernels.rotate_and_store(qkv, torch.ones(30, 16, device=DEVICE), positions, cache, heads)
+    result = attend(kernels, queries, cache, PagedBatch.of([30], [30], [[0, 1]]), heads)
+    assert torch.equal(result.isnan(), (positions >= 20)[:, None].expand_as(result))
+
+
 @both_ways
 def test_blocks_are_reached_beyond_32_bit_offsets(carried):
     kernels, heads = triton_kernels(torch.float16, carried), Heads(2, 1, 16)
