@@ -83,15 +83,16 @@ def main() -> int:
     chosen = ["-k", "beyond_32_bit"] if options.tiny else workers
     codes = {"tests": clock.run(0.35, "-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen, *TESTS)}
     codes["kernels"] = clock.run(0.15, HERE / "gpu_kernels.py", sizes[0])
+    scales = dict(zip(sizes, (options.scale, 5 * options.scale), strict=False))  # so that each takes some seconds
     ours = {}
     for model in sizes:
-        code, ours[model] = time_jobs(clock, 0.2, "infer", model, options.scale)
+        code, ours[model] = time_jobs(clock, 0.2, "infer", model, scales[model])
         codes[model] = 0 if code == REFUSED and model != sizes[-1] else code
     peer = "vllm" if find_spec("vllm") and not options.tiny else "transformers"
     for model in (model for model in sizes if ours[model]):
-        _, theirs = time_jobs(clock, 0.3, peer, model, options.scale)
+        _, theirs = time_jobs(clock, 0.3, peer, model, scales[model])
         print(
-            f"\n{model}'s sizes, random weights, scale {options.scale}\n", *table(ours[model], peer, theirs), sep="\n"
+            f"\n{model}'s sizes, random weights, scale {scales[model]}\n", *table(ours[model], peer, theirs), sep="\n"
         )
         sys.stdout.flush()
     failed = [part for part, code in codes.items() if code != 0]

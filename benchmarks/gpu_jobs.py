@@ -84,9 +84,10 @@ def transformers(sizes: dict[str, Any]) -> peer.Engine:
         manager_for.cache_clear()
         drawn = {"temperature": temperature, "top_p": top_p, "top_k": 0} if temperature else {}
         settings = GenerationConfig(do_sample=bool(drawn), eos_token_id=-1, **drawn)
-        return OPENED.enter_context(
-            network.continuous_batching_context_manager(settings, continuous_batching_config=on_cpu)
-        )
+        starting = network.continuous_batching_context_manager(settings, continuous_batching_config=on_cpu)
+        manager = OPENED.enter_context(starting)
+        print(f"transformers' attention is {network.config._attn_implementation}. It is far slower without flash.")
+        return manager
 
     def generate(asks: list[Ask]) -> list[Answers]:
         manager, answers = manager_for(asks[0].temperature, asks[0].top_p), list[Answers]([] for _ in asks)
@@ -124,11 +125,12 @@ def main(name: str, model: str, scale: str, results: str) -> None:
     except Refusal as refusal:
         print(f"{model} is left out: {refusal}", file=sys.stderr)
         sys.exit(2)
-    for shape in workloads.SHAPES:
+    for number, shape in enumerate(workloads.SHAPES):
+        warm_up = range(16 * number, 16 * number + 16)  # prompts that no engine has cached
         asks = list(asks_of(shape, int(scale), config.vocabulary))
         if model == "tiny":
             asks = [ask._replace(prompt=ask.prompt[-40:], max_tokens=min(3, ask.max_tokens)) for ask in asks[:3]]
-        generate([asks[0]._replace(prompt=[1, 2, 3 + number], max_tokens=4) for number in range(4)])
+        generate([asks[0]._replace(prompt=[token] * len(asks[0].prompt), max_tokens=4) for token in warm_up])
         began = time.perf_counter()
         lengths = [list(map(len, answers)) for answers in generate(asks)]
         line = {"workload": shape, "seconds": time.perf_counter() - began, "tokens": sum(map(sum, lengths))}

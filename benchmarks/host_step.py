@@ -99,11 +99,11 @@ def main() -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     torch.set_num_threads(1)
-    print(f"| {sequences} decodes | quickest round, ms | slowest round, ms |\n|---|---|---|")
+    print(f"| {sequences} decodes | quickest round, ms | median, ms | slowest, ms |\n|---|---|---|---|")
     with collecting_seldom():
         rounds = [[statistics.mean(step_seconds(sequences, *case)) for case in CASES.values()] for _ in range(ROUNDS)]
     for name, seconds in zip(CASES, zip(*rounds, strict=True), strict=True):
-        print(f"| {name} | {min(seconds) * 1e3:.2f} | {max(seconds) * 1e3:.2f} |")
+        print(f"| {name} |", *(f"{of(seconds) * 1e3:.2f} |" for of in (min, statistics.median, max)))
 
 
 if __name__ == "__main__":
