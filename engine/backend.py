@@ -89,4 +89,7 @@ def refusing_what_does_not_fit(device: Device) -> Iterator[None]:
     except KernelsUnavailable as why:
         raise Refusal(f"{why}. --kernels chooses the back end") from None
     except (MemoryError, torch.OutOfMemoryError):
-        raise Refusal(f"the model does not fit in the memory of {device}. Free some, or use a smaller model") from None
+        raise Refusal(
+            f"the model and its cache do not fit in the memory of {device}. Free some, use a smaller model, or "
+            "give a smaller --kv-cache-tokens"
+        ) from None

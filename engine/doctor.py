@@ -81,6 +81,9 @@ class Examination:
 
     def checks(self) -> Iterator[tuple[str, Iterator[Finding]]]:
         """Under headings. Each is made only when it is asked for, so a report shows where a device hung."""
+        return ((heading, _while_memory_lasts(findings)) for heading, findings in self._sections())
+
+    def _sections(self) -> Iterator[tuple[str, Iterator[Finding]]]:
         kernels, first = self._kernels, self._shapes[0]
         for shapes in self._shapes if kernels.name != "reference" else ():
             yield _heading(shapes), check_kernels(kernels, shapes)
@@ -107,6 +110,13 @@ class Examination:
         cache.zero_()
         swaps.bring_in(moves)
         return float((cache != expected).float().mean())
+
+
+def _while_memory_lasts(findings: Iterator[Finding]) -> Iterator[Finding]:
+    try:
+        yield from findings
+    except torch.OutOfMemoryError:
+        yield Finding("memory", False, "too little is free for the rest of these checks. Is another job running?")
 
 
 def _small_model() -> ModelConfig:

@@ -40,5 +40,6 @@ class Scoring:
 
     def deliver(self, *columns: list[Any]) -> None:
         for sequence, own, tokens, logprobs in zip(self._sequences, *columns, strict=True):
-            count = sequence.sampling.logprobs
-            sequence.scores.append(Score(own, tuple(zip(tokens[:count], logprobs[:count], strict=True))))
+            # Among equals the lowest token leads, as it does in a greedy draw. At 16 bits, ties are common.
+            top = sorted(zip(tokens, logprobs, strict=True), key=lambda pair: (-pair[1], pair[0]))
+            sequence.scores.append(Score(own, tuple(top[: sequence.sampling.logprobs])))

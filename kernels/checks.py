@@ -15,8 +15,9 @@ from infer.kernels.reference import ReferenceKernels
 # Of a row's error beside its size: several roundings of the type. float32's is below what TF32 would give.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
-_INPUTS = 192  # of the products, whose kernels do not depend on it
-_ROWS = 19
+_INPUTS = 448  # of the products: more turns than their pipelines have stages
+_ROWS = 150  # more than a tile
+_DISTINCT_OUTPUTS = 1031  # a prime. More would only take longer to draw
 # Temperature, top-k, top-p and min-p.
 _DRAWS = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 0.8, 0), (1.3, 0, 0.3, 0), (2, 200, 1, 0), (1.5, 0, 0.9, 0.05)]
 
@@ -38,9 +39,13 @@ class Finding(NamedTuple):
     def of(cls, subject: str, measure_error: Callable[[], float], tolerance: float) -> "Finding":
         try:
             error = measure_error()
+        except torch.OutOfMemoryError:
+            raise  # it says nothing of the subject
         except Exception as raised:
-            last_line = (str(raised).strip().splitlines() or [""])[-1]
-            return cls(subject, False, f"{type(raised).__name__}: {last_line[:200]}", traceback.format_exc())
+            # CUDA's errors open with their cause. Triton's open with a place, "at 12:4:", and end with it.
+            lines = str(raised).strip().splitlines() or [""]
+            cause = lines[-1] if lines[0].endswith(":") else lines[0]
+            return cls(subject, False, f"{type(raised).__name__}: {cause[:200]}", traceback.format_exc())
         if not tolerance:
             return cls(subject, not error, "not equal" if error else "equal")
         return cls(subject, error <= tolerance, f"error {error:.1e}, of {tolerance:.0e} allowed")
@@ -70,19 +75,23 @@ def _normal(kernels: Kernels[Any, Any], seed: int, *shape: int, scale: float = 1
     return values.bfloat16().to(kernels.device, kernels.dtype)
 
 
+def _weight(kernels: Kernels[Any, Any], seed: int, outputs: int) -> Tensor:
+    distinct = _normal(kernels, seed, _DISTINCT_OUTPUTS, _INPUTS, scale=0.05)
+    return distinct.repeat(-(-outputs // _DISTINCT_OUTPUTS), 1)[:outputs]
+
+
 def linear(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
-    x, weight = _normal(kernels, 0, _ROWS, _INPUTS), _normal(kernels, 1, shapes.hidden, _INPUTS, scale=0.1)
-    head = weight.repeat(-(-shapes.vocabulary // shapes.hidden), 1)[: shapes.vocabulary]
-    return [kernels.linear(x, kernels.pack(each)) for each in (weight, head)]
+    x, sizes = _normal(kernels, 0, _ROWS, _INPUTS), (shapes.hidden, shapes.vocabulary)
+    return [kernels.linear(x, kernels.pack(_weight(kernels, 1, outputs))) for outputs in sizes]
 
 
 def gated_linear(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
-    gate, up = _normal(kernels, 1, 2, shapes.intermediate, _INPUTS, scale=0.1)
+    gate, up = (_weight(kernels, seed, shapes.intermediate) for seed in (1, 2))
     return [kernels.gated_linear(_normal(kernels, 0, _ROWS, _INPUTS), kernels.pack_gated(gate, up))]
 
 
 def add_rms_norm(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
-    residual, update = _normal(kernels, 0, 2, 32, shapes.hidden, scale=3)[:, :_ROWS]
+    residual, update = (_normal(kernels, seed, _ROWS, shapes.hidden, scale=3) for seed in (0, 2))
     weight = _normal(kernels, 1, shapes.hidden)
     return [*(kernels.add_rms_norm(residual, each, weight, 0.1) for each in (None, update)), residual]
 
@@ -112,7 +121,8 @@ def attention(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
     cache, _ = _store(kernels, heads, np.unique(slots))
     queries = _normal(kernels, 2, sum(counts), heads.query * heads.size)
     plan = kernels.plan_attention(PagedBatch.of(counts, lengths, tables), heads)
-    return [kernels.attention(queries, cache, plan, heads, heads.size**-0.5)]
+    plans = plan, plan.crowded() if kernels.recordable else plan
+    return [kernels.attention(queries, cache, each, heads, heads.size**-0.5) for each in plans]
 
 
 def _store(kernels: Kernels[Any, Any], heads: Heads, slots: Any) -> tuple[Tensor, Tensor]:

@@ -84,7 +84,7 @@ class Kernels(Protocol[Matrix, Plan]):
     device: torch.device
     dtype: torch.dtype
     batch_invariant: bool  # a row's results are the same to the bit in any company
-    recordable: bool  # its plans can lie on a shelf
+    recordable: bool  # its plans can lie on a shelf, and have a `crowded` form for checks
 
     def new_cache(self, blocks: int, layers: int, heads: Heads, *, host: bool = False) -> Tensor:
         """Uninitialised room for keys and values, [blocks, layers, ...], in host memory if `host`.

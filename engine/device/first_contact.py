@@ -19,7 +19,7 @@ from infer.engine.step import Chunks
 from infer.kernels.checks import Finding, Shapes, check_kernels, relative_error
 from infer.kernels.interface import BLOCK_SIZE, Kernels
 
-_REPLAY_TOLERANCE = 1e-2  # the launches are the same, but cuBLAS is free to choose its own differently
+_REPLAY_TOLERANCE = 1e-2  # the arithmetic is the same, but cuBLAS is free to choose its kernels differently
 _REPORT_IT = "Please report this, with the output of `infer doctor`"
 
 
@@ -47,7 +47,7 @@ def vet_kernels(kernels: Kernels[Any, Any], gpu: Gpu, shapes: Shapes) -> tuple[s
 
 
 def use_graphs(runner: ModelRunner, gpu: Gpu, capacity: Capacity, vocabulary: int) -> Finding:
-    """Record them, and give them to the runner if each one's replay gives what its launches give by themselves."""
+    """Record them, and give them to the runner if each one's replay gives what an eager step does."""
     recorded: list[Graphs] = []
 
     @torch.inference_mode()
@@ -74,10 +74,14 @@ def _replay_errors(graphs: Graphs, forward: Forward, context: int, vocabulary: i
     rng = np.random.default_rng(0)
     for size in graphs.sizes:
         layout = _trial_step(rng.integers(vocabulary, size=size).tolist(), len(forward.cache) - 1, context)
-        inputs, tokens = graphs.stage(layout, size), len(layout.tokens)
-        # The replay goes first, so that it finds nothing of this step in the cache. A model may itself give NaN.
-        replayed = graphs.replays[size]()[:tokens].float().nan_to_num(1, 1, 1)
-        yield relative_error(replayed, forward.run(inputs)[:tokens].float().nan_to_num(1, 1, 1))
+        # The replay goes first, so that it finds nothing of this step in the cache. The eager step is padded alike,
+        # so that its products round alike, but its attention is launched as in the kernels' check.
+        padded = graphs.pad(layout, size)
+        both = graphs.replay(padded), forward.run(forward.stage(padded))
+        replayed, eager = (
+            each[: len(layout.tokens)].float().nan_to_num(1, 1, 1) for each in both
+        )  # a model may be NaN
+        yield relative_error(replayed, eager)
 
 
 def _trial_step(tokens: list[int], blocks: int, context: int) -> Layout:

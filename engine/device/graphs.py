@@ -10,7 +10,6 @@ from torch import Tensor
 from infer.engine.device.streams import Gpu, Work
 from infer.engine.forward import Forward
 from infer.engine.layout import Layout
-from infer.engine.model.decoder import DecoderInput
 from infer.engine.options import Capacity
 from infer.engine.step import Chunks
 from infer.kernels.staging import Shelf, ShelfTooSmall, upload
@@ -30,29 +29,30 @@ class Graphs:
         self._forward = forward
         self._place = gpu.place
         self._shelves = Shelf(gpu.place, 3 * 8 * (self.sizes[-1] + 1)), Shelf(gpu.place, _PLAN_BYTES)
-        self.replays: dict[int, Work] = {}
+        self._replays: dict[int, Work] = {}
         record, nothing = gpu.recorder(), Layout.of(Chunks())
         for size in reversed(self.sizes):  # the smaller ones fit in the memory of the largest
-            self.replays[size] = record(partial(forward.run, self.stage(nothing, size)))
+            self._replays[size] = record(partial(forward.run, forward.stage(self.pad(nothing, size), *self._shelves)))
 
     def __call__(self, layout: Layout, sampled: NDArray[np.int64]) -> Tensor:
         """What `Forward` gives, which also takes the steps that no graph holds."""
         tokens = len(layout.tokens)
         if tokens > self.sizes[-1]:
             return self._forward(layout, sampled)
-        size = self.sizes[bisect_left(self.sizes, tokens)]
         try:
-            self.stage(layout, size)
+            hidden = self.replay(self.pad(layout, self.sizes[bisect_left(self.sizes, tokens)]))
         except ShelfTooSmall:
             return self._forward(layout, sampled)
-        hidden = self.replays[size]()
         if len(sampled) == tokens:
             return hidden[:tokens]
         return hidden[upload(self._place, layout.last_tokens(sampled))[0]]
 
-    def stage(self, layout: Layout, size: int) -> DecoderInput:
-        """Put a step where the graph of this size reads it."""
-        return self._forward.stage(layout.padded(size, spare_block=len(self._forward.cache) - 1), *self._shelves)
+    def pad(self, layout: Layout, size: int) -> Layout:
+        return layout.padded(size, spare_block=len(self._forward.cache) - 1)
+
+    def replay(self, padded: Layout) -> Tensor:
+        self._forward.stage(padded, *self._shelves)  # which is where the graph reads it
+        return self._replays[len(padded.tokens)]()
 
 
 def bucket_sizes(largest: int) -> list[int]:

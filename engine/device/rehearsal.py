@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+
 from infer.engine.device.streams import Gpu
 from infer.engine.errors import Refusal
 from infer.engine.options import Capacity
@@ -26,7 +28,7 @@ def rehearse(make_runner: Callable[[Capacity], Runner], gpu: Gpu, wanted: Capaci
     while True:
         try:
             return trial, _free_after_a_step(make_runner(trial), gpu, trial)
-        except OutOfMemory:
+        except (OutOfMemory, torch.OutOfMemoryError):
             if trial.step_tokens == trial.max_sequences == 1:
                 raise Refusal(
                     f"the model leaves no room for a step on {gpu}. Free some, or use a smaller model"

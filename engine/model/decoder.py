@@ -11,6 +11,8 @@ from infer.engine.model.rotary import rotation_table
 from infer.engine.model.weights import Tensors
 from infer.kernels.interface import Heads, Kernels
 
+_ALIGNED = 16
+
 
 class DecoderInput(NamedTuple):
     tokens: Tensor  # [tokens] int64, the chunks end to end
@@ -39,7 +41,10 @@ class Linear:
 
 
 class GatedLinear:
-    """A bias has to come before the fused activation, so it is stored as the weight of an input that is always 1."""
+    """A bias has to come before the fused activation, so it is stored as the weight of an input that is always 1.
+
+    That input comes with others that weigh nothing, which keep the rows aligned.
+    """
 
     def __init__(self, config: ModelConfig, weights: Tensors, kernels: Kernels[Any, Any], name: str) -> None:
         self._kernels = kernels
@@ -49,12 +54,15 @@ class GatedLinear:
             weight = weights.take(f"{name}.{part}.weight", config.intermediate, config.hidden)
             if not self._biased:
                 return weight
-            return torch.column_stack([weight, weights.take(f"{name}.{part}.bias", config.intermediate)])
+            bias = weights.take(f"{name}.{part}.bias", config.intermediate)
+            return functional.pad(torch.column_stack([weight, bias]), (0, _ALIGNED - 1))
 
         self._weights = kernels.pack_gated(matrix("gate_proj"), matrix("up_proj"))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.gated_linear(functional.pad(x, (0, 1), value=1) if self._biased else x, self._weights)
+        return self._kernels.gated_linear(
+            functional.pad(x, (0, _ALIGNED), value=1) if self._biased else x, self._weights
+        )
 
 
 class Layer:

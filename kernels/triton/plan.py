@@ -50,6 +50,10 @@ class AttentionPlan(NamedTuple):
     merged_members: int  # the first so many may have parts to merge
     carried: bool
 
+    def crowded(self) -> "AttentionPlan":
+        """For checks: with so few programs that each takes several tasks, as they do in a large recorded step."""
+        return self._replace(passes=[each._replace(programs=3) for each in self.passes])
+
 
 class Planner:
     def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip, heads: Heads, carried: bool) -> None:

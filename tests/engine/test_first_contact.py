@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from infer.engine.device import graphs
 from infer.engine.device.graphs import Graphs
 from infer.engine.errors import Refusal
 from infer.kernels import staging
@@ -25,7 +26,8 @@ def sabotage(simulated_gpu, monkeypatch):
         start = launch.start
 
         def faulty(kernel, programs, **arguments):
-            start(kernel, programs, **arguments | (change(arguments) if kernel.fn.__name__ == name else {}))
+            changes = change(arguments | {"programs": programs}) if kernel.fn.__name__ == name else {}
+            start(kernel, programs, **arguments | changes)
 
         monkeypatch.setattr(launch, "start", faulty)
 
@@ -50,6 +52,7 @@ def no_compiler(arguments):
     ("kernel", "change", "named"),
     [
         ("_attention_kernel", lambda a: {"scale": a["scale"] * 1.05}, "attention"),
+        ("_attention_kernel", lambda a: {"scale": 0.0} if a["programs"] == 3 else {}, "attention"),
         ("_merge_kernel", lambda a: {"result": a["result"].clone()}, "attention"),
         ("_rotary_kernel", lambda a: {"slots": a["slots"].roll(1)}, "attention"),
         ("_norm_kernel", lambda a: {"eps": 1.0}, "add_rms_norm"),
@@ -79,7 +82,9 @@ def test_deterministic_is_refused_rather_than_broken_in_silence(tiny, sabotage):
 
 def test_a_kernel_that_wrecks_the_device_gets_a_refusal_with_the_way_round(tiny, sabotage, simulated_gpu):
     sabotage("_norm_kernel", lambda arguments: setattr(simulated_gpu, "broken", True) or {})
-    with pytest.raises(Refusal, match=r"add_rms_norm left the GPU unusable.*--kernels reference"):
+    with pytest.raises(
+        Refusal, match=r"add_rms_norm left the GPU unusable.*illegal memory access.*--kernels reference"
+    ):
         make_engine(tiny, **SMALL)
 
 
@@ -90,6 +95,25 @@ def test_graphs_that_replay_stale_inputs_are_dropped(tiny, simulated_gpu, monkey
     assert warning.startswith("CUDA GRAPHS FAILED")
     assert engine.runner.through_model is engine.runner.eager
     assert_answers_rightly(tiny, engine)
+
+
+def test_graphs_whose_own_launches_are_wrong_are_dropped(tiny, sabotage):
+    """A plan on a shelf has other grids and buffers than those that the kernels' check saw."""
+    sabotage("_merge_kernel", lambda a: {"part_values": -a["part_values"]} if is_shelved(a["table"]) else {})
+    engine = make_engine(tiny, **SMALL)
+    (warning,) = failures_of(engine)
+    assert warning.startswith("CUDA GRAPHS FAILED")
+    assert_answers_rightly(tiny, engine)
+
+
+def is_shelved(tensor):
+    return tensor.untyped_storage().nbytes() == graphs._PLAN_BYTES
+
+
+def test_too_little_memory_for_the_graphs_is_not_called_a_fault(tiny, simulated_gpu):
+    simulated_gpu.largest_allocation = graphs._PLAN_BYTES - 1
+    with pytest.raises(Refusal, match="do not fit in the memory"):
+        make_engine(tiny, **SMALL)
 
 
 def test_graphs_that_cannot_be_recorded_are_dropped(tiny, sabotage):
@@ -118,7 +142,9 @@ def test_the_cache_takes_what_the_hungriest_step_leaves(tiny, simulated_gpu):
 def test_the_graphs_memory_is_counted(tiny, simulated_gpu):
     simulated_gpu.total_memory = 64 * 2**20
     options = {"kernels": "triton", "max_num_batched_tokens": 1, "max_num_seqs": 64}
-    assert (sized(tiny, enforce_eager=True, **options).cache_tokens - sized(tiny, **options).cache_tokens) * 512 > 2**25
+    assert (
+        sized(tiny, enforce_eager=True, **options).cache_tokens - sized(tiny, **options).cache_tokens
+    ) * 512 > graphs._PLAN_BYTES
 
 
 def test_steps_are_halved_until_they_fit(tiny, simulated_gpu):

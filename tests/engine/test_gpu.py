@@ -41,7 +41,9 @@ def sharing_requests(stem_length, count, max_tokens, **settings):
     ]
 
 
-@pytest.mark.parametrize("options", [{}, {"deterministic": True, "enforce_eager": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"deterministic": True, "enforce_eager": True}, marks=pytest.mark.slow)], ids=str
+)
 def test_a_job_with_shared_prefixes_and_swaps_agrees_with_transformers_and_never_waits(gpu, model, options):
     engine, requests = gpu_engine(model, kv_cache_tokens=176, **options), sharing_requests(70, 6, 26)
     assert isinstance(engine.runner.through_model, Graphs) == (not options)
@@ -52,6 +54,24 @@ def test_a_job_with_shared_prefixes_and_swaps_agrees_with_transformers_and_never
             oracle.assert_greedy(model, each.prompt, completions[each.index, 0].tokens)
     assert engine.scheduler.counters.swap_outs > 0
     assert engine.scheduler.counters.computed_prompt_tokens < sum(len(each.prompt) for each in requests) - 140
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_crowd_at_16_bits_and_a_real_head_size_stays_close_to_transformers(gpu, tmp_path, dtype):
+    """On a card, there are enough decodes that attention's programs take several tasks each."""
+    count, kv_heads = (400, 8) if torch.cuda.is_available() else (6, 1)
+    with gpus.on_the_host():
+        model = random_model(tmp_path, head_dim=128, num_attention_heads=4 * kv_heads, num_key_value_heads=kv_heads)
+    limits = {"max_num_batched_tokens": 4 * count, "max_num_seqs": count, "kv_cache_tokens": 200 * count}
+    asked, errors = sharing_requests(140, count, 8, logprobs=0, temperature=1.0), []
+    completions = complete(gpu_engine(model, dtype=dtype, **limits), asked)
+    with gpus.on_the_host():
+        for each in asked:
+            tokens, scores = list(completions[each.index, 0].tokens), completions[each.index, 0].scores
+            expected = oracle.logits_along(model, list(each.prompt), tokens).log_softmax(1)[range(8), tokens]
+            errors.append(float((torch.tensor([score.logprob for score in scores]) - expected).abs().mean()))
+    assert max(errors) < {"bfloat16": 0.4, "float16": 0.05}[dtype]  # of the worst row, among logits that span 10
 
 
 def test_no_sampling_setting_makes_the_host_wait_or_changes_a_token(gpu, model):

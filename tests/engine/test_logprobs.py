@@ -5,6 +5,7 @@ import pytest
 from infer.engine.report import full_report
 from support import oracle
 from support.engines import complete, make_engine, request
+from support.models import scripted_model
 
 PROMPT = [40, 41, 42, 40, 7]
 
@@ -29,6 +30,14 @@ def test_logprobs_are_transformers_before_temperature_and_penalties(tiny, overla
             assert score.logprob == pytest.approx(float(row[token]), abs=1e-3)
             assert [token for token, _ in score.top] == top.indices.tolist()
             assert [logprob for _, logprob in score.top] == pytest.approx(top.values.tolist(), abs=1e-3)
+
+
+def test_among_equals_the_greedy_token_leads(tmp_path):
+    model = scripted_model(tmp_path, {})  # all but one of its logits are equal
+    (score,) = complete(make_engine(model), [request(0, PROMPT, max_tokens=1, logprobs=20)])[0, 0].scores
+    tied = [token for token, _ in score.top[1:]]
+    assert len({logprob for _, logprob in score.top[1:]}) == 1
+    assert tied == sorted(tied)
 
 
 @pytest.mark.parametrize("scores_kept", [5, 2, 0])

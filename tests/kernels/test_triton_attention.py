@@ -51,6 +51,8 @@ def filled(rng, kernels, heads, batch):
 
 def attend(kernels, queries, cache, batch, heads, scale=None, shelf=None):
     plan = kernels.plan_attention(batch, heads, shelf)
+    if shelf:  # a real chip has more programs than these batches have tasks
+        plan = plan.crowded()
     return kernels.attention(queries, cache, plan, heads, scale or heads.size**-0.5)
 
 
@@ -68,7 +70,7 @@ def test_attention_agrees_on_random_ragged_batches(poisoned, heads, dtype, carri
     architecture = None if dtype == torch.float32 else rng.choice([80, 86, 90])
     counts = rng.permutation([1, 1, 1, 1, 1, 3, 140 * heads.kv // heads.query + 1])
     batch = random_batch(rng, counts, 200 if heads.query > 64 or heads.size > 128 else 400)
-    shelf = Shelf(DEVICE, 2**16) if dtype == torch.float16 else None
+    shelf = Shelf(DEVICE, 2**16) if rng.random() < 0.5 else None
     assert_attends_as_reference(rng, triton_kernels(dtype, carried, architecture), heads, batch, shelf=shelf)
 
 

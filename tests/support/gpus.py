@@ -114,7 +114,7 @@ class Simulated(TorchDispatchMode):
 
     def _run(self, stream, until):
         if self.broken:
-            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+            raise RuntimeError("CUDA error: an illegal memory access was encountered\nFor debugging consider ...")
         with _disable_current_modes(), torch.inference_mode():
             stream.advance(until)
 

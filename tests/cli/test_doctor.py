@@ -1,0 +1,54 @@
+"""`infer doctor` says what would be used, and whether it is right."""
+
+import pytest
+import torch
+
+from infer.cli.main import main
+from infer.kernels.cpu.backend import CpuKernels
+
+
+def doctor(capsys, *options):
+    code = main(["doctor", *map(str, options)])
+    printed = capsys.readouterr()
+    return code, printed.out + printed.err
+
+
+def test_a_sound_cpu_passes_every_check(capsys):
+    code, report = doctor(capsys, "--device", "cpu")
+    assert code == 0
+    assert f"torch {torch.__version__}" in report
+    assert "kernels       cpu, float32" in report
+    assert report.count("ok      attention") == 5
+    assert "Checks passed: 31 of 31." in report
+
+
+def test_on_a_gpu_it_checks_windows_determinism_swaps_and_graphs(capsys, gpu, tiny):
+    code, report = doctor(capsys, "--kernels", "triton", "--model", tiny)
+    assert code == 0, report
+    for expected in ("triton, bfloat16", "a sliding window", "--deterministic", "ok      swaps", "ok      graphs"):
+        assert expected in report
+
+
+def test_a_wrong_kernel_fails_it_and_the_rest_are_still_checked(capsys, monkeypatch, tiny):
+    linear = CpuKernels.linear
+    monkeypatch.setattr(CpuKernels, "linear", lambda *arguments: linear(*arguments) * 1.001)
+    monkeypatch.setattr(CpuKernels, "sample", lambda *arguments: 1 / 0)
+    code, report = doctor(capsys, "--device", "cpu", "--model", tiny)
+    assert code == 1
+    assert "FAILED  linear" in report
+    assert "Traceback" in report
+    assert "2 of 7 checks FAILED" in report
+
+
+def test_missing_kernels_fail_it(capsys, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    code, report = doctor(capsys, "--device", "cpu")
+    assert code == 1
+    assert "using the slow reference kernels" in report
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_a_missing_gpu_is_refused_after_the_facts_that_explain_it(capsys):
+    code, report = doctor(capsys, "--device", "cuda")
+    assert code == 2
+    assert report.index("torch is built for") < report.index("sees 0 CUDA devices")
