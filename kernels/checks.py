@@ -53,7 +53,8 @@ class Finding(NamedTuple):
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """That of the worst row, since one wrong row is one wrong answer. NaN if any is."""
-    return float(((actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)).max())
+    error, size = (each.square().sum(dim=-1) for each in (actual.float() - expected.float(), expected.float()))
+    return float((error / size).max().sqrt())
 
 
 def check_kernels(kernels: Kernels[Any, Any], shapes: Shapes) -> Iterator[Finding]:

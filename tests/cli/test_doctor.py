@@ -22,8 +22,9 @@ def test_a_sound_cpu_passes_every_check(capsys):
     assert "Checks passed: 31 of 31." in report
 
 
+@pytest.mark.slow
 def test_on_a_gpu_it_checks_windows_determinism_swaps_and_graphs(capsys, gpu, tiny):
-    code, report = doctor(capsys, "--kernels", "triton", "--model", tiny)
+    code, report = doctor(capsys, "--kernels", "triton", "--dtype", "bfloat16", "--model", tiny)
     assert code == 0, report
     for expected in ("triton, bfloat16", "a sliding window", "--deterministic", "ok      swaps", "ok      graphs"):
         assert expected in report
