@@ -40,6 +40,7 @@ def test_an_installed_copy_runs_the_sample(tmp_path, smollm, source):
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"INFER_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": ""}}
     where = run(environment / "bin" / "python", "-c", "import infer.kernels.cpu as k; print(k.__file__)", **elsewhere)
     assert where.stdout.startswith(str(environment))
+    assert (site_packages / "infer" / "jobs" / "py.typed").exists()
     log = run(
         environment / "bin" / "infer", "run", "prompts.jsonl", "-m", SMOLLM, "--device", "cpu", **elsewhere
     ).stderr

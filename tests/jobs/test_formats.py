@@ -7,6 +7,8 @@ import io
 import json
 import lzma
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -291,3 +293,29 @@ def test_a_file_that_is_cut_short_just_now_does_not_let_overwrite_wipe_the_job(j
     with pytest.raises(Refusal, match="cut short"):
         run(job, "in.jsonl.gz", whole[:-20], overwrite=True)
     assert answers(job.records("out.jsonl")) == clean
+
+
+SAVED_ANEW = [
+    lambda text: text.encode("utf-8-sig"),
+    lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    lambda text: f"\n{text}\n \n".encode(),
+    lambda text: zstd(text.rstrip().encode()),
+]
+
+
+@pytest.mark.parametrize("name", ["prompts.jsonl", "chats.json", "reviews.csv", "questions.txt", "openai_batch.jsonl"])
+def test_each_sample_gives_the_same_records_however_it_is_saved(job, name):
+    text = (SAMPLES / name).read_text()
+    options = {"template": "{{ review }}"} if name.endswith(".csv") else {}
+    options |= {"ignore_field": ["logprobs", "top_logprobs"]}  # which the fake engine has none of
+    expected = [record.get("response") or record for record in run(job, name, text, **options)]
+    assert len(expected) > job.ended.errors == 0
+    for number, save in enumerate(SAVED_ANEW):
+        records = run(job, name.upper(), save(text), output=f"{number}.jsonl", **options)
+        assert [record.get("response") or record for record in records] == expected
+
+
+@pytest.mark.slow
+def test_the_reading_benchmark_runs():
+    command = [sys.executable, SAMPLES.parent / "benchmarks" / "reading.py", "--gigabytes", "0.002"]
+    assert subprocess.check_output(command, text=True).count("| 2,000 |") == 6
