@@ -26,6 +26,11 @@ def dumps(value: Any) -> bytes:
         return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
 
 
+def as_row(value: Any) -> bytes:
+    """Copied, because orjson's result keeps a buffer of several times its size, and rows are held by the thousand."""
+    return bytes(memoryview(orjson.dumps(value)))
+
+
 def parse_row(data: bytes) -> Any:
     try:
         value = loads(data)

@@ -5,14 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 
-import orjson
-
 from infer.engine.errors import BadRow, Refusal
 from infer.jobs.formats import streams
 from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, bad_row
 from infer.jobs.formats.table_cells import NO_SEPARATOR, Split, split_lines
 from infer.jobs.formats.table_header import LINES_SEARCHED, Header, find_header
-from infer.jobs.json_values import not_utf8
+from infer.jobs.json_values import as_row, not_utf8
 
 PLACE = "line"
 
@@ -102,7 +100,7 @@ class _Table:
             return bad_row(split.line, content, not_utf8(error), unterminated)
         except BadRow as problem:
             return bad_row(split.line, content, problem.with_traceback(None), unterminated)
-        return RawRow(split.line, orjson.dumps(columns), None, unterminated, untyped=True) if columns else None
+        return RawRow(split.line, as_row(columns), None, unterminated, untyped=True) if columns else None
 
     def _columns(self, split: Split) -> dict[str, str | None] | None:
         cells = self._cells(split)

@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from itertools import islice
 
-import orjson
-
 from infer.jobs.formats.interface import InputFile, RawRow, bad_row
 from infer.jobs.formats.lines import read_lines
-from infer.jobs.json_values import not_utf8
+from infer.jobs.json_values import as_row, not_utf8
 
 PLACE = "line"
 
@@ -15,7 +13,7 @@ PLACE = "line"
 def read(file: InputFile, skip: int) -> Iterator[RawRow]:
     for line in islice(read_lines(file, bytes.rstrip), skip, None):
         try:
-            yield line if line.problem else line._replace(data=orjson.dumps(line.data.decode()))
+            yield line if line.problem else line._replace(data=as_row(line.data.decode()))
         except UnicodeDecodeError as error:
             yield bad_row(line.place, line.data, not_utf8(error), line.unterminated)
 
