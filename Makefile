@@ -13,7 +13,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -q -m "not slow" --numprocesses 2 --dist worksteal
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m slow --numprocesses 2 --dist loadfile
 
 # It installs nothing, since a GPU's node may be offline: without .venv it takes the packages that $(PYTHON) has.
 gpu-check:

@@ -4,7 +4,7 @@ import contextlib
 import pickle
 import threading
 from itertools import pairwise
-from queue import SimpleQueue
+from queue import Queue, SimpleQueue
 
 from infer.engine.cache import device_blocks
 from infer.engine.engine import Engine
@@ -115,7 +115,7 @@ class _Inbox:
 
 class ThreadWorker:
     def __init__(self, log):
-        self._inbox, self._outbox = _Inbox(), SimpleQueue()
+        self._inbox, self._outbox = _Inbox(), Queue()
         threading.Thread(target=self._serve, daemon=True).start()
 
     def _serve(self):
