@@ -7,8 +7,9 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import suppress
-from multiprocessing.connection import Pipe
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from queue import Empty, Queue, SimpleQueue
 
@@ -18,32 +19,16 @@ from infer.jobs.workers.messages import Exited
 
 
 class ProcessWorker:
-    """Make it in a thread that outlives it: the child dies with the thread that started it."""
-
     def __init__(self, log: Path) -> None:
         self._log = log
         self._connection, theirs = Pipe()
-        command = [sys.executable, "-P", "-m", child.__name__, str(theirs.fileno()), str(os.getpid())]
-        # The child inherits the mask, and lifts it once it ignores these signals.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            with theirs, log.open("ab") as output:
-                self._log_start = output.tell()
-                self._process = subprocess.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    env=_environment(),
-                    pass_fds=[theirs.fileno()],
-                )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         # Not a SimpleQueue: in Python 3.11, its timed wait becomes endless if a signal comes at the deadline.
         self._inbox: Queue[object] = Queue()
+        started: Future[None] = Future()
+        threading.Thread(target=self._keep, args=(theirs, started), name="from engine", daemon=True).start()
+        started.result()
         threading.Thread(target=self._send_all, name="to engine", daemon=True).start()
-        threading.Thread(target=self._receive_all, name="from engine", daemon=True).start()
 
     def send(self, message: object) -> None:
         self._outbox.put(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
@@ -63,6 +48,31 @@ class ProcessWorker:
         self._process.kill()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
+
+    def _keep(self, theirs: Connection, started: Future[None]) -> None:
+        """The child dies with the thread that starts it, and a caller's thread may end at any time."""
+        try:
+            self._start(theirs)
+        except Exception as error:
+            started.set_exception(error)
+        else:
+            started.set_result(None)
+            self._receive_all()
+
+    def _start(self, theirs: Connection) -> None:
+        command = [sys.executable, "-P", "-m", child.__name__, str(theirs.fileno()), str(os.getpid())]
+        # The child inherits this thread's mask, and lifts it once it ignores these signals.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        with theirs, self._log.open("ab") as output:
+            self._log_start = output.tell()
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=_environment(),
+                pass_fds=[theirs.fileno()],
+            )
 
     def _send_all(self) -> None:
         with suppress(OSError):

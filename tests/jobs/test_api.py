@@ -9,13 +9,14 @@ import signal
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from infer.engine.options import EngineOptions
 from infer.jobs import api, launch, spec, window
-from support.command import children_of
+from support.command import children_of, is_alive, wait_for
 from support.fakes import FAKE_MACHINERY, FakeRunner
 from support.openai import chat, validated
 
@@ -123,3 +124,15 @@ def test_a_signal_is_raised_once_the_work_is_saved(fake, job, monkeypatch, numbe
     assert signal.getsignal(number) == handler
     assert job.status()["state"] == "stopped"
     assert api.run(job.input, model=job.model, **OPTIONS).completion_tokens == 2000
+
+
+def test_the_engine_outlives_the_thread_that_began_the_generator_and_not_the_generator(tiny, caplog):
+    others = set(children_of(os.getpid()))
+    records = api.generate(["a", {"prompt": "b", "max_tokens": 300}], model=tiny, device="cpu", **OPTIONS)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(next, records).result()
+        (engine,) = set(children_of(os.getpid())) - others
+    assert next(records)["completion_tokens"] == 300
+    assert (is_alive(engine), caplog.text) == (True, "")
+    del records
+    wait_for(lambda: not is_alive(engine))
