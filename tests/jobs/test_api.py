@@ -65,7 +65,7 @@ def test_a_script_needs_no_guard_and_never_imports_torch(job):
 
 def test_endless_rows_are_drawn_only_as_there_is_room(fake, tiny, monkeypatch):
     monkeypatch.setattr(window, "MOST_SEQUENCES", 10)
-    monkeypatch.setattr("infer.jobs.unsaved.BATCH_ROWS", 5)
+    monkeypatch.setattr("infer.jobs.python_rows.BATCH_ROWS", 5)
     numbers = itertools.count()
     records = list(itertools.islice(api.generate((f"Row {n}" for n in numbers), model=tiny, **OPTIONS), 100))
     assert all(record["input"]["prompt"] == f"Row {record['index']}" for record in records)

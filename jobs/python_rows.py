@@ -1,0 +1,70 @@
+"""Rows from a Python iterable, put in the form that a file's have."""
+
+import time
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from infer.engine.errors import BadRow
+from infer.jobs import json_values
+from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.feeder import BATCH_BYTES, BATCH_ROWS
+from infer.jobs.formats.interface import RawRow
+from infer.jobs.inputs import Origin
+from infer.jobs.monitor import TICK
+from infer.jobs.observer import Observer
+from infer.jobs.survey import Survey
+
+ORIGIN = Origin("row")
+
+
+class PythonRows:
+    def __init__(self, rows: Iterator[Any], manifest: Manifest, observer: Observer) -> None:
+        self.ended = False
+        self._rows = rows
+        self._observer = observer
+        self._survey = Survey(manifest)
+        self._survey.begin_file(ORIGIN.place_name)
+
+    def draw(self) -> list[tuple[int, tuple[int, ...], RawRow]]:
+        """As many as come in a moment, so that a slow iterable holds up no record for long."""
+        if self.ended:
+            return []
+        first, raws, size, deadline = self._survey.rows, list[RawRow](), 0, time.monotonic() + TICK
+        for row in self._rows:
+            raws.append(_as_raw(first + len(raws) + 1, row))
+            size += len(raws[-1].data)
+            if len(raws) == BATCH_ROWS or size >= BATCH_BYTES or time.monotonic() > deadline:
+                break
+        else:
+            self.ended = True
+        self._survey.add(raws)
+        if not first or self.ended:
+            # The few rows that a slow iterable has given so far are no ground for refusing the rest.
+            self._survey.conclude(self._observer, first_look=not first and (self.ended or len(raws) == BATCH_ROWS))
+        return [(index, (), raw) for index, raw in enumerate(raws, first)]
+
+
+def _as_raw(place: int, row: Any) -> RawRow:
+    """NaN becomes null, which is what it means in a data frame."""
+    try:
+        return RawRow(place, orjson.dumps(row, _plain, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS))
+    except TypeError as error:
+        try:
+            return RawRow(place, json_values.dumps(row))  # which can write a long integer
+        except (TypeError, ValueError, RecursionError):
+            return RawRow(place, b"{", BadRow("invalid_row", f"it has a value with no form in JSON ({error})"))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Decimal | Path):
+        return str(value)
+    for method in ("isoformat", "tolist"):  # of pandas' timestamps, and of tensors
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError
