@@ -24,7 +24,8 @@ ORIGIN = Origin("row")
 class PythonRows:
     def __init__(self, rows: Iterator[Any], manifest: Manifest, observer: Observer) -> None:
         self.ended = False
-        self._rows = rows
+        self.error: Exception | None = None  # with which the iterable ended
+        self._rows = self._until_error(rows)
         self._observer = observer
         self._survey = Survey(manifest)
         self._survey.begin_file(ORIGIN.place_name)
@@ -46,6 +47,15 @@ class PythonRows:
             # The few rows that a slow iterable has given so far are no ground for refusing the rest.
             self._survey.conclude(self._observer, first_look=not first and (self.ended or len(raws) == BATCH_ROWS))
         return [(index, (), raw) for index, raw in enumerate(raws, first)]
+
+    def _until_error(self, rows: Iterator[Any]) -> Iterator[Any]:
+        """Rows are drawn far ahead, and an iterable cannot give them again. So they must run before it is raised."""
+        try:
+            for row in rows:  # noqa: UP028  # `yield from` would close the caller's iterator with this one
+                yield row
+        except Exception as error:
+            self.error = error
+            self._observer.warning(f"the iterable raised {error!r}. That is raised once its earlier rows have run")
 
 
 def _as_raw(place: int, row: Any) -> RawRow:

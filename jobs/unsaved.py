@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ from infer.jobs.spec import RunOptions
 from infer.jobs.status import GENERATING
 from infer.jobs.window import Window
 
+_LOG_SHOWN = 4000  # bytes
+
 
 def records_for(
     rows: Iterator[Any],
@@ -32,15 +34,9 @@ def records_for(
 ) -> Generator[Record, None, None]:
     """Rows are drawn in the caller's thread, as a database cursor needs, and only while the window has room."""
     source = PythonRows(rows, manifest, observer)
-    batch = source.draw()  # so that a wrong column is refused before the model loads
-    if not batch:
-        return
-    monitor = Monitor.apart(manifest.model, observer, Interrupts(), options.stall_timeout)
-    with (
-        tempfile.TemporaryDirectory(prefix="infer-") as folder,
-        closing(Launch(manifest, Path(folder, "engine.log"), monitor, observer, machinery)) as launch,
-    ):
-        try:
+    if batch := source.draw():  # so that a wrong column is refused before the model loads
+        monitor = Monitor.apart(manifest.model, observer, Interrupts(), options.stall_timeout)
+        with _launch(manifest, monitor, observer, machinery) as launch:
             supervisor, tasks, samples = launch.start(engine, None)
             window = Window(Ledger(), None, samples)
             while batch or window.rows or not source.ended:
@@ -56,5 +52,24 @@ def records_for(
                 monitor.enter(GENERATING if supervisor.loaded else "restarting the engine")
                 monitor.tick()
                 batch = source.draw() if window.has_room else []
-        except Stalled as stall:
-            raise Failure(f"{stall}. The engine's stacks:\n{launch.stacks()}") from None
+    if source.error:
+        raise source.error
+
+
+@contextmanager
+def _launch(manifest: Manifest, monitor: Monitor, observer: Observer, machinery: Machinery) -> Iterator[Launch]:
+    """The engine's log goes with its folder, so a failure carries the end of it."""
+    with tempfile.TemporaryDirectory(prefix="infer-") as folder:
+        log = Path(folder, "engine.log")
+        with closing(Launch(manifest, log, monitor, observer, machinery)) as launch:
+            try:
+                yield launch
+            except Stalled as stall:
+                raise Failure(f"{stall}. The engine's stacks:\n{launch.stacks()}") from None
+            except Failure as failure:
+                with suppress(OSError):
+                    end = log.read_bytes()[-_LOG_SHOWN:].decode(errors="replace")
+                    failure.add_note(f"generate() keeps no folder. Its engine.log ended with:\n{end}")
+                raise
+            except OSError as error:
+                raise Failure(str(error)) from error

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import gc
 import itertools
 import logging
 import os
@@ -88,11 +89,6 @@ def test_rows_may_come_from_a_cursor_and_hold_pythons_own_values(fake, tiny):
     assert validated(reply).usage.completion_tokens == 4
 
 
-def test_an_error_of_the_iterable_is_the_callers(fake, tiny):
-    with pytest.raises(ZeroDivisionError):
-        list(api.generate((str(1 / (1000 - n)) for n in itertools.count()), model=tiny, **OPTIONS))
-
-
 def test_mistakes_are_raised_before_any_model_is_looked_for(job):
     for call in (lambda **options: api.generate(["a"], **options), lambda **options: api.run("a.txt", **options)):
         with pytest.raises(TypeError, match="max_token"):
@@ -136,3 +132,29 @@ def test_the_engine_outlives_the_thread_that_began_the_generator_and_not_the_gen
     assert (is_alive(engine), caplog.text) == (True, "")
     del records
     wait_for(lambda: not is_alive(engine))
+
+
+@pytest.mark.parametrize("good", [0, 3, 1000])
+def test_an_error_of_the_iterable_is_raised_after_the_records_of_its_earlier_rows(fake, tiny, good):
+    def rows():
+        yield from ["a"] * good
+        raise ConnectionError
+
+    records = []
+    with pytest.raises(ConnectionError):
+        records.extend(api.generate(rows(), model=tiny, **OPTIONS))
+    assert sorted(record["index"] for record in records) == list(range(good))
+
+
+def test_an_iterator_that_is_left_half_read_stays_open(fake, tiny):
+    rows = (f"Row {n}" for n in itertools.count())
+    next(api.generate(rows, model=tiny, **OPTIONS))
+    gc.collect()
+    assert next(rows).startswith("Row")
+
+
+def test_a_failure_of_generate_carries_the_engines_log(tiny, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import os\nos.write(2, b'the cause\\nthe last line')\nos._exit(1)")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(api.Failure, match=r"(?s)could not start.*the cause"):
+        next(api.generate(["a"], model=tiny))
