@@ -47,9 +47,9 @@ def run(
 
     Raises Refusal before any work, and Stopped, Failure or KeyboardInterrupt with the work saved.
     """
-    _require_known("run", options, RunOptions)
+    values = _known("run", options, RunOptions)
     names = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
-    invocation = invocations.for_run(names, os.fspath(model), None if output is None else os.fspath(output), options)
+    invocation = invocations.for_run(names, os.fspath(model), None if output is None else os.fspath(output), values)
     try:
         with Interrupts() as interrupts:
             result = run_job(invocation, _Logged(), interrupts)
@@ -78,18 +78,20 @@ def generate(
     from infer.jobs.launch import Machinery
     from infer.jobs.unsaved import records_for
 
-    _require_known("generate", options, Options)
+    values = _known("generate", options, Options)
     if isinstance(rows, str | bytes | Mapping) or hasattr(rows, "itertuples"):
         raise TypeError(f"generate() takes an iterable of rows, and a {type(rows).__name__} iterates over other things")
-    manifest = Manifest.begin(JobSpec([], os.fspath(model), given(options, *PINNED_GROUPS)))
-    run_options, engine = OneRun(**given(options, OneRun)), EngineOptions(**given(options, EngineOptions))
+    manifest = Manifest.begin(JobSpec([], os.fspath(model), given(values, *PINNED_GROUPS)))
+    run_options, engine = OneRun(**given(values, OneRun)), EngineOptions(**given(values, EngineOptions))
     return records_for(iter(rows), manifest, run_options, engine, _Logged(), Machinery())
 
 
-def _require_known(function: str, options: Mapping[str, Any], known: type) -> None:
+def _known(function: str, options: Mapping[str, Any], known: type) -> dict[str, Any]:
+    """With numpy's numbers and arrays as Python's."""
     for name in options:
         if name not in known.__annotations__:
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+    return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in options.items()}
 
 
 class _Logged:

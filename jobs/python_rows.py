@@ -1,7 +1,7 @@
 """Rows from a Python iterable, put in the form that a file's have."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from infer.jobs.observer import Observer
 from infer.jobs.survey import Survey
 
 ORIGIN = Origin("row")
+
+_ADVICE = "Convert it, or leave it out"
 
 
 class PythonRows:
@@ -66,12 +68,18 @@ def _as_raw(place: int, row: Any) -> RawRow:
         try:
             return RawRow(place, json_values.dumps(row))  # which can write a long integer
         except (TypeError, ValueError, RecursionError):
-            return RawRow(place, b"{", BadRow("invalid_row", f"it has a value with no form in JSON ({error})"))
+            return RawRow(
+                place, b"{", BadRow("invalid_row", f"it has a value with no form in JSON ({error}). {_ADVICE}")
+            )
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
+    if type(value).__name__ in ("NaTType", "NAType"):  # pandas' other words for a gap
+        return None
+    if hasattr(value, "keys"):  # a mapping, a row of a data frame or of sqlite3
         return dict(value)
+    if hasattr(value, "_asdict"):  # a named tuple, or a row of SQLAlchemy
+        return dict(value._asdict())
     if isinstance(value, Decimal | Path):
         return str(value)
     for method in ("isoformat", "tolist"):  # of pandas' timestamps, and of tensors

@@ -158,3 +158,14 @@ def test_a_failure_of_generate_carries_the_engines_log(tiny, tmp_path, monkeypat
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(api.Failure, match=r"(?s)could not start.*the cause"):
         next(api.generate(["a"], model=tiny))
+
+
+def test_a_data_frames_rows_gaps_and_numbers_are_taken_as_they_come(fake, tiny):
+    import pandas
+
+    frame = pandas.DataFrame({"prompt": ["a"], "day": [pandas.NaT], "count": pandas.array([None], dtype="Int64")})
+    rows = [*frame.to_dict("records"), frame.iloc[0], *frame.itertuples(index=False)]
+    options = OPTIONS | {"max_tokens": np.int64(2), "temperature": np.float32(0.5), "stop_token_ids": np.array([1, 2])}
+    records = list(api.generate(rows, model=tiny, **options))
+    assert [record["input"] for record in records] == [{"prompt": "a", "day": None, "count": None}] * 3
+    assert {record["completion_tokens"] for record in records} == {2}
