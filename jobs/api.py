@@ -64,6 +64,7 @@ def run(
         raise KeyboardInterrupt
     if status.state != "finished":
         raise (Failure if status.state == "failed" else Stopped)(status.message)
+    interrupts.pass_on()
     counts = {name: getattr(status, name) for name in ("errors", "prompt_tokens", "completion_tokens", "seed")}
     return Summary(output=invocation.output, rows=status.finished, **counts)
 

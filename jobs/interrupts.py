@@ -36,6 +36,12 @@ class Interrupts:
         while self._replaced:
             signal.signal(*self._replaced.popitem())
 
+    def pass_on(self) -> None:
+        """A signal that came too late to stop the run has the effect that it would have had just after."""
+        self.release()
+        if self._received:
+            signal.raise_signal(self._received)
+
     def set_deadlines(self, time_limit: float | None) -> None:
         if time_limit is not None:
             self._deadlines.append((self._began + time_limit, "the time limit was reached"))

@@ -169,3 +169,11 @@ def test_a_data_frames_rows_gaps_and_numbers_are_taken_as_they_come(fake, tiny):
     records = list(api.generate(rows, model=tiny, **options))
     assert [record["input"] for record in records] == [{"prompt": "a", "day": None, "count": None}] * 3
     assert {record["completion_tokens"] for record in records} == {2}
+
+
+def test_ctrl_c_as_a_job_ends_still_ends_the_script(fake, job, monkeypatch):
+    job.write([{"prompt": "a"}])
+    api.run(job.input, model=job.model, **OPTIONS)
+    monkeypatch.setattr(api._Logged, "notice", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        api.run(job.input, model=job.model, **OPTIONS)
