@@ -1,6 +1,7 @@
 """`--template`, which makes a prompt of a row's columns. They are only ever values: their text is never run."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import jinja2
@@ -86,11 +87,15 @@ def _marked(value: Any, path: str) -> Any:
 
 
 def _printed(value: Any) -> Any:
+    """Never Python's name for an object, which is what filters such as `map` and `reverse` would leave."""
     if isinstance(value, dict | list | bool):
         return _as_json(value)
-    if value is None or (callable(value) and not isinstance(value, jinja2.Undefined)):
-        raise ValueError(f"it prints {'none' if value is None else 'a method'}, which is no value of the row's")
-    return value
+    if isinstance(value, str | int | float | jinja2.Undefined):
+        return value
+    if isinstance(value, Iterable):
+        return _as_json(list(value))
+    what = "none" if value is None else "a method" if callable(value) else "an object of Jinja's"
+    raise ValueError(f"it prints {what}, which is no value of the row's")
 
 
 def _as_json(value: Any, indent: int | None = None) -> str:

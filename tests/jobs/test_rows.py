@@ -54,6 +54,7 @@ VALUES = {
         ("{{ no | default('d') }}{{ no or 'o' }}{{ no is none }}{{ no == 'x' }}", "dotruefalse"),
         ("{{ tags }} {{ doc | tojson }} {{ ok }}", '["é", null] {"items": 1, "gone": null} true'),
         ("{{ doc.items }}{{ row['a b'] }}{{ row.a }}{{ range }}", "12x3"),
+        ("{{ [a] | map('upper') }}{{ tags | reverse }}{{ doc.keys() }}", '["X"][null, "é"]["items", "gone"]'),
     ],
 )
 def test_a_template_may_ask_about_any_value(template, text):
@@ -65,6 +66,7 @@ def test_a_template_may_ask_about_any_value(template, text):
     [
         *("{{ no }}", "{{ absent }}", "{{ a ~ no }}", "{{ no | upper }}", "{{ doc.gone }}", "{{ tags | join }}"),
         *("{{ '%s' % no }}", "{{ a.title }}", "{{ doc.get('z') }}", "{{ a.__class__ }}", "{{ a + 1 }}"),
+        "{{ a }}{{ namespace() }}",
     ],
 )
 def test_a_template_never_prints_a_hole(template):
