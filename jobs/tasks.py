@@ -11,6 +11,7 @@ from infer.engine.sampling import Sampling
 from infer.engine.settings import BadSetting, checked
 from infer.engine.text.prompter import TOKENIZED_AT_ONCE, Prompt
 from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.cutter import Cutter
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.inputs import Origin
 from infer.jobs.model import Language, Model
@@ -71,6 +72,7 @@ class TaskMaker:
         options, record_options = manifest.prompt_options, manifest.record_options
         self._rows = RowReader(manifest)
         self._prompts = Prompts(language, options.system)
+        self._cutter = Cutter(language, self._prompts)
         self._truncate = options.truncate
         self._keep = list(record_options.keep)
         self._kept_names = Names([] if manifest.exact_names else self._keep)
@@ -174,7 +176,7 @@ class TaskMaker:
         if isinstance(content, list):
             tokens = tokens_of(content)
         if tokens is None or (budgets and len(tokens) > budgets[0]):
-            shortened = self._prompts.shorten(content, budgets, task.extras.cut_side or self._truncate or "left")
+            shortened = self._cutter.shorten(content, budgets, task.extras.cut_side or self._truncate or "left")
             if shortened is None:
                 problem = f"the prompt has over {budgets[-1]} tokens even with its content cut"
                 raise BadRow("prompt_too_long", f"{problem}. Shorten the template, the system message or the chat")

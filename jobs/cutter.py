@@ -1,0 +1,83 @@
+"""Chooses what to cut from a prompt that does not fit."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from infer.engine.request import tokens_of
+from infer.engine.text import truncation
+from infer.engine.text.prompter import Prompt
+from infer.engine.text.truncation import Shortened
+from infer.jobs.model import Language
+from infer.jobs.prompts import Prompts, Text
+from infer.jobs.rows.ask import Chat, Content, Filled, Verbatim
+
+Parts = tuple[list[str], Callable[[list[str]], Prompt]]
+"""The texts that may be cut, and what makes the prompt of them."""
+
+
+class Cutter:
+    def __init__(self, language: Language, prompts: Prompts) -> None:
+        self._bos = language.vocabulary.bos
+        self._prompter = language.prompter
+        self._prompts = prompts
+
+    def shorten(self, content: Content, budgets: Sequence[int], side: str) -> Shortened | None:
+        """To the first of `budgets` that leaves any of the content, or None."""
+        if not isinstance(content, list):
+            return truncation.shorten(self._prompter, *self._parts(content), budgets, side)
+        bos = int(content[0] == self._bos)
+        budget = next((budget for budget in budgets if budget > bos), None)
+        if budget is None:
+            return None
+        rest = tokens_of(content[bos:])
+        tokens = tokens_of(content[:bos]) + truncation.cut(rest, range(len(rest)), budget - bos, side)
+        return Shortened(tokens, len(content) - len(tokens))
+
+    def _parts(self, content: Text) -> Parts:
+        if isinstance(content, Filled):
+            template, values = content
+            return list(_texts_in(values)), lambda cut: self._prompts.render(
+                Filled(template, _with_texts(values, iter(cut)))
+            )
+        if isinstance(content, str) and not self._prompts.stays_as_typed(content):
+            return self._parts_of_chat(Chat([{"role": "user", "content": content}]))
+        if isinstance(content, Chat):
+            return self._parts_of_chat(content)
+        verbatim = Verbatim(content) if isinstance(content, str) else content
+        texts, markers = self._prompter.turns.split(verbatim.text)
+        return texts, lambda cut: self._prompts.render(verbatim._replace(text="".join(map(str.__add__, cut, markers))))
+
+    def _parts_of_chat(self, chat: Chat) -> Parts:
+        """The start of an answer stays whole, and so do the instructions, unless they are the longest part."""
+        messages = chat.messages
+        longest = max(len(message["content"]) for message in messages)
+        places = [
+            at
+            for at, message in enumerate(messages)
+            if len(message["content"]) == longest
+            or not (message["role"] == "system" or (message["role"] == "assistant" and at == len(messages) - 1))
+        ]
+
+        def build(cut: list[str]) -> Prompt:
+            changes = {at: {"content": text} for at, text in zip(places, cut, strict=True)}
+            return self._prompts.render(
+                chat._replace(messages=[each | changes.get(at, {}) for at, each in enumerate(messages)])
+            )
+
+        return [messages[at]["content"] for at in places], build
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(member)
+
+
+def _with_texts(value: Any, texts: Iterator[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_texts(member, texts) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_with_texts(item, texts) for item in value]
+    return next(texts) if isinstance(value, str) else value
