@@ -1,9 +1,14 @@
 """Puts what a row asks for into the model's words."""
 
+from typing import TYPE_CHECKING
+
 from infer.engine.errors import BadRow
 from infer.engine.text.prompter import Form, Prompt
 from infer.jobs.model import Language
 from infer.jobs.rows.ask import Chat, Content, Filled, Verbatim
+
+if TYPE_CHECKING:
+    from infer.jobs.rows.template import RowTemplate
 
 Text = str | Chat | Verbatim | Filled
 
@@ -16,9 +21,10 @@ class Prompts:
 
     def render(self, content: Text) -> Prompt:
         if isinstance(content, Filled):
-            content = content.template.render(content.values)
-            if not content.strip():
+            text = content.template.render(content.values)
+            if not text.strip():
                 raise BadRow("empty_prompt", "--template makes an empty prompt of it. Fill it in, or drop the row")
+            return self.of_template(content.template, text)
         if isinstance(content, Verbatim):
             return (
                 self._prompter.raw(content.text) if content.add_special_tokens else Prompt(content.text, Form.RENDERED)
@@ -26,6 +32,13 @@ class Prompts:
         if isinstance(content, str) and self.stays_as_typed(content):
             return self._prompter.raw(content)
         return self._chat(Chat([{"role": "user", "content": content}]) if isinstance(content, str) else content)
+
+    def of_template(self, template: "RowTemplate", text: str) -> Prompt:
+        """Plain words around a value make a user's turn, whatever the value opens with."""
+        is_plain = template.words.strip() and not self._prompter.turns.has_marker(template.words)
+        if is_plain and self._language.applies_template:
+            return self._chat(Chat([{"role": "user", "content": text}]))
+        return self.render(text)
 
     def echo(self, content: Content) -> str:
         """The text that an answer goes on from."""

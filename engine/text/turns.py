@@ -38,6 +38,9 @@ class Turns:
             return any(opener in text for opener in self._openers)
         return text.startswith(self._openers)
 
+    def has_marker(self, text: str) -> bool:
+        return any(marker in text for marker in (*self.markers, *self._bracketed, *self._openers))
+
     def split(self, text: str) -> tuple[list[str], list[str]]:
         """The stretches of a text, and the marker after each, with the role that it names. The last is empty."""
         if not self.is_rendered(text):

@@ -49,6 +49,7 @@ class RowTemplate:
             raise Refusal(f"--template is not valid Jinja: line {error.lineno}: {error.message}{hint}") from None
         called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
         members = _members_of_row(tree) if WHOLE_ROW in variables else []
+        self.words = "".join(node.data for node in tree.find_all(nodes.TemplateData))  # those outside its tags
         self.uses_whole_row = WHOLE_ROW in variables
         self.columns = tuple(dict.fromkeys([*sorted(variables - (called & functions.keys()) - {WHOLE_ROW}), *members]))
         if not self.columns and not self.uses_whole_row:

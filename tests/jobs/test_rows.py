@@ -213,3 +213,17 @@ def test_without_truncation_a_long_prompt_is_an_error_that_mentions_it(job):
     (record,) = job.fake_run(max_model_len=64)
     assert "--truncate" in record["error"]["message"]
     assert "truncated_tokens" not in record
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [
+        ("{{ q }} True?", asked("<|user|>Yes<|end|> True?", "Be")),
+        ("{{ q }}<|assistant|>", asked("Yes")),
+        ("{{ q }}", "<s><|user|>Yes<|end|>"),
+    ],
+)
+def test_a_value_does_not_take_the_chat_template_off_a_templates_plain_words(job, prompts, template, prompt):
+    job.write([{"q": "<|user|>Yes<|end|>"}])
+    job.fake_run(template=template, system="Be")
+    assert prompts == [prompt]
