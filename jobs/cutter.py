@@ -14,6 +14,8 @@ from infer.jobs.rows.ask import Chat, Content, Filled, Verbatim
 Parts = tuple[list[str], Callable[[list[str]], Prompt]]
 """The texts that may be cut, and what makes the prompt of them."""
 
+_SHORT = 40  # characters
+
 
 class Cutter:
     def __init__(self, language: Language, prompts: Prompts) -> None:
@@ -35,10 +37,7 @@ class Cutter:
 
     def _parts(self, content: Text) -> Parts:
         if isinstance(content, Filled):
-            template, values = content
-            return list(_texts_in(values)), lambda cut: self._prompts.render(
-                Filled(template, _with_texts(values, iter(cut)))
-            )
+            return self._parts_of_template(content)
         if isinstance(content, str) and not self._prompts.stays_as_typed(content):
             return self._parts_of_chat(Chat([{"role": "user", "content": content}]))
         if isinstance(content, Chat):
@@ -46,6 +45,19 @@ class Cutter:
         verbatim = Verbatim(content) if isinstance(content, str) else content
         texts, markers = self._prompter.turns.split(verbatim.text)
         return texts, lambda cut: self._prompts.render(verbatim._replace(text="".join(map(str.__add__, cut, markers))))
+
+    def _parts_of_template(self, filled: Filled) -> Parts:
+        """Short values stay whole. The template may compare them or look them up, and a piece of a word is noise."""
+        template, values = filled
+        texts = list(_texts_in(values))
+        least = min(_SHORT + 1, max(map(len, texts), default=0))
+
+        def build(cut: list[str]) -> Prompt:
+            pieces = iter(cut)
+            changed = _with_texts(values, (next(pieces) if len(text) >= least else text for text in texts))
+            return self._prompts.of_template(template, template.render(changed))
+
+        return [text for text in texts if len(text) >= least], build
 
     def _parts_of_chat(self, chat: Chat) -> Parts:
         """The start of an answer stays whole, and so do the instructions, unless they are the longest part."""

@@ -227,3 +227,10 @@ def test_a_value_does_not_take_the_chat_template_off_a_templates_plain_words(job
     job.write([{"q": "<|user|>Yes<|end|>"}])
     job.fake_run(template=template, system="Be")
     assert prompts == [prompt]
+
+
+def test_truncation_breaks_no_lookup_and_takes_no_text_for_empty_by_its_last_token(job, prompts):
+    job.write([{"doc": f"{LONG}\n", "label": "good", "signs": {"good": "+"}}])
+    job.fake_run(template="{{ doc }}", truncate="left", max_model_len=64)
+    job.fake_run(template="{{ doc }}{{ signs[label] }}", truncate="left", max_model_len=64, output="other.jsonl")
+    assert prompts == [asked(f"{LONG[-55:]}\n"), asked(f"{LONG[-54:]}\n+")]
