@@ -1,6 +1,9 @@
 """Chooses what to cut from a prompt that does not fit."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from infer.engine.request import tokens_of
@@ -25,6 +28,8 @@ class Cutter:
 
     def shorten(self, content: Content, budgets: Sequence[int], side: str) -> Shortened | None:
         """To the first of `budgets` that leaves any of the content, or None."""
+        if isinstance(content, Chat) and (history := _History(content)).exchanges:
+            return self._shorten_chat(history, budgets, side)
         if not isinstance(content, list):
             return truncation.shorten(self._prompter, *self._parts(content), budgets, side)
         bos = int(content[0] == self._bos)
@@ -34,6 +39,26 @@ class Cutter:
         rest = tokens_of(content[bos:])
         tokens = tokens_of(content[:bos]) + truncation.cut(rest, range(len(rest)), budget - bos, side)
         return Shortened(tokens, len(content) - len(tokens))
+
+    def _shorten_chat(self, history: "_History", budgets: Sequence[int], side: str) -> Shortened | None:
+        """It loses whole exchanges rather than a piece of every turn: the fewest that leave but one text to cut."""
+
+        def parts(lost: int) -> Parts:
+            return self._parts_of_chat(history.without(lost, side))
+
+        @cache
+        def size(lost: int) -> int:
+            return truncation.size_with_one_cut(self._prompter, *parts(lost))
+
+        most = len(history.exchanges)
+        for budget in budgets:
+            # The last to go may be the document that the question is about, so it is cut first.
+            fewest = bisect_left(range(most - 1), -budget, key=lambda lost: -size(lost))
+            for lost in (fewest, most):
+                if shortened := truncation.shorten(self._prompter, *parts(lost), [budget], side):
+                    whole = self._prompter.count(self._prompts.render(history.chat)) if lost else 0
+                    return shortened._replace(dropped=whole - len(shortened.tokens)) if lost else shortened
+        return None
 
     def _parts(self, content: Text) -> Parts:
         if isinstance(content, Filled):
@@ -77,6 +102,24 @@ class Cutter:
             )
 
         return [messages[at]["content"] for at in places], build
+
+
+class _History:
+    """A chat's exchanges before its last. Each begins with a turn of the user's that follows another's turn."""
+
+    def __init__(self, chat: Chat) -> None:
+        roles = [None, *(message["role"] for message in chat.messages)]
+        starts = [at for at, (before, role) in enumerate(pairwise(roles)) if role == "user" != before]
+        self.chat = chat
+        self.exchanges = list(pairwise(starts))  # where each begins and ends
+
+    def without(self, count: int, side: str) -> Chat:
+        if not count:
+            return self.chat
+        kept = len(self.exchanges) - count
+        first = {"left": 0, "middle": (kept + 1) // 2, "right": kept}[side]
+        start, end, messages = self.exchanges[first][0], self.exchanges[first + count - 1][1], self.chat.messages
+        return self.chat._replace(messages=messages[:start] + messages[end:])
 
 
 def _texts_in(value: Any) -> Iterator[str]:

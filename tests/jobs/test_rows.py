@@ -234,3 +234,22 @@ def test_truncation_breaks_no_lookup_and_takes_no_text_for_empty_by_its_last_tok
     job.fake_run(template="{{ doc }}", truncate="left", max_model_len=64)
     job.fake_run(template="{{ doc }}{{ signs[label] }}", truncate="left", max_model_len=64, output="other.jsonl")
     assert prompts == [asked(f"{LONG[-55:]}\n"), asked(f"{LONG[-54:]}\n+")]
+
+
+@pytest.mark.parametrize(("side", "kept"), [("left", [17, 18, 19]), ("middle", [0, 1, 19]), ("right", [0, 1, 2])])
+def test_a_long_chat_loses_whole_exchanges_and_not_a_piece_of_every_turn(job, prompts, side, kept):
+    def chat(numbers):
+        turns = [(role, f"{role[0]}{n:04}") for n in numbers for role in ("user", "assistant")]
+        return [("system", "Be"), *turns, ("user", "Why?")]
+
+    job.write([{"messages": [{"role": role, "content": text} for role, text in chat(range(20))]}])
+    (record,) = job.fake_run(truncate=side, max_model_len=64)
+    assert prompts == ["<s>" + "".join(f"<|{role}|>{text}<|end|>" for role, text in chat(kept)) + "<|assistant|>"]
+    assert record["truncated_tokens"] == 17 * 14
+
+
+def test_a_document_in_an_earlier_turn_is_cut_and_not_dropped(job, prompts):
+    turns = [("user", LONG), ("assistant", "ok"), ("user", "Why?")]
+    job.write([{"messages": [{"role": role, "content": text} for role, text in turns]}])
+    job.fake_run(truncate="right", max_model_len=64)
+    assert prompts == [f"{asked(LONG[:46])}ok<|end|><|user|>Why?<|end|><|assistant|>"]
