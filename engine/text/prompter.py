@@ -19,6 +19,7 @@ from infer.engine.text.tokenizer import Vocabulary
 from infer.engine.text.turns import Turns
 
 TOKENIZED_AT_ONCE = 1 << 19  # characters; the tokenizer takes a few hundred bytes for each
+_CALLS = ("tool_calls", "function_call")
 
 ChatEnding = Literal["new turn", "open", "closed"]
 """A turn is begun for the assistant, or the last message is left to be continued, or neither."""
@@ -146,12 +147,27 @@ class Prompter:
         """Many templates pass in silence over a role that they do not know."""
         for place, message in enumerate(messages):
             kind = message["role"], place == 0
-            if kind not in self._printed and message["content"] and "tool_calls" not in message:
+            if calls := [key for key in _CALLS if message.get(key)]:
+                self._require_calls_printed(template, messages, place, calls[0])
+            elif kind not in self._printed and message["content"]:
                 marked = [*messages[:place], {**message, "content": self._secret}, *messages[place + 1 :]]
                 if self._secret not in template.render(marked).lower():
                     problem = f"the chat template leaves out message {place + 1}, whose role is {message['role']!r}"
                     raise BadRow("template_error", f"{problem}. Change the role, or give another --chat-template")
                 self._printed.add(kind)
+
+    def _require_calls_printed(self, template: ChatTemplate, messages: Messages, place: int, key: str) -> None:
+        if (key, False) in self._printed:
+            return
+        bare = {name: value for name, value in messages[place].items() if name != key}
+        try:
+            without = template.render([*messages[:place], bare, *messages[place + 1 :]])
+        except BadRow:
+            without = None
+        if without == template.render(messages):
+            problem = f"the chat template leaves out the `{key}` of message {place + 1}"
+            raise BadRow("template_error", f"{problem}. Put them in its content, or give another --chat-template")
+        self._printed.add((key, False))
 
     def _stand_in(self, purpose: str, spelling: str) -> str:
         return f"{self._secret}{purpose}{self._controls[spelling][0]}z"

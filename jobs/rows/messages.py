@@ -3,6 +3,7 @@
 from typing import Any
 
 from infer.engine.errors import BadRow
+from infer.jobs.rows import cells
 
 _ROLES = {role: role for role in ("user", "assistant", "system", "tool")} | {"developer": "system", "human": "user"}
 _ROLES |= dict.fromkeys(["gpt", "chatgpt", "bot", "bing", "bard"], "assistant")
@@ -34,7 +35,17 @@ def _message(message: dict[str, Any], number: int) -> dict[str, Any]:
     usual = _ROLES.get(role.strip().lower())
     if usual is None and "role" not in fields:
         raise BadRow("invalid_prompt", f"message {number} is from {role[:40]!r}. It must be human, gpt, system or tool")
+    if isinstance(calls := fields.get("tool_calls"), list):
+        fields["tool_calls"] = list(map(_call, calls))
     return fields | {"role": usual or role, "content": content}
+
+
+def _call(call: Any) -> Any:
+    """OpenAI has its arguments as JSON text, which a chat template would quote a second time."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict) or "arguments" not in function:
+        return call
+    return call | {"function": function | {"arguments": cells.structure(function["arguments"])}}
 
 
 def _text_part(part: Any, number: int) -> str:

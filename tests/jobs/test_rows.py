@@ -253,3 +253,13 @@ def test_a_document_in_an_earlier_turn_is_cut_and_not_dropped(job, prompts):
     job.write([{"messages": [{"role": role, "content": text} for role, text in turns]}])
     job.fake_run(truncate="right", max_model_len=64)
     assert prompts == [f"{asked(LONG[:46])}ok<|end|><|user|>Why?<|end|><|assistant|>"]
+
+
+def test_tool_calls_in_a_chat_are_printed_or_reported(job, prompts):
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": 1}'}}]}
+    job.write([{"messages": [{"role": "user", "content": "Hi"}, called, {"role": "user", "content": "So?"}]}])
+    assert "leaves out the `tool_calls` of message 2" in job.fake_run()[0]["error"]["message"]
+    calls = "{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}"
+    (job.folder / "t.jinja").write_text("{% for m in messages %}{{ m.content }}" + calls + "{% endfor %}")
+    job.fake_run(chat_template="t.jinja", output="other.jsonl")
+    assert prompts == ['Hi{"a": 1}So?']
