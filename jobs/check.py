@@ -78,7 +78,8 @@ def _check(manifest: Manifest, inputs: Inputs, options: RunOptions, monitor: Mon
         prompts: list[Tokens] = []  # a window's worth, since only rows that meet in the window share a prefix
         held_from = 0
         todo = Todo(manifest, Ledger(), options.limit)
-        for batch in task_batches(inputs, todo, TaskMaker(manifest, model, language)):
+        maker = TaskMaker(manifest, model, language, notices.RowSlips(manifest, observer).look)
+        for batch in task_batches(inputs, todo, maker):
             for task in batch:
                 _count(findings, task, language)
             prompts += [prompt for task in batch for prompt in task.prompts]

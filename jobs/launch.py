@@ -13,7 +13,7 @@ from infer.engine.text.prompter import Form, Prompt
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.model import Language, Model
 from infer.jobs.monitor import TICK, Monitor
-from infer.jobs.notices import describe_job
+from infer.jobs.notices import RowSlips, describe_job
 from infer.jobs.observer import Observer
 from infer.jobs.samples import SampleMaker
 from infer.jobs.spec import Retry
@@ -72,7 +72,7 @@ class Launch:
         self.loaded, manifest.dtype = supervisor.loaded, supervisor.loaded.dtype
         describe_job(self._observer, manifest, language, supervisor.loaded, retry)
         samples = SampleMaker(language.vocabulary.tokenizer, manifest.record_options.token_ids)
-        return supervisor, TaskMaker(manifest, model, language), samples
+        return supervisor, TaskMaker(manifest, model, language, RowSlips(manifest, self._observer).look), samples
 
     def stacks(self) -> str | None:
         return self.supervisor.worker.stacks() if self.supervisor else None

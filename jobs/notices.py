@@ -1,6 +1,7 @@
 """What a run says of its settings before it generates, so that nothing about the results is a surprise."""
 
 import re
+from collections.abc import Callable
 
 from infer.engine.loading import Loaded
 from infer.engine.sampling import Sampling
@@ -9,8 +10,10 @@ from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.model import Language
 from infer.jobs.observer import Observer
 from infer.jobs.spec import Retry
+from infer.jobs.tasks import Task
 
 _ALWAYS_SHOWN = ("max_tokens", "temperature")
+_IDLE_IF_GREEDY = {"n": (1,), "top_p": (1,), "top_k": (-1, 0, 1), "min_p": (0,)}  # with the values that ask nothing
 
 
 def describe_job(
@@ -61,3 +64,28 @@ def slips(sampling: Sampling, manifest: Manifest, language: Language) -> list[st
     if language.applies_template and language.prompter.turns.closer is None:
         found.append("the chat template ends a turn with no token of its own. If answers run on, give a --stop text")
     return found
+
+
+class RowSlips:
+    """The same for what rows ask for themselves, each told of at the first such row."""
+
+    def __init__(self, manifest: Manifest, observer: Observer) -> None:
+        self._usual = Sampling(**manifest.sampling)
+        self._observer = observer
+        self._said: set[str] = set()
+
+    def look(self, task: Task) -> None:
+        own, usual = task.sampling, self._usual
+        if task.truncated:
+            self._once("cut", self._observer.notice, f"{task.where} is the first row that is cut to fit")
+        if own.greedy and not task.error:
+            for name, neutral in _IDLE_IF_GREEDY.items():
+                if (value := getattr(own, name)) not in (*neutral, getattr(usual, name)):
+                    effect = "gives the same answer each time" if name == "n" else "has no effect"
+                    slip = f"{task.where}, and any row like it: `{name}` {value} with greedy decoding {effect}"
+                    self._once(name, self._observer.warning, f"{slip}. Give a `temperature`, or --temperature")
+
+    def _once(self, kind: str, say: Callable[[str], None], message: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            say(message)

@@ -1,5 +1,6 @@
 """Turns rows into tasks: tokens and settings for the engine, or the reason why there are none."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -68,7 +69,11 @@ class _Draft(NamedTuple):
 
 
 class TaskMaker:
-    def __init__(self, manifest: Manifest, model: Model, language: Language) -> None:
+    def __init__(
+        self, manifest: Manifest, model: Model, language: Language, look: Callable[[Task], None] = lambda _: None
+    ) -> None:
+        """`look` is shown each task that is made."""
+        self._look = look
         options, record_options = manifest.prompt_options, manifest.record_options
         self._rows = RowReader(manifest)
         self._prompts = Prompts(language, options.system)
@@ -107,6 +112,7 @@ class TaskMaker:
         for task in tasks:
             if task.error:
                 task.prompts = []
+            self._look(task)
         return tasks
 
     def _fill(self, task: Task, raw: RawRow) -> list[_Draft]:

@@ -17,14 +17,18 @@ class RequestSurvey:
         self._model_names = model_names
         self._ignored = ignored
         self._other_models: dict[str, None] = {}
+        self._foreign_bias: str | None = None  # the first request with one
         self._no_effect: dict[str, None] = {}
         self._refused: dict[str, str] = {}
 
     def add(self, columns: Columns, file: str, place: int) -> None:
         with suppress(BadRow):
             url, body = requests.opened(columns)
-            if (model := body.get("model")) not in (None, *self._model_names) and len(self._other_models) < _MOST_NAMES:
-                self._other_models[str(model)[:100]] = None
+            if (model := body.get("model")) not in (None, *self._model_names):
+                if len(self._other_models) < _MOST_NAMES:
+                    self._other_models[str(model)[:100]] = None
+                if body.get("logit_bias") and "logit_bias" not in self._ignored:
+                    self._foreign_bias = self._foreign_bias or f"{file} {place}"
             names = fields.unhonoured(url, body)
             refused = fields.refused(names, self._ignored)
             for name in refused:
@@ -40,6 +44,11 @@ class RequestSurvey:
         if self._other_models:
             observer.notice(
                 f"requests name the model {', '.join(self._other_models)}. All are answered by {self._model_names[0]}"
+            )
+        if self._foreign_bias:
+            observer.warning(
+                f"{self._foreign_bias} has a `logit_bias` for another model, whose token ids may be other words here. "
+                "To run without it, add --ignore-field logit_bias"
             )
         if self._no_effect:
             observer.notice(f"these fields of the requests have no effect: {', '.join(self._no_effect)}")

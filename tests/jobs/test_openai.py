@@ -177,3 +177,19 @@ def test_a_table_of_web_pages_is_not_taken_for_requests(job):
     job.write([{"url": "/about", "body": "About us"}])
     with pytest.raises(Refusal, match="Its columns are: url, body"):
         job.fake_run()
+
+
+def test_requests_that_will_not_get_what_they_expect_are_told_of_once(job):
+    expecting = [chat(n=2), chat(top_p=0.9), chat(model="gpt-4o", logit_bias={"5": -100}), responses(input="x" * 99)]
+    job.write([chat(n=2, top_p=0.9, temperature=1, logit_bias={"5": 1}), *expecting * 2])
+    job.fake_run(truncate="left", max_model_len=64)
+    assert [
+        message.partition(".jsonl ")[2][:44]
+        for message in job.told.messages
+        if "same id" not in message and " line " in message
+    ] == [
+        "line 4 has a `logit_bias` for another model,",
+        "line 2, and any row like it: `n` 2 with gree",
+        "line 3, and any row like it: `top_p` 0.9 wit",
+        "line 5 is the first row that is cut to fit",
+    ]
