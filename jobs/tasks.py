@@ -8,7 +8,7 @@ from infer.engine.engine import prompt_too_long
 from infer.engine.errors import BadRow
 from infer.engine.randomness import row_key
 from infer.engine.request import Tokens, tokens_of
-from infer.engine.sampling import Sampling
+from infer.engine.sampling import MOST_SAMPLES, Sampling
 from infer.engine.settings import BadSetting, checked
 from infer.engine.text.prompter import TOKENIZED_AT_ONCE, Prompt
 from infer.jobs.checkpoint.manifest import Manifest
@@ -126,6 +126,9 @@ class TaskMaker:
         if ask.reply is not None:
             task.extras, task.reply = ask.extras, ask.reply | {"model": self._model_name}
         self._settle(task, ask.settings)
+        if len(ask.prompts) * task.sampling.n > MOST_SAMPLES:
+            problem = f"its prompts times `n` are over {MOST_SAMPLES:,} answers"
+            raise BadRow("invalid_setting", f"{problem}. Spread them over several requests")
         budgets = self._budgets(task, ask) if self._truncate or ask.extras.most_prompt_tokens else []
         drafts = [_Draft(task, content, self._text(content, bool(budgets)), budgets) for content in ask.prompts]
         if task.reply and ask.extras.echo:

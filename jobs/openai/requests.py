@@ -61,6 +61,8 @@ def opened(columns: Columns) -> tuple[str, Body]:
     body = {name: value for name, value in body.items() if value is not None}
     if isinstance(body.get("extra_body"), dict):  # where OpenAI's client takes vLLM's fields
         body |= {name: value for name, value in body.pop("extra_body").items() if value is not None}
+    if isinstance(text := body.get("text"), dict) and text.get("verbosity"):  # a hint, unlike the format beside it
+        body |= {"verbosity": text["verbosity"], "text": text | {"verbosity": None}}
     return url, body
 
 

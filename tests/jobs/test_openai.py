@@ -108,6 +108,7 @@ FAULTS = [
     (responses(input=[{"type": "function_call"}]), "invalid_prompt", "function_call"),
     (responses(input=[{"role": "user", "content": [{"type": "input_image"}]}]), "invalid_prompt", "an image"),
     (chat(logprobs=False, top_logprobs=2), "invalid_setting", "`logprobs` must be true"),
+    (completions(prompt=["a"] * 2000, n=9), "invalid_setting", "over 16,384 answers"),
     (chat(temperature=-1), "invalid_setting", "temperature must be"),
     (chat(continue_final_message=True, add_generation_prompt=True), "invalid_setting", "both"),
     (chat(messages=None), "missing_prompt", "`messages`"),
@@ -193,3 +194,9 @@ def test_requests_that_will_not_get_what_they_expect_are_told_of_once(job):
         "line 3, and any row like it: `top_p` 0.9 wit",
         "line 5 is the first row that is cut to fit",
     ]
+
+
+def test_a_responses_verbosity_is_a_hint_as_a_chats_is(job):
+    job.write([responses(text={"format": {"type": "text"}, "verbosity": "medium"})])
+    assert job.fake_run()[0]["error"] is None
+    assert "have no effect: verbosity" in job.said()
