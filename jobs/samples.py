@@ -1,5 +1,6 @@
 """Words a finished sample as a record holds it."""
 
+from functools import partial
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -37,8 +38,11 @@ class SampleMaker:
         text, extras = completion.text, task.extras
         by_token = stop is not None and stop == self._detokenizer.spelling(completion.tokens[-1])
         if extras.keep_special_tokens:
-            text = self._detokenizer.text_with_control_tokens(prompt, completion.tokens[: -1 if by_token else None])
-            text = text[: text.rfind(stop)] if stop and not by_token and stop in text else text
+            spelled = partial(self._detokenizer.text_with_control_tokens, prompt)
+            text = spelled(completion.tokens[: -1 if by_token else None])
+            if stop and not by_token:  # it ends in the last token, which may hold it twice
+                at = text.find(stop, max(0, len(spelled(completion.tokens[:-1])) - len(stop) + 1))
+                text = text if at == -1 else text[:at]
         hidden = by_token and not extras.keep_special_tokens and self._detokenizer.is_control(completion.tokens[-1])
         return text + stop if stop and extras.keep_stop and not hidden else text
 

@@ -5,9 +5,17 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.decoders import Fuse
+from tokenizers.models import WordLevel
 
 from infer.engine.errors import Refusal
+from infer.engine.request import Completion, tokens_of
+from infer.engine.sampling import Sampling
 from infer.jobs import reading
+from infer.jobs.rows.ask import Extras
+from infer.jobs.samples import SampleMaker
+from infer.jobs.tasks import Task
 from support.models import token
 from support.openai import HI, body_of, chat, completions, responses, validated
 
@@ -200,3 +208,11 @@ def test_a_responses_verbosity_is_a_hint_as_a_chats_is(job):
     job.write([responses(text={"format": {"type": "text"}, "verbosity": "medium"})])
     assert job.fake_run()[0]["error"] is None
     assert "have no effect: verbosity" in job.said()
+
+
+def test_text_with_special_tokens_ends_at_the_first_stop_string_of_a_token_that_holds_two():
+    tokenizer = Tokenizer(WordLevel({"a": 0, ";;": 1}, "a"))
+    tokenizer.decoder = Fuse()
+    task = Task(0, (), "", 1, 0, Sampling(), None, {}, extras=Extras(keep_special_tokens=True))
+    completion = Completion(0, 0, tokens_of([0, 1]), "a", "stop", ";", None)
+    assert SampleMaker(tokenizer, False).make(task, tokens_of([0]), completion)["text"] == "a"
