@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from infer.engine.settings import option_name
 
@@ -17,6 +18,8 @@ _NO_EFFECT = {
     **dict.fromkeys(["--host", "--port", "--url", "--max-log-len", "--output-tmp-dir", "--max-inflight"], True),
     **dict.fromkeys(["--block-size", "--max-logprobs", "--distributed-executor-backend"], True),
     **dict.fromkeys(["--chat-template-content-format", "--compilation-config", "--max-seq-len-to-capture"], True),
+    **dict.fromkeys(["--guided-decoding-backend", "--limit-mm-per-prompt", "--num-scheduler-steps"], True),
+    **dict.fromkeys(["-O0", "-O1", "-O2", "-O3"], False),
 }
 # Flags that would change the results or the hardware, with the values at which they do not.
 _ONLY = {
@@ -30,9 +33,15 @@ _ONLY = {
     "--runner": ("auto", "generate"),
     "--cpu-offload-gb": ("0",),
     "--logprobs-mode": ("raw_logprobs",),
-    "--tokenizer": (),
-    "--lora-modules": (),
-    "--download-dir": (),
+}
+# Flags that infer lacks, with what to do. Their values are not repeated: one is a secret.
+_INSTEAD = {
+    "--tokenizer": "Leave it out, and the model's own is used",
+    "--lora-modules": "Leave it out",
+    "--reasoning-parser": "Leave it out, and any thinking stays in the text",
+    "--download-dir": "Set HF_HUB_CACHE",
+    "--hf-token": "Set HF_TOKEN",
+    "--config": "Give its options as flags",
 }
 _OTHER_NAMES = {
     "-tp": "--tensor-parallel-size",
@@ -60,15 +69,17 @@ def translate(arguments: list[str], takes_a_value: Callable[[str], bool]) -> Tra
         name, joined, value = typed.partition("=")
         name = name.replace("_", "-")
         name = _OTHER_NAMES.get(name, name)
-        valued = takes_a_value(name) or _NO_EFFECT.get(name) or name in _ONLY or name in _TRANSLATED
+        valued = takes_a_value(name) or _NO_EFFECT.get(name) or name in {*_ONLY, *_INSTEAD, *_TRANSLATED}
         if valued and not joined and rest:
             joined, value = "=", rest.pop()
-        if name.replace("--no-", "--") in _NO_EFFECT or name == "--no-enforce-eager":
+        is_default = name == "--no-enforce-eager" or (name == "--tokenizer" and _names_model(arguments, value))
+        if is_default or name.replace("--no-", "--") in _NO_EFFECT:
             result.no_effect.append(name)
+        elif name in _INSTEAD:
+            result.refused.append(f"{name} is not supported. {_INSTEAD[name]}")
         elif name in _ONLY:
             if value not in _ONLY[name]:
-                advice = f"It must be {' or '.join(_ONLY[name])}" if _ONLY[name] else "Leave it out"
-                result.refused.append(f"{name} {value} is not supported. {advice}")
+                result.refused.append(f"{name} {value} is not supported. It must be {' or '.join(_ONLY[name])}")
         elif not (valued and joined):
             result.arguments.append(name if name.startswith("--") and not joined else typed)
         else:
@@ -79,6 +90,10 @@ def translate(arguments: list[str], takes_a_value: Callable[[str], bool]) -> Tra
             while name == "--served-model-name" and rest and not rest[-1].startswith("-"):
                 result.arguments += [name, rest.pop()]
     return result
+
+
+def _names_model(arguments: list[str], value: str) -> bool:
+    return f"--model={value}" in arguments or ("--model", value) in pairwise(arguments)
 
 
 def _as_it_is(name: str, value: str) -> list[str]:

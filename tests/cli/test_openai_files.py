@@ -132,3 +132,13 @@ def test_run_batch_takes_vllms_flags_and_is_the_same_job_as_run(job):
 def test_vllms_flags_are_translated_and_values_are_left_alone(typed, arguments):
     translation = vllm_flags.translate(typed, lambda name: name == "--stop")
     assert (translation.arguments, translation.refused) == (arguments, [])
+
+
+def test_a_flag_of_vllms_that_infer_lacks_is_passed_over_or_refused_with_advice():
+    def translate(typed):
+        return vllm_flags.translate(["--model", "m", *typed.split()], lambda name: name == "--model")
+
+    passed = translate("--tokenizer m -O3 --guided-decoding-backend xgrammar")
+    assert (passed.arguments, len(passed.no_effect), passed.refused) == (["--model", "m"], 3, [])
+    assert translate("--hf_token secret").refused == ["--hf-token is not supported. Set HF_TOKEN"]
+    assert "the model's own" in translate("--tokenizer other").refused[0]
