@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -41,19 +41,18 @@ class Cutter:
         return Shortened(tokens, len(content) - len(tokens))
 
     def _shorten_chat(self, history: "_History", budgets: Sequence[int], side: str) -> Shortened | None:
-        """It loses whole exchanges rather than a piece of every turn: the fewest that leave but one text to cut."""
+        """It loses whole exchanges rather than a piece of every turn: as few as leave each text half the budget."""
 
         def parts(lost: int) -> Parts:
             return self._parts_of_chat(history.without(lost, side))
 
-        @cache
-        def size(lost: int) -> int:
-            return truncation.size_with_one_cut(self._prompter, *parts(lost))
+        def fits(budget: int, lost: int) -> bool:
+            return truncation.size_at(self._prompter, *parts(lost), max(1, budget // 2)) <= budget
 
         most = len(history.exchanges)
         for budget in budgets:
             # The last to go may be the document that the question is about, so it is cut first.
-            fewest = bisect_left(range(most - 1), -budget, key=lambda lost: -size(lost))
+            fewest = bisect_left(range(most - 1), True, key=partial(fits, budget))
             for lost in (fewest, most):
                 if shortened := truncation.shorten(self._prompter, *parts(lost), [budget], side):
                     whole = self._prompter.count(self._prompts.render(history.chat)) if lost else 0

@@ -40,11 +40,9 @@ def shorten(
     return None
 
 
-def size_with_one_cut(prompter: Prompter, texts: list[str], build: Callable[[list[str]], Prompt]) -> int:
-    """The fewest tokens that `shorten` can reach while it cuts only the longest text."""
-    starts = [prompter.token_starts(text) for text in texts]
-    second = sorted([1, 1, *map(len, starts)])[-2]
-    return prompter.count(build([cut(text, at, second, "right") for text, at in zip(texts, starts, strict=True)]))
+def size_at(prompter: Prompter, texts: list[str], build: Callable[[list[str]], Prompt], length: int) -> int:
+    """The prompt's tokens, were its texts held to this length."""
+    return prompter.count(build([cut(text, prompter.token_starts(text), length, "right") for text in texts]))
 
 
 def cut(content: Cut, starts: Sequence[int], length: int, side: str) -> Cut:

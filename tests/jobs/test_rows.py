@@ -263,3 +263,11 @@ def test_tool_calls_in_a_chat_are_printed_or_reported(job, prompts):
     (job.folder / "t.jinja").write_text("{% for m in messages %}{{ m.content }}" + calls + "{% endfor %}")
     job.fake_run(chat_template="t.jinja", output="other.jsonl")
     assert prompts == ['Hi{"a": 1}So?']
+
+
+def test_a_chats_history_does_not_crowd_out_its_last_question(job, prompts):
+    history = [{"role": role, "content": "ab"} for role in ("user", "assistant")] * 30
+    job.write({"messages": [*history, {"role": "user", "content": last}]} for last in (LONG[:24], LONG))
+    job.fake_run(truncate="right", max_model_len=64)
+    exchange = "<|user|>ab<|end|><|assistant|>ab<|end|>"
+    assert prompts == [f"<s>{exchange * n}{asked(LONG[:kept])[3:]}" for n, kept in [(4, 24), (3, 32)]]
