@@ -50,6 +50,7 @@ def test_a_pipe_that_is_cut_off_by_a_signal_is_never_taken_for_whole(job):
 @pytest.mark.parametrize(
     ("content", "first"),
     [(b"Hello, you\nBye, you\n", "Hello, you"), (b'"a"\n"b"\n', "a"), (gzip.compress(b'[{"prompt": "a"}, "b"]'), "a")],
+    ids=["text", "jsonl", "gzip"],  # gzip holds the time, and each worker must name the tests alike
 )
 def test_check_tells_the_format_of_any_pipe(job, content, first):
     theirs, ours = os.pipe()
