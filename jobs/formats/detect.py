@@ -10,7 +10,7 @@ from infer.engine.errors import Refusal
 from infer.jobs.formats import EXTENSIONS, extension_of, streams
 from infer.jobs.formats.interface import InputFile
 from infer.jobs.formats.json_stream import Damage, Splitter
-from infer.jobs.formats.table_header import LINES_SEARCHED, find_header
+from infer.jobs.formats.table_header import Header, find_header
 
 _HEAD = 1 << 18  # bytes
 _NOT_ROWS = {
@@ -63,18 +63,26 @@ def _refuse_other_kinds(file: InputFile, opening: bytes) -> None:
 def _by_content(file: InputFile, head: bytes, whole: bool, *, bare_strings: bool) -> str:
     if _OPENS_AS_JSON.match(head):
         return _json_layout(head, whole)
-    lines = io.StringIO(head.decode(errors="replace"), newline=None).readlines()[:LINES_SEARCHED]
+    lines = io.StringIO(head.decode(errors="replace"), newline=None).readlines()
     header = find_header(lines, file.prompt_columns, ",")
-    if header and header.fits and (not header.titles or (header.separator == "\t" and header.named)):
-        # Plain names with nothing between them but separators are no sentence. The reader will say what they lack.
-        plain = len(header.cells) > 1 < len(lines) and not header.padded
-        if header.named or (plain and all(map(_PLAIN_NAME.fullmatch, header.cells))):
-            return "tsv" if header.separator == "\t" else "csv"
+    if header and _heads_a_table(header):
+        return "tsv" if header.separator == "\t" else "csv"
     if bare_strings and head.startswith(b'"') and all(map(_is_row, _lines(head, whole))):
         return "jsonl"
     if len(_CONTROL_BYTE.findall(head)) > 4 + len(head) / 20:
         raise Refusal(f"{file.name} is not text, nor any of the formats that rows are read from")
     return "text"
+
+
+def _heads_a_table(header: Header) -> bool:
+    """Or is it merely the first of some prompts?"""
+    if header.titles or not header.fits:
+        return header.is_beyond_doubt
+    if header.named:
+        return header.has_rows or not header.padded
+    # Plain names with nothing between them but separators are no sentence. The reader will say what they lack.
+    plain = len(header.cells) > 1 and not header.padded and all(map(_PLAIN_NAME.fullmatch, header.cells))
+    return plain and header.has_rows
 
 
 def _json_layout(head: bytes, whole: bool) -> str:

@@ -9,7 +9,7 @@ from infer.engine.errors import BadRow, Refusal
 from infer.jobs.formats import streams
 from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, bad_row
 from infer.jobs.formats.table_cells import NO_SEPARATOR, Split, split_lines
-from infer.jobs.formats.table_header import LINES_SEARCHED, Header, find_header
+from infer.jobs.formats.table_header import Header, find_header
 from infer.jobs.json_values import as_row, not_utf8
 
 PLACE = "line"
@@ -53,7 +53,7 @@ def _head(lines: Iterator[str]) -> list[str]:
     for line in lines:
         head.append(line)
         size += len(line)
-        if len(head) == LINES_SEARCHED or size > streams.BUFFER:
+        if size > streams.BUFFER:
             break
     return head
 

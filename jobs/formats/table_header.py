@@ -10,6 +10,7 @@ from infer.jobs.names import folded
 LINES_SEARCHED = 100
 _SEPARATORS = ",;\t|"
 _HINT = re.compile(r'\ufeff?"?sep=([^"\n])"?\s*', re.IGNORECASE)  # which Excel reads in a first line
+_QUOTED = re.compile(r'"[^"]*"')
 
 
 class Header(NamedTuple):
@@ -20,21 +21,41 @@ class Header(NamedTuple):
     named: int  # how many of the wanted columns it has
     fits: bool  # whether most rows below it are as wide
     titles: int  # the lines above it that are not blank
+    has_rows: bool
+
+    @property
+    def is_beyond_doubt(self) -> bool:
+        """A sentence may also have a column's name between commas, but it has spaces there and no rows to match."""
+        return bool(self.named) and len(self.cells) > 1 and self.has_rows and self.fits and not self.padded
 
 
 def find_header(lines: list[str], wanted: tuple[str, ...], usual: str) -> Header | None:
-    """The likeliest, which may name no wanted column. `usual` is the separator that wins a tie."""
+    """The likeliest, which may name no wanted column. `usual` is the separator that wins a tie.
+
+    Lines past those that are searched serve to close a cell that begins among them.
+    """
     hint = _HINT.fullmatch(lines[0]) if lines else None
     if hint:
         lines = ["\n", *lines[1:]]
-    separators = hint[1] if hint else dict.fromkeys(usual + _SEPARATORS)
+    readings = {each: list(_rows(lines, each)) for each in (hint[1] if hint else usual + _SEPARATORS)}
+    # Whatever the separator turns out to be, a line inside a quoted cell is somebody's text.
+    quoted = {row.line + at for rows in readings.values() for row in rows if row.cells for at in range(1, row.reach)}
     names = set(map(folded, wanted))
-    candidates = [header for separator in separators for header in _candidates(lines, separator, names)]
-    return max(candidates, key=lambda h: (h.named, h.fits, len(h.cells) > 1, -h.line), default=None)
+    found = [h for each, rows in readings.items() for h in _candidates(rows, each, names) if h.line not in quoted]
+    first_named = min((h.line for h in found if h.named), default=LINES_SEARCHED)
+    found = [h for h in found if h.line <= first_named or h.is_beyond_doubt]
+    return max(found, key=lambda h: (h.named, h.fits, any(h.cells[1:]), len(h.cells) > 1, -h.line), default=None)
 
 
-def _candidates(lines: list[str], separator: str, names: set[str]) -> Iterator[Header]:
-    rows = [row for row in split_lines(iter(lines), separator, padded=True) if row.cells is None or row.filled]
+def _rows(lines: list[str], separator: str) -> Iterator[Split]:
+    for row in split_lines(iter(lines), separator, padded=True):
+        if row.line > LINES_SEARCHED:
+            return
+        if row.cells is None or row.filled:
+            yield row
+
+
+def _candidates(rows: list[Split], separator: str, names: set[str]) -> Iterator[Header]:
     for at, row in enumerate(rows):
         if row.cells and all(_is_title(above, row) for above in rows[:at]):
             width, below = len(row.cells), [len(each.cells) for each in rows[at + 1 :] if each.cells]
@@ -42,10 +63,11 @@ def _candidates(lines: list[str], separator: str, names: set[str]) -> Iterator[H
                 row.line,
                 [cell.strip() for cell in row.cells],
                 separator if width > 1 else NO_SEPARATOR,
-                padded=f"{separator} " in row.text,
+                padded=f"{separator} " in _QUOTED.sub('""', row.text),
                 named=len(names.intersection(map(folded, row.cells))),
                 fits=width == 1 or 2 * below.count(width) >= len(below),
                 titles=at,
+                has_rows=bool(below),
             )
 
 

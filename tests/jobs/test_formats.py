@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +18,9 @@ import pytest
 
 from infer.engine.errors import Refusal
 from infer.jobs import inputs
-from infer.jobs.formats import json_stream, streams
+from infer.jobs.formats import json_stream, reader_for, streams
+from infer.jobs.formats.detect import format_of
+from infer.jobs.formats.interface import InputFile
 from support.command import Workplace
 
 SAMPLES = Path(__file__).parents[2] / "sample_data"
@@ -118,6 +121,7 @@ VARIANTS = {
     "title.csv": "Prompts for March,,\n,,\n" + CSV,
     "title-with-commas.csv": "Prompts, March, week 2, final\n" + table(delimiter=";"),
     "title-like-the-column.csv": "Prompt\n\n" + CSV,
+    "title-like-the-column-in-a-sheet.csv": "Messages,,\n" + CSV,
     "comments.csv": '# Exported: today, at 12, by "cron\n# Source: here\n' + CSV,
     "two-headers.csv": "Details,,Limits\n" + CSV,
     "header-words.csv": table(renamed("ID ", " Prompt", "Max Tokens")),
@@ -127,6 +131,7 @@ VARIANTS = {
     "excel-unicode.txt": table(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
     "json.txt": JSONL,
     "no-extension": CSV,
+    "title-and-no-extension": "Prompts for March\n\n" + CSV,
     "other-extension.dat": json.dumps(ROWS, indent=1),
 }
 
@@ -193,12 +198,34 @@ def test_a_table_may_hold_settings_and_chats(job, prompts):
         ("taken.tsv", 'id\tprompt\n1\t"a\n2\tb"\n', ["a\n2\tb"], "line 2 opens a quote that takes in the next"),
         ("short.csv", "prompt,topic\nHi\n", ["Hi"], "line 2 has fewer cells"),
         ("title.csv", "Report\n\nprompt\nHi\n", ["Hi"], "the header is line 3"),
+        ("named.csv", 'prompt,"name, in full"\n  Hi,x\n', ["  Hi"], ""),
+        ("one.txt", "Be clear, prompt, and kind\n", ["Be clear, prompt, and kind"], ""),
         ("word.csv", "id,prompt\n1,prompt\n2,x\n", ["prompt", "x"], ""),
     ],
 )
 def test_what_a_table_leaves_open_is_read_as_meant_and_told(job, name, content, expected, said):
     assert [record["input"]["prompt"] for record in run(job, name, content)] == expected
     assert said in job.said()
+
+
+PIECES = ["Hi", " ", "\n", '"', ", ", "; ", "Be clear; prompt; kind", "\nprompt\n", "\nid,prompt,messages\n1,2,3\n"]
+PIECES += ["\n| prompt | messages |\n| a | b |\n", "A line\n" * 120, "# note"]
+
+
+@pytest.mark.parametrize("name", ["in.csv", "no-extension"])
+def test_no_text_in_a_tables_cells_changes_how_it_is_read(tmp_path, name):
+    file = InputFile(name, str(tmp_path / name), prompt_columns=("prompt", "messages"))
+    for seed in range(300):
+        rng = random.Random(seed)
+        columns = rng.choice([["prompt"], ["id", "prompt"], ["prompt", "id", "note"]])
+        rows = [
+            {column: "".join(rng.sample(["x", *rng.choices(PIECES, k=2)], 3)) for column in columns}
+            for _ in range(rng.randint(1, 4))
+        ]
+        dialect = {"delimiter": rng.choice(",;\t"), "quoting": rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])}
+        (tmp_path / name).write_text(table(rows, **dialect))
+        found = file._replace(format=format_of(file))
+        assert [json.loads(row.data) for row in reader_for(found.format).read(found, 0)] == rows, seed
 
 
 def test_a_bad_row_of_a_table_spoils_only_itself(job):
@@ -260,6 +287,7 @@ def test_a_first_row_longer_than_what_is_looked_at_changes_nothing(job, form):
         ("in.json", json.dumps({"data": ROWS}), "Its columns are: data"),
         ("in.csv", 'id,prompt\n1,"open\n2,"next"\n', "line 2 opens a quote that is not properly closed"),
         ("in.csv", "Title\n\nkey;question\n1;Hi\n", r"Its columns are: key, question \(line 3\)"),
+        ("in.csv", 'key,question\n1,"Define\nprompt\nplease"\n', "Its columns are: key, question"),
         ("in.csv", "What is this?\n", "If it has no header"),
         ("in.csv", "prompt,a,a\nHi,1,2\n", "2 columns named 'a'"),
         ("in.csv", b"PK\3\4" + bytes(50), "spreadsheet"),
