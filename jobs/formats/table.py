@@ -88,6 +88,7 @@ class _Table:
         self._named_width = max(at for at, name in enumerate(header.cells, 1) if name)
         self._names = [name or _unused(f"column_{at}", header.cells) for at, name in enumerate(header.cells, 1)]
         self._unnamed = [name for name in self._names if name not in header.cells]
+        self._names_given = frozenset(filter(None, header.cells))
         self._told: set[str] = set()
 
     def row(self, split: Split) -> RawRow | None:
@@ -104,10 +105,7 @@ class _Table:
 
     def _columns(self, split: Split) -> dict[str, str | None] | None:
         cells = self._cells(split)
-        if not "".join(cells).strip():
-            return None
-        if self._width > 1 and cells[0].strip() == self.header.cells[0] and self._is_header(cells):
-            self._tell_once(split, "repeats the header, and is passed over")
+        if self._is_no_row(split, cells):
             return None
         if "".join(cells[self._named_width :]).strip() and len(cells) > self._width:
             raise BadRow("invalid_csv", f"it has {len(cells)} cells, and the header has {self._width}. {_QUOTING}")
@@ -119,10 +117,28 @@ class _Table:
                 del columns[name]
         return columns
 
+    def _is_no_row(self, split: Split, cells: list[str]) -> bool:
+        if not "".join(cells).strip():
+            if len(cells) > 1:
+                self._tell_once(split, "has only empty cells, and is not counted as a row")
+            return not (self._width == 1 and '"' in split.text)  # "" is how a lone empty cell is written
+        if self._width == 1 or not self._names_given.issubset(map(str.strip, cells)):
+            return False
+        if [cell.strip() for cell in cells] == self.header.cells:
+            self._tell_once(split, "repeats the header, and is passed over")
+            return True
+        if len(self._names_given) > 1:
+            raise Refusal(
+                f"{self._file.name} line {split.line} is the header of another table, whose columns are not those of "
+                f"line {self.header.line}. Put each table in a file of its own, and name them all"
+            )
+        return False
+
     def _cells(self, split: Split) -> list[str]:
         """Many programs write tabs, or a single column, with no quoting at all, so a quote there may be plain text."""
         separator = self.header.separator
-        if split.cells is not None:
+        ran_over = separator == "\t" and split.reach == 1 and len(split.cells or ()) < self._width
+        if split.cells is not None and not (ran_over and self._is_whole(split.text)):
             if separator == "\t" and split.reach > 1 and all(map(self._is_whole, split.text.splitlines())):
                 self._tell_once(split, "opens a quote that takes in the next lines, though each looks like a row")
             return split.cells
@@ -138,9 +154,6 @@ class _Table:
 
     def _is_whole(self, line: str) -> bool:
         return line.count(self.header.separator) == self._width - 1
-
-    def _is_header(self, cells: list[str]) -> bool:
-        return [cell.strip() for cell in cells] == self.header.cells
 
     def _tell_once(self, split: Split, what: str) -> None:
         if what not in self._told:
