@@ -2,23 +2,18 @@
 
 import codecs
 import io
+import json
 import re
 
 import orjson
 
 from infer.engine.errors import Refusal
-from infer.jobs.formats import EXTENSIONS, extension_of, streams
+from infer.jobs.formats import EXTENSIONS, extension_of, mistakes, streams
 from infer.jobs.formats.interface import InputFile
 from infer.jobs.formats.json_stream import Damage, Splitter
 from infer.jobs.formats.table_header import Header, find_header
 
 _HEAD = 1 << 18  # bytes
-_NOT_ROWS = {
-    b"PK\3\4": "a zip file or a spreadsheet. Unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an old Office file. Save it as CSV",
-    b"%PDF-": "a PDF file. Put its text in a file of rows",
-    b"ARROW1": "an Arrow file. Save it as Parquet",
-}
 _OPENS_AS_JSON = re.compile(rb'{\s*"|\[\s*({\s*"|"|]\s*$)')
 _PLAIN_NAME = re.compile(r"[\w.-]{0,40}")
 _CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1a]")
@@ -29,17 +24,19 @@ def format_of(file: InputFile) -> str:
     extension = extension_of(file.name)
     said = file.format or EXTENSIONS.get(extension)
     with streams.unpacked(file) as stream:
-        opening = stream.peek(streams.BUFFER)[:512]
-        if said == "parquet" or opening.startswith(b"PAR1\x15"):
+        stored = stream.peek(streams.BUFFER)[:_HEAD]
+        mistakes.refuse_other_kinds(file, stored)
+        if said == "parquet" or stored.startswith(b"PAR1\x15"):
             return "parquet"
-        _refuse_other_kinds(file, opening)
+        mistakes.tell_if_utf8(file, stored)
         head = streams.as_utf8(stream, file.encoding).read(_HEAD)
     whole, head = len(head) < _HEAD, head.removeprefix(codecs.BOM_UTF8).lstrip()
+    mistakes.refuse_if_by_column(file, head, whole)
     if said == "json":
         return _json_layout(head, whole)
     if said and (file.format or said != "text"):
         return said
-    found = _by_content(file, head, whole, bare_strings=not said)
+    found = _by_content(file, head, whole, named_text=bool(said))
     if found == "text" and extension and not said:
         raise Refusal(
             f"cannot tell the format of {file.name}. Name it with --input-format, or use one of these extensions: "
@@ -52,26 +49,28 @@ def format_of(file: InputFile) -> str:
     return found
 
 
-def _refuse_other_kinds(file: InputFile, opening: bytes) -> None:
-    for mark, what in _NOT_ROWS.items():
-        if opening.startswith(mark):
-            raise Refusal(f"{file.name} is {what}")
-    if opening[257:263] in (b"ustar\0", b"ustar "):
-        raise Refusal(f"{file.name} is a tar archive. Unpack it")
-
-
-def _by_content(file: InputFile, head: bytes, whole: bool, *, bare_strings: bool) -> str:
-    if _OPENS_AS_JSON.match(head):
+def _by_content(file: InputFile, head: bytes, whole: bool, *, named_text: bool) -> str:
+    if _OPENS_AS_JSON.match(head) and not (named_text and _is_prose(head)):
         return _json_layout(head, whole)
     lines = io.StringIO(head.decode(errors="replace"), newline=None).readlines()
     header = find_header(lines, file.prompt_columns, ",")
     if header and _heads_a_table(header):
         return "tsv" if header.separator == "\t" else "csv"
-    if bare_strings and head.startswith(b'"') and all(map(_is_row, _lines(head, whole))):
+    if not named_text and head.startswith(b'"') and all(map(_is_row, _lines(head, whole))):
         return "jsonl"
     if len(_CONTROL_BYTE.findall(head)) > 4 + len(head) / 20:
         raise Refusal(f"{file.name} is not text, nor any of the formats that rows are read from")
     return "text"
+
+
+def _is_prose(head: bytes) -> bool:
+    """A prompt may open with JSON, but goes on with words."""
+    first = head.partition(b"\n")[0].decode(errors="replace")
+    try:
+        rest = first[json.JSONDecoder().raw_decode(first)[1] :]
+    except (ValueError, RecursionError):
+        return False
+    return rest.strip(", \t\r")[:1] not in ("", "{")
 
 
 def _heads_a_table(header: Header) -> bool:

@@ -103,6 +103,10 @@ def _unpacking(file: InputFile, stored: BinaryIO, packing: str | None) -> Stream
         except Exception as error:  # each library has errors of its own
             if not packing or (isinstance(error, OSError) and error.errno):
                 raise
+            if "too much memory" in str(error):
+                raise Refusal(
+                    f"{file.name} was packed with a window of over 128 MiB. Unpack it: zstd -d --long=31"
+                ) from None
             raise Refusal(
                 f"cannot read {file.name}: its {packing} data is cut short or damaged ({error}). "
                 "If it is still being written, wait; otherwise copy it again"

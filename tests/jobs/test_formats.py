@@ -250,6 +250,9 @@ def test_another_encoding_is_read_once_it_is_named(job):
     with pytest.raises(Refusal, match=r"line 2: it is not UTF-8.*--encoding"):
         run(job, "in.csv", content)
     assert run(job, "in.csv", content, encoding="windows-1252")[0]["input"] == {"prompt": "café “x”"}
+    assert "looks like UTF-8" not in job.said()
+    run(job, "other.csv", "prompt\ncafé\n", encoding="cp1252", output="other.jsonl")
+    assert "other.csv looks like UTF-8, but is read as cp1252" in job.said()
 
 
 def test_a_bad_row_of_an_array_spoils_only_itself(job):
@@ -297,6 +300,11 @@ def test_a_first_row_longer_than_what_is_looked_at_changes_nothing(job, form):
         ("in.csv", b"PK\3\4" + bytes(50), "spreadsheet"),
         ("in.txt", "key,question\n1,Hi\n", "--input-format text"),
         ("in.txt", bytes(range(256)).replace(b"\n", b"") * 8, "not text"),
+        ("in.json", json.dumps({"id": {"0": 1, "1": 2}, "prompt": {"0": "a", "1": "b"}}), "orient='records'"),
+        pytest.param("in.json", json.dumps({"prompt": dict.fromkeys(range(50_000), "a")}), "orient=", id="long"),
+        ("in.txt", "\n<!DOCTYPE html>\n<title>Sign in</title>\n", "a web page"),
+        ("in.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("in.jsonl.zst", b"\x28\xb5\x2f\xfd\x00\xa8\x09\0\0a", "--long=31"),
         ("in.md", "A line\n", "cannot tell the format"),
         ("in.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "gzip data is cut short"),
         ("in.jsonl.zst", zstd(JSONL.encode())[:-5], "zstd data is cut short"),
@@ -308,9 +316,20 @@ def test_a_file_that_cannot_be_read_for_sure_is_refused_with_the_cause(job, name
     assert os.listdir(job.folder) == [name]
 
 
-def test_the_format_can_be_named(job):
-    records = run(job, "in.md", "key,question\n{}\n", input_format="text")
-    assert [record["input"]["prompt"] for record in records] == ["key,question", "{}"]
+@pytest.mark.parametrize("first", ["key,question", "<html> means what?"])
+def test_the_format_can_be_named(job, first):
+    records = run(job, "in.md", first + "\n{}\n", input_format="text")
+    assert [record["input"]["prompt"] for record in records] == [first, "{}"]
+
+
+@pytest.mark.parametrize("first", ['{"a": 1} as YAML, please', '["b", "a"]: sort this'])
+def test_a_prompt_in_a_text_file_may_open_with_json(job, first):
+    assert [record["input"]["prompt"] for record in run(job, "in.txt", f"{first}\nHi\n")] == [first, "Hi"]
+
+
+@pytest.mark.parametrize("rows", [[{"logit_bias": {"5": 1}, "prompt": "a"}], [{"a": {"1": "x"}}, {"prompt": "b"}]])
+def test_rows_may_open_with_an_object_of_numbers(job, rows):
+    assert [record["input"] for record in run(job, "in.jsonl", "\n".join(map(json.dumps, rows)))] == rows
 
 
 def test_the_two_forms_of_the_sample_prompts_give_the_same_answers(job):
