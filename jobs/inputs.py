@@ -4,14 +4,13 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from infer.engine.errors import BadRow, Refusal
-from infer.jobs.checkpoint.manifest import Extent, Manifest, Source
+from infer.jobs.checkpoint.manifest import DIGEST_DIGITS, Extent, Manifest, Source
 from infer.jobs.errors import Conflict
 from infer.jobs.formats import reader_for
 from infer.jobs.formats.detect import format_of
@@ -21,15 +20,14 @@ from infer.jobs.monitor import Monitor
 from infer.jobs.observer import Observer
 from infer.jobs.rows.reader import RowReader
 from infer.jobs.sources import locations
-from infer.jobs.sources.listing import Found, Listing
-from infer.jobs.sources.pipes import Pipe
+from infer.jobs.sources.listing import Listing
+from infer.jobs.sources.matching import match_files
 from infer.jobs.survey import Survey
 
 # An extent is read whole and checked before any of its rows runs, so it must fit in memory.
 EXTENT_ROWS = 16_384
 EXTENT_BYTES = 16 * 2**20
 STILL_WRITTEN_FOR = 60  # seconds after a file's last change
-_DIGITS = 32  # of a digest
 
 Progress = Callable[[int, int], None]
 
@@ -46,34 +44,11 @@ class Inputs:
         self._manifest = manifest
         self._options = manifest.input_options
         self._rows = RowReader(manifest)
-        self._passed_over: list[str] = []
+        self._notes: list[str] = []
         self.awaited: str | None = None  # a last line that is still being written
 
     def name_files(self, listing: Listing) -> None:
-        """Match the command's files with the job's. A file may move, and one that is gone need not be named."""
-        sources = self._manifest.sources
-        if listing.empty and not self._manifest.extents:
-            others = f" (passed over: {', '.join(listing.passed_over[:5])})" if listing.passed_over else ""
-            raise Refusal(f"there is no input file in {listing.empty[0]}{others}. Check the path, or name the files")
-        self._manifest.gathered |= listing.gathered
-        self._passed_over = listing.passed_over
-        named = {each.name if isinstance(each, Pipe) else each.location: each for each in listing.inputs}
-        known = {source.name if source.piped else source.path: source for source in sources}
-        unnamed = [source for key, source in known.items() if key not in named]
-        firsts = {sources[each.source].path: each for each in self._manifest.extents if not each.first_row}
-        for new in (each for key, each in named.items() if key not in known):
-            if isinstance(new, Pipe):
-                sources.append(Source(new.name, "", piped=True))
-            elif moved := self._moved_to(new, unnamed, firsts):
-                unnamed.remove(moved)
-                moved.path, moved.piped = new.location, False
-            elif new.missing:
-                raise Refusal(f"there is no input file {new.name}. {new.missing}")
-            else:
-                sources.append(Source(new.name, new.location))
-        for source in unnamed:
-            if locations.stamp(source.path):
-                raise Conflict(f"the job's input was {source.name}, which this command does not name")
+        self._notes = listing.notes() + match_files(self._manifest, listing, self._rows_of)
 
     def copy_pipes(self, listing: Listing, folder: Path, monitor: Monitor, observer: Observer) -> None:
         """A job that has a copy goes on with it if nothing comes, as when its command is typed again by itself."""
@@ -100,9 +75,8 @@ class Inputs:
 
     def scan(self, limit: int | None, survey: Survey, progress: Progress) -> None:
         """Check the known rows of every file that was touched, and add the rows that are new."""
-        if others := self._passed_over:
-            more = f" and {len(others) - 5:,} more" if others[5:] else ""
-            survey.note(f"not taken for input: {', '.join(others[:5])}{more}")
+        for note in self._notes:
+            survey.note(note)
         known: dict[int, list[Extent]] = {}
         for extent in self._manifest.extents:
             known.setdefault(extent.source, []).append(extent)
@@ -123,8 +97,7 @@ class Inputs:
         for extent in self._manifest.extents:
             if wanted(extent.indices):
                 if position is None or position[0] != extent.source:
-                    file = self._file(self._manifest.sources[extent.source])
-                    rows = reader_for(file.format).read(file, extent.first_row)
+                    rows = self._rows_of(self._manifest.sources[extent.source], extent.first_row)
                 elif extent.first_row > position[1]:
                     rows = islice(rows, extent.first_row - position[1], None)
                 yield extent, self._checked(extent, rows)
@@ -173,6 +146,9 @@ class Inputs:
         columns = self._rows.prompt_columns, self._rows.text_columns
         return InputFile(source.name, source.path, source.format, self._options.encoding, *columns)
 
+    def _rows_of(self, source: Source, skip: int = 0) -> Iterator[RawRow]:
+        return reader_for(source.format).read(self._file(source), skip)
+
     def _format_of(self, file: InputFile) -> str:
         return format_of(file._replace(format=self._options.input_format or ""))
 
@@ -192,25 +168,6 @@ class Inputs:
                 "the job began with. Rows may only be appended, so add a corrected row at the end"
             )
         return group
-
-    def _moved_to(self, found: Found, candidates: list[Source], firsts: dict[str, Extent]) -> Source | None:
-        """The one whose first extent the file begins with. It is read once, though a folder may have lost thousands."""
-        by_content: dict[str, dict[tuple[int, str], Source]] = {}
-        for source in candidates:
-            if (first := firsts.get(source.path)) and not found.missing:
-                by_content.setdefault(source.format, {}).setdefault((first.rows, first.digest), source)
-            elif source.name == found.name:
-                return source
-        for format, beginnings in by_content.items():
-            file, lengths = self._file(Source(found.name, found.location, format=format)), {n for n, _ in beginnings}
-            with suppress(Refusal):  # it is of another format
-                digest = hashlib.sha256()
-                for count, raw in enumerate(islice(reader_for(format).read(file, 0), max(lengths)), 1):
-                    digest.update(raw.data)
-                    if count in lengths and (moved := beginnings.get((count, digest.hexdigest()[:_DIGITS]))):
-                        return moved
-                    digest.update(b"\n")
-        return None
 
     def _settled(self, rows: Iterator[RawRow], source: int) -> Iterator[RawRow]:
         for raw in rows:
@@ -253,4 +210,4 @@ def _groups(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
 
 
 def _digest(group: list[RawRow]) -> str:
-    return hashlib.sha256(b"\n".join([raw.data for raw in group])).hexdigest()[:_DIGITS]
+    return hashlib.sha256(b"\n".join([raw.data for raw in group])).hexdigest()[:DIGEST_DIGITS]

@@ -32,10 +32,19 @@ class Listing:
     gathered: bool = False  # whether a folder or a pattern is among them
     empty: list[str] = field(default_factory=list)  # the folders and patterns that gave nothing
     passed_over: list[str] = field(default_factory=list)  # files in the folders
+    mixed: dict[str, list[str]] = field(default_factory=dict)  # for a folder of several kinds, a file of each
 
     @property
     def pipes(self) -> list[Pipe]:
         return [each for each in self.inputs if isinstance(each, Pipe)]
+
+    def notes(self) -> list[str]:
+        """Notes to oneself, or a packed copy beside its file, are easily left in a folder and run as rows."""
+        left = [f"not taken for input: {_some(self.passed_over)}"] if self.passed_over else []
+        return left + [
+            f"{folder} has files of several kinds, and all are input: {_some(examples)}. A pattern chooses among them"
+            for folder, examples in self.mixed.items()
+        ]
 
 
 def list_inputs(spec: JobSpec, own: JobFolder | None) -> Listing:
@@ -56,6 +65,8 @@ def list_inputs(spec: JobSpec, own: JobFolder | None) -> Listing:
             names = [each for each in names if not _is_bookkeeping(each, own)]
             if folder is not None:
                 names = _data_files(names, folder, any_extension, listing.passed_over)
+                if len(examples := _one_of_each_kind(names)) > 1:
+                    listing.mixed[shown_name(name)] = examples
             listing.empty += [] if names else [shown_name(name)]
         listing.inputs += map(_found, names)
     _leave_out_results(listing, own)
@@ -107,11 +118,11 @@ def _walk(folder: str) -> Iterator[str]:
 
 
 def _data_files(names: list[str], folder: str, any_extension: bool, passed_over: list[str]) -> list[str]:
-    """Hidden files are left out in silence, and so are the markers that Spark and its like begin with `_`."""
+    """Hidden files are left out in silence, and so are Spark's markers (`_`) and Excel's locks (`~$`)."""
     taken = []
     for name in names:
         inside = name.removeprefix(folder).partition("::")[0] if is_url(name) else os.path.relpath(name, folder)
-        if any(part.startswith((".", "_")) for part in inside.split("/")):
+        if any(part.startswith((".", "_", "~$")) for part in inside.split("/")):
             continue
         is_data = any_extension or extension_of(name) in EXTENSIONS
         is_result = not is_url(name) and JobFolder(Path(name)).path.exists()
@@ -120,6 +131,17 @@ def _data_files(names: list[str], folder: str, any_extension: bool, passed_over:
         else:
             passed_over.append(shown_name(name))
     return taken
+
+
+def _one_of_each_kind(names: list[str]) -> list[str]:
+    kinds: dict[tuple[str, str], str] = {}
+    for name in names:
+        kinds.setdefault((extension_of(name), Path(base_name(name)).suffix.lower()), shown_name(name))
+    return list(kinds.values())
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if names[5:] else "")
 
 
 def _is_bookkeeping(name: str, own: JobFolder | None) -> bool:

@@ -33,7 +33,12 @@ def sources(records):
 
 def test_a_folder_gives_its_data_files_in_natural_order_and_later_its_new_ones(job, prompts):
     put(job, {"d/part-10.jsonl": lines("c"), "d/part-2.CSV": b"prompt\na\nb\n", "d/sub/x.txt.gz": gzip.compress(b"d")})
-    put(job, dict.fromkeys(["d/README.txt", "d/a.png", "d/_SUCCESS", "d/.hidden.jsonl", "d/.git/x.json"], b"no"))
+    put(
+        job,
+        dict.fromkeys(
+            ["d/README.txt", "d/a.png", "d/_SUCCESS", "d/~$part-2.CSV", "d/.hidden.jsonl", "d/.git/x.json"], b"no"
+        ),
+    )
     first = [
         ("d/part-2.CSV", 0, "a"),
         ("d/part-2.CSV", 1, "b"),
@@ -42,6 +47,7 @@ def test_a_folder_gives_its_data_files_in_natural_order_and_later_its_new_ones(j
     ]
     assert sources(job.fake_run("d", output="d/out.jsonl")) == first
     assert "not taken for input: d/README.txt, d/a.png\n" in job.said()
+    assert "d has files of several kinds, and all are input: d/part-2.CSV, d/part-10.jsonl, d/sub/x.txt" in job.said()
     put(job, {"d/part-1.jsonl": lines("e")})
     (job.folder / "d/part-10.jsonl").unlink()
     assert sources(job.fake_run("d/", output="d/out.jsonl")) == [*first, ("d/part-1.jsonl", 0, "e")]
@@ -67,6 +73,29 @@ def test_files_that_move_are_known_by_their_rows(job, prompts):
     put(job, {"e/1.csv": b"prompt\ne\nf\n", "e/2.jsonl": lines("a", "c", "d"), "e/3.jsonl": lines("a", "g")})
     assert [record["input"]["prompt"] for record in job.fake_run("e")] == list("abacdefag")
     assert len(prompts) == 9
+    assert "e/1.csv begins with the rows of d/c.csv" in job.said()
+
+
+@pytest.mark.parametrize("new_folder", ["d", "moved"])
+def test_files_that_a_limit_kept_a_job_from_may_be_removed_or_renamed(job, new_folder):
+    put(job, {"d/a.jsonl": lines("a", "b"), "d/b.jsonl": lines("c"), "d/notes.txt": b"stray"})
+    job.fake_run("d", limit=1)
+    (job.folder / "d/notes.txt").unlink()
+    (job.folder / "d/b.jsonl").rename(job.folder / "d/c.jsonl")
+    (job.folder / "d").rename(job.folder / new_folder)
+    assert [record["input"]["prompt"] for record in job.fake_run(new_folder)] == list("abc")
+    assert "d/notes.txt is gone" in job.said()
+    put(job, {f"{new_folder}/notes.txt": b"back"})
+    assert job.fake_run(new_folder)[3]["input"] == {"prompt": "back"}
+
+
+def test_a_folder_that_is_suddenly_empty_does_not_finish_a_job(job):
+    put(job, {"d/a.jsonl": lines("a"), "d/b.jsonl": lines("b")})
+    job.fake_run("d", limit=1)
+    shutil.rmtree(job.folder / "d")
+    (job.folder / "d").mkdir()
+    with pytest.raises(Refusal, match=r"b\.jsonl is gone"):
+        job.fake_run("d")
 
 
 def test_a_file_whose_name_looks_like_a_pattern_is_that_file(job):
