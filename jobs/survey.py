@@ -36,7 +36,7 @@ class Survey:
         )
         self._columns: dict[str, None] = {}  # of the rows that are no requests
         self._unreadable: str | None = None  # the first such row, and why
-        self._looks_like_rows = self._has_prompts = False
+        self._looks_like_rows = self._has_prompts = self._wraps_rows = False
         self._continued: str | None = None  # the first chat that ends with the assistant
         self._notes: list[str] = []
         self._id_hashes = array("q")
@@ -70,6 +70,7 @@ class Survey:
             else:
                 if not row.columns.keys() <= self._columns.keys() and len(self._columns) < _MOST_COLUMNS:
                     self._columns |= dict.fromkeys(row.columns)
+                    self._wraps_rows = any(isinstance(value, list | dict) for value in row.columns.values())
                 if self.rows <= _CLOSELY_READ or not self._has_prompts:
                     self._try_prompt(row, f"{file} {raw.place}")
             if (row_id := self._reader.id_of(row)) is not None and len(self._id_hashes) < _MOST_IDS:
@@ -108,6 +109,8 @@ class Survey:
                 f"no row can be read. {self._unreadable}. If the file has another format, give --input-format"
             )
         columns = f"Its columns are: {', '.join(column[:40] for column in list(self._columns)[:30])}"
+        if self._wraps_rows and self.rows == 1:
+            columns += ". If its rows are inside one of them, save those alone, as an array or as JSON Lines"
         absent = self._absent(self._reader.prompt_columns)
         if absent and self._options.template:
             raise Refusal(f"no row of {name} has `{absent[0]}`, which --template uses. {columns}")

@@ -290,7 +290,7 @@ def test_a_first_row_longer_than_what_is_looked_at_changes_nothing(job, form):
         ("in.json", json.dumps(ROWS, indent=1).replace('"007"', '"007'), "line 3: a string is not closed"),
         ("in.json", json.dumps(ROWS) * 2, "more after the array's end"),
         ("in.json", "// note\n" + json.dumps(ROWS, indent=1), "line 1: it is a comment"),
-        ("in.json", json.dumps({"data": ROWS}), "Its columns are: data"),
+        ("in.json", json.dumps({"data": ROWS}), "Its columns are: data. If its rows are inside"),
         ("in.csv", 'id,prompt\n1,"open\n2,"next"\n', "line 2 opens a quote that is not properly closed"),
         ("in.csv", "Title\n\nkey;question\n1;Hi\n", r"Its columns are: key, question \(line 3\)"),
         ("in.csv", 'key,question\n1,"Define\nprompt\nplease"\n', "Its columns are: key, question"),
