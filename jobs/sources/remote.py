@@ -145,7 +145,8 @@ def _system(url: str) -> tuple[Any, str]:
 
         # By default it would ignore the proxy variables, and give up on any download after five minutes.
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=_PATIENCE, sock_read=_PATIENCE)
-        options["client_kwargs"] = {"trust_env": True, "timeout": timeout}
+        # It would also accept gzip, and a server's ranges are then of the packed bytes.
+        options["client_kwargs"] = {"trust_env": True, "timeout": timeout, "headers": {"Accept-Encoding": "identity"}}
     system, path = fsspec.core.url_to_fs(url, **options)
     return system, path
 

@@ -155,6 +155,14 @@ def test_a_remote_parquet_file_is_fetched_about_once_for_each_reading(job, monke
     assert 2 * len(content) <= sum(end - start for start, end in server.asked) < 3 * len(content)
 
 
+def test_a_server_that_packs_what_it_sends_is_asked_for_the_file_as_it_is(job, monkeypatch):
+    monkeypatch.setattr(remote, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(remote, "RETRY_PAUSE", 0)
+    prompts = list(map(str, range(30)))
+    with serving({"a.jsonl": lines(*prompts)}, packs=True) as server:
+        assert [record["input"]["prompt"] for record in job.fake_run(f"{server.url}/a.jsonl")] == prompts
+
+
 def test_a_range_that_fails_is_tried_again_and_a_dead_server_is_named(job, monkeypatch):
     monkeypatch.setattr(remote, "BLOCK_BYTES", 20)
     monkeypatch.setattr(remote, "RETRY_PAUSE", 0)

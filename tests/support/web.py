@@ -1,5 +1,6 @@
 """A web server on loopback that serves files from a dict, plainly or as a data set on the Hub."""
 
+import gzip
 import hashlib
 import json
 import re
@@ -19,6 +20,8 @@ class Handler(BaseHTTPRequestHandler):
         if content is None:
             return self._send(404, b"")
         headers = {"ETag": hashlib.sha1(content).hexdigest()}
+        if server.packs and "gzip" in self.headers.get("Accept-Encoding", ""):
+            content, headers["Content-Encoding"] = gzip.compress(content, mtime=0), "gzip"
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not wanted or not server.ranges:
             return self._send(200, content, headers)
@@ -54,10 +57,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(files, *, ranges=True):
+def serving(files, *, ranges=True, packs=False):
     """The server's `files` may be changed. `asked` lists the ranges, and `fails` says which of them to refuse."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.ranges, server.asked, server.fails = files, ranges, [], lambda start: False
+        server.packs = packs  # for a client that accepts it. Ranges are then of the packed bytes
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.handle_error = lambda request, address: None  # a client may hang up once it has the headers
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
