@@ -88,9 +88,9 @@ def run_once(folder: Path, stop_at: float) -> None:
         nonlocal engine_peak
         while True:
             time.sleep(0.2)
-            for pid in Path(f"/proc/self/task/{os.getpid()}/children").read_text().split():
+            for children in Path("/proc/self/task").glob("*/children"):  # of whichever thread started it
                 with contextlib.suppress(OSError):
-                    engine_peak = max(engine_peak, peak_memory(int(pid)))
+                    engine_peak = max([engine_peak, *(peak_memory(int(pid)) for pid in children.read_text().split())])
 
     threading.Thread(target=watch_engine, daemon=True).start()
     invocation = Invocation(folder / "out.jsonl", JobSpec([folder / "in.jsonl"], MODEL, {"max_tokens": ANSWER_TOKENS}))

@@ -61,7 +61,10 @@ def test_the_comparison_runs_beside_transformers(tmp_path, tiny):
 
 @pytest.mark.slow
 def test_the_job_layers_benchmark_runs(smollm):
-    assert "| 3,000 |" in subprocess.check_output([sys.executable, BENCHMARKS / "job_layer.py", "3000"], text=True)
+    printed = subprocess.check_output([sys.executable, BENCHMARKS / "job_layer.py", "3000"], text=True)
+    rows, _, _, job_peak, engine_peak, _ = printed.splitlines()[-1].strip("| ").split(" | ")
+    assert rows == "3,000"
+    assert int(job_peak) > 0 < int(engine_peak)
 
 
 @pytest.mark.slow
