@@ -9,12 +9,12 @@ from infer.engine.device.rehearsal import rehearse
 from infer.engine.device.streams import Gpu
 from infer.engine.loading import Loaded
 from infer.engine.model.config import ModelConfig
-from infer.engine.model.decoder import Decoder
+from infer.engine.model.decoder import Decoder, heads_of
 from infer.engine.model.weights import Tensors
 from infer.engine.options import Capacity, EngineOptions
 from infer.engine.runner import ModelRunner
 from infer.kernels.checks import Shapes
-from infer.kernels.interface import Heads, Kernels
+from infer.kernels.interface import Kernels
 
 
 def assemble(
@@ -39,8 +39,7 @@ def assemble(
 
 
 def shapes_of(config: ModelConfig) -> Shapes:
-    heads = Heads(config.query_heads, config.kv_heads, config.head_size)
-    return Shapes(heads, config.hidden, config.intermediate, config.vocabulary)
+    return Shapes(heads_of(config), config.hidden, config.intermediate, config.vocabulary)
 
 
 class _GpuRunners:
@@ -56,9 +55,8 @@ class _GpuRunners:
     def __call__(self, capacity: Capacity) -> ModelRunner:
         self._gpu.release_unused_memory()
         runner = self._new_runner(capacity)
-        if (
-            self._graphs
-            and not (finding := first_contact.use_graphs(runner, self._gpu, capacity, self._vocabulary)).passed
-        ):
-            self._graphs, self.warnings = False, (first_contact.warning_of_graphs(finding, self._gpu),)
+        if self._graphs and not self.warnings:
+            finding = first_contact.use_graphs(runner, self._gpu, capacity, self._vocabulary)
+            if not finding.passed:
+                self.warnings = (first_contact.warning_of_graphs(finding, self._gpu),)
         return runner

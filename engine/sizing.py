@@ -8,8 +8,9 @@ from infer.engine import machine
 from infer.engine.device.streams import Gpu
 from infer.engine.errors import Refusal
 from infer.engine.model.config import ModelConfig
+from infer.engine.model.decoder import heads_of
 from infer.engine.options import Capacity, EngineOptions
-from infer.kernels.interface import BLOCK_SIZE, Heads, Kernels
+from infer.kernels.interface import BLOCK_SIZE, Kernels
 
 GIB = 2**30
 _HOST_SHARE = 0.6  # of the free memory, for the cache and the host pool together
@@ -40,15 +41,17 @@ def on_gpu(
     swap_tokens = _swap_tokens(options, machine.free_memory() * _HOST_SHARE if swap_pays else 0, token_bytes)
     sequences, tokens = options.max_num_seqs or 512, options.max_num_batched_tokens or 8192
     steps = Capacity(context, 0, swap_tokens, BLOCK_SIZE, sequences, tokens, cheap_step_tokens=256)
-    gpu.release_unused_memory()
-    steps, free = (steps, gpu.memory()[0]) if options.kv_cache_tokens else rehearse(steps)
+    if options.kv_cache_tokens:
+        gpu.release_unused_memory()
+        free = gpu.memory()[0]
+    else:
+        steps, free = rehearse(steps)
     usual_bytes = free - (1 - options.gpu_memory_utilization) * gpu.memory()[1]
     return _with_cache(steps, options, usual_bytes, free, token_bytes, "Raise --gpu-memory-utilization")
 
 
 def _token_bytes(config: ModelConfig, kernels: Kernels[Any, Any]) -> int:
-    heads = Heads(config.query_heads, config.kv_heads, config.head_size)
-    return kernels.new_cache(1, config.layers, heads).nbytes // BLOCK_SIZE
+    return kernels.new_cache(1, config.layers, heads_of(config)).nbytes // BLOCK_SIZE
 
 
 def _swap_tokens(options: EngineOptions, spare_bytes: float, token_bytes: int) -> int:

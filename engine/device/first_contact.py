@@ -78,9 +78,8 @@ def _replay_errors(graphs: Graphs, forward: Forward, context: int, vocabulary: i
         # so that its products round alike, but its attention is launched as in the kernels' check.
         padded = graphs.pad(layout, size)
         both = graphs.replay(padded), forward.run(forward.stage(padded))
-        replayed, eager = (
-            each[: len(layout.tokens)].float().nan_to_num(1, 1, 1) for each in both
-        )  # a model may be NaN
+        # A model may itself give NaN on these tokens, which is no fault of the graph.
+        replayed, eager = (each[: len(layout.tokens)].float().nan_to_num(1, 1, 1) for each in both)
         yield relative_error(replayed, eager)
 
 

@@ -82,7 +82,7 @@ class Decoder:
     def __init__(self, config: ModelConfig, weights: Tensors, kernels: Kernels[Any, Any], context: int) -> None:
         self.config = config
         self._kernels = kernels
-        self.heads = Heads(config.query_heads, config.kv_heads, config.head_size)
+        self.heads = heads_of(config)
         self._embedding, self._head = _embedding_and_head(config, weights, kernels)
         self.layers = [Layer(config, weights, kernels, f"layers.{number}") for number in range(config.layers)]
         self._final_norm = _vector(weights, kernels, "norm.weight", config.hidden)
@@ -109,6 +109,10 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] float32."""
         return self._kernels.linear(hidden, self._head).float()
+
+
+def heads_of(config: ModelConfig) -> Heads:
+    return Heads(config.query_heads, config.kv_heads, config.head_size)
 
 
 def _vector(weights: Tensors, kernels: Kernels[Any, Any], name: str, size: int) -> Tensor:
