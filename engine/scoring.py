@@ -12,8 +12,6 @@ from infer.engine.sampling import MOST_LOGPROBS
 from infer.engine.sequence import Sequence
 from infer.kernels.staging import upload
 
-LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-
 
 class Scoring:
     def __init__(self, logits: Tensor, sequences: list[Sequence]) -> None:
@@ -36,7 +34,7 @@ class Scoring:
         # All or none, so that how ties fall does not depend on what the neighbours ask for.
         count = MOST_LOGPROBS if any(sequence.sampling.logprobs for sequence in self._sequences) else 0
         top = logprobs.topk(min(count, self._vocabulary), dim=1)
-        return own.clamp(min=LEAST_LOGPROB), top.indices, top.values.clamp(min=LEAST_LOGPROB)
+        return own, top.indices, top.values
 
     def deliver(self, *columns: list[Any]) -> None:
         for sequence, own, tokens, logprobs in zip(self._sequences, *columns, strict=True):
