@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from infer.engine.device.streams import Device, Gpu
+from infer.engine.runner.device import Device, Gpu
 
 _LLAMA_3 = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 _LLAMA_3 |= {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 4096, "dtype": "bfloat16"}

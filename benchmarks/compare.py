@@ -21,9 +21,9 @@ import workloads
 from cpu_kernels import measure_peak
 from floor import floor_of
 
-from infer.engine.model import hub
-from infer.engine.model.choice import read_config
-from infer.engine.text.tokenizer import load_vocabulary
+from infer.engine.registry import read_config
+from infer.engine.tokenizer.tokenizer import load_vocabulary
+from infer.engine.weights import hub
 
 PEER_MODULES = {"openvino": "openvino_genai", "vllm": "vllm", "transformers": "transformers"}
 LEAST_AGREEMENT = 0.9  # of greedy answers. A near-tie may fall either way, and all that follows it then differs

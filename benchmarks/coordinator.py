@@ -23,14 +23,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from infer.engine.core.batch import Runner, Step
+from infer.engine.core.options import Capacity, EngineOptions
 from infer.engine.loading import Loaded, Progress
-from infer.engine.options import Capacity, EngineOptions
-from infer.engine.step import Runner, Step
 from infer.jobs import invocations
-from infer.jobs.interrupts import Interrupts
+from infer.jobs.core.signals import Interrupts
+from infer.jobs.core.status import GENERATING, Status
 from infer.jobs.job import run_job
-from infer.jobs.launch import Machinery
-from infer.jobs.status import GENERATING, Status
+from infer.jobs.runtime.launch import Machinery
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = ["32@1000", "4@20000"]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from infer.engine.model.decoder_config import DecoderConfig
+from infer.engine.models.decoder_config import DecoderConfig
 
 
 class Floor(NamedTuple):

@@ -27,16 +27,16 @@ from floor import floor_of
 from peer import Answers, Ask
 from tokenizers import Tokenizer, models
 
-from infer.engine import backend
-from infer.engine.assembly import assemble
+from infer.engine.core.errors import Refusal
+from infer.engine.core.options import EngineOptions
+from infer.engine.core.request import Request, tokens_of
+from infer.engine.core.sampling_params import Sampling
 from infer.engine.engine import Engine
-from infer.engine.errors import Refusal
-from infer.engine.model.decoder_config import DecoderConfig, parse_config
-from infer.engine.model.random_weights import RandomWeights
-from infer.engine.options import EngineOptions
-from infer.engine.request import Request, tokens_of
-from infer.engine.sampling import Sampling
-from infer.engine.text.detokenizer import Detokenizer
+from infer.engine.models.decoder_config import DecoderConfig, parse_config
+from infer.engine.runner import backend
+from infer.engine.runner.builder import assemble
+from infer.engine.tokenizer.detokenizer import Detokenizer
+from infer.engine.weights.loader import RandomWeights
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 OPENED = ExitStack()  # what a peer must close before the process can end

@@ -13,12 +13,12 @@ import torch
 from cpu_kernels import paged_batch
 from torch import Tensor
 
-from infer.engine import backend
-from infer.engine.assembly import shapes_of
-from infer.engine.model.decoder_config import parse_config
+from infer.engine.models.decoder_config import parse_config
+from infer.engine.runner import backend
+from infer.engine.runner.builder import shapes_of
 from infer.kernels.checks import Shapes
 from infer.kernels.interface import SamplingBatch
-from infer.kernels.triton import rows
+from infer.kernels.triton import norm_act
 from infer.kernels.triton.backend import TritonKernels
 
 # Groups, sequences in each, positions that a group shares, each sequence's own positions, and its queries.
@@ -59,7 +59,7 @@ def cases(kernels: TritonKernels, exact: TritonKernels, shapes: Shapes, shrink: 
 
     x, both, qkv = normal(tokens, hidden), normal(tokens, 2 * intermediate), normal(tokens, query + kv)
     yield Case("add and norm", partial(kernels.add_rms_norm, x.clone(), x, x[0].float(), 1e-5), 0, 4 * x.nbytes)
-    yield Case("gated activation", partial(rows.gate, both, "silu", kernels.chip), 0, 1.5 * both.nbytes)
+    yield Case("gated activation", partial(norm_act.gate, both, "silu", kernels.chip), 0, 1.5 * both.nbytes)
     places = normal(tokens, heads.size).float(), torch.arange(tokens, device=kernels.device)
     cache = new_cache(tokens // 16 + 1)
     yield Case("rotate and store", partial(kernels.rotate_and_store, qkv, *places, cache, heads), 0, 2 * qkv.nbytes)

@@ -18,22 +18,22 @@ import torch
 from tokenizers import Tokenizer, models
 from torch import Tensor
 
-from infer.engine.device.graphs import Graphs
-from infer.engine.device.streams import Device, Work
+from infer.engine.core.options import Capacity
+from infer.engine.core.request import Request, tokens_of
+from infer.engine.core.sampling_params import Sampling
 from infer.engine.engine import Engine
-from infer.engine.model.decoder import Decoder
-from infer.engine.model.decoder_config import parse_config
-from infer.engine.model.interface import ModelInput
-from infer.engine.model.random_weights import RandomWeights
-from infer.engine.options import Capacity
-from infer.engine.request import Request, tokens_of
-from infer.engine.runner import ModelRunner
-from infer.engine.sampling import Sampling
-from infer.engine.text.detokenizer import Detokenizer
+from infer.engine.models.decoder import Decoder
+from infer.engine.models.decoder_config import parse_config
+from infer.engine.models.interface import ModelInput
+from infer.engine.runner.cuda_graphs import Graphs
+from infer.engine.runner.device import Device, Work
+from infer.engine.runner.model_runner import ModelRunner
+from infer.engine.tokenizer.detokenizer import Detokenizer
+from infer.engine.weights.loader import RandomWeights
 from infer.jobs.collector import collecting_seldom
 from infer.kernels.interface import SamplingBatch
 from infer.kernels.triton.backend import TritonKernels
-from infer.kernels.triton.settings import Chip
+from infer.kernels.triton.launch_config import Chip
 
 CPU, VOCABULARY = torch.device("cpu"), 128_000
 ROUNDS, STEPS = 12, 200

@@ -22,14 +22,14 @@ from pathlib import Path
 
 import workloads
 
+from infer.engine.core.batch import Runner, Step
+from infer.engine.core.options import Capacity, EngineOptions
 from infer.engine.loading import Loaded, Progress
-from infer.engine.options import Capacity, EngineOptions
-from infer.engine.step import Runner, Step
-from infer.jobs.interrupts import Interrupts
+from infer.jobs.core.options import Invocation, JobSpec
+from infer.jobs.core.signals import Interrupts
+from infer.jobs.core.status import Status
 from infer.jobs.job import run_job
-from infer.jobs.launch import Machinery
-from infer.jobs.spec import Invocation, JobSpec
-from infer.jobs.status import Status
+from infer.jobs.runtime.launch import Machinery
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWER_TOKENS = 4

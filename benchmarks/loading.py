@@ -8,9 +8,9 @@ import re
 from pathlib import Path
 
 import infer.engine.assembly  # noqa: F401  (so that torch is no part of the figures)
+from infer.engine.core.options import EngineOptions
 from infer.engine.loading import ModelLoader
-from infer.engine.model import files, hub
-from infer.engine.options import EngineOptions
+from infer.engine.weights import files, hub
 
 
 def megabytes(field: str) -> int:

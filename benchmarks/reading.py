@@ -20,10 +20,10 @@ from pathlib import Path
 from job_layer import peak_memory
 
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.inputs import Inputs
-from infer.jobs.sources.listing import list_inputs
-from infer.jobs.spec import JobSpec
-from infer.jobs.survey import Survey
+from infer.jobs.core.options import JobSpec
+from infer.jobs.inputs.extents import Inputs
+from infer.jobs.inputs.listing import list_inputs
+from infer.jobs.requests.input_lint import Survey
 
 PROMPT_BYTES = 1000
 # What opens the file, the form of a row, and what closes it.

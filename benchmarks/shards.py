@@ -25,15 +25,15 @@ import workloads
 from infer.jobs import invocations
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.inputs import Inputs
-from infer.jobs.interrupts import Interrupts
+from infer.jobs.core.options import JobSpec
+from infer.jobs.core.signals import Interrupts
+from infer.jobs.core.status import GENERATING, Status
+from infer.jobs.inputs.extents import Inputs
+from infer.jobs.inputs.listing import list_inputs
 from infer.jobs.job import run_job
-from infer.jobs.launch import Machinery
 from infer.jobs.reading import read_status
-from infer.jobs.sources.listing import list_inputs
-from infer.jobs.spec import JobSpec
-from infer.jobs.status import GENERATING, Status
-from infer.jobs.survey import Survey
+from infer.jobs.requests.input_lint import Survey
+from infer.jobs.runtime.launch import Machinery
 
 OPTIONS = {"max_tokens": job_layer.ANSWER_TOKENS}
 ASSEMBLED_ROWS = 100_000

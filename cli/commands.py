@@ -15,16 +15,14 @@ from typer.core import TyperCommand
 from infer.cli import display, exit_codes, vllm_flags
 from infer.cli.doctor import doctor
 from infer.cli.options import given, options_of
-from infer.engine.errors import Refusal
-from infer.engine.options import EngineOptions
-from infer.engine.sampling import Sampling
-from infer.engine.settings import FLAG, one_of, setting
+from infer.engine.core.errors import Refusal
+from infer.engine.core.options import EngineOptions
+from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.settings import FLAG, one_of, setting
 from infer.jobs import invocations, reading
-from infer.jobs.checkpoint.ledger import REASON_BITS
-from infer.jobs.errors import Busy, Failure, Interrupted, Stopped
-from infer.jobs.interrupts import Interrupts
-from infer.jobs.job import run_job
-from infer.jobs.spec import (
+from infer.jobs.checkpoint.journal_index import REASON_BITS
+from infer.jobs.core.errors import Busy, Failure, Interrupted, Stopped
+from infer.jobs.core.options import (
     PINNED_GROUPS,
     InputOptions,
     Invocation,
@@ -36,7 +34,9 @@ from infer.jobs.spec import (
     RunOptions,
     too_many_errors,
 )
-from infer.jobs.tools.offer import Offer
+from infer.jobs.core.signals import Interrupts
+from infer.jobs.core.tool_spec import Offer
+from infer.jobs.job import run_job
 
 app = typer.Typer(
     help="Run a file of prompts through a language model, as a job that can be stopped and resumed.",

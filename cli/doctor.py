@@ -7,9 +7,9 @@ import typer
 
 from infer.cli import exit_codes
 from infer.cli.options import given, options_of
-from infer.engine.errors import Refusal
-from infer.engine.options import EngineOptions
-from infer.jobs.spec import ModelOptions
+from infer.engine.core.errors import Refusal
+from infer.engine.core.options import EngineOptions
+from infer.jobs.core.options import ModelOptions
 
 
 @options_of(EngineOptions, "Engine", only=["device", "kernels"])

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from infer.jobs.interrupts import Interrupts
+from infer.jobs.core.signals import Interrupts
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from infer.engine.settings import FLAG, option_name
-from infer.jobs.spec import given
+from infer.engine.core.settings import FLAG, option_name
+from infer.jobs.core.options import given
 
 __all__ = ["given", "options_of"]
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from infer.engine.settings import option_name
+from infer.engine.core.settings import option_name
 
 # Flags for what infer always does, or has no need of, and whether each takes a value.
 _NO_EFFECT = {

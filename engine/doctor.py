@@ -12,19 +12,19 @@ from typing import Any
 
 import torch
 
-from infer.engine import backend, machine
-from infer.engine.assembly import shapes_of
-from infer.engine.device import first_contact
-from infer.engine.device.streams import Gpu
-from infer.engine.device.swaps import Swaps
-from infer.engine.model import hub
-from infer.engine.model.choice import read_config
-from infer.engine.model.decoder import Decoder
-from infer.engine.model.decoder_config import DecoderConfig, parse_config
-from infer.engine.model.random_weights import RandomWeights
-from infer.engine.options import Capacity, EngineOptions
-from infer.engine.runner import ModelRunner
-from infer.engine.sizing import GIB
+from infer.engine.core import machine
+from infer.engine.core.options import Capacity, EngineOptions
+from infer.engine.models.decoder import Decoder
+from infer.engine.models.decoder_config import DecoderConfig, parse_config
+from infer.engine.registry import read_config
+from infer.engine.runner import backend, self_check
+from infer.engine.runner.builder import shapes_of
+from infer.engine.runner.device import Gpu
+from infer.engine.runner.memory_profile import GIB
+from infer.engine.runner.model_runner import ModelRunner
+from infer.engine.runner.swaps import Swaps
+from infer.engine.weights import hub
+from infer.engine.weights.loader import RandomWeights
 from infer.kernels.cache_folder import cache_folder
 from infer.kernels.checks import ExpertShape, Finding, Shapes, check_kernels
 from infer.kernels.interface import BLOCK_SIZE, Heads, Kernels
@@ -106,7 +106,7 @@ class Examination:
             capacity = Capacity(1024, 1024, 0, BLOCK_SIZE, 64, 160, 1)
             model = Decoder(config, RandomWeights(kernels.device), kernels, capacity.context)
             runner = ModelRunner(model, kernels, self._device, capacity)
-            yield first_contact.use_graphs(runner, self._device, capacity, config.vocabulary)
+            yield self_check.use_graphs(runner, self._device, capacity, config.vocabulary)
 
     def _share_lost_in_swaps(self) -> float:
         new_blocks = partial(self._kernels.new_cache, layers=self._shapes[0].heads * 4)

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from infer.engine import stops
-from infer.engine.errors import BadRow
-from infer.engine.guides.guide import Guides
-from infer.engine.options import Capacity
-from infer.engine.request import Completion, Request, Tokens
-from infer.engine.scheduler import Scheduler
-from infer.engine.scores.inquiries import Inquiries
-from infer.engine.sequence import Sequence
-from infer.engine.step import OutOfMemory, Runner
-from infer.engine.text.detokenizer import Detokenizer
-from infer.engine.text.spelling import Spelling
-from infer.engine.twins import Twins
+from infer.engine.core.batch import OutOfMemory, Runner
+from infer.engine.core.errors import BadRow
+from infer.engine.core.options import Capacity
+from infer.engine.core.request import Completion, Request, Tokens
+from infer.engine.core.sequence import Sequence
+from infer.engine.sampling import stop_checker
+from infer.engine.sampling.label_scoring import Inquiries
+from infer.engine.scheduler.dedup import Twins
+from infer.engine.scheduler.scheduler import Scheduler
+from infer.engine.structured.state import Guides
+from infer.engine.tokenizer.detokenizer import Detokenizer
+from infer.engine.tokenizer.token_bytes import Spelling
 
 _NOT_NUMBERS = BadRow(
     "nan_logits",
@@ -51,7 +51,7 @@ class Engine:
         spelling = Spelling(detokenizer.tokenizer)
         self._guides = Guides(detokenizer, spelling, capacity.context, vocabulary)
         self._inquiries = Inquiries(self.scheduler.cache.tree, capacity, spelling)
-        self._rules: dict[Sequence, list[stops.StopRule]] = {}
+        self._rules: dict[Sequence, list[stop_checker.StopRule]] = {}
         self._twins = Twins()
         self._completions: list[Completion] = []
 
@@ -113,7 +113,7 @@ class Engine:
             known = known[: len(sequence.scores)]
             del sequence.scores[len(known) :]
         if sequence.sampling.max_tokens == 0:
-            self._finish(sequence, stops.Ending("length", "max_tokens", ""))
+            self._finish(sequence, stop_checker.Ending("length", "max_tokens", ""))
         elif sequence.cap <= 0:
             self._fail(sequence, _too_long(sequence, self._capacity))
         elif any(self._append(sequence, token) for token in known):
@@ -158,7 +158,7 @@ class Engine:
         sequence.output.append(token)
         rules = self._rules.get(sequence)
         if rules is None:
-            rules = self._rules[sequence] = stops.rules_for(sequence, self._detokenizer)
+            rules = self._rules[sequence] = stop_checker.rules_for(sequence, self._detokenizer)
         try:
             for rule in rules:
                 if ending := rule(sequence.output):
@@ -169,9 +169,9 @@ class Engine:
         return sequence.finished
 
     def _fail(self, sequence: Sequence, error: BadRow) -> None:
-        self._finish(sequence, stops.Ending("error", None, ""), error)
+        self._finish(sequence, stop_checker.Ending("error", None, ""), error)
 
-    def _finish(self, sequence: Sequence, ending: stops.Ending, error: BadRow | None = None) -> None:
+    def _finish(self, sequence: Sequence, ending: stop_checker.Ending, error: BadRow | None = None) -> None:
         sequence.finished = True
         self._rules.pop(sequence, None)
         reason, detail, text = ending

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from infer.engine.model.adapter import Adapter
-from infer.engine.model.choice import read_config
-from infer.engine.model.config import ModelConfig
-from infer.engine.options import Capacity, EngineOptions
-from infer.engine.step import Runner
+from infer.engine.core.batch import Runner
+from infer.engine.core.model_config import ModelConfig
+from infer.engine.core.options import Capacity, EngineOptions
+from infer.engine.registry import read_config
+from infer.engine.weights.lora import Adapter
 
 if TYPE_CHECKING:
-    from infer.engine.model.weights import Weights
+    from infer.engine.weights.loader import Weights
 
 Progress = Callable[[int, int], None]
 """Called with how much is done, and of how much."""
@@ -41,10 +41,10 @@ class ModelLoader:
     trust_remote_code: bool = False
 
     def __call__(self, progress: Progress) -> tuple[Runner, Loaded]:
-        from infer.engine.assembly import assemble
+        from infer.engine.runner.builder import assemble
 
         if self.options.tensor_parallel_size > 1:
-            from infer.engine.ranks.leader import Leader
+            from infer.engine.distributed.leader import Leader
 
             return (leader := Leader(self, progress)), leader.loaded
         config, weights = self.open(progress)
@@ -53,7 +53,7 @@ class ModelLoader:
         return assembled
 
     def open(self, progress: Progress) -> tuple[ModelConfig, "Weights"]:
-        from infer.engine.model.weights import Weights
+        from infer.engine.weights.loader import Weights
 
         config = read_config(self.folder, self.implementation, self.trust_remote_code)
         if self.adapter:

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from infer.engine.errors import Refusal
-from infer.engine.options import EngineOptions
+from infer.engine.core.errors import Refusal
+from infer.engine.core.options import EngineOptions
 from infer.jobs import invocations
 from infer.jobs.api_options import Options, RunOptions
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.errors import Busy, Failure, Interrupted, Stopped
-from infer.jobs.interrupts import Interrupts
+from infer.jobs.core.errors import Busy, Failure, Interrupted, Stopped
+from infer.jobs.core.options import PINNED_GROUPS, JobSpec, given
+from infer.jobs.core.options import RunOptions as OneRun
+from infer.jobs.core.signals import Interrupts
+from infer.jobs.core.status import Status
 from infer.jobs.job import run_job
-from infer.jobs.spec import PINNED_GROUPS, JobSpec, given
-from infer.jobs.spec import RunOptions as OneRun
-from infer.jobs.status import Status
 
 __all__ = ["Failure", "Options", "Refusal", "RunOptions", "Stopped", "Summary", "generate", "run"]
 
@@ -76,7 +76,7 @@ def generate(
 
     `index` says which row a record is for. Rows are drawn only as there is room for them, so they may be endless.
     """
-    from infer.jobs.launch import Machinery
+    from infer.jobs.runtime.launch import Machinery
     from infer.jobs.unsaved import records_for
 
     values = _known("generate", options, Options)

@@ -7,25 +7,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from infer.engine.prefixes import distinct_tokens
-from infer.engine.request import Tokens
-from infer.engine.sampling import Sampling
-from infer.engine.text.spelling import Spelling
-from infer.jobs import notices, window
+from infer.engine.core.request import Tokens
+from infer.engine.core.sampling_params import Sampling
+from infer.engine.kv_cache.radix_tree import distinct_tokens
+from infer.engine.tokenizer.token_bytes import Spelling
 from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.checkpoint.ledger import Ledger
+from infer.jobs.checkpoint.journal_index import Ledger
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.feeder import task_batches
-from infer.jobs.inputs import Inputs
-from infer.jobs.interrupts import Interrupts
-from infer.jobs.model import Language, Model
-from infer.jobs.monitor import Monitor
-from infer.jobs.observer import Observer
-from infer.jobs.sources.listing import list_inputs
-from infer.jobs.spec import JobSpec, RunOptions
-from infer.jobs.survey import Survey
-from infer.jobs.tasks import Task, TaskMaker
-from infer.jobs.todo import Todo
+from infer.jobs.checkpoint.todo import Todo
+from infer.jobs.core.monitor import Monitor
+from infer.jobs.core.options import JobSpec, RunOptions
+from infer.jobs.core.signals import Interrupts
+from infer.jobs.core.status import Observer
+from infer.jobs.inputs.extents import Inputs
+from infer.jobs.inputs.listing import list_inputs
+from infer.jobs.requests.input_lint import Survey
+from infer.jobs.requests.model import Language, Model
+from infer.jobs.requests.tokenized_row import Task, TaskMaker
+from infer.jobs.runtime import notices, window
+from infer.jobs.runtime.feeder import task_batches
 
 _MOST_LISTED = 50
 

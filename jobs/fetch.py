@@ -3,12 +3,12 @@
 from typing import Any
 
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.interrupts import Interrupts
-from infer.jobs.model import Language, Model
-from infer.jobs.monitor import Monitor
-from infer.jobs.notices import model_name
-from infer.jobs.observer import Observer
-from infer.jobs.spec import JobSpec, RunOptions
+from infer.jobs.core.monitor import Monitor
+from infer.jobs.core.options import JobSpec, RunOptions
+from infer.jobs.core.signals import Interrupts
+from infer.jobs.core.status import Observer
+from infer.jobs.requests.model import Language, Model
+from infer.jobs.runtime.notices import model_name
 
 
 def fetch_model(name: str, options: dict[str, Any], observer: Observer, interrupts: Interrupts) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from infer.engine.errors import Refusal
-from infer.engine.options import EngineOptions
+from infer.engine.core.errors import Refusal
+from infer.engine.core.options import EngineOptions
+from infer.jobs.core.options import PINNED_GROUPS, Invocation, JobSpec, Retry, RunOptions, given
 from infer.jobs.formats import require_writable_format, unpacked_name
-from infer.jobs.sources.listing import is_one_local_file, local_form
-from infer.jobs.sources.locations import is_url, shown_name
-from infer.jobs.spec import PINNED_GROUPS, Invocation, JobSpec, Retry, RunOptions, given
+from infer.jobs.formats.locations import is_url, shown_name
+from infer.jobs.inputs.listing import is_one_local_file, local_form
 
 
 def for_run(

@@ -6,30 +6,28 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from infer.engine.errors import Refusal
-from infer.jobs import stalls
-from infer.jobs.checkpoint.ending import Ending
+from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.lease import Lease, require_no_holder
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.errors import Conflict, Failure, Interrupted, Stalled, Stopped
-from infer.jobs.interrupts import Interrupts
-from infer.jobs.monitor import Monitor
-from infer.jobs.observer import Observer
-from infer.jobs.opening import OpenJob
+from infer.jobs.checkpoint.run_summary import Ending
+from infer.jobs.checkpoint.todo import Todo
+from infer.jobs.core.errors import Conflict, Failure, Interrupted, Stalled, Stopped
+from infer.jobs.core.monitor import Monitor, Watchdog
+from infer.jobs.core.options import Invocation, too_many_errors
+from infer.jobs.core.signals import Interrupts
+from infer.jobs.core.status import Observer, Status
+from infer.jobs.formats.locations import is_url
+from infer.jobs.inputs import pipes
+from infer.jobs.inputs.listing import Listing, list_inputs
 from infer.jobs.reading import require_manifest
-from infer.jobs.shards.census import shard_folders
-from infer.jobs.sources import pipes
-from infer.jobs.sources.listing import Listing, list_inputs
-from infer.jobs.sources.locations import is_url
-from infer.jobs.spec import Invocation, too_many_errors
-from infer.jobs.status import Status
-from infer.jobs.todo import Todo
-from infer.jobs.watchdog import Watchdog
+from infer.jobs.runtime import stalls
+from infer.jobs.runtime.opening import OpenJob
+from infer.jobs.shards.shard_status import shard_folders
 
 if TYPE_CHECKING:  # a job with nothing to generate does without them, and without the time that they take to import
-    from infer.jobs.generation import Generation
-    from infer.jobs.launch import Launch, Machinery
+    from infer.jobs.runtime.launch import Launch, Machinery
+    from infer.jobs.runtime.loop import Generation
 
 
 class Result(NamedTuple):
@@ -165,9 +163,9 @@ class Run:
             return self._job.find_work(self._monitor, self._observer)
 
     def _generate(self, todo: Todo) -> None:
-        from infer.jobs.feeder import task_batches
-        from infer.jobs.generation import Generation
-        from infer.jobs.launch import Launch, Machinery
+        from infer.jobs.runtime.feeder import task_batches
+        from infer.jobs.runtime.launch import Launch, Machinery
+        from infer.jobs.runtime.loop import Generation
 
         job, began = self._job, time.monotonic()
         machinery = self._machinery or Machinery()

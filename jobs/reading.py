@@ -3,18 +3,18 @@
 from dataclasses import replace
 from pathlib import Path
 
-from infer.engine.errors import Refusal
-from infer.jobs import disk
+from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.folder import SUFFIX, JobFolder
+from infer.jobs.checkpoint.journal_index import Ledger
 from infer.jobs.checkpoint.lease import Heartbeat
-from infer.jobs.checkpoint.ledger import Ledger
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.figures import of_job, stored_status
+from infer.jobs.checkpoint.run_summary import of_job, stored_status
+from infer.jobs.core import atomic_files
+from infer.jobs.core.options import real_path
+from infer.jobs.core.status import Status
 from infer.jobs.formats import require_writable_format
-from infer.jobs.results import write_records
-from infer.jobs.shards import census
-from infer.jobs.spec import real_path
-from infer.jobs.status import Status
+from infer.jobs.outputs.output_file import write_records
+from infer.jobs.shards import shard_status
 
 
 def output_named(path: Path) -> Path:
@@ -35,11 +35,11 @@ def read_status(output: Path) -> Status:
     if heartbeat and live and not (heartbeat.shard and folder.holds_a_job()):
         return replace(live, shard=None)
     manifest = require_manifest(folder)
-    ending = census.job_ending(folder, manifest)
+    ending = shard_status.job_ending(folder, manifest)
     if manifest.deal and not ending:
-        return census.job_status(folder, manifest, manifest.deal, live)
+        return shard_status.job_status(folder, manifest, manifest.deal, live)
     if live:  # a shard is looking for new rows, or is dealing those of a job that ran unsharded
-        return census.busy_with(of_job(ending.status, folder.name, manifest) if ending else live, live)
+        return shard_status.busy_with(of_job(ending.status, folder.name, manifest) if ending else live, live)
     if ending:
         return replace(ending.status, output=folder.name)
     ledger = Ledger.replay(folder.segments())
@@ -58,7 +58,7 @@ def export(output: Path, destination: Path, per_sample: bool) -> tuple[int, int]
     if JobFolder(destination).path.exists() or any(Path(source.path) == target for source in manifest.sources):
         raise Refusal(f"{destination} is a job's input or output. Export to another name")
     try:
-        with disk.replacing(target, target.parent) as file:
+        with atomic_files.replacing(target, target.parent) as file:
             write_records(file, destination, manifest, ledger, lambda done, total: None, per_sample)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise Refusal(f"cannot write {destination}: {error.strerror}") from None

@@ -6,20 +6,19 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from infer.engine.options import EngineOptions
-from infer.jobs.checkpoint.ledger import Ledger
+from infer.engine.core.options import EngineOptions
+from infer.jobs.checkpoint.journal_index import Ledger
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.errors import Failure, Stalled
-from infer.jobs.interrupts import Interrupts
-from infer.jobs.launch import Launch, Machinery
-from infer.jobs.monitor import TICK, Monitor
-from infer.jobs.observer import Observer
-from infer.jobs.openai.replies import reply_to
-from infer.jobs.python_rows import ORIGIN, PythonRows
-from infer.jobs.records import REPLY, Record
-from infer.jobs.spec import RunOptions
-from infer.jobs.status import GENERATING
-from infer.jobs.window import Window
+from infer.jobs.core.errors import Failure, Stalled
+from infer.jobs.core.monitor import TICK, Monitor
+from infer.jobs.core.options import RunOptions
+from infer.jobs.core.signals import Interrupts
+from infer.jobs.core.status import GENERATING, Observer
+from infer.jobs.inputs.python_rows import ORIGIN, PythonRows
+from infer.jobs.outputs.openai_replies import reply_to
+from infer.jobs.outputs.records import REPLY, Record
+from infer.jobs.runtime.launch import Launch, Machinery
+from infer.jobs.runtime.window import Window
 
 _LOG_SHOWN = 4000  # bytes
 

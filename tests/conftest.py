@@ -5,8 +5,8 @@ os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # before torch loads: the test 
 import pytest
 import torch
 
-from infer.engine.model import hub
-from infer.engine.text.tokenizer import load_vocabulary
+from infer.engine.tokenizer.tokenizer import load_vocabulary
+from infer.engine.weights import hub
 from support import gpus, models
 
 

@@ -26,10 +26,10 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from infer.engine.errors import Refusal
-from infer.engine.model.choice import read_config
-from infer.engine.model.general import examination  # noqa: F401  so that it is imported once, and not in each process
-from infer.engine.model.general.config import GeneralConfig
+from infer.engine.core.errors import Refusal
+from infer.engine.models.hf.config import GeneralConfig
+from infer.engine.probe import probe  # noqa: F401  so that it is imported once, and not in each process
+from infer.engine.registry import read_config
 from support.agreement import run_crowd
 from support.oracle import TOLERANCE
 from support.shrinking import maker_of, save_random, tiny_config

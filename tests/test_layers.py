@@ -34,7 +34,9 @@ def test_a_layer_imports_nothing_that_it_must_not_see(layer):
 
 
 def test_the_scheduler_and_the_whole_parent_process_do_without_torch():
-    modules = "infer.cli.commands, infer.jobs.launch, infer.jobs.generation, infer.jobs.check, infer.engine.engine"
+    modules = (
+        "infer.cli.commands, infer.jobs.runtime.launch, infer.jobs.runtime.loop, infer.jobs.check, infer.engine.engine"
+    )
     code = f"import sys, {modules}, infer.jobs.api, infer.jobs.unsaved; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from infer.cli.display.figures import plural, printable, shorten
 from infer.cli.display.outlet import Outlet
-from infer.jobs.status import Status
+from infer.jobs.core.status import Status
 
 Kind = Literal["notice", "warning", "row_error", "more_row_errors", "failure"]
 

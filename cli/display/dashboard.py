@@ -11,7 +11,7 @@ from rich.text import Text
 
 from infer.cli.display import phrases
 from infer.cli.display.figures import compact, duration, printable, rate, share
-from infer.jobs.status import Status
+from infer.jobs.core.status import Status
 
 LABEL = 10  # columns
 NARROW = 70

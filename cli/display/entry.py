@@ -11,7 +11,7 @@ from infer.cli.display.log import JsonFormat, LogDisplay, TextFormat
 from infer.cli.display.outlet import Outlet
 from infer.cli.display.phrases import is_live, live_lines, model_and_device, row_counts
 from infer.cli.display.summary import summary_lines
-from infer.jobs.status import Status
+from infer.jobs.core.status import Status
 
 LogFormat = Literal["text", "json"]
 

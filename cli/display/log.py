@@ -13,7 +13,7 @@ from infer.cli.display.base import Display, Kind, message_lines
 from infer.cli.display.milestones import Milestone, Milestones
 from infer.cli.display.outlet import Outlet
 from infer.cli.display.summary import next_steps, summary_lines
-from infer.jobs.status import Status
+from infer.jobs.core.status import Status
 
 SHOWN_WHEN_QUIET = ("row_error", "more_row_errors", "failure", "stalled")
 OPENINGS = {"recovered": "moving again | ", "tail": "entering the tail | "}

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from infer.cli.display.phrases import is_generating
-from infer.jobs.status import Status
+from infer.jobs.core.status import Status
 
 Milestone = Literal["phase", "stalled", "recovered", "tail", "progress"]
 

@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import groupby
 
 from infer.cli.display.figures import compact, duration, plural, printable, rate, share, shorten, size
-from infer.jobs.status import GENERATING, Limit, LongRow, Status, WorkerStatus
+from infer.jobs.core.status import GENERATING, Limit, LongRow, Status, WorkerStatus
 
 LIMITS: dict[Limit, tuple[str, str]] = {
     "compute": ("compute", "the device is kept busy"),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from infer.cli.display.figures import plural, precise_duration, printable, rate
 from infer.cli.display.phrases import shard_states, task_list
-from infer.jobs.status import Status
+from infer.jobs.core.status import Status
 
 # Other errors are faults of the input, and would only happen again.
 MENDED_BY_RETRY = ("nan_logits", "engine_crash", "kv_cache_too_small")

@@ -14,7 +14,7 @@ from infer.cli.display.dashboard import COLOURS, Dashboard
 from infer.cli.display.outlet import Outlet
 from infer.cli.display.phrases import is_live
 from infer.cli.display.summary import summary_lines
-from infer.jobs.status import Status
+from infer.jobs.core.status import Status
 
 ERASE_RIGHT = "\x1b[K"
 ERASE_BELOW = "\x1b[J"

@@ -4,11 +4,11 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from infer.engine.model import files
-from infer.engine.settings import option_name
+from infer.engine.core.settings import option_name
+from infer.engine.weights import files
 from infer.jobs.checkpoint.manifest import Manifest, as_stored, folder_named
-from infer.jobs.errors import Conflict
-from infer.jobs.spec import PINNED_GROUPS, JobSpec, real_path
+from infer.jobs.core.errors import Conflict
+from infer.jobs.core.options import PINNED_GROUPS, JobSpec, real_path
 
 
 def require_same_job(manifest: Manifest, spec: JobSpec | None, output: str) -> None:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from infer.jobs import disk
-from infer.jobs.spec import Shard, real_path
+from infer.jobs.core import atomic_files
+from infer.jobs.core.options import Shard, real_path
 
 SUFFIX = ".job"
 _NUMBER = "[0-9]" * 8
@@ -64,11 +64,11 @@ class JobFolder:
         return self.manifest.exists() or bool(self.segments())
 
     def write_json(self, path: Path, content: dict[str, Any], *, durable: bool = True) -> None:
-        with disk.replacing(path, path.parent, durable=durable) as file:
+        with atomic_files.replacing(path, path.parent, durable=durable) as file:
             file.write(json.dumps(content).encode() + b"\n")
 
     def remove_leftovers(self) -> None:
-        for path in self.own.glob(f".*{disk.TEMPORARY}"):
+        for path in self.own.glob(f".*{atomic_files.TEMPORARY}"):
             with suppress(OSError):
                 path.unlink()
 
@@ -93,7 +93,7 @@ class ShardFolder(JobFolder):
 def read_hint(path: Path) -> dict[str, Any] | None:
     """A file that only saves work, so that a missing or damaged one is no error."""
     try:
-        content = json.loads(disk.read_whole(path))
+        content = json.loads(atomic_files.read_whole(path))
     except (OSError, ValueError):
         return None
     return content if isinstance(content, dict) else None

@@ -16,10 +16,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from infer.engine.errors import Refusal
+from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.folder import JobFolder, read_hint
-from infer.jobs.errors import Busy, Held
-from infer.jobs.status import Status
+from infer.jobs.core.errors import Busy, Held
+from infer.jobs.core.status import Status
 
 LAPSES_AFTER = 30.0  # seconds without a heartbeat, for a holder on another node
 _MOST_SKIPPED = 4  # seconds

@@ -9,15 +9,15 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from infer.engine.errors import Refusal
-from infer.engine.sampling import Sampling
-from infer.engine.settings import checked, group_from
-from infer.jobs import disk
+from infer.engine.core.errors import Refusal
+from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.settings import checked, group_from
 from infer.jobs.checkpoint import revisions
 from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.errors import Conflict
-from infer.jobs.sources.locations import is_url
-from infer.jobs.spec import InputOptions, JobSpec, ModelOptions, PromptOptions, RecordOptions, Retry, real_path
+from infer.jobs.core import atomic_files
+from infer.jobs.core.errors import Conflict
+from infer.jobs.core.options import InputOptions, JobSpec, ModelOptions, PromptOptions, RecordOptions, Retry, real_path
+from infer.jobs.formats.locations import is_url
 
 FORMAT = 3  # readers pass over fields that they do not know; one that they must not pass over calls for a new format
 DIGEST_DIGITS = 32  # of an extent's SHA-256
@@ -141,7 +141,7 @@ class Manifest:
     def save(self, folder: JobFolder) -> None:
         """For a run that has the job to itself. The shards' deal no longer tells what is left."""
         self.shards = None
-        with disk.replacing(folder.manifest, folder.path) as file:
+        with atomic_files.replacing(folder.manifest, folder.path) as file:
             file.write(self._content(folder))
         shutil.rmtree(folder.revisions, ignore_errors=True)
 

@@ -11,8 +11,8 @@ import shutil
 import time
 from contextlib import suppress
 
-from infer.jobs import disk
 from infer.jobs.checkpoint.folder import JobFolder
+from infer.jobs.core import atomic_files
 
 _KEPT_FOR = 24 * 3600  # seconds, after which nobody is still about to replace the same manifest
 
@@ -27,9 +27,9 @@ NO_MANIFEST = digest(b"")
 def latest(folder: JobFolder) -> bytes | None:
     """`manifest.json` is only where the chain is picked up: it may lag behind."""
     content = None
-    disk.look_again(folder.path, folder.revisions)
+    atomic_files.look_again(folder.path, folder.revisions)
     with suppress(FileNotFoundError, NotADirectoryError):
-        content = disk.read_whole(folder.manifest)
+        content = atomic_files.read_whole(folder.manifest)
     with suppress(FileNotFoundError, NotADirectoryError):
         while True:
             content = (folder.revisions / digest(content or b"") / folder.manifest.name).read_bytes()
@@ -41,21 +41,21 @@ def propose(folder: JobFolder, replaced: str, content: bytes) -> bool:
     draft, revision = folder.revisions / f".{secrets.token_hex(8)}", folder.revisions / replaced
     draft.mkdir(parents=True)
     try:
-        with disk.replacing(draft / folder.manifest.name, draft) as file:
+        with atomic_files.replacing(draft / folder.manifest.name, draft) as file:
             file.write(content)
         os.rename(draft, revision)
     except OSError as error:
         shutil.rmtree(draft, ignore_errors=True)
-        disk.look_again(folder.revisions)
+        atomic_files.look_again(folder.revisions)
         try:  # NFS may report a rename as failed when it repeats one that worked
             if (revision / folder.manifest.name).read_bytes() != content:
                 return False
         except FileNotFoundError:
-            if error.errno in disk.NAME_TAKEN:
+            if error.errno in atomic_files.NAME_TAKEN:
                 return False
             raise error from None
-    disk.sync_folder(folder.revisions)
-    with disk.replacing(folder.manifest, folder.revisions) as file:
+    atomic_files.sync_folder(folder.revisions)
+    with atomic_files.replacing(folder.manifest, folder.revisions) as file:
         file.write(content)
     _remove_old(folder)
     return True

@@ -4,16 +4,16 @@ from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import cast
 
-from infer.engine.errors import Refusal
+from infer.engine.core.errors import Refusal
 from infer.jobs.formats.interface import Reader, Writer
-from infer.jobs.sources.locations import base_name
+from infer.jobs.formats.locations import base_name
 
 READERS = {
     "jsonl": "jsonl",
     "json": "json_stream",
     "parquet": "parquet_reader",
-    "csv": "table",
-    "tsv": "table",
+    "csv": "csv_tsv",
+    "tsv": "csv_tsv",
     "text": "text",
 }
 # What an extension says of a file. `detect` has the last word.

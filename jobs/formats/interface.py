@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
-from infer.engine.errors import BadRow
+from infer.engine.core.errors import BadRow
 
 LONGEST_ROW = 64 * 2**20  # bytes
 

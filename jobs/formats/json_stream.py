@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from infer.engine.errors import Refusal
+from infer.engine.core.errors import Refusal
 from infer.jobs.formats import streams
 from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow
 

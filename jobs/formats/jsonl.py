@@ -1,9 +1,16 @@
-"""JSON Lines, in and out."""
+"""JSON Lines, in and out.
 
-from collections.abc import Iterator
+The lines of a file that are not blank, for the formats that have a row on each.
+"""
 
-from infer.jobs.formats.interface import InputFile, RawRow, Records, Sink
-from infer.jobs.formats.lines import read_lines
+import codecs
+import hashlib
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from infer.engine.core.errors import BadRow
+from infer.jobs.formats import streams
+from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Records, Sink
 
 PLACE = "line"
 APPENDS = True
@@ -21,3 +28,35 @@ def column_types(file: InputFile) -> None:
 def write(sink: Sink, records: Records, column_types: list[str | None]) -> None:
     for record in records():
         sink.write(record + b"\n")
+
+
+_TOO_LONG = BadRow("row_too_long", f"it is longer than {LONGEST_ROW >> 20} MiB. Put one row on each line")
+
+
+def read_lines(file: InputFile, trim: Callable[[bytes], bytes], skip: int) -> Iterator[RawRow]:
+    return islice(_lines(file, trim), 0 if file.bookmark else skip, None)
+
+
+def _lines(file: InputFile, trim: Callable[[bytes], bytes]) -> Iterator[RawRow]:
+    offset, number = file.bookmark or (0, 1)
+    with streams.utf8_from(file, offset) as (stream, as_stored):
+        while line := stream.readline(LONGEST_ROW + 1):
+            ended = line.endswith(b"\n")
+            if not ended and len(line) > LONGEST_ROW:
+                digest, rest = _digest_of_line(line, stream)
+                yield RawRow(number, digest, _TOO_LONG, offset=offset if as_stored else None)
+                offset += rest
+            # Files that were joined end to end have a BOM in the middle.
+            elif data := trim(line.removeprefix(codecs.BOM_UTF8)):
+                yield RawRow(number, data, None, not ended, False, offset if as_stored else None)
+            offset += len(line)
+            number += 1
+
+
+def _digest_of_line(start: bytes, stream: streams.Stream) -> tuple[bytes, int]:
+    """And the size of the rest of it."""
+    digest, rest = hashlib.sha256(start), 0
+    while not start.endswith(b"\n") and (start := stream.readline(streams.BUFFER)):
+        digest.update(start)
+        rest += len(start)
+    return digest.hexdigest().encode(), rest

@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from infer.engine.errors import BadRow, Refusal
+from infer.engine.core.errors import BadRow, Refusal
+from infer.jobs.core.column_names import folded
 from infer.jobs.formats import parquet_types, streams
 from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow
-from infer.jobs.formats.parquet_to_json import encode, to_json
-from infer.jobs.names import folded
+from infer.jobs.formats.parquet_values import encode, to_json
 
 PLACE = "row"
 

@@ -1,16 +1,57 @@
-"""Chooses an output file's one schema from a pass over all of its records."""
+"""The types in an OpenAI reply that its values may leave open: empty lists, nulls, and objects whose keys are data.
+
+Chooses an output file's one schema from a pass over all of its records.
+"""
 
 from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
 
+from infer.jobs.core.column_names import folded
 from infer.jobs.formats import EXTENSIONS, extension_of
-from infer.jobs.formats.parquet_from_json import fits, members_of
-from infer.jobs.formats.parquet_openai import RESPONSE, TOOL_CALLS
 from infer.jobs.formats.parquet_shape import Shape
 from infer.jobs.formats.parquet_types import JSON_TEXT, declared_types, is_bytes, nested_types
-from infer.jobs.names import folded
+from infer.jobs.formats.parquet_values import fits, members_of
+
+_KEYED = JSON_TEXT  # a map would suit, but `datasets` cannot open a file that has one
+_REPLY_TOKEN = {"token": pa.string(), "logprob": pa.float64(), "bytes": pa.list_(pa.int64())}
+_TOKENS = pa.list_(pa.struct({**_REPLY_TOKEN, "top_logprobs": pa.list_(pa.struct(_REPLY_TOKEN))}))
+_TEXTS = pa.list_(pa.string())
+
+_FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
+TOOL_CALLS = pa.list_(pa.struct({"id": pa.string(), "type": pa.string(), "function": _FUNCTION}))
+_SCORES = {"label_probs": _KEYED, "label_logprobs": _KEYED, "prompt_logprobs": pa.list_(_KEYED)}
+
+_REPLY_LOGPROBS = {
+    "content": _TOKENS,
+    "refusal": _TOKENS,
+    "tokens": _TEXTS,
+    "token_logprobs": pa.list_(pa.float64()),
+    "top_logprobs": pa.list_(_KEYED),
+    "text_offset": pa.list_(pa.int64()),
+}
+_CHOICE = {
+    "message": pa.struct({"content": pa.string(), "refusal": pa.string(), "reasoning": pa.string()}),
+    "reasoning": pa.string(),
+    **_SCORES,
+    "logprobs": pa.struct(_REPLY_LOGPROBS),
+    "stop_reason": pa.string(),
+    "token_ids": pa.list_(pa.int64()),
+}
+_OUTPUT = {"summary": _TEXTS, "content": pa.list_(pa.struct({"annotations": _TEXTS, "logprobs": _TOKENS}))}
+_BODY = {
+    "choices": pa.list_(pa.struct(_CHOICE)),
+    "output": pa.list_(pa.struct(_OUTPUT)),
+    "incomplete_details": pa.struct({"reason": pa.string()}),
+    "instructions": pa.string(),
+    "metadata": _KEYED,
+    "tools": pa.list_(_KEYED),
+    **_SCORES,
+    "error": pa.struct({"message": pa.string(), "type": pa.string(), "param": pa.string(), "code": pa.string()}),
+}
+RESPONSE = pa.struct({"body": pa.struct(_BODY)})
+
 
 Record = dict[str, Any]
 

@@ -8,11 +8,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from infer.jobs import json_values
+from infer.jobs.core import json_values
 from infer.jobs.formats.interface import Records, Sink
-from infer.jobs.formats.parquet_from_json import from_json, members_of
 from infer.jobs.formats.parquet_schema import IDS, Record, choose_schema
 from infer.jobs.formats.parquet_types import is_string
+from infer.jobs.formats.parquet_values import from_json, members_of
 
 APPENDS = False
 OPENING = b"PAR1"

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, BinaryIO, TypeAlias
 
-from infer.engine.errors import Refusal
+from infer.engine.core.errors import Refusal
+from infer.jobs.formats import locations
 from infer.jobs.formats.interface import InputFile
-from infer.jobs.sources import locations
 
 Stream: TypeAlias = "io.BufferedReader[Any]"
 

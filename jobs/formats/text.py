@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from infer.jobs.core.json_values import as_row, not_utf8
 from infer.jobs.formats.interface import InputFile, RawRow, bad_row
-from infer.jobs.formats.lines import read_lines
-from infer.jobs.json_values import as_row, not_utf8
+from infer.jobs.formats.jsonl import read_lines
 
 PLACE = "line"
 

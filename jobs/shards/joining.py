@@ -6,28 +6,28 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from infer.engine.errors import Refusal
-from infer.jobs import disk
+from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.changes import require_same_job
+from infer.jobs.checkpoint.checkpoint import Checkpoint
 from infer.jobs.checkpoint.folder import JobFolder, ShardFolder
+from infer.jobs.checkpoint.journal_index import Ledger
 from infer.jobs.checkpoint.lease import require_no_holder
-from infer.jobs.checkpoint.ledger import Ledger
 from infer.jobs.checkpoint.manifest import Deal, Manifest
-from infer.jobs.checkpoint.share import Share
-from infer.jobs.checkpoint.store import Checkpoint
-from infer.jobs.errors import Busy, Conflict, Outdated
-from infer.jobs.inputs import Inputs
-from infer.jobs.monitor import Monitor
-from infer.jobs.observer import Observer
+from infer.jobs.checkpoint.row_set import Share
+from infer.jobs.core import atomic_files
+from infer.jobs.core.errors import Busy, Conflict, Outdated
+from infer.jobs.core.monitor import Monitor
+from infer.jobs.core.options import Invocation, Shard
+from infer.jobs.core.status import Observer
+from infer.jobs.inputs.extents import Inputs
+from infer.jobs.inputs.listing import Listing
+from infer.jobs.outputs.output_file import Results
 from infer.jobs.reading import require_manifest
-from infer.jobs.results import Results
-from infer.jobs.shards import hands
-from infer.jobs.shards.census import shard_folders
-from infer.jobs.shards.dealer import Dealer
-from infer.jobs.shards.turns import Turns
-from infer.jobs.sources.listing import Listing
-from infer.jobs.spec import Invocation, Shard
-from infer.jobs.survey import Survey
+from infer.jobs.requests.input_lint import Survey
+from infer.jobs.shards import assignment
+from infer.jobs.shards.leader_lease import Turns
+from infer.jobs.shards.partition import Dealer
+from infer.jobs.shards.shard_status import shard_folders
 
 
 class Seat(NamedTuple):
@@ -117,7 +117,7 @@ class Table:
         return self._bring_up_to_date(fresh)
 
     def _bring_up_to_date(self, manifest: Manifest) -> Seat:
-        from infer.jobs.model import Model
+        from infer.jobs.requests.model import Model
 
         inputs, monitor = self._inputs_of(manifest), self._monitor
         if manifest.shards != self._shard.of:
@@ -176,7 +176,7 @@ class Table:
         manifest.shards = self._shard.of
         if not manifest.propose(self._folder):
             raise Outdated
-        disk.sync_folder(self._folder.path.parent)
+        atomic_files.sync_folder(self._folder.path.parent)
         for name in set(earlier.names if earlier else ()) - set(deal.names):
             shutil.rmtree(self._folder.shards / name, ignore_errors=True)
         return deal
@@ -202,7 +202,7 @@ class Table:
 
     def _seat(self, manifest: Manifest, inputs: Inputs, deal: Deal) -> Seat | None:
         own = self._folder.of_shard(deal.names, self._shard.number)
-        rows = hands.rows_in(own.hands)
+        rows = assignment.rows_in(own.hands)
         return None if rows is None else Seat(manifest, inputs, own, rows)
 
     def _gives_way(self, manifest: Manifest) -> bool:

@@ -3,20 +3,19 @@
 from dataclasses import replace
 from functools import partial
 
-from infer.jobs.checkpoint.ending import Ending
-from infer.jobs.checkpoint.ledger import Ledger
+from infer.jobs.checkpoint.checkpoint import Checkpoint
+from infer.jobs.checkpoint.journal_index import Ledger
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.checkpoint.store import Checkpoint
-from infer.jobs.errors import Failure, Outdated
-from infer.jobs.monitor import Monitor
-from infer.jobs.observer import Observer
-from infer.jobs.opening import OpenJob
-from infer.jobs.results import Progress, Results
+from infer.jobs.checkpoint.run_summary import Ending
+from infer.jobs.checkpoint.todo import Todo
+from infer.jobs.core.errors import Failure, Outdated
+from infer.jobs.core.monitor import Monitor
+from infer.jobs.core.options import Invocation
+from infer.jobs.core.status import Observer, Status
+from infer.jobs.inputs.listing import Listing
+from infer.jobs.outputs.output_file import Progress, Results
+from infer.jobs.runtime.opening import OpenJob
 from infer.jobs.shards.joining import Seat
-from infer.jobs.sources.listing import Listing
-from infer.jobs.spec import Invocation
-from infer.jobs.status import Status
-from infer.jobs.todo import Todo
 
 
 class OpenShard(OpenJob):

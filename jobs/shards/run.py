@@ -4,30 +4,27 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from infer.engine.errors import Refusal
-from infer.jobs.checkpoint.ending import Ending
+from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.lease import Lease
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.errors import Conflict, Failure, Interrupted, Outdated, Stopped
-from infer.jobs.figures import of_job
-from infer.jobs.interrupts import Interrupts
+from infer.jobs.checkpoint.run_summary import Ending, of_job
+from infer.jobs.core.errors import Conflict, Failure, Interrupted, Outdated, Stopped
+from infer.jobs.core.monitor import Monitor, Watchdog
+from infer.jobs.core.options import Invocation, Shard, too_many_errors
+from infer.jobs.core.signals import Interrupts
+from infer.jobs.core.status import NEVER_QUITE, Observer, Status
+from infer.jobs.inputs import pipes
+from infer.jobs.inputs.listing import Listing
 from infer.jobs.job import Result, Run, explained
-from infer.jobs.monitor import Monitor
-from infer.jobs.observer import Observer
 from infer.jobs.reading import require_manifest
-from infer.jobs.shards.assembly import Assembly, Outcome
-from infer.jobs.shards.census import shard_status
 from infer.jobs.shards.joining import Seat, Table
+from infer.jobs.shards.merge import Assembly, Outcome
 from infer.jobs.shards.opening import OpenShard
-from infer.jobs.sources import pipes
-from infer.jobs.sources.listing import Listing
-from infer.jobs.spec import Invocation, Shard, too_many_errors
-from infer.jobs.status import NEVER_QUITE, Status
-from infer.jobs.watchdog import Watchdog
+from infer.jobs.shards.shard_status import shard_status
 
 if TYPE_CHECKING:
-    from infer.jobs.launch import Machinery
+    from infer.jobs.runtime.launch import Machinery
 
 _LAST_WORDS: dict[Outcome, str] = {
     "too early": "other shards have rows left, and the last to finish assembles the results",

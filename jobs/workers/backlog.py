@@ -3,8 +3,8 @@
 from collections import deque
 from itertools import pairwise
 
-from infer.engine.request import Request, Tokens
-from infer.jobs.workers.holding import part_of
+from infer.engine.core.request import Request, Tokens
+from infer.jobs.workers.in_flight import part_of
 
 _BY_CHANCE = 8  # tokens that neighbours may share without belonging together
 

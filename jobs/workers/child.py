@@ -15,9 +15,9 @@ import traceback
 from queue import SimpleQueue
 from typing import Any
 
-from infer.engine import machine
+from infer.engine.core import machine
 from infer.jobs.collector import collecting_seldom
-from infer.jobs.interrupts import STOP_SIGNALS
+from infer.jobs.core.signals import STOP_SIGNALS
 
 STACKS_SIGNAL = signal.SIGUSR2
 BUFFER = 1 << 16  # bytes, for reading the socket, which carries one pickle after another

@@ -8,16 +8,16 @@ from pathlib import Path
 from queue import Queue
 from threading import Thread
 
-from infer.engine.errors import Refusal
+from infer.engine.core.errors import Refusal
+from infer.engine.core.report import Report
+from infer.engine.core.request import Completion, Request, Tokens
 from infer.engine.loading import Loaded
-from infer.engine.report import Report
-from infer.engine.request import Completion, Request, Tokens
-from infer.jobs.durations import spoken
-from infer.jobs.errors import Failure
-from infer.jobs.observer import Observer
-from infer.jobs.watchdog import Watchdog
+from infer.jobs.core.errors import Failure
+from infer.jobs.core.monitor import Watchdog
+from infer.jobs.core.options import spoken
+from infer.jobs.core.status import Observer
 from infer.jobs.workers.backlog import Backlog
-from infer.jobs.workers.dealer import Dealer
+from infer.jobs.workers.load_balancer import Dealer
 from infer.jobs.workers.messages import Exited, Loader, Loading, Returned, Setup, Start, Started
 from infer.jobs.workers.process import drain
 from infer.jobs.workers.supervisor import Briefing, Letter, Supervisor

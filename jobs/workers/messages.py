@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from infer.engine.core.batch import Runner
 from infer.engine.loading import Loaded, Progress
-from infer.engine.step import Runner
 
 Loader = Callable[[Progress], tuple[Runner, Loaded]]
 

@@ -14,10 +14,10 @@ from pathlib import Path
 from queue import Empty, Queue, SimpleQueue
 from typing import TypeVar
 
-from infer.jobs.interrupts import STOP_SIGNALS
+from infer.jobs.core.signals import STOP_SIGNALS
 from infer.jobs.workers import child
 from infer.jobs.workers.messages import Exited, Placed, Post
-from infer.jobs.workers.seats import Seat
+from infer.jobs.workers.placement import Seat
 
 T = TypeVar("T")
 

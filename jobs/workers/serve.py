@@ -6,13 +6,13 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from infer.engine.core.errors import Refusal
+from infer.engine.core.options import Capacity
+from infer.engine.core.report import brief_report, full_report
+from infer.engine.core.request import Completion, Request
 from infer.engine.engine import Engine
-from infer.engine.errors import Refusal
-from infer.engine.options import Capacity
-from infer.engine.report import brief_report, full_report
-from infer.engine.request import Completion, Request
-from infer.engine.sparing import to_spare
-from infer.engine.text.detokenizer import Detokenizer
+from infer.engine.scheduler.work_stealing import to_spare
+from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.jobs.workers.messages import Hungry, Loader, Loading, Post, Recall, Returned, Setup, Started
 
 REPORT_EVERY = 0.1  # seconds, or one step if that is longer

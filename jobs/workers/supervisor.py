@@ -8,18 +8,18 @@ from pathlib import Path
 from queue import Queue
 from typing import NamedTuple
 
-from infer.engine.errors import BadRow
+from infer.engine.core.errors import BadRow
+from infer.engine.core.report import Gauges, Report
+from infer.engine.core.request import Completion, Request, Tokens, tokens_of
+from infer.engine.core.sampling_params import Sampling
 from infer.engine.loading import Loaded
-from infer.engine.report import Gauges, Report
-from infer.engine.request import Completion, Request, Tokens, tokens_of
-from infer.engine.sampling import Sampling
-from infer.engine.scheduler import Counters
-from infer.jobs.errors import Failure
-from infer.jobs.status import WorkerState
-from infer.jobs.watchdog import Watchdog
-from infer.jobs.workers.holding import Holding
+from infer.engine.scheduler.scheduler import Counters
+from infer.jobs.core.errors import Failure
+from infer.jobs.core.monitor import Watchdog
+from infer.jobs.core.status import WorkerState
+from infer.jobs.workers.crash_bisect import Trials
+from infer.jobs.workers.in_flight import Holding
 from infer.jobs.workers.messages import Hungry, Loader, Loading, Placed, Recall, Setup, Start, Started
-from infer.jobs.workers.trials import Trials
 
 _PROBE = -1  # the index of the request that shows whether an engine works at all
 _MOST_FAILED_STARTS = 3

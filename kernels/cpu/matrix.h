@@ -31,6 +31,6 @@ INLINE uint32_t *panel_at(const Matrix *m, int64_t panel, int64_t depth) {
     return m->words + (panel * depth_of(m) + depth) * PANEL;
 }
 
-// product.c. x: [rows, inputs]. result: [rows, outputs]. The activation is for a gated matrix.
+// matmul.c. x: [rows, inputs]. result: [rows, outputs]. The activation is for a gated matrix.
 EXPORT void multiply(const Matrix *m, const float *x, int64_t rows, int64_t activation, float *result,
                      int64_t threads);

@@ -12,8 +12,8 @@ from torch import Tensor
 from infer.kernels.interface import BLOCK_SIZE, Heads
 from infer.kernels.triton import launch
 from infer.kernels.triton import plan as table_of
+from infer.kernels.triton.launch_config import Chip, elements_per_program, padded
 from infer.kernels.triton.plan import AttentionPlan
-from infer.kernels.triton.settings import Chip, elements_per_program, padded
 
 # A kernel sees a global only as a constexpr.
 _HEADER, _MEMBER, _TASK, _WHOLE = map(tl.constexpr, (table_of.HEADER, table_of.MEMBER, table_of.TASK, table_of.WHOLE))

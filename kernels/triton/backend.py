@@ -9,12 +9,12 @@ from infer.kernels.interface import Activation, Groups, HeadNorm, Heads, Kernels
 from infer.kernels.reference import ReferenceKernels, TorchOperations
 from infer.kernels.staging import Shelf
 from infer.kernels.triton.compile_cache import choose_compile_cache
+from infer.kernels.triton.launch_config import INTERPRETER, Chip
 from infer.kernels.triton.plan import AttentionPlan, Planner
-from infer.kernels.triton.settings import INTERPRETER, Chip
 
 _import_error: ImportError | None = None
 try:
-    from infer.kernels.triton import attention, launch, mixture, product, rows, sampling, store
+    from infer.kernels.triton import attention, kv_store, launch, matmul, moe, norm_act, sampling
 except ImportError as error:
     _import_error = error
 
@@ -40,16 +40,16 @@ class TritonKernels(TorchOperations):
             choose_compile_cache()
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        return product.multiply(x, weight, self.chip) if self.batch_invariant else super().linear(x, weight)
+        return matmul.multiply(x, weight, self.chip) if self.batch_invariant else super().linear(x, weight)
 
     def gated_linear(self, x: Tensor, weights: Tensor, activation: Activation = "silu") -> Tensor:
-        return rows.gate(self.linear(x, weights), activation, self.chip)
+        return norm_act.gate(self.linear(x, weights), activation, self.chip)
 
     def route(self, logits: Tensor, chosen: int, normalise: bool) -> tuple[Tensor, Tensor]:
-        return mixture.route(logits, chosen, normalise, self.chip)
+        return moe.route(logits, chosen, normalise, self.chip)
 
     def group(self, choices: Tensor, experts: int) -> Groups:
-        return mixture.group(choices, experts, self.chip)
+        return moe.group(choices, experts, self.chip)
 
     def expert_linear(
         self,
@@ -59,22 +59,22 @@ class TritonKernels(TorchOperations):
         sources: Tensor | None = None,
         activation: Activation | None = None,
     ) -> Tensor:
-        products = mixture.multiply(x, experts, starts, sources, self.chip)
-        return rows.gate(products, activation, self.chip) if activation else products
+        products = moe.multiply(x, experts, starts, sources, self.chip)
+        return norm_act.gate(products, activation, self.chip) if activation else products
 
     def mix(self, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-        return mixture.mix(rows, places, weights, self.chip)
+        return moe.mix(rows, places, weights, self.chip)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        return rows.add_rms_norm(residual, update, weight, eps, self.chip)
+        return norm_act.add_rms_norm(residual, update, weight, eps, self.chip)
 
     def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: Heads) -> None:
-        store.store(keys, values, slots, cache, heads, self.chip)
+        kv_store.store(keys, values, slots, cache, heads, self.chip)
 
     def rotate_and_store(
         self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads, norm: HeadNorm | None = None
     ) -> Tensor:
-        return store.rotate_and_store(qkv, rotation, slots, cache, heads, norm, self.chip)
+        return kv_store.rotate_and_store(qkv, rotation, slots, cache, heads, norm, self.chip)
 
     def plan_attention(self, batch: PagedBatch, heads: Heads, shelf: Shelf | None = None) -> AttentionPlan:
         return self._planner(heads).plan(batch, shelf)

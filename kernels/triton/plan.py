@@ -21,8 +21,8 @@ from torch import Tensor
 
 from infer.kernels.interface import Heads, PagedBatch
 from infer.kernels.staging import Shelf, upload
-from infer.kernels.triton.settings import Chip, Tile, attention_tile
-from infer.kernels.triton.sharing import LEVELS, Ints, Level, find_levels
+from infer.kernels.triton.launch_config import Chip, Tile, attention_tile
+from infer.kernels.triton.shared_prefix import LEVELS, Ints, Level, find_levels
 
 # The table is int32: a header, the members, the block tables and each pass's tasks.
 HEADER = 2 * (LEVELS + 1)  # for each pass, where its tasks begin and how many they are

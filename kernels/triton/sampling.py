@@ -14,7 +14,7 @@ from torch import Tensor
 
 from infer.kernels.interface import NO_TOKEN, SamplingBatch
 from infer.kernels.triton import launch
-from infer.kernels.triton.settings import Chip, sampling_tile, warps_for
+from infer.kernels.triton.launch_config import Chip, sampling_tile, warps_for
 
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 _INFINITY = tl.constexpr(float("inf"))

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.checkpoint.ledger import Ledger
+from infer.jobs.checkpoint.journal_index import Ledger
 from support.command import wait_for
 from support.openai import chat
 from support.talkers import PRINTS_TOOLS, answers, talker

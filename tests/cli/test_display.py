@@ -14,7 +14,7 @@ from infer.cli.display.log import JsonFormat, LogDisplay, TextFormat
 from infer.cli.display.milestones import Milestones
 from infer.cli.display.outlet import Outlet
 from infer.cli.display.summary import next_steps
-from infer.jobs.status import GENERATING, LongRow, Status, WorkerStatus
+from infer.jobs.core.status import GENERATING, LongRow, Status, WorkerStatus
 
 RESUME = "infer resume 'my out.jsonl'"
 HOSTILE = "[/red]\n\x1b[2J\ud800日本"

@@ -2,7 +2,7 @@
 
 import json
 
-from infer.jobs.status import GENERATING
+from infer.jobs.core.status import GENERATING
 from support.command import children_of, is_alive
 from support.models import TEMPLATE, token
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from infer.engine.errors import Refusal
-from infer.engine.text.tokenizer import load_vocabulary
-from infer.jobs.errors import Conflict
+from infer.engine.core.errors import Refusal
+from infer.engine.tokenizer.tokenizer import load_vocabulary
+from infer.jobs.core.errors import Conflict
 from support import oracle
 from support.models import random_model
 from support.shrinking import save_random, tiny_config

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.checkpoint.ledger import Ledger
+from infer.jobs.checkpoint.journal_index import Ledger
 from support.command import Workplace, children_of, is_alive, wait_for
 
 ROWS = [{"prompt": f"Row {i}", "max_tokens": 400 if i < 2 else 3 + i % 7, "n": 1 + i % 2} for i in range(40)]

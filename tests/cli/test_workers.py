@@ -10,8 +10,8 @@ import pytest
 
 from infer.cli.main import main
 from infer.jobs import api
-from infer.jobs.generation import Generation
-from infer.jobs.workers.seats import physical_cores
+from infer.jobs.runtime.loop import Generation
+from infer.jobs.workers.placement import physical_cores
 from support.command import Workplace, children_of, is_alive, wait_for
 from support.scale import OPTIONS, ROWS, busy_workers
 
@@ -112,7 +112,7 @@ def test_labels_schemas_and_scores_are_the_same_on_two_workers_from_python(tiny)
 
 
 def test_a_jobs_window_grows_with_its_workers(job, monkeypatch):
-    monkeypatch.setattr("infer.jobs.window.MOST_SEQUENCES", 5)
+    monkeypatch.setattr("infer.jobs.runtime.window.MOST_SEQUENCES", 5)
     opened = []
     tick = Generation._tick
     monkeypatch.setattr(Generation, "_tick", lambda self: opened.append(len(self._window.rows)) or tick(self))
@@ -123,7 +123,7 @@ def test_a_jobs_window_grows_with_its_workers(job, monkeypatch):
 
 @pytest.mark.parametrize("cores", [2, 3])
 def test_more_workers_than_cores_get_a_warning(job, monkeypatch, cores):
-    monkeypatch.setattr("infer.engine.machine.usable_cores", lambda: cores)
+    monkeypatch.setattr("infer.engine.core.machine.usable_cores", lambda: cores)
     job.fake_run(workers=3, limit=1)
     assert ("--workers is 3" in job.said()) == (cores < 3)
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from infer.engine.errors import Refusal
-from infer.engine.model import hub
-from infer.engine.model.weights import Weights
+from infer.engine.core.errors import Refusal
+from infer.engine.weights import hub
+from infer.engine.weights.loader import Weights
 from support.adapters import PROJECTIONS, peft_logprobs, random_adapter, resizing
 from support.engines import complete, make_engine, request
 from support.families import restack

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from infer.engine.model import hub
+from infer.engine.weights import hub
 from support import oracle
 from support.engines import complete, make_engine, request
 from support.models import VOCABULARY, random_model

@@ -8,13 +8,13 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from infer.engine.backend import choose_dtype
-from infer.engine.errors import Refusal
-from infer.engine.model.choice import read_config
-from infer.engine.model.decoder_config import NotFused, parse_config
-from infer.engine.model.families import FAMILIES
-from infer.engine.model.rotary import SCALINGS, rotation_table
-from infer.engine.model.rotary_config import ROTARY_TYPES
+from infer.engine.core.errors import Refusal
+from infer.engine.models.decoder_config import NotFused, parse_config
+from infer.engine.models.families import FAMILIES
+from infer.engine.models.rotary import SCALINGS, rotation_table
+from infer.engine.models.rotary_config import ROTARY_TYPES
+from infer.engine.registry import read_config
+from infer.engine.runner.backend import choose_dtype
 from support.families import CONFIGS, longrope
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}

@@ -7,12 +7,12 @@ import torch
 import transformers
 from transformers.models.llama import modeling_llama as llama
 
-from infer.engine.errors import Refusal
-from infer.engine.model.choice import read_config
-from infer.engine.model.general import shortcuts
-from infer.engine.model.general.config import Code, Unsupported
-from infer.engine.model.general.examination import examine
-from infer.engine.model.general.network import build
+from infer.engine.core.errors import Refusal
+from infer.engine.models.hf import fused_ops
+from infer.engine.models.hf.config import Code, Unsupported
+from infer.engine.models.hf.network import build
+from infer.engine.probe.probe import examine
+from infer.engine.registry import read_config
 from infer.kernels.reference import ReferenceKernels
 from support.shrinking import tiny_config
 
@@ -127,16 +127,16 @@ def test_only_modules_that_do_just_what_a_kernel_does_are_replaced(tiny):
 
     network = build(Code(tiny, trusted=False), torch.float32, "eager")
     network.model.layers[0].mlp.__class__ = Clamped
-    assert [unit.module for unit in shortcuts.gated_units(network)] == [network.model.layers[1].mlp]
+    assert [unit.module for unit in fused_ops.gated_units(network)] == [network.model.layers[1].mlp]
     norms = torch.nn.ModuleList([llama.LlamaRMSNorm(8), CentredRMSNorm(8)])
-    shortcuts.replace_norms(norms, ReferenceKernels(torch.device("cpu"), torch.float32))
+    fused_ops.replace_norms(norms, ReferenceKernels(torch.device("cpu"), torch.float32))
     assert ["forward" in vars(norm) for norm in norms] == [True, False]
 
 
 def test_the_result_is_remembered_until_the_configuration_changes(tmp_path, monkeypatch):
     tiny_config("diffllama").save_pretrained(tmp_path)
     first, path = read_config(tmp_path), tmp_path / "config.json"
-    monkeypatch.setattr("infer.engine.model.general.examination.examine", lambda code: pytest.fail("examined again"))
+    monkeypatch.setattr("infer.engine.probe.probe.examine", lambda code: pytest.fail("examined again"))
     assert read_config(tmp_path) == first
     monkeypatch.undo()
     path.write_text(json.dumps(json.loads(path.read_text()) | {"num_hidden_layers": 1}))

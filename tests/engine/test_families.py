@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from infer.engine.device.graphs import Graphs
-from infer.engine.model.choice import read_config
-from infer.engine.model.decoder_config import DecoderConfig
+from infer.engine.models.decoder_config import DecoderConfig
+from infer.engine.registry import read_config
+from infer.engine.runner.cuda_graphs import Graphs
 from support import gpus
 from support.agreement import CRAMPED, crowd, judge_of, largest_error
 from support.engines import complete, make_engine, request

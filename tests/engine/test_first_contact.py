@@ -5,10 +5,10 @@ import re
 import pytest
 import torch
 
-from infer.engine.device import first_contact, graphs
-from infer.engine.device.graphs import Graphs
-from infer.engine.device.streams import Gpu
-from infer.engine.errors import Refusal
+from infer.engine.core.errors import Refusal
+from infer.engine.runner import cuda_graphs, self_check
+from infer.engine.runner.cuda_graphs import Graphs
+from infer.engine.runner.device import Gpu
 from infer.kernels import checks, staging
 from infer.kernels.checks import ExpertShape, Shapes
 from infer.kernels.interface import Heads
@@ -111,7 +111,7 @@ def test_a_fault_in_what_only_some_families_use_is_found(sabotage, monkeypatch, 
     monkeypatch.setattr(checks, "cases_for", lambda shapes: cases)
     sabotage(kernel, change)
     kernels = TritonKernels(gpus.CPU, torch.float32)
-    (warning,) = first_contact.vet_kernels(kernels, Gpu(gpus.CPU), FEATURES)
+    (warning,) = self_check.vet_kernels(kernels, Gpu(gpus.CPU), FEATURES)
     assert re.search(rf"{named} \((error|not equal)", warning)
     assert all(finding.passed for finding in checks.check_kernels(kernels, FEATURES))
     assert kernels.recordable == (named not in ("attention", "expert_linear"))
@@ -152,11 +152,11 @@ def test_graphs_whose_own_launches_are_wrong_are_dropped(tiny, sabotage):
 
 
 def is_shelved(tensor):
-    return tensor.untyped_storage().nbytes() == graphs._PLAN_BYTES
+    return tensor.untyped_storage().nbytes() == cuda_graphs._PLAN_BYTES
 
 
 def test_too_little_memory_for_the_graphs_is_not_called_a_fault(tiny, simulated_gpu):
-    simulated_gpu.largest_allocation = graphs._PLAN_BYTES - 1
+    simulated_gpu.largest_allocation = cuda_graphs._PLAN_BYTES - 1
     with pytest.raises(Refusal, match="do not fit in the memory"):
         make_engine(tiny, **SMALL)
 
@@ -189,7 +189,7 @@ def test_the_graphs_memory_is_counted(tiny, simulated_gpu):
     options = {"kernels": "triton", "max_num_batched_tokens": 1, "max_num_seqs": 64}
     assert (
         sized(tiny, enforce_eager=True, **options).cache_tokens - sized(tiny, **options).cache_tokens
-    ) * 512 > graphs._PLAN_BYTES
+    ) * 512 > cuda_graphs._PLAN_BYTES
 
 
 def test_steps_are_halved_until_they_fit(tiny, simulated_gpu):

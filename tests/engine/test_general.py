@@ -6,12 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from infer.engine.device.graphs import Graphs
-from infer.engine.errors import Refusal
-from infer.engine.model import hub
-from infer.engine.model.choice import read_config
-from infer.engine.model.general.config import GeneralConfig
-from infer.engine.model.general.matrices import Packed
+from infer.engine.core.errors import Refusal
+from infer.engine.models.hf.config import GeneralConfig
+from infer.engine.models.hf.matrices import Packed
+from infer.engine.registry import read_config
+from infer.engine.runner.cuda_graphs import Graphs
+from infer.engine.weights import hub
 from infer.kernels.reference import ReferenceKernels
 from support import gpus, oracle
 from support.agreement import assert_agrees, crowd, judge_of, largest_error

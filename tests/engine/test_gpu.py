@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from infer.engine.device.graphs import Graphs, bucket_sizes
-from infer.engine.layout import Layout
-from infer.engine.step import Chunks
+from infer.engine.core.batch import Chunks
+from infer.engine.runner.batch_layout import Layout
+from infer.engine.runner.cuda_graphs import Graphs, bucket_sizes
 from support import gpus, oracle
 from support.engines import complete, make_engine, request
 from support.models import VOCABULARY, random_model, token
@@ -179,7 +179,7 @@ def test_the_simulation_notices_a_sync(simulated_gpu, sync):
 
 
 def test_a_step_whose_plan_outgrows_the_shelf_runs_eagerly(simulated_gpu, model, monkeypatch):
-    monkeypatch.setattr("infer.engine.device.graphs._PLAN_BYTES", 128)
+    monkeypatch.setattr("infer.engine.runner.cuda_graphs._PLAN_BYTES", 128)
     engine = gpu_engine(model, max_num_batched_tokens=1, max_num_seqs=1)
     graphs, replays = engine.runner.through_model, simulated_gpu.replays
     chunks = Chunks()

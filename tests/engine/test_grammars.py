@@ -7,10 +7,10 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher
 
-from infer.engine.guides.grammars import grammar_of
-from infer.engine.guides.vocabulary import for_llguidance
-from infer.engine.sampling import Sampling
-from infer.engine.settings import BadSetting, checked
+from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.settings import BadSetting, checked
+from infer.engine.structured.grammars import grammar_of
+from infer.engine.structured.matchers import for_llguidance
 from support.engines import complete, make_engine, request
 from support.models import TOKENIZER, scripted_model, token
 

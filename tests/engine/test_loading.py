@@ -8,11 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from infer.engine import backend, machine, sizing
-from infer.engine.errors import Refusal
-from infer.engine.model import downloads, files, hub
-from infer.engine.model.choice import read_config
-from infer.engine.options import EngineOptions
+from infer.engine.core import machine
+from infer.engine.core.errors import Refusal
+from infer.engine.core.options import EngineOptions
+from infer.engine.registry import read_config
+from infer.engine.runner import backend, memory_profile
+from infer.engine.weights import downloads, files, hub
 from infer.kernels.interface import Heads
 from infer.kernels.reference import ReferenceKernels
 from support.engines import make_engine
@@ -110,7 +111,7 @@ def test_the_cache_and_the_host_pool_follow_free_memory(smollm, monkeypatch):
     def capacity(free, **options):
         monkeypatch.setattr(machine, "free_memory", lambda: free)
         model = SimpleNamespace(config=read_config(smollm), cached=[Heads(9, 3, 64)] * 30)
-        return sizing.on_cpu(
+        return memory_profile.on_cpu(
             model, 8192, EngineOptions(**options), ReferenceKernels(torch.device("cpu"), torch.float32)
         )
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from infer.engine.prefixes import distinct_tokens
+from infer.engine.kv_cache.radix_tree import distinct_tokens
 from support.engines import complete, request
 from support.fakes import capacity, engine_for
 

@@ -5,12 +5,12 @@ from datetime import datetime
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from infer.engine.errors import BadRow, Refusal
-from infer.engine.text.chat import ChatTemplate
-from infer.engine.text.prompter import Prompter
-from infer.engine.text.spelling import Spelling
-from infer.engine.text.tokenizer import Vocabulary, load_vocabulary
-from infer.engine.text.truncation import shorten
+from infer.engine.core.errors import BadRow, Refusal
+from infer.engine.tokenizer.chat_template import ChatTemplate
+from infer.engine.tokenizer.prompt_encoder import Prompter
+from infer.engine.tokenizer.token_bytes import Spelling
+from infer.engine.tokenizer.tokenizer import Vocabulary, load_vocabulary
+from infer.engine.tokenizer.truncation import shorten
 from support import oracle
 from support.models import TOKENIZER, random_model, token
 

@@ -8,9 +8,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from infer.engine.errors import Refusal
-from infer.engine.model.choice import read_config
-from infer.engine.model.weights import Weights
+from infer.engine.core.errors import Refusal
+from infer.engine.registry import read_config
+from infer.engine.weights.loader import Weights
 from support.agreement import assert_agrees
 from support.engines import complete, make_engine, request
 from support.models import change_config, random_model

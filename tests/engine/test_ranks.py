@@ -10,18 +10,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from infer.engine import backend, machine
-from infer.engine.errors import Refusal
+from infer.engine.core import machine
+from infer.engine.core.errors import Refusal
+from infer.engine.core.options import EngineOptions
+from infer.engine.distributed import leader
+from infer.engine.distributed.group import Group
+from infer.engine.distributed.parallel_decoder import SplitDecoder
+from infer.engine.distributed.partition import splittable
+from infer.engine.distributed.rank import Briefing, Rank
 from infer.engine.loading import Loaded, ModelLoader
-from infer.engine.model.choice import read_config
-from infer.engine.model.stored import Stored
-from infer.engine.model.weights import Weights
-from infer.engine.options import EngineOptions
-from infer.engine.ranks import leader
-from infer.engine.ranks.group import Group
-from infer.engine.ranks.model import SplitDecoder
-from infer.engine.ranks.rank import Briefing, Rank
-from infer.engine.ranks.shares import splittable
+from infer.engine.registry import read_config
+from infer.engine.runner import backend
+from infer.engine.weights.loader import Weights
+from infer.engine.weights.safetensors import Stored
 from infer.kernels.reference import ReferenceKernels
 from support.adapters import PROJECTIONS, random_adapter, resizing
 from support.agreement import CRAMPED, assert_agrees, crowd, judge_of, largest_error

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 import torch
 
-from infer.engine import sampler
+from infer.engine.sampling import sampler
 from support.engines import complete, make_engine, request
 from support.families import FAMILIES, save_family
 from support.models import VOCABULARY, random_model

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from infer.engine.randomness import derive, row_key
+from infer.engine.core.randomness import derive, row_key
 from support import oracle
 from support.engines import complete, make_engine, request
 from support.models import VOCABULARY

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from infer.engine.prefixes import distinct_tokens
-from infer.engine.step import OutOfMemory
+from infer.engine.core.batch import OutOfMemory
+from infer.engine.kv_cache.radix_tree import distinct_tokens
 from support.engines import complete, request
 from support.fakes import capacity, engine_for
 from support.scheduling import assert_blocks_add_up, expected_answer, random_job

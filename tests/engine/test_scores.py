@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from infer.engine.prefixes import distinct_tokens
-from infer.engine.request import tokens_of
+from infer.engine.core.request import tokens_of
+from infer.engine.kv_cache.radix_tree import distinct_tokens
 from support import gpus, oracle
 from support.engines import complete, make_engine, request
 from support.models import TOKENIZER, VOCABULARY, scripted_model, token

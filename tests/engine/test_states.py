@@ -8,12 +8,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from infer.engine import machine, sizing
+from infer.engine.core import machine
+from infer.engine.core.options import EngineOptions
+from infer.engine.core.request import tokens_of
 from infer.engine.engine import Engine
-from infer.engine.options import EngineOptions
-from infer.engine.prefixes import distinct_tokens
-from infer.engine.request import tokens_of
-from infer.engine.text.detokenizer import Detokenizer
+from infer.engine.kv_cache.radix_tree import distinct_tokens
+from infer.engine.runner import memory_profile
+from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.kernels.interface import Heads
 from infer.kernels.reference import ReferenceKernels
 from support.engines import complete, request
@@ -146,9 +147,9 @@ def test_states_take_their_share_of_memory_and_limit_how_many_sequences_run(monk
         SimpleNamespace(config=config, cached=[Heads(8, 2, 256)] * 6),
         ReferenceKernels(torch.device("cpu"), torch.float32),
     )
-    for free, fewest in ((2 * sizing.GIB, 4), (8 * sizing.GIB, 32), (64 * sizing.GIB, 256)):
+    for free, fewest in ((2 * memory_profile.GIB, 4), (8 * memory_profile.GIB, 32), (64 * memory_profile.GIB, 256)):
         monkeypatch.setattr(machine, "free_memory", lambda free=free: free)
-        sizes = sizing.on_cpu(model, 8192, EngineOptions(), kernels)
+        sizes = memory_profile.on_cpu(model, 8192, EngineOptions(), kernels)
         states = sizes.max_sequences + sizes.kept_states + sizes.swap_states
         assert 4 * config.state_size * states + 24_576 * (sizes.cache_tokens + sizes.swap_tokens) < 0.7 * free
         assert sizes.max_sequences >= fewest

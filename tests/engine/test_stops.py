@@ -5,11 +5,11 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from infer.engine import stops
-from infer.engine.options import Capacity
-from infer.engine.request import tokens_of
-from infer.engine.sequence import Sequence
-from infer.engine.text.detokenizer import Detokenizer
+from infer.engine.core.options import Capacity
+from infer.engine.core.request import tokens_of
+from infer.engine.core.sequence import Sequence
+from infer.engine.sampling import stop_checker
+from infer.engine.tokenizer.detokenizer import Detokenizer
 from support.engines import request
 from support.models import TOKENIZER, VOCABULARY, token
 
@@ -19,7 +19,7 @@ def ending_of(answer, tokenizer=TOKENIZER, prompt=(33,), **settings):
     tokens = tokenizer.encode(answer, add_special_tokens=False).ids if isinstance(answer, str) else answer
     each = request(0, prompt, **{"max_tokens": len(tokens)} | settings)
     sequence = Sequence(each, 0, Capacity(10**6, 10**6, 0, 16, 1, 1, 1), frozenset([token("</s>")]))
-    rules = stops.rules_for(sequence, Detokenizer(tokenizer))
+    rules = stop_checker.rules_for(sequence, Detokenizer(tokenizer))
     for each_token in tokens:
         sequence.output.append(each_token)
         for rule in rules:
@@ -69,7 +69,7 @@ def test_an_exact_loop_is_stopped_soon_after_it_is_certain(period):
     rng = random.Random(period)
     lead, cycle = ([rng.randrange(200) for _ in range(length)] for length in (45, period))
     used, reason, *_ = ending_of(lead + cycle * (6000 // period))
-    certain = 45 + max(stops.SHORTEST_LOOP, stops.FEWEST_REPEATS * period)
+    certain = 45 + max(stop_checker.SHORTEST_LOOP, stop_checker.FEWEST_REPEATS * period)
     assert reason == "repetition"
     assert certain - 2 <= used < certain + 32
 
@@ -89,9 +89,11 @@ def test_finding_loops_agrees_with_trying_every_period():
         cycle = [rng.choice([0, 0, 0, 0, 0, 256]) for _ in range(rng.randint(1, 90))]
         tokens = (cycle * 400)[: rng.randint(200, 500)]
         tokens[rng.randrange(len(tokens) // 2)] = 1
-        spans = {period: max(stops.SHORTEST_LOOP, stops.FEWEST_REPEATS * period) for period in range(1, 200)}
+        spans = {
+            period: max(stop_checker.SHORTEST_LOOP, stop_checker.FEWEST_REPEATS * period) for period in range(1, 200)
+        }
         expected = any(s <= len(tokens) and tokens[-s:-p] == tokens[p - s :] for p, s in spans.items())
-        assert stops.ends_in_loop(tokens_of(tokens)) == expected
+        assert stop_checker.ends_in_loop(tokens_of(tokens)) == expected
         found += expected
     assert 20 < found < 130
 

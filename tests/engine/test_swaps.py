@@ -5,9 +5,8 @@ import random
 import pytest
 import torch
 
-from infer.engine import backend
-from infer.engine.device import swaps
-from infer.engine.device.swaps import Swaps
+from infer.engine.runner import backend, swaps
+from infer.engine.runner.swaps import Swaps
 from infer.kernels.interface import Heads
 from infer.kernels.reference import ReferenceKernels
 

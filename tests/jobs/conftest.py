@@ -1,6 +1,6 @@
 import pytest
 
-from infer.jobs.window import Window
+from infer.jobs.runtime.window import Window
 from support.models import TOKENIZER
 
 

@@ -11,20 +11,21 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from infer.engine.errors import Refusal
-from infer.jobs import json_values, records
-from infer.jobs.checkpoint.ledger import Ledger
+from infer.engine.core.errors import Refusal
+from infer.jobs.checkpoint.journal_index import Ledger
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.feeder import task_batches
+from infer.jobs.checkpoint.todo import Todo
+from infer.jobs.core import json_values
+from infer.jobs.core.options import JobSpec
 from infer.jobs.formats import parquet_writer
-from infer.jobs.inputs import Inputs
-from infer.jobs.model import Language, Model
-from infer.jobs.openai.replies import presented
-from infer.jobs.sources.listing import list_inputs
-from infer.jobs.spec import JobSpec
-from infer.jobs.survey import Survey
-from infer.jobs.tasks import TaskMaker
-from infer.jobs.todo import Todo
+from infer.jobs.inputs.extents import Inputs
+from infer.jobs.inputs.listing import list_inputs
+from infer.jobs.outputs import records
+from infer.jobs.outputs.openai_replies import presented
+from infer.jobs.requests.input_lint import Survey
+from infer.jobs.requests.model import Language, Model
+from infer.jobs.requests.tokenized_row import TaskMaker
+from infer.jobs.runtime.feeder import task_batches
 from support.command import strict_json
 from support.fakes import Listener
 

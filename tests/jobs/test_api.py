@@ -15,8 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from infer.engine.options import EngineOptions
-from infer.jobs import api, launch, spec, window
+from infer.engine.core.options import EngineOptions
+from infer.jobs import api
+from infer.jobs.core import options
+from infer.jobs.runtime import launch, window
 from support.command import children_of, is_alive, wait_for
 from support.fakes import FAKE_MACHINERY, FakeRunner
 from support.openai import chat, validated
@@ -34,7 +36,7 @@ def test_the_public_names_are_these():
 
 
 def test_the_typed_options_are_those_of_the_command():
-    groups = (*spec.PINNED_GROUPS, spec.RunOptions, EngineOptions)
+    groups = (*options.PINNED_GROUPS, options.RunOptions, EngineOptions)
     declared = {field.name for group in groups for field in dataclasses.fields(group)}
     assert api.RunOptions.__annotations__.keys() == declared - {"max_errors"}  # which only chooses an exit code
 
@@ -66,7 +68,7 @@ def test_a_script_needs_no_guard_and_never_imports_torch(job):
 
 def test_endless_rows_are_drawn_only_as_there_is_room(fake, tiny, monkeypatch):
     monkeypatch.setattr(window, "MOST_SEQUENCES", 10)
-    monkeypatch.setattr("infer.jobs.python_rows.BATCH_ROWS", 5)
+    monkeypatch.setattr("infer.jobs.inputs.python_rows.BATCH_ROWS", 5)
     numbers = itertools.count()
     records = list(itertools.islice(api.generate((f"Row {n}" for n in numbers), model=tiny, **OPTIONS), 100))
     assert all(record["input"]["prompt"] == f"Row {record['index']}" for record in records)

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from infer.engine.request import tokens_of
+from infer.engine.core.request import tokens_of
 from infer.jobs.workers.backlog import Backlog, _in_common
 from support.engines import request
 

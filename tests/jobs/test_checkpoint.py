@@ -9,18 +9,19 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from infer.jobs import inputs, recorder, window
 from infer.jobs.checkpoint import lease
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.journal import Segment
-from infer.jobs.checkpoint.ledger import Ledger
-from infer.jobs.errors import Busy
-from infer.jobs.interrupts import Interrupts
+from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.core.errors import Busy
+from infer.jobs.core.monitor import Watchdog
+from infer.jobs.core.options import Invocation, JobSpec, RunOptions
+from infer.jobs.core.signals import Interrupts
+from infer.jobs.core.status import Status
+from infer.jobs.inputs import extents
 from infer.jobs.job import run_job
 from infer.jobs.reading import read_status
-from infer.jobs.spec import Invocation, JobSpec, RunOptions
-from infer.jobs.status import Status
-from infer.jobs.watchdog import Watchdog
+from infer.jobs.runtime import recorder, window
 from support.fakes import FAKE_MACHINERY, FakeRunner, Listener
 
 
@@ -86,7 +87,7 @@ def test_half_written_answers_are_saved_without_a_signal(job, folder, monkeypatc
 
 
 def test_rows_stream_through_a_small_window_and_many_extents(job, monkeypatch):
-    monkeypatch.setattr(inputs, "EXTENT_ROWS", 7)
+    monkeypatch.setattr(extents, "EXTENT_ROWS", 7)
     monkeypatch.setattr(window, "MOST_SEQUENCES", 5)
     sizes, opened = [], window.Window.open
     monkeypatch.setattr(window.Window, "open", lambda self, task: (sizes.append(len(self.rows)), opened(self, task))[1])

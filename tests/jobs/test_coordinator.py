@@ -11,18 +11,18 @@ from queue import SimpleQueue
 
 import pytest
 
+from infer.engine.core.errors import Refusal
+from infer.engine.core.randomness import derive
 from infer.engine.engine import Engine
-from infer.engine.errors import Refusal
+from infer.engine.kv_cache.radix_tree import distinct_tokens
 from infer.engine.loading import Loaded
-from infer.engine.prefixes import distinct_tokens
-from infer.engine.randomness import derive
-from infer.jobs.errors import Failure
-from infer.jobs.watchdog import Watchdog
+from infer.jobs.core.errors import Failure
+from infer.jobs.core.monitor import Watchdog
 from infer.jobs.workers import coordinator as coordinating
-from infer.jobs.workers import dealer, serve
+from infer.jobs.workers import load_balancer, serve
 from infer.jobs.workers.coordinator import Coordinator, Watch
 from infer.jobs.workers.messages import Setup
-from infer.jobs.workers.seats import Seat
+from infer.jobs.workers.placement import Seat
 from support.command import PATIENCE
 from support.engines import request
 from support.fakes import Crash, FakeRunner, Listener, ThreadWorker, capacity, fake_token
@@ -36,12 +36,12 @@ SETUP = Setup(TOKENIZER.to_str(), frozenset())
 def _no_waiting(monkeypatch):
     monkeypatch.setattr(serve, "REPORT_EVERY", 0)
     monkeypatch.setattr(coordinating, "_LONGEST_REPORT_GAP", 0)
-    monkeypatch.setattr(dealer, "_RECALL_EVERY", 0.01)
+    monkeypatch.setattr(load_balancer, "_RECALL_EVERY", 0.01)
 
 
 @pytest.fixture
 def no_recalls(monkeypatch):
-    monkeypatch.setattr(dealer.Dealer, "_even_out", lambda *_: None)
+    monkeypatch.setattr(load_balancer.Dealer, "_even_out", lambda *_: None)
 
 
 class Crew:

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from infer.jobs import recorder
 from infer.jobs.checkpoint.folder import JobFolder
+from infer.jobs.checkpoint.journal_index import Ledger
 from infer.jobs.checkpoint.lease import Heartbeat
-from infer.jobs.checkpoint.ledger import Ledger
-from infer.jobs.interrupts import Interrupts
+from infer.jobs.core.options import Invocation, JobSpec, Retry, RunOptions, Shard
+from infer.jobs.core.signals import Interrupts
 from infer.jobs.job import run_job
 from infer.jobs.reading import read_status
-from infer.jobs.spec import Invocation, JobSpec, Retry, RunOptions, Shard
+from infer.jobs.runtime import recorder
 from support.fakes import FAKE_MACHINERY, Listener
 
 ROWS = [{"prompt": f"Row {i}", "n": 1 + i % 2, "max_tokens": 3 + 5 * i} for i in range(5)] + [None]
@@ -122,7 +122,7 @@ def wrecks(monkeypatch, start, folder, fault, action):
 def test_a_resume_gives_the_records_of_an_unbroken_run(tmp_path, tiny, monkeypatch, fault, before, action):
     monkeypatch.setattr(recorder, "TOKENS_EVERY", 0)
     monkeypatch.setattr("infer.jobs.workers.serve.REPORT_EVERY", 0)
-    monkeypatch.setattr("infer.jobs.window.MOST_SEQUENCES", 4)
+    monkeypatch.setattr("infer.jobs.runtime.window.MOST_SEQUENCES", 4)
     monkeypatch.setattr(Heartbeat, "alive", False)  # the process that left it is this one
     monkeypatch.setattr("infer.jobs.checkpoint.lease.Lease.renew", lambda self, status: None)
     start, folder = tmp_path / "start", tmp_path / "job"

@@ -3,8 +3,8 @@
 import random
 from collections import Counter
 
-from infer.jobs.checkpoint.share import Share
-from infer.jobs.shards import division
+from infer.jobs.checkpoint.row_set import Share
+from infer.jobs.shards import partition
 
 
 def some_rows(draw, most):
@@ -16,7 +16,7 @@ def share_of(indices):
 
 
 def divided(texts, count):
-    return division.by_prefix(zip(texts, range(len(texts)), strict=True), division.quotas(len(texts), [0] * count))
+    return partition.by_prefix(zip(texts, range(len(texts)), strict=True), partition.quotas(len(texts), [0] * count))
 
 
 def test_a_share_behaves_as_the_list_of_its_rows():
@@ -31,14 +31,14 @@ def test_a_share_behaves_as_the_list_of_its_rows():
 
 
 def test_each_row_goes_to_one_shard_and_their_numbers_differ_by_at_most_one(monkeypatch):
-    monkeypatch.setattr(division, "_SORTED_AT_ONCE", 300)
+    monkeypatch.setattr(partition, "_SORTED_AT_ONCE", 300)
     draw = random.Random(2)
     for _ in range(300):
         rows, count = some_rows(draw, 150), draw.randint(1, 12)
         prompts = [("".join(draw.choices("ab", k=draw.randrange(12))), row) for row in rows]
-        wanted = division.quotas(len(rows), [0] * count)
+        wanted = partition.quotas(len(rows), [0] * count)
         assert max(wanted) - min(wanted) <= 1
-        for shares in (division.by_position(share_of(rows), wanted), division.by_prefix(prompts, wanted)):
+        for shares in (partition.by_position(share_of(rows), wanted), partition.by_prefix(prompts, wanted)):
             assert sorted(row for share in shares for row in share) == rows
             assert list(map(len, shares)) == wanted
 
@@ -46,7 +46,7 @@ def test_each_row_goes_to_one_shard_and_their_numbers_differ_by_at_most_one(monk
 def test_rows_that_come_one_by_one_go_round():
     held = [0, 0, 0]
     for _ in range(9):
-        held = [had + more for had, more in zip(held, division.quotas(1, held), strict=True)]
+        held = [had + more for had, more in zip(held, partition.quotas(1, held), strict=True)]
     assert held == [3, 3, 3]
 
 
@@ -67,7 +67,7 @@ def test_every_shard_gets_some_of_each_kind_of_row():
 
 
 def test_a_billion_rows_are_divided_in_few_pieces_from_all_over_the_input():
-    shares = division.by_position(Share([range(10**9)]), division.quotas(10**9, [0] * 1000))
+    shares = partition.by_position(Share([range(10**9)]), partition.quotas(10**9, [0] * 1000))
     assert {len(share) for share in shares} == {10**6}
-    assert max(len(list(share.runs())) for share in shares) == division.TURNS
+    assert max(len(list(share.runs())) for share in shares) == partition.TURNS
     assert {share.count_below(10**9 // 4) for share in shares} == {10**6 // 4}

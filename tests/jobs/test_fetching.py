@@ -10,11 +10,11 @@ from huggingface_hub import constants, hf_hub_download
 from tokenizers import Tokenizer
 
 from infer.cli.main import main
-from infer.engine.errors import Refusal
-from infer.engine.model import hub as finding
+from infer.engine.core.errors import Refusal
+from infer.engine.weights import hub as finding
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.model import Language, Model
-from infer.jobs.spec import JobSpec
+from infer.jobs.core.options import JobSpec
+from infer.jobs.requests.model import Language, Model
 from support.adapters import random_adapter, resizing
 from support.hub import serving_models
 from support.models import TEMPLATE, VOCABULARY, random_model

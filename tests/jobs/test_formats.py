@@ -16,11 +16,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from infer.engine.errors import Refusal
-from infer.jobs import inputs
+from infer.engine.core.errors import Refusal
 from infer.jobs.formats import json_stream, reader_for, streams
 from infer.jobs.formats.detect import format_of
 from infer.jobs.formats.interface import InputFile
+from infer.jobs.inputs import extents
 from support.command import Workplace
 
 SAMPLES = Path(__file__).parents[2] / "sample_data"
@@ -143,7 +143,7 @@ def test_every_ordinary_form_gives_the_clean_files_results(job, clean, name):
 
 @pytest.mark.parametrize("name", ["array.json", "indented.jsonl", "joined.jsonl.zst", "title.csv", "in.parquet.gz"])
 def test_every_format_resumes_in_its_middle(job, clean, name, monkeypatch, prompts):
-    monkeypatch.setattr(inputs, "EXTENT_ROWS", 1)
+    monkeypatch.setattr(extents, "EXTENT_ROWS", 1)
     assert answers(run(job, name, VARIANTS[name], limit=2)) == clean[:2]
     assert answers(job.fake_run(name)) == clean
     assert len(prompts) == 3

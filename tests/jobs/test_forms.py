@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from infer.engine.errors import Refusal
-from infer.jobs import window
+from infer.engine.core.errors import Refusal
+from infer.jobs.runtime import window
 from support import oracle
 from support.models import TOKENIZER
 from support.openai import body_of, chat, completions, responses, validated

@@ -2,8 +2,8 @@
 
 import pytest
 
-from infer.jobs.durations import duration
-from infer.jobs.formats import jsonl, lines
+from infer.jobs.core.options import duration
+from infer.jobs.formats import jsonl
 from infer.jobs.formats.interface import InputFile
 
 LINES = ['{"prompt": "é\u2028\u0085 one"}', "", '"two"', '{"prompt": "😀"}']
@@ -32,7 +32,7 @@ def test_every_way_of_saving_gives_the_same_rows_and_lines(tmp_path, content):
 
 
 def test_a_line_past_the_limit_spoils_only_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "LONGEST_ROW", 100)
+    monkeypatch.setattr(jsonl, "LONGEST_ROW", 100)
     found = read(tmp_path, b'"a"\n"' + b"x" * 3_000_000 + b'"\n"b"\n')
     assert [(row.place, row.problem and row.problem.code) for row in found] == [
         (1, None),

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import pytest
 
+from infer.engine.core.options import EngineOptions
 from infer.engine.loading import ModelLoader
-from infer.engine.options import EngineOptions
-from infer.jobs.watchdog import Watchdog
+from infer.jobs.core.monitor import Watchdog
 from infer.jobs.workers import coordinator as coordinating
-from infer.jobs.workers import dealer, serve
+from infer.jobs.workers import load_balancer, serve
 from infer.jobs.workers.coordinator import Coordinator, Watch
 from infer.jobs.workers.messages import Exited, Setup
-from infer.jobs.workers.seats import Seat
+from infer.jobs.workers.placement import Seat
 from support.command import PATIENCE
 from support.engines import complete, make_engine, request
 from support.fakes import Listener, ThreadWorker
@@ -72,7 +72,7 @@ def outcome(completions):
 def test_answers_and_scores_are_those_of_one_sound_engine(tiny, monkeypatch, seed):
     monkeypatch.setattr(serve, "REPORT_EVERY", seed % 2 / 100)
     monkeypatch.setattr(coordinating, "_LONGEST_REPORT_GAP", 0)
-    monkeypatch.setattr(dealer, "_RECALL_EVERY", 0)
+    monkeypatch.setattr(load_balancer, "_RECALL_EVERY", 0)
     rng = random.Random(seed)
     requests = list(random_requests(rng))
     expected = complete(make_engine(tiny, context=128), copy.deepcopy(requests))

@@ -9,15 +9,15 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import Fuse
 from tokenizers.models import WordLevel
 
-from infer.engine.errors import Refusal
-from infer.engine.request import Completion, tokens_of
-from infer.engine.sampling import Sampling
+from infer.engine.core.errors import Refusal
+from infer.engine.core.request import Completion, tokens_of
+from infer.engine.core.sampling_params import Sampling
 from infer.jobs import reading
-from infer.jobs.rows.ask import Extras
-from infer.jobs.samples import SampleMaker
-from infer.jobs.settling import Shape
-from infer.jobs.tasks import Task
-from infer.jobs.tools.offer import Offer
+from infer.jobs.core.tool_spec import Offer
+from infer.jobs.outputs.samples import SampleMaker
+from infer.jobs.requests.parsed_row import Extras
+from infer.jobs.requests.resolve_params import Shape
+from infer.jobs.requests.tokenized_row import Task
 from support.models import token
 from support.openai import HI, body_of, chat, completions, responses, validated
 

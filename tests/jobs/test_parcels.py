@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
+from infer.engine.core.options import EngineOptions
 from infer.engine.loading import ModelLoader
-from infer.engine.options import EngineOptions
-from infer.jobs.workers.cluster import parcels
-from infer.jobs.workers.cluster.parcels import Delivery
+from infer.jobs.workers.ray import model_transfer
+from infer.jobs.workers.ray.model_transfer import Delivery
 from support.models import random_model
 
 
@@ -16,14 +16,14 @@ from support.models import random_model
 def packed(tmp_path, monkeypatch):
     """A model with its training state, and an adapter."""
     monkeypatch.setenv("INFER_CACHE_DIR", str(tmp_path / "node"))
-    monkeypatch.setattr(parcels, "PIECE", 10_000)
+    monkeypatch.setattr(model_transfer, "PIECE", 10_000)
     (tmp_path / "job/model").mkdir(parents=True)
     model, adapter = random_model(tmp_path / "job/model", shards=2), tmp_path / "job/adapter"
     adapter.mkdir()
     for path in (model / "optimizer.pt", adapter / "adapter_config.json", adapter / "adapter_model.safetensors"):
         path.write_text(path.name)
     (model / "__init__.py").touch()
-    return parcels.pack(ModelLoader(model, "auto", 64, EngineOptions(), adapter=adapter))
+    return model_transfer.pack(ModelLoader(model, "auto", 64, EngineOptions(), adapter=adapter))
 
 
 def contents(folder):

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from infer.engine.errors import Refusal
-from infer.jobs import json_values
+from infer.engine.core.errors import Refusal
+from infer.jobs.core import json_values
 from infer.jobs.formats import parquet_reader, parquet_writer
 from infer.jobs.formats.interface import InputFile
 

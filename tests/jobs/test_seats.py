@@ -6,12 +6,11 @@ import subprocess
 import pytest
 import torch
 
-from infer.engine import machine
-from infer.engine.errors import Refusal
-from infer.jobs.workers import seats
-from infer.jobs.workers.cluster.places import reserve
-from infer.jobs.workers.gpus import torch_lacks_cuda
-from infer.jobs.workers.seats import Seat, local_seats, physical_cores
+from infer.engine.core import machine
+from infer.engine.core.errors import Refusal
+from infer.jobs.workers import placement
+from infer.jobs.workers.placement import Seat, local_seats, physical_cores, torch_lacks_cuda
+from infer.jobs.workers.ray.placement import reserve
 
 DRIVER = """
 #include <stdlib.h>
@@ -39,8 +38,8 @@ def computer(monkeypatch, driver):
             monkeypatch.delenv(name, raising=False)
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        monkeypatch.setattr(seats, "physical_cores", lambda: [[core, core + 8] for core in range(8)])
-        monkeypatch.setattr(seats, "torch_lacks_cuda", lambda: cpu_build)
+        monkeypatch.setattr(placement, "physical_cores", lambda: [[core, core + 8] for core in range(8)])
+        monkeypatch.setattr(placement, "torch_lacks_cuda", lambda: cpu_build)
         monkeypatch.setattr(machine, "usable_cores", lambda: usable)
         monkeypatch.setattr(machine, "free_memory", lambda: 64)
 

@@ -17,17 +17,19 @@ import pyarrow.parquet as pq
 import pytest
 
 from infer.cli.display.summary import summary_lines
-from infer.engine.errors import Refusal
-from infer.jobs import inputs, reading, results
+from infer.engine.core.errors import Refusal
+from infer.jobs import reading
 from infer.jobs.checkpoint import journal, lease, revisions
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.errors import Busy, Stopped
-from infer.jobs.formats import lines
-from infer.jobs.launch import Launch
-from infer.jobs.shards import dealer
-from infer.jobs.spec import Retry
-from infer.jobs.survey import Survey
+from infer.jobs.core.errors import Busy, Stopped
+from infer.jobs.core.options import Retry
+from infer.jobs.formats import jsonl
+from infer.jobs.inputs import extents
+from infer.jobs.outputs import output_file
+from infer.jobs.requests.input_lint import Survey
+from infer.jobs.runtime.launch import Launch
+from infer.jobs.shards import partition
 from support import fakes
 from support.command import PATIENCE
 from support.fakes import FakeRunner, Listener
@@ -162,7 +164,7 @@ def test_the_output_is_whole_though_no_listing_shows_the_other_shards_segments(a
 
 def test_shards_that_both_think_they_are_last_leave_one_whole_output(array, no_exclusion, monkeypatch):
     array.in_turn(2)
-    expected, both, write = array.output.read_bytes(), threading.Barrier(2), results.write_records
+    expected, both, write = array.output.read_bytes(), threading.Barrier(2), output_file.write_records
     arrivals = iter(range(100))
 
     def side_by_side(*arguments):
@@ -171,7 +173,7 @@ def test_shards_that_both_think_they_are_last_leave_one_whole_output(array, no_e
         write(*arguments)
 
     array.output.unlink()
-    monkeypatch.setattr(results, "write_records", side_by_side)
+    monkeypatch.setattr(output_file, "write_records", side_by_side)
     assert [result.status.state for result in array.at_once(2)] == ["finished"] * 2
     assert (array.output.read_bytes(), array.status().state) == (expected, "finished")
 
@@ -226,15 +228,15 @@ def test_resume_finishes_what_is_left_and_retry_works_on_the_whole(array):
 
 
 def test_a_shard_reads_neither_the_others_journals_nor_their_rows(array, monkeypatch):
-    monkeypatch.setattr(inputs, "EXTENT_ROWS", 2)
-    monkeypatch.setattr(dealer, "MOST_SORTED_ROWS", 0)
+    monkeypatch.setattr(extents, "EXTENT_ROWS", 2)
+    monkeypatch.setattr(partition, "MOST_SORTED_ROWS", 0)
     array.job.write({"prompt": f"Row {i}"} for i in range(64))
     array.run(limit=16)
     array.run("0/3")
-    read, checked, read_segment, check = [], [], journal.read_segment, inputs.Inputs._checked
+    read, checked, read_segment, check = [], [], journal.read_segment, extents.Inputs._checked
     with monkeypatch.context() as patch:
         patch.setattr(journal, "read_segment", lambda path: (read.append(path.name), read_segment(path))[1])
-        patch.setattr(inputs.Inputs, "_checked", lambda *given: (checked.append(given[1].rows), check(*given))[1])
+        patch.setattr(extents.Inputs, "_checked", lambda *given: (checked.append(given[1].rows), check(*given))[1])
         patch.setattr(Survey, "add", None)
         array.run("1/3")
     assert (read, sum(checked)) == (["1.hand"], 16)
@@ -511,9 +513,9 @@ def test_overwrite_is_refused(array):
 
 @pytest.mark.parametrize("rewritten", ["never", "before the shard", "as it starts"])
 def test_a_shard_goes_straight_to_its_rows_and_knows_their_lines(array, monkeypatch, rewritten):
-    monkeypatch.setattr(inputs, "EXTENT_ROWS", 2)
-    monkeypatch.setattr(dealer, "MOST_SORTED_ROWS", 0)
-    monkeypatch.setattr(lines, "LONGEST_ROW", 50)
+    monkeypatch.setattr(extents, "EXTENT_ROWS", 2)
+    monkeypatch.setattr(partition, "MOST_SORTED_ROWS", 0)
+    monkeypatch.setattr(jsonl, "LONGEST_ROW", 50)
     rows = [['{"prompt": "é"}', "null", '"' + "x" * 70 + '"', '"b"\n'][i % 4] for i in range(48)]
     array.job.write(rows)
     array.run("0/3")
@@ -521,14 +523,14 @@ def test_a_shard_goes_straight_to_its_rows_and_knows_their_lines(array, monkeypa
     def respace(_=None):
         array.job.write(["", "", *rows])
 
-    told, seen, read = Listener(), [], lines._lines
+    told, seen, read = Listener(), [], jsonl._lines
     if rewritten == "before the shard":
         respace()
         array.run("0/3")
     elif rewritten == "as it starts":
         told.notice = respace
     with monkeypatch.context() as patch:
-        patch.setattr(lines, "_lines", lambda *given: (seen.append(row) or row for row in read(*given)))
+        patch.setattr(jsonl, "_lines", lambda *given: (seen.append(row) or row for row in read(*given)))
         assert array.run("1/3", told=told).status.state == "finished"
     assert len(seen) == 16 or rewritten == "as it starts"
     expected = array.unsharded()
@@ -537,18 +539,18 @@ def test_a_shard_goes_straight_to_its_rows_and_knows_their_lines(array, monkeypa
 
 
 def test_a_file_that_has_grown_since_it_was_counted_is_read_only_once(array, monkeypatch):
-    monkeypatch.setattr(inputs, "EXTENT_ROWS", 1)
+    monkeypatch.setattr(extents, "EXTENT_ROWS", 1)
     array.run("0/2")
     array.job.write([{"prompt": "appended"}], "a")
-    seen, read = [], lines._lines
-    monkeypatch.setattr(lines, "_lines", lambda *given: (seen.append(row) or row for row in read(*given)))
-    found = inputs.Inputs(Manifest.load(JobFolder(array.output))).read(lambda indices: indices.start % 2)
+    seen, read = [], jsonl._lines
+    monkeypatch.setattr(jsonl, "_lines", lambda *given: (seen.append(row) or row for row in read(*given)))
+    found = extents.Inputs(Manifest.load(JobFolder(array.output))).read(lambda indices: indices.start % 2)
     assert [json.loads(raw.data)["id"] for _, (raw,) in found] == [1, 3, 5, 7, 9, 11]
     assert len(seen) == 12
 
 
 def test_a_file_that_is_put_back_after_its_respaced_copy_was_half_checked_is_still_the_input(array, monkeypatch):
-    monkeypatch.setattr(inputs, "EXTENT_ROWS", 2)
+    monkeypatch.setattr(extents, "EXTENT_ROWS", 2)
     array.run(limit=4)
     told = Listener()
     array.run(told=told, stop=lambda: any("resuming" in message for message in told.messages))

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from infer.engine.errors import Refusal
+from infer.engine.core.errors import Refusal
 from infer.jobs import invocations
-from infer.jobs.sources import remote
+from infer.jobs.formats import remote
 from support.web import serving
 
 

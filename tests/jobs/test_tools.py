@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from infer.engine.errors import Refusal
-from infer.engine.text.tokenizer import load_vocabulary
-from infer.jobs.tools.calls import calls_in
+from infer.engine.core.errors import Refusal
+from infer.engine.tokenizer.tokenizer import load_vocabulary
+from infer.jobs.outputs.tool_calls import calls_in
 from support import models, oracle
 from support.openai import HI, body_of, chat, completions, responses, validated
 from support.talkers import PRINTS_TOOLS, answers, talker

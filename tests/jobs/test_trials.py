@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from infer.jobs.workers.trials import CLEARED_AFTER, Trials
+from infer.jobs.workers.crash_bisect import CLEARED_AFTER, Trials
 
 
 def test_exactly_the_poisoned_rows_are_blamed_in_few_restarts():

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from infer.engine.model.decoder_config import parse_config
-from infer.engine.model.projections import Experts
-from infer.engine.model.random_weights import RandomWeights
+from infer.engine.models.decoder_config import parse_config
+from infer.engine.models.layers import Experts
+from infer.engine.weights.loader import RandomWeights
 from infer.kernels.checks import ExpertShape, Shapes, check_kernels
 from infer.kernels.cpu.backend import CpuKernels
 from infer.kernels.interface import Heads, PagedBatch

@@ -11,14 +11,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from infer.engine import backend
-from infer.engine.assembly import shapes_of
-from infer.engine.device.graphs import Graphs
-from infer.engine.model.choice import read_config
+from infer.engine.registry import read_config
+from infer.engine.runner import backend
+from infer.engine.runner.builder import shapes_of
+from infer.engine.runner.cuda_graphs import Graphs
 from infer.kernels import checks
 from infer.kernels.checks import ExpertShape, Shapes
 from infer.kernels.interface import Heads
-from infer.kernels.triton import settings
+from infer.kernels.triton import launch_config
 from infer.kernels.triton.backend import TritonKernels
 from support.engines import complete, make_engine, request
 
@@ -64,7 +64,7 @@ def chip(request, monkeypatch):
             arguments["tokens"].zero_()
 
     def kernels(dtype, deterministic):
-        return TritonKernels(torch.device("cpu"), dtype, deterministic, settings.Chip(target.arch, 108))
+        return TritonKernels(torch.device("cpu"), dtype, deterministic, launch_config.Chip(target.arch, 108))
 
     monkeypatch.setattr("triton.runtime.driver._active", driver)
     monkeypatch.setattr(launch, "start", compile_only)
@@ -94,7 +94,7 @@ def test_attention_fits_the_chip_and_uses_tensor_cores_without_spills(chip, head
     for deterministic in (False, True):
         checks.attention(kernels := chip.kernels(dtype, deterministic), Shapes((heads,), 0, 0, 0))
     assert set(chip.compiled) == {"rotary", "attention", "merge"}
-    tiles = {settings.attention_tile(kernels.chip, shape, heads.size, dtype) for shape in ("narrow", "wide")}
+    tiles = {launch_config.attention_tile(kernels.chip, shape, heads.size, dtype) for shape in ("narrow", "wide")}
     assert len(chip.compiled["attention"]) == len(tiles) + 1  # and the wide one, carried
     assert_all_fit(chip)
     for binary in chip.compiled["attention"].values():
@@ -104,8 +104,10 @@ def test_attention_fits_the_chip_and_uses_tensor_cores_without_spills(chip, head
 
 
 def test_those_heads_reach_every_row_of_the_table():
-    widths = {max(64, settings.padded(heads.size)) for heads, dtype in HEADS if dtype != torch.float32}
-    assert set(settings._ATTENTION) <= {(architecture, width) for architecture in SHARED_MEMORY for width in widths}
+    widths = {max(64, launch_config.padded(heads.size)) for heads, dtype in HEADS if dtype != torch.float32}
+    assert set(launch_config._ATTENTION) <= {
+        (architecture, width) for architecture in SHARED_MEMORY for width in widths
+    }
 
 
 @pytest.mark.parametrize(

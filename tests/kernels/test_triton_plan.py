@@ -7,8 +7,8 @@ import torch
 from infer.kernels.interface import BLOCK_SIZE, Heads, PagedBatch
 from infer.kernels.staging import Shelf
 from infer.kernels.triton import plan as layout
+from infer.kernels.triton.launch_config import Chip
 from infer.kernels.triton.plan import Planner
-from infer.kernels.triton.settings import Chip
 from support.triton_kernels import CPU, random_batch, slots_of
 
 H100, LLAMA = Chip(90, 132), Heads(32, 8, 128)

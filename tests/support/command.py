@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from infer.jobs import invocations
-from infer.jobs.interrupts import Interrupts
+from infer.jobs.core.signals import Interrupts
 from infer.jobs.job import run_job
 from infer.jobs.reading import read_status
 from support.fakes import FAKE_MACHINERY, Listener

@@ -1,13 +1,13 @@
 """Runs requests through an engine in this process."""
 
+from infer.engine.core.options import EngineOptions
+from infer.engine.core.randomness import row_key
+from infer.engine.core.request import Request, tokens_of
+from infer.engine.core.sampling_params import Sampling
 from infer.engine.engine import Engine
 from infer.engine.loading import ModelLoader
-from infer.engine.model.choice import read_config
-from infer.engine.options import EngineOptions
-from infer.engine.randomness import row_key
-from infer.engine.request import Request, tokens_of
-from infer.engine.sampling import Sampling
-from infer.engine.text.detokenizer import Detokenizer
+from infer.engine.registry import read_config
+from infer.engine.tokenizer.detokenizer import Detokenizer
 from support.models import TOKENIZER
 
 

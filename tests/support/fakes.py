@@ -7,13 +7,13 @@ import threading
 from itertools import pairwise
 from queue import SimpleQueue
 
-from infer.engine.cache import device_blocks
+from infer.engine.core.batch import OutOfMemory
+from infer.engine.core.options import Capacity
 from infer.engine.engine import Engine
+from infer.engine.kv_cache.block_manager import device_blocks
 from infer.engine.loading import Loaded
-from infer.engine.options import Capacity
-from infer.engine.step import OutOfMemory
-from infer.engine.text.detokenizer import Detokenizer
-from infer.jobs.launch import Machinery
+from infer.engine.tokenizer.detokenizer import Detokenizer
+from infer.jobs.runtime.launch import Machinery
 from infer.jobs.workers.messages import Exited, Placed
 from infer.jobs.workers.serve import serve
 from support.models import TOKENIZER

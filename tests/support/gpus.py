@@ -15,8 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from infer.engine import backend
-from infer.engine.device import streams
+from infer.engine.runner import backend, device
 from infer.kernels.reference import TorchOperations
 
 CPU = torch.device("cpu")
@@ -190,10 +189,10 @@ class Simulated(TorchDispatchMode):
             empty_cache=lambda: setattr(self, "reserved", 0),
             get_device_name=lambda: "simulated",
         )
-        monkeypatch.setattr(streams, "torch", SimpleNamespace(cuda=cuda, get_num_threads=torch.get_num_threads))
+        monkeypatch.setattr(device, "torch", SimpleNamespace(cuda=cuda, get_num_threads=torch.get_num_threads))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
         monkeypatch.setattr(
-            backend, "choose_device", lambda name: (streams.Device if name == "cpu" else streams.Gpu)(CPU)
+            backend, "choose_device", lambda name: (device.Device if name == "cpu" else device.Gpu)(CPU)
         )
         monkeypatch.setattr(
             launch, "start", lambda *arguments, **named: self._give(partial(start, *arguments, **named))

@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import pairwise
 
-from infer.engine.randomness import derive
+from infer.engine.core.randomness import derive
 from support.engines import request
 from support.fakes import EOS, fake_token
 

@@ -4,8 +4,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from infer.jobs import invocations
-from infer.jobs.errors import Stopped
-from infer.jobs.interrupts import Interrupts
+from infer.jobs.core.errors import Stopped
+from infer.jobs.core.signals import Interrupts
 from infer.jobs.job import run_job
 from infer.jobs.reading import read_status
 from support.command import PATIENCE

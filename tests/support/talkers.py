@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from tokenizers import AddedToken
 
 from infer.jobs import invocations
-from infer.jobs.interrupts import Interrupts
+from infer.jobs.core.signals import Interrupts
 from infer.jobs.job import run_job
-from infer.jobs.launch import Machinery
+from infer.jobs.runtime.launch import Machinery
 from support import models
 from support.fakes import Listener, ThreadWorker
 

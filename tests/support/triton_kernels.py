@@ -7,7 +7,7 @@ import torch
 from infer.kernels.interface import BLOCK_SIZE, PagedBatch
 from infer.kernels.reference import ReferenceKernels
 from infer.kernels.triton.backend import TritonKernels
-from infer.kernels.triton.settings import Chip
+from infer.kernels.triton.launch_config import Chip
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU

@@ -1,0 +1,103 @@
+"""Rank 0's runner. It alone knows the sequences: the followers hear only of blocks, tokens and rows of logits."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import astuple, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from infer.engine.core import machine
+from infer.engine.core.batch import Chunks, Step
+from infer.engine.core.errors import Refusal
+from infer.engine.core.options import Capacity
+from infer.engine.distributed.processes import Followers
+from infer.engine.distributed.rank import Briefing, Logits, Pass, Rank
+from infer.engine.loading import Loaded, ModelLoader, Progress
+from infer.engine.models.interface import Model
+from infer.engine.runner import backend
+from infer.engine.runner.batch_layout import Layout
+
+
+class Leader:
+    def __init__(self, loader: ModelLoader, progress: Progress) -> None:
+        size = loader.options.tensor_parallel_size
+        devices = _devices(loader.options.device, size)
+        threads, memory = max(1, torch.get_num_threads() // size), max(1, machine.free_memory() // size)
+        self._followers = followers = Followers(size - 1)
+        try:
+            followers.tell(briefing := Briefing(loader, followers.meeting_file, devices, threads, memory))
+            rank = Rank(0, briefing, progress)
+            self.loaded = _agreed([rank.loaded, *followers.hear()])
+            followers.tell(self.loaded.capacity)
+            self._runner = rank.new_runner(self.loaded.capacity, _Announced(rank.model, self._together))
+            followers.hear()
+        except BaseException:
+            self.close()
+            raise
+        self._runner.through_model = self._through_model
+
+    def forward(self, step: Step) -> None:
+        if any(step.transfers):
+            self._followers.tell(Step(step.transfers, Chunks(), [], []))
+        self._runner.forward(step)
+
+    def sample(self, step: Step) -> Callable[[], list[int]]:
+        return self._runner.sample(step)
+
+    def close(self) -> None:
+        self._followers.close()
+
+    def _through_model(self, layout: Layout, sampled: NDArray[np.int64] | None) -> Tensor:
+        with self._together(Pass(layout, sampled)):
+            return self._runner.eager(layout, sampled)
+
+    @contextmanager
+    def _together(self, order: object) -> Iterator[None]:
+        """Even running out of memory is final here, since the others are somewhere in the same exchanges."""
+        self._followers.tell(order)
+        try:
+            yield
+        except Exception as error:
+            self._followers.fail(error)
+
+
+class _Announced:
+    """The model as the leader's runner sees it: it may ask for logits whenever it likes."""
+
+    def __init__(self, model: Model, together: Callable[[object], Any]) -> None:
+        self.config, self.cached, self.hidden = model.config, model.cached, model.hidden
+        self._model = model
+        self._together = together
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        with self._together(Logits(len(hidden))):
+            return self._model.logits(hidden)
+
+
+def _devices(name: str, size: int) -> list[str]:
+    place = backend.choose_device(name).place
+    if place.type == "cpu":
+        return ["cpu"] * size
+    if place.index + size > (count := torch.cuda.device_count()):
+        raise Refusal(
+            f"--tensor-parallel-size {size} needs {size} GPUs from {place} on, and torch sees {count} in all. "
+            "Lower it, or check CUDA_VISIBLE_DEVICES"
+        )
+    return [f"cuda:{place.index + rank}" for rank in range(size)]
+
+
+def _agreed(ranks: list[Loaded]) -> Loaded:
+    """A block has the same number in every rank's cache, so the least roomy rank sets each size."""
+    if len(kinds := {f"{rank.dtype} on the {rank.kernels} kernels" for rank in ranks}) > 1:
+        raise Refusal(f"the ranks would differ: {', and '.join(sorted(kinds))}. Give --dtype and --kernels")
+    sizes = zip(*(astuple(rank.capacity) for rank in ranks), strict=True)
+    return replace(
+        ranks[0],
+        device=f"{len(ranks)} ranks, the first on {ranks[0].device}",
+        capacity=Capacity(*(min(set(size)) for size in sizes)),
+        warnings=tuple(dict.fromkeys(warning for rank in ranks for warning in rank.warnings)),
+    )

@@ -1,0 +1,90 @@
+"""The tree of the unfinished sequences' prompts, in which a prefix that several share is one node."""
+
+from array import array
+from collections.abc import Hashable
+
+from infer.engine.core.request import PromptScore, Tokens, tokens_of
+from infer.engine.core.sequence import Sequence
+
+
+class Prefix:
+    """The first `end` of `tokens`. Its keys and values lie with its `holder`, or in `kept`, or nowhere yet."""
+
+    __slots__ = ("children", "end", "holder", "kept", "parent", "scores", "start", "tokens", "unstarted", "users")
+
+    def __init__(self, parent: "Prefix | None", tokens: Tokens, end: int) -> None:
+        self.parent = parent
+        self.tokens = tokens
+        self.start: int = parent.end if parent else 0
+        self.end: int = end
+        self.children: dict[int, Prefix] = {}
+        self.users = 0
+        self.unstarted: dict[Sequence, None] = {}  # those whose whole prompt this is, and that have no token yet
+        self.holder: Sequence | None = None  # a running user that has computed it, or is about to
+        self.kept: array[int] | None = None  # its blocks from position 0, while no user holds it
+        self.scores: dict[int, PromptScore] | None = None  # of its own tokens, by position, under `prompt_logprobs`
+
+
+class PrefixTree:
+    def __init__(self) -> None:
+        self.roots: dict[Hashable, Prefix] = {}  # one for each realm
+        self.leaves: dict[Sequence, Prefix] = {}
+
+    def path(self, sequence: Sequence) -> list[Prefix]:
+        """The sequence's prefixes, longest first."""
+        nodes, node = [], self.leaves[sequence]
+        while node.parent:
+            nodes.append(node)
+            node = node.parent
+        return nodes
+
+    def insert(self, sequence: Sequence) -> None:
+        prompt, node = sequence.prompt, self.roots.get(sequence.realm)
+        if node is None:
+            node = self.roots[sequence.realm] = Prefix(None, tokens_of(), 0)
+        while node.end < len(prompt):
+            child = node.children.get(prompt[node.end])
+            if child is None:
+                child = node.children[prompt[node.end]] = Prefix(node, prompt, len(prompt))
+            elif prompt[child.start : child.end] != child.tokens[child.start : child.end]:
+                child = self._split(node, child, _first_difference(prompt, child.tokens, child.start, child.end))
+            node = child
+            node.users += 1
+        self.leaves[sequence] = node
+        if not sequence.output:
+            node.unstarted[sequence] = None
+
+    def remove(self, sequence: Sequence) -> list[Prefix]:
+        """Returns the prefixes that have lost their last user."""
+        path = self.path(sequence)
+        self.leaves.pop(sequence).unstarted.pop(sequence, None)
+        for node in path:
+            node.users -= 1
+            if not node.users and node.parent:
+                del node.parent.children[node.tokens[node.start]]
+        return [node for node in path if not node.users]
+
+    @staticmethod
+    def _split(parent: Prefix, lower: Prefix, end: int) -> Prefix:
+        upper = parent.children[lower.tokens[lower.start]] = Prefix(parent, lower.tokens, end)
+        upper.users, upper.holder, upper.scores = lower.users, lower.holder, lower.scores
+        upper.children[lower.tokens[end]] = lower
+        lower.parent, lower.start = upper, end
+        return upper
+
+
+def distinct_tokens(prompts: list[Tokens]) -> int:
+    """How many tokens must be computed, if each distinct prefix is computed once."""
+    total, previous = 0, tokens_of()
+    for prompt in sorted(prompts):
+        total += 0 if prompt == previous else len(prompt) - _first_difference(prompt, previous, 0, len(prompt) + 1)
+        previous = prompt
+    return total
+
+
+def _first_difference(a: Tokens, b: Tokens, low: int, high: int) -> int:
+    """Bisects, because comparing slices is far quicker than a loop over tokens."""
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle)
+    return low

@@ -1,1 +1,0 @@
-"""Finding a model, reading its configuration and weights, and running its layers."""

@@ -1,0 +1,82 @@
+"""The only places where one token meets another. Modules call here, and whoever runs the pass answers.
+
+Runs the linear-attention layers of Qwen3.5 and its kin on many sequences at once, each with its own state.
+
+A layer is known by its parts and not by its name. The trial shows whether it also computes the same.
+"""
+
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface
+
+from infer.engine.models.hf.network import Network
+from infer.kernels.delta_rule import DeltaRule
+
+PAGED = "infer"
+"""The name of our attention. No mask function goes by it, so transformers builds no masks."""
+
+
+class Mixer(Protocol):
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+        """From [1, heads, tokens, size] each, to [1, tokens, heads, value size]."""
+
+    def recur(self, rule: DeltaRule, x: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
+        """`DeltaRule.advance`, on the states of the layer whose turn it is."""
+
+
+class Socket:
+    """All the modules of a network share one. Not every family hands extra arguments down to its attention."""
+
+    mixer: Mixer
+    long_rows: Tensor  # [tokens] bool, whether a token's sequence is longer than the model's short context
+
+    def __init__(self, network: Network) -> None:
+        for module in network.modules():
+            module.socket = self
+
+
+def attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    socket: Socket = vars(module)["socket"]
+    return socket.mixer.attend(query, key, value, attention_mask, options), None
+
+
+AttentionInterface.register(PAGED, attend)
+
+
+_PARTS = {"conv1d", "A_log", "dt_bias", "norm", "out_proj", "num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim"}
+_APART = {"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"}
+_JOINED = {"in_proj_qkvz", "in_proj_ba", "fix_query_key_value_ordering"}
+
+
+def batch_delta_nets(network: Network) -> None:
+    for layer in network.modules():
+        if _has(layer, _PARTS) and (_has(layer, _APART) or _has(layer, _JOINED)):
+            sizes = layer.num_k_heads, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim
+            taps = layer.conv1d.weight[:, 0].T.float().contiguous()
+            layer.forward = partial(_forward, layer, DeltaRule(*sizes, taps))
+
+
+def _has(layer: Any, parts: set[str]) -> bool:
+    return all(hasattr(layer, part) for part in parts)
+
+
+def _forward(layer: Any, rule: DeltaRule, hidden_states: Tensor, *others: Any, **named: Any) -> Tensor:
+    x, gate, strength, decay = _project(layer, hidden_states)
+    log_decay = -layer.A_log.float().exp() * functional.softplus(decay[0].float() + layer.dt_bias)
+    mixed = layer.socket.mixer.recur(rule, x[0], log_decay, strength[0].float().sigmoid()).to(x.dtype)
+    normalised = layer.norm(mixed.reshape(-1, rule.value_size), gate.reshape(-1, rule.value_size))
+    result: Tensor = layer.out_proj(normalised.view(1, len(mixed), -1))
+    return result
+
+
+def _project(layer: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if hasattr(layer, "in_proj_qkv"):
+        return layer.in_proj_qkv(hidden), layer.in_proj_z(hidden), layer.in_proj_b(hidden), layer.in_proj_a(hidden)
+    *qkv, z, b, a = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(hidden), layer.in_proj_ba(hidden))
+    return torch.cat([part.flatten(2) for part in qkv], dim=-1), z, b, a

@@ -1,0 +1,84 @@
+"""The parts of the fused decoder that multiply by weights: a projection, an MLP, and a mixture of experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from infer.engine.models.decoder_config import DecoderConfig, ExpertsConfig
+from infer.engine.weights.loader import Tensors
+from infer.kernels.interface import Kernels
+
+_ALIGNED = 16
+
+
+class Linear:
+    """Several projections of the same input, side by side in one matrix."""
+
+    def __init__(
+        self, weights: Tensors, kernels: Kernels[Any, Any], inputs: int, outputs: dict[str, int], biased: bool
+    ) -> None:
+        self._kernels = kernels
+        parts = [weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        self._weight = kernels.pack(torch.cat(parts) if len(parts) > 1 else parts[0])
+        biases = [weights.take(f"{name}.bias", size) for name, size in outputs.items() if biased]
+        self._bias = torch.cat(biases).to(kernels.device, kernels.dtype) if biased else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = self._kernels.linear(x, self._weight)
+        return y if self._bias is None else y.add_(self._bias)
+
+
+class Mlp:
+    """A bias has to come before the fused activation, so it is stored as the weight of an input that is always 1.
+
+    That input comes with others that weigh nothing, which keep the rows aligned.
+    """
+
+    def __init__(self, config: DecoderConfig, weights: Tensors, kernels: Kernels[Any, Any], name: str) -> None:
+        self._kernels = kernels
+        self._biased, self._activation = config.mlp_bias, config.activation
+
+        def matrix(part: str) -> Tensor:
+            weight = weights.take(f"{name}.{part}.weight", config.intermediate, config.hidden)
+            if not self._biased:
+                return weight
+            bias = weights.take(f"{name}.{part}.bias", config.intermediate)
+            return functional.pad(torch.column_stack([weight, bias]), (0, _ALIGNED - 1))
+
+        self._gated = kernels.pack_gated(matrix("gate_proj"), matrix("up_proj"))
+        self._down = Linear(weights, kernels, config.intermediate, {f"{name}.down_proj": config.hidden}, self._biased)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = functional.pad(x, (0, _ALIGNED), value=1) if self._biased else x
+        return self._down(self._kernels.gated_linear(x, self._gated, self._activation))
+
+
+class Experts:
+    """A router sends each token through a few of many MLPs. Each of those takes all its tokens at once."""
+
+    def __init__(
+        self, config: DecoderConfig, mixture: ExpertsConfig, weights: Tensors, kernels: Kernels[Any, Any], name: str
+    ) -> None:
+        self._kernels = kernels
+        self._mixture, self._activation = mixture, config.activation
+        count, hidden, width = mixture.experts, config.hidden, mixture.intermediate
+
+        def gated(expert: str) -> Any:
+            gate, up = (weights.take(f"{expert}.{part}_proj.weight", width, hidden) for part in ("gate", "up"))
+            return kernels.pack_gated(gate, up)
+
+        def down(expert: str) -> Any:
+            return kernels.pack(weights.take(f"{expert}.down_proj.weight", hidden, width))
+
+        names = [f"{name}.experts.{number}" for number in range(count)]
+        self._router = Linear(weights, kernels, hidden, {f"{name}.gate": count}, biased=False)
+        self._gated, self._down = (kernels.pack_experts(map(pack, names), count) for pack in (gated, down))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        kernels, mixture = self._kernels, self._mixture
+        choices, shares = kernels.route(self._router(x), mixture.chosen, mixture.normalised)
+        starts, sources, places = kernels.group(choices, mixture.experts)
+        inner = kernels.expert_linear(x, self._gated, starts, sources, self._activation)
+        return kernels.mix(kernels.expert_linear(inner, self._down, starts), places, shares)

@@ -1,0 +1,100 @@
+"""The tables of rotary position embeddings."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from infer.engine.models.rotary_config import Rotary
+
+Scaling = Callable[[Tensor, Rotary], tuple[Tensor, float]]
+"""From the plain frequencies to the scaled ones, and an amplitude."""
+
+
+def _plain(frequencies: Tensor, rotary: Rotary) -> tuple[Tensor, float]:
+    return frequencies, 1.0
+
+
+def _linear(frequencies: Tensor, rotary: Rotary) -> tuple[Tensor, float]:
+    return frequencies / rotary.parameters["factor"], 1.0
+
+
+def _proportional(frequencies: Tensor, rotary: Rotary) -> tuple[Tensor, float]:
+    """Only the fastest waves turn."""
+    turning = torch.arange(len(frequencies)) < rotary.parameters["partial_rotary_factor"] * rotary.width // 2
+    return turning * frequencies / rotary.parameters.get("factor", 1.0), 1.0
+
+
+def _llama3(frequencies: Tensor, rotary: Rotary) -> tuple[Tensor, float]:
+    """Slows the waves that turned few times in the training context, and leaves those that turned often."""
+    parameters, turns = rotary.parameters, rotary.trained / (2 * math.pi / frequencies)
+    few, many = parameters["low_freq_factor"], parameters["high_freq_factor"]
+    unchanged = ((turns - few) / (many - few)).clamp(0, 1)
+    return (1 - unchanged) * frequencies / parameters["factor"] + unchanged * frequencies, 1.0
+
+
+def _yarn(frequencies: Tensor, rotary: Rotary) -> tuple[Tensor, float]:
+    """Blends as Llama 3 does, but by a wave's place in the head, and sharpens attention to make up for it."""
+    parameters, factor, pairs = rotary.parameters, _stretch(rotary), len(frequencies)
+    first, last = (
+        pairs * math.log(rotary.trained / (2 * math.pi * turns)) / math.log(rotary.theta)
+        for turns in (parameters.get("beta_fast") or 32, parameters.get("beta_slow") or 1)
+    )
+    if parameters.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    slowed = ((torch.arange(pairs) - first) / ((last - first) or 0.001)).clamp(0, 1)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    over, under = parameters.get("mscale"), parameters.get("mscale_all_dim")
+    amplitude = parameters.get("attention_factor") or (gain(over) / gain(under) if over and under else gain(1))
+    return slowed * frequencies / factor + (1 - slowed) * frequencies, amplitude
+
+
+def _longrope(frequencies: Tensor, rotary: Rotary, factors: str = "short_factor") -> tuple[Tensor, float]:
+    """Each wave has a factor of its own, and another in a sequence that is longer than the training context."""
+    usual = math.sqrt(1 + math.log(max(_stretch(rotary), 1)) / math.log(rotary.trained))
+    return frequencies / torch.tensor(rotary.parameters[factors]), rotary.parameters.get("attention_factor", usual)
+
+
+def _stretch(rotary: Rotary) -> float:
+    return rotary.parameters.get("factor") or rotary.context / rotary.trained
+
+
+# Dynamic scaling begins past the model's context, where no sequence goes.
+SCALINGS: dict[str, Scaling] = {
+    "default": _plain,
+    "dynamic": _plain,
+    "linear": _linear,
+    "llama3": _llama3,
+    "longrope": _longrope,
+    "proportional": _proportional,
+    "yarn": _yarn,
+}
+
+
+def rotation_table(rotary: Rotary, context: int, short_context: int | None) -> Tensor:
+    """[rows, width] float32: cosines, then sines. It is indexed by `ModelInput.positions`.
+
+    So the rows of a sequence that is longer than `short_context` run backwards from the end.
+    """
+    plain = 1.0 / rotary.theta ** (torch.arange(0, rotary.width, 2).float() / rotary.width)
+    short = SCALINGS[rotary.scaling](plain, rotary)
+    if short_context is None or context <= short_context:
+        return _rows(torch.arange(context), *short)
+    long = _longrope(plain, rotary, "long_factor") if rotary.scaling == "longrope" else short
+    return torch.cat([_rows(torch.arange(short_context), *short), _rows(torch.arange(context).flip(0), *long)])
+
+
+def no_rotation(width: int, context: int, device: torch.device) -> Tensor:
+    """A table for the layers that have none. It takes up one row."""
+    return (torch.arange(width, device=device) < width // 2).float().expand(context, width)
+
+
+def _rows(positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+    angles = torch.outer(positions.float(), frequencies)
+    # The angles are rounded as in training. Their cosines are taken wide, so that no library's last bit shows.
+    return torch.cat([angles.double().cos().float(), angles.double().sin().float()], dim=1) * amplitude

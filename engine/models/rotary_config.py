@@ -1,0 +1,77 @@
+"""Reads the rotary embedding's parameters from config.json's keys, old and new, as transformers does."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from infer.engine.models.families import Settings
+
+ROTARY_TYPES = {
+    "default": (),
+    "dynamic": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "longrope": ("short_factor", "long_factor"),
+    "proportional": (),
+    "yarn": (),
+}
+"""With the parameters that each cannot do without."""
+
+LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+@dataclass(frozen=True)
+class Rotary:
+    scaling: str  # transformers' rope_type
+    width: int  # the leading elements of a head that it rotates
+    theta: float
+    trained: int  # the context before the scaling stretched it
+    context: int
+    parameters: dict[str, Any]  # transformers' rope_parameters
+
+    @property
+    def reach(self) -> int:
+        """The longest sequence that it is scaled for. Configurations often leave the context as it was before."""
+        if self.scaling not in ("linear", "yarn"):
+            return self.context
+        return max(self.context, int(self.trained * self.parameters.get("factor", 1)))
+
+
+def read_rotary(settings: Settings, layer_type: str, head_size: int) -> Rotary:
+    for key in ("rope_scaling", "rope_parameters"):
+        if not isinstance(settings[key] or {}, dict):
+            raise ValueError(f"{key} is not an object")
+    stated = settings["rope_scaling"] or settings["rope_parameters"] or {}
+    context, theta = settings["max_position_embeddings"], settings["rope_theta"]
+    trained = settings["original_max_position_embeddings"]
+    if "rope_local_base_freq" in settings:  # Gemma 3, whose old keys stretch only the layers without a window
+        stated, trained = dict((settings["rope_parameters"] or {}).get(layer_type) or {}), None
+        if layer_type == "sliding_attention":
+            theta = settings["rope_local_base_freq"]
+        else:
+            stated |= settings["rope_scaling"] or {}
+        stated.pop("truncate", None)  # transformers does not look for it under a layer's type
+    elif stated.keys() & LAYER_TYPES:
+        stated = stated[layer_type]
+    parameters = {name: value for name, value in dict(stated).items() if value is not None}
+
+    scaling = parameters.get("rope_type", parameters.get("type", "default"))
+    if settings["model_type"] == "phi3" and scaling in ("su", "yarn"):  # its first names
+        scaling = "longrope"
+    _check(scaling, parameters)
+    share = parameters.setdefault("partial_rotary_factor", settings["partial_rotary_factor"] or 1.0)
+    width = head_size if scaling == "proportional" else int(head_size * share)
+    if scaling == "longrope" and {len(parameters[name]) for name in ROTARY_TYPES[scaling]} != {width // 2}:
+        raise ValueError(f"longrope needs {width // 2} short factors and as many long ones")
+    trained = trained or parameters.get("original_max_position_embeddings") or context
+    return Rotary(scaling, width, float(parameters.get("rope_theta") or theta), trained, context, parameters)
+
+
+def _check(scaling: str, parameters: dict[str, Any]) -> None:
+    if missing := [name for name in ROTARY_TYPES.get(scaling, ()) if name not in parameters]:
+        raise ValueError(f"{scaling} rotary scaling needs {' and '.join(missing)}")
+    for name, value in parameters.items():
+        numbers = value if name in ROTARY_TYPES["longrope"] else [value]
+        is_positive = all(isinstance(each, int | float) and 0 < each < math.inf for each in numbers)
+        if name.endswith(("factor", "theta", "embeddings")) and not is_positive:
+            raise ValueError(f"the rotary {name} is {value!r}")

@@ -1,0 +1,106 @@
+"""Decides whether the general path gives a model's own results, from its configuration alone.
+
+Runs a model on made-up weights, both in transformers' own way and in ours, and compares the logits.
+"""
+
+import sys
+import warnings
+from array import array
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from infer.engine.core.batch import Chunks, Run
+from infer.engine.core.errors import Refusal
+from infer.engine.models.hf.config import Anatomy, Code, GeneralConfig, Unsupported
+from infer.engine.models.hf.matrices import install
+from infer.engine.models.hf.mixing import PAGED
+from infer.engine.models.hf.model import GeneralModel, adapt
+from infer.engine.models.hf.network import Network, build, put, within
+from infer.engine.models.interface import Model
+from infer.engine.probe import tracing
+from infer.engine.probe.fake_weights import StandInKernels, stand_ins, thin
+from infer.engine.runner.batch_layout import Layout
+from infer.engine.runner.forward import Forward
+from infer.kernels.checks import relative_error
+from infer.kernels.interface import Kernels
+
+_TOLERANCE = 1e-3
+
+
+def examine(code: Code) -> Anatomy:
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            return _examine(code)
+    except Refusal:
+        raise
+    except Exception as error:  # the family's own code may raise anything
+        cause = " ".join(str(error).split())[:200].rstrip(".")
+        if isinstance(error, ImportError):
+            raise Unsupported(f"transformers needs another package to build it ({cause})") from error
+        raise Unsupported(f"transformers' code for it failed a trial run ({type(error).__name__}: {cause})") from error
+
+
+def _examine(code: Code) -> Anatomy:
+    kernels = StandInKernels(torch.device("cpu"), torch.float32)
+    network = thin(build(code, torch.float32, PAGED))
+    if not any(_knows_the_interface(kind) for kind in {type(module) for module in network.modules()}):
+        raise Unsupported(tracing.OWN_ATTENTION)
+    install(network, stand_ins(network), kernels)
+    adapt(network)
+    anatomy = tracing.trace(network)
+    for name, tensor in network.state_dict(keep_vars=True).items():
+        if not tensor.dtype.is_floating_point and not within(name, anatomy.unused):
+            raise Unsupported(f"its weights include whole numbers ({name}), and only floats are read")
+    model = GeneralModel(GeneralConfig.of(code, anatomy, {}, {}), network, kernels)
+    if not (error := error_of(model, kernels, _original(code))) <= _TOLERANCE:
+        raise Unsupported(
+            f"in a trial, rows that ran together and in chunks did not get transformers' own logits (the error was "
+            f"{error:.1g}). It may keep a state, or find positions, in a way that is not implemented"
+        )
+    return anatomy
+
+
+def _knows_the_interface(kind: type[Any]) -> bool:
+    return any(
+        "ALL_ATTENTION_FUNCTIONS" in vars(sys.modules[base.__module__])
+        for base in kind.__mro__
+        if base.__module__ != "transformers.modeling_utils"
+    )
+
+
+def _original(code: Code) -> Network:
+    network = thin(build(code, torch.float32, "eager"))
+    for names, tensor in stand_ins(network):
+        for name in names:
+            put(network, name, tensor)
+    return network
+
+
+_LENGTH = 9
+# Each step's chunks, as (row, start, end). The rows change places, so that neither is always at the front.
+_STEPS = ([(0, 0, 5), (1, 0, 3)], [(1, 3, 8), (0, 5, 6)], [(1, 8, 9), (0, 6, 9)])
+
+
+def error_of(model: Model, kernels: Kernels[Any, Any], original: Network) -> float:
+    """Of the logits at all the positions of two rows, which we compute together and in chunks."""
+    ordinary = min(model.config.vocabulary, 200)  # placeholders for images come later in a vocabulary
+    rows = torch.randint(ordinary // 4, ordinary, (2, _LENGTH), generator=torch.Generator().manual_seed(0))
+    expected = original(input_ids=rows, use_cache=False).logits
+    states = torch.empty(len(rows), model.config.state_size) if model.config.state_size else None
+    forward = Forward(model, kernels, kernels.new_cache(len(rows), model.cached), 1, states)
+    errors = [
+        relative_error(_logits(forward, model, rows, step), torch.cat([expected[row, a:b] for row, a, b in step]))
+        for step in _STEPS
+    ]
+    return float(np.max(errors))
+
+
+def _logits(forward: Forward, model: Model, rows: Tensor, step: list[tuple[int, int, int]]) -> Tensor:
+    chunks = Chunks()
+    for row, start, end in step:
+        chunks.add(rows[row, start:end].tolist(), end, array("i", [row]))
+    runs = tuple(Run(row, end - start, behind=0 if start else None) for row, start, end in step)
+    return model.logits(forward.run(forward.stage(Layout.of(chunks, runs))))

@@ -1,0 +1,174 @@
+"""Watches passes through a network, to learn what it caches and to find whatever else it remembers.
+
+A model that decodes step by step can know of the past only through attention and its mask, its positions, and its
+cache object. Each of those is watched here, so what only shows in long sequences is found in a few tokens.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import astuple
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+
+from infer.engine.models.hf.config import Anatomy, Call, Unsupported
+from infer.engine.models.hf.mixing import PAGED, Socket, attend
+from infer.engine.models.hf.network import Network, short_context, switch
+from infer.engine.probe.masks import Mask, Rule, make_mask, window_of
+from infer.engine.probe.watchers import Visits, Waits
+from infer.kernels.checks import relative_error
+from infer.kernels.delta_rule import DeltaRule
+from infer.kernels.interface import Heads
+
+_TRACED = "infer_traced"
+AttentionInterface.register(_TRACED, attend)
+AttentionMaskInterface.register(_TRACED, make_mask)
+
+OWN_ATTENTION = "it has no attention, or code of its own for it (as with ALiBi) in place of transformers' interface"
+_TOKENS = 5
+_ROUNDING = 1e-4
+_REORDERED_ROUNDING = 1e-3  # a product may round a row otherwise in another place
+_ANYONE_MAY_ASK = ("update", "get_seq_length", "is_initialized")
+_MAY_ASK_ANYTHING = (__name__, "transformers.cache_utils", "transformers.masking_utils")
+_CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "seq_length")
+_USUAL_CONTEXT = 2048
+_IDLE_OPTIONS = {
+    *("sliding_window", "is_causal"),  # the mask says the same
+    *("dropout", "position_ids", "cache", "past_key_values", "use_cache", "logits_to_keep", "return_dict"),
+}
+_OPTIONS = {"scaling", "softcap", "s_aux", *_IDLE_OPTIONS}
+
+
+def trace(network: Network) -> Anatomy:
+    socket, context = Socket(network), _context_of(network)
+    tokens, positions = torch.arange(_TOKENS)[None] + 7, torch.arange(_TOKENS)[None]
+    socket.long_rows = positions[0] < 0
+    far = positions.clone()
+    far[0, -1] = context - 1
+    windows = cache(partial(window_of, context=context))
+
+    def run(positions: Tensor, past: int, windows: Callable[[Rule], int | None]) -> tuple[_Tracer, Tensor]:
+        socket.mixer = tracer = _Tracer(windows)
+        spy = _SpyCache(network.config, past)
+        logits = network(input_ids=tokens, position_ids=positions, use_cache=True, past_key_values=spy).logits
+        if not tracer.calls or spy.updates > len(tracer.calls):
+            raise Unsupported(OWN_ATTENTION)
+        return tracer, logits[0]
+
+    switch(network, _attn_implementation=_TRACED)
+    with Visits(network) as visits:
+        tracer, logits = run(positions, 0, windows)
+    if not _alike(run(far, 0, lambda rule: None)[1][:-1], logits[:-1]):
+        raise Unsupported("a long row would change the results of the rows beside it")
+    if not _alike(run(positions, context - _TOKENS, lambda rule: None)[1], logits):
+        raise Unsupported("it counts positions by the length of its cache, and rows that run together differ in that")
+
+    switch(network, _attn_implementation=PAGED)
+    body, socket.mixer = visits.body(), _Apart()
+    run_body = partial(network.get_submodule(body), use_cache=False)
+    with Waits() as waits:  # type: ignore[no-untyped-call]
+        hidden = run_body(input_ids=tokens, position_ids=positions).last_hidden_state[0]
+    # The trial can miss this: made-up weights may attend so evenly that wrong positions hardly change the logits.
+    backwards = run_body(input_ids=tokens.flip(1), position_ids=positions.flip(1)).last_hidden_state[0]
+    if relative_error(backwards.flip(0), hidden) > _REORDERED_ROUNDING:
+        raise Unsupported("a token's result depends on its place in the batch, and not only on its row and position")
+    return Anatomy(
+        vocabulary=logits.shape[-1],
+        hidden=hidden.shape[-1],
+        widest=visits.widest(body),
+        context=context,
+        short_context=short_context(network),
+        parameters=visits.parameters(body),
+        body=body,
+        unused=visits.unused(),
+        cached=tuple(map(astuple, tracer.cached)),
+        calls=tuple(tracer.calls),
+        experts=visits.expert_shape(),
+        state_size=tracer.state_size,
+        recordable=not waits.seen and not tracer.state_size,
+    )
+
+
+def _context_of(network: Network) -> int:
+    config = network.config.get_text_config()
+    stated = (getattr(config, name, None) for name in _CONTEXT_FIELDS)
+    return next((value for value in stated if isinstance(value, int) and value > 0), _USUAL_CONTEXT)
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return not relative_error(a, b) > _ROUNDING  # what is not a number is left to the trial
+
+
+class _Apart:
+    """Lets no token meet another, so that any which still affect each other do it behind our back."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+        mixed = value + functional.pad(query + key, (0, value.shape[-1] - key.shape[-1])) / 4
+        return mixed.transpose(1, 2).contiguous()
+
+    def recur(self, rule: DeltaRule, x: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
+        return x[:, -rule.value_heads * rule.value_size :].view(len(x), rule.value_heads, -1)
+
+
+class _Tracer(_Apart):
+    def __init__(self, windows: Callable[[Rule], int | None]) -> None:
+        self.cached: list[Heads] = []
+        self.calls: list[Call] = []
+        self.state_size = 0
+        self._windows = windows
+        self._stored: list[tuple[Tensor, Tensor]] = []
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+        given = {name for name, option in options.items() if option is not None and option is not False}
+        if unknown := given - _OPTIONS:
+            raise Unsupported(f"its attention takes an argument that is not implemented (`{min(unknown)}`)")
+        if not isinstance(mask, Mask):
+            raise Unsupported("it builds an attention mask of its own, or has none")
+        if any(x.ndim != 4 or (x.shape[0], x.shape[2]) != (1, _TOKENS) for x in (query, key, value)):
+            raise Unsupported("its attention is over something other than the sequence's tokens")
+        size = max(key.shape[-1], value.shape[-1])
+        heads = Heads(query.shape[1], key.shape[1], size, self._windows(mask.rule), options.get("softcap"))
+        same = (i for i, (k, v) in enumerate(self._stored) if k is key and v is value and self.cached[i] == heads)
+        layer = next(same, len(self.cached))
+        self.calls.append(Call(layer, stores=layer == len(self.cached), sinks="s_aux" in given))
+        if self.calls[-1].stores:
+            self.cached.append(heads)
+            self._stored.append((key, value))
+        return super().attend(query, key, value, mask, options)
+
+    def recur(self, rule: DeltaRule, x: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
+        self.state_size += rule.state_size
+        return super().recur(rule, x, log_decay, strength)
+
+
+class _SpyCache(DynamicCache):
+    """It keeps nothing, and claims to hold `past` tokens. A model may ask that, and hand it keys and values."""
+
+    def __init__(self, config: Any, past: int) -> None:
+        super().__init__(config=config)
+        self.updates = 0
+        self._past = past
+
+    def __getattribute__(self, name: str) -> Any:
+        asker = sys._getframe(1).f_globals["__name__"]
+        if asker not in _MAY_ASK_ANYTHING and not name.startswith("__") and name not in _ANYONE_MAY_ASK:
+            raise Unsupported(f"its layers keep a state that is not implemented (they ask the cache for `{name}`)")
+        return super().__getattribute__(name)
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.updates += 1
+        return key_states, value_states
+
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
+        return self._past
+
+    def get_query_offset(self, *args: Any, **kwargs: Any) -> int:
+        return 0
+
+    def get_mask_sizes(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        return _TOKENS, 0

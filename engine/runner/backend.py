@@ -1,0 +1,98 @@
+"""Chooses the device, the number type and the kernels."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from infer.engine.core import machine
+from infer.engine.core.errors import Refusal
+from infer.engine.core.model_config import ModelConfig
+from infer.engine.runner.device import Device, Gpu
+from infer.kernels.interface import Kernels, KernelsUnavailable
+from infer.kernels.reference import ReferenceKernels
+
+
+def choose_device(name: str) -> Device:
+    """Also makes it the current device, and fits the thread count to the cores."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), machine.usable_cores()))
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return Device(torch.device("cpu"))
+    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= count:
+        why = "check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build of torch"
+        raise Refusal(f"--device {name} was asked for, but torch sees {count} CUDA devices: {why}, or use --device cpu")
+    torch.cuda.set_device(index)
+    return Gpu(torch.device("cuda", index))
+
+
+def choose_dtype(name: str, config: ModelConfig, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    if device.type == "cpu":
+        return "float32"
+    if torch.cuda.get_device_capability(device) < (8, 0):  # it has no bfloat16
+        return "float32" if config.overflows_float16 else "float16"
+    return "float16" if config.dtype == "float16" and not config.overflows_float16 else "bfloat16"
+
+
+def _reference(device: torch.device, dtype: torch.dtype, deterministic: bool) -> Kernels[Any, Any]:
+    return ReferenceKernels(device, dtype)
+
+
+def _cpu(device: torch.device, dtype: torch.dtype, deterministic: bool) -> Kernels[Any, Any]:
+    from infer.kernels.cpu.backend import CpuKernels
+
+    if device.type != "cpu":
+        raise KernelsUnavailable(f"they do not run on {device}; add --device cpu")
+    return CpuKernels(dtype)
+
+
+def _triton(device: torch.device, dtype: torch.dtype, deterministic: bool) -> Kernels[Any, Any]:
+    from infer.kernels.triton.backend import TritonKernels
+
+    return TritonKernels(device, dtype, deterministic)
+
+
+BACK_ENDS: dict[str, Callable[[torch.device, torch.dtype, bool], Kernels[Any, Any]]] = {
+    "reference": _reference,
+    "cpu": _cpu,
+    "triton": _triton,
+}
+
+
+def choose_kernels(
+    name: str, device: torch.device, dtype: str, deterministic: bool = False
+) -> tuple[Kernels[Any, Any], tuple[str, ...]]:
+    """The kernels, and any warnings about the choice."""
+    chosen = name if name != "auto" else "triton" if device.type == "cuda" else "cpu"
+    try:
+        kernels = BACK_ENDS[chosen](device, getattr(torch, dtype), deterministic)
+    except KernelsUnavailable as why:
+        if name != "auto":
+            raise Refusal(f"--kernels {name} cannot be used: {why}") from None
+        if deterministic:
+            raise Refusal(f"--deterministic needs the {chosen} kernels, which cannot be used: {why}") from None
+        warning = f"using the slow reference kernels, because the {chosen} kernels cannot be used: {why}"
+        return ReferenceKernels(device, getattr(torch, dtype)), (warning,)
+    if deterministic and not kernels.batch_invariant:
+        raise Refusal(f"the {name} kernels round by the batch. Drop --kernels {name}, or --deterministic")
+    if chosen == "triton" and device.type == "cpu":
+        return kernels, ("without a GPU the triton kernels run under Triton's interpreter, which is very slow",)
+    return kernels, ()
+
+
+@contextmanager
+def refusing_what_does_not_fit(device: Device) -> Iterator[None]:
+    try:
+        yield
+    except KernelsUnavailable as why:
+        raise Refusal(f"{why}. --kernels chooses the back end") from None
+    except (MemoryError, torch.OutOfMemoryError):
+        raise Refusal(
+            f"the model and its cache do not fit in the memory of {device}. Free some, use a smaller model, or "
+            "give a smaller --kv-cache-tokens. With several GPUs, --tensor-parallel-size splits the model"
+        ) from None

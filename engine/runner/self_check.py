@@ -1,0 +1,107 @@
+"""Before a job trusts a GPU, its kernels and graphs must give right results there. Those that do not are dropped."""
+
+import sys
+from array import array
+from collections.abc import Iterator
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+
+from infer.engine.core.batch import Chunks
+from infer.engine.core.errors import Refusal
+from infer.engine.core.options import Capacity
+from infer.engine.runner.batch_layout import Layout
+from infer.engine.runner.cuda_graphs import Graphs
+from infer.engine.runner.device import Gpu
+from infer.engine.runner.forward import Forward
+from infer.engine.runner.model_runner import ModelRunner
+from infer.kernels.checks import Finding, Shapes, check_kernels, relative_error
+from infer.kernels.interface import BLOCK_SIZE, Kernels
+
+_REPLAY_TOLERANCE = 1e-2  # the arithmetic is the same, but cuBLAS is free to choose its kernels differently
+_REPORT_IT = "Please report this, with the output of `infer doctor`"
+
+
+@runtime_checkable
+class _HasSafePath(Protocol):
+    def fall_back(self, operation: str) -> None: ...
+
+
+def vet_kernels(kernels: Kernels[Any, Any], gpu: Gpu, shapes: Shapes) -> tuple[str, ...]:
+    """Returns warnings. A failed operation is replaced before the next is checked, since that may rest on it."""
+    if not isinstance(kernels, _HasSafePath):  # they are the reference
+        return ()
+    deterministic, failures = kernels.batch_invariant, []
+    for finding in check_kernels(kernels, shapes):
+        if not finding.passed:
+            _require_a_working_device(gpu, finding, "--kernels reference")
+            failures.append(f"{finding.subject} ({finding.detail})")
+            kernels.fall_back(finding.subject)
+    if not failures:
+        return ()
+    problem = f"TRITON KERNELS FAILED THEIR CHECK on {gpu}: {'; '.join(failures)}"
+    if deterministic:
+        raise Refusal(f"{problem}. What could replace them is not deterministic: drop --deterministic. {_REPORT_IT}")
+    return (f"{problem}. The reference kernels take their place: results are right, but slower. {_REPORT_IT}",)
+
+
+def use_graphs(runner: ModelRunner, gpu: Gpu, capacity: Capacity, vocabulary: int) -> Finding:
+    """Record them, and give them to the runner if each one's replay gives what an eager step does."""
+    recorded: list[Graphs] = []
+
+    @torch.inference_mode()
+    def error() -> float:
+        recorded.append(Graphs(runner.eager, gpu, capacity))
+        return float(np.max(list(_replay_errors(recorded[0], runner.eager, capacity.context, vocabulary))))
+
+    finding = Finding.of("graphs", error, _REPLAY_TOLERANCE)
+    if finding.passed:
+        runner.through_model = recorded[0]
+    else:
+        _require_a_working_device(gpu, finding, "--enforce-eager")
+    return finding
+
+
+def warning_of_graphs(finding: Finding, gpu: Gpu) -> str:
+    return (
+        f"CUDA GRAPHS FAILED THEIR CHECK on {gpu} ({finding.detail}). Going on without them: results are right, "
+        f"but slower. {_REPORT_IT}"
+    )
+
+
+def _replay_errors(graphs: Graphs, forward: Forward, context: int, vocabulary: int) -> Iterator[float]:
+    rng = np.random.default_rng(0)
+    for size in graphs.sizes:
+        layout = _trial_step(rng.integers(vocabulary, size=size).tolist(), len(forward.cache) - 1, context)
+        # The replay goes first, so that it finds nothing of this step in the cache. The eager step is padded alike,
+        # so that its products round alike, but its attention is launched as in the kernels' check.
+        padded = graphs.pad(layout, size)
+        both = graphs.replay(padded), forward.run(forward.stage(padded))
+        # A model may itself give NaN on these tokens, which is no fault of the graph.
+        replayed, eager = (each[: len(layout.tokens)].float().nan_to_num(1, 1, 1) for each in both)
+        yield relative_error(replayed, eager)
+
+
+def _trial_step(tokens: list[int], blocks: int, context: int) -> Layout:
+    """A prompt and a few decodes that share it, from as many of the tokens as fit. No graph was recorded on one."""
+    chunks, forks = Chunks(), min(3, len(tokens), blocks // 2)
+    stem = array("i", range(min(min(len(tokens) - forks, context - 1) // BLOCK_SIZE, blocks - forks)))
+    length = len(stem) * BLOCK_SIZE
+    if stem:
+        chunks.add(tokens[:length], length, stem)
+    for fork in range(forks):
+        chunks.add([tokens[length + fork]], length + 1, stem + array("i", [len(stem) + fork]))
+    return Layout.of(chunks)
+
+
+def _require_a_working_device(gpu: Gpu, failed: Finding, way_round: str) -> None:
+    """After a bad memory access, CUDA refuses all further work from this process."""
+    print(failed.trace, end="", file=sys.stderr)
+    try:
+        gpu.mark().synchronize()
+    except RuntimeError:
+        raise Refusal(
+            f"the check of {failed.subject} left the GPU unusable ({failed.detail}). Run again with {way_round}. "
+            f"{_REPORT_IT}"
+        ) from None

@@ -1,0 +1,123 @@
+"""The rules that end an answer. They look at its tokens alone, so a resumed answer ends where an unbroken one would."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from infer.engine.core.request import FinishReason, Tokens
+from infer.engine.core.sequence import Sequence
+from infer.engine.structured.reasoning import Phase
+from infer.engine.tokenizer.detokenizer import Detokenizer, StopSearch
+
+SHORTEST_LOOP = 256  # tokens, all repeats together
+FEWEST_REPEATS = 4
+LONGEST_PERIOD = 1024
+_LOOP_CHECK_EVERY = 32
+
+
+class Ending(NamedTuple):
+    finish_reason: FinishReason
+    stop_reason: str | None
+    text: str
+
+
+StopRule = Callable[[Tokens], Ending | None]
+"""Called with the answer after each new token. It may raise BadRow."""
+
+
+def stop_tokens(sequence: Sequence, detokenizer: Detokenizer) -> StopRule | None:
+    def check(output: Tokens) -> Ending | None:
+        if output[-1] not in sequence.stop_tokens:
+            return None
+        if (guide := sequence.guide) and (guide.overran or guide.is_incomplete):
+            return None
+        return Ending("stop", detokenizer.spelling(output[-1]), _text(sequence, detokenizer, output[:-1]))
+
+    return check if sequence.stop_tokens else None
+
+
+def grammar(sequence: Sequence, detokenizer: Detokenizer) -> StopRule | None:
+    """It also moves the guide on, for the rules that follow. An answer that nothing can follow needs no stop token."""
+    if not (guide := sequence.guide):
+        return None
+
+    def check(output: Tokens) -> Ending | None:
+        return Ending("stop", None, guide.text(sequence.prompt, output)) if guide.take(output) else None
+
+    return check
+
+
+def stop_strings(sequence: Sequence, detokenizer: Detokenizer) -> StopRule | None:
+    stops, guide = sequence.sampling.stop, sequence.guide
+    if not stops:
+        return None
+    search: StopSearch | None = None
+    searched = 0  # tokens. It falls behind while it is not yet known whether they open a block of thinking
+
+    def check(output: Tokens) -> Ending | None:
+        nonlocal search, searched
+        phase = guide.phase if guide else Phase.ANSWER
+        if phase in (Phase.THINKING, Phase.GAP) or (phase is Phase.MAY_OPEN and len(output) < sequence.cap):
+            return None
+        if search is None:
+            searched, lead, trims = (guide.answer_start, guide.lead, guide.trims) if guide else (0, "", False)
+            search = StopSearch(detokenizer.stream(sequence.prompt + output[:searched], stops), stops, lead, trims)
+        for token in output[searched:]:
+            searched += 1
+            if found := search.step(token, counts=searched > sequence.sampling.min_tokens):
+                return Ending("stop", *found)
+        return None
+
+    return check
+
+
+def loops(sequence: Sequence, detokenizer: Detokenizer) -> StopRule | None:
+    sampling = sequence.sampling
+    first = max(SHORTEST_LOOP, sampling.min_tokens)
+    if not sampling.stop_loops or sampling.ignore_eos or sequence.cap <= first:
+        return None
+
+    def check(output: Tokens) -> Ending | None:
+        if len(output) % _LOOP_CHECK_EVERY or not first <= len(output) < sequence.cap or not ends_in_loop(output):
+            return None
+        if sequence.guide and sequence.guide.may_loop:
+            return None
+        return Ending("repetition", None, _text(sequence, detokenizer, output))
+
+    return check
+
+
+def cap(sequence: Sequence, detokenizer: Detokenizer) -> StopRule:
+    def check(output: Tokens) -> Ending | None:
+        if len(output) < sequence.cap:
+            return None
+        return Ending("length", sequence.cap_reason, _text(sequence, detokenizer, output))
+
+    return check
+
+
+RULES = (stop_tokens, grammar, stop_strings, loops, cap)
+"""In order of precedence: a stop token in the last allowed place gives `stop`."""
+
+
+def rules_for(sequence: Sequence, detokenizer: Detokenizer) -> list[StopRule]:
+    return [rule for make in RULES if (rule := make(sequence, detokenizer))]
+
+
+def _text(sequence: Sequence, detokenizer: Detokenizer, output: Tokens) -> str:
+    return (sequence.guide or detokenizer).text(sequence.prompt, output)
+
+
+def ends_in_loop(output: Tokens) -> bool:
+    width = output.itemsize
+    data = output[-FEWEST_REPEATS * LONGEST_PERIOD :].tobytes()
+    # Whatever the period, a long enough loop repeats its last tokens one period earlier.
+    ending = data[-(SHORTEST_LOOP - SHORTEST_LOOP // FEWEST_REPEATS) * width :]
+    at = len(data) - len(ending)
+    while (at := data.rfind(ending, 0, at + len(ending) - 1)) >= 0:
+        period = len(data) - len(ending) - at
+        span = max(SHORTEST_LOOP * width, FEWEST_REPEATS * period)
+        if span > len(data):
+            return False
+        if period % width == 0 and data[-span:-period] == data[period - span :]:
+            return True
+    return False

@@ -1,0 +1,39 @@
+"""Sequences that are bound to give the same answer, of which only one is computed."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import lru_cache
+
+from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sequence import Sequence
+
+
+class Twins:
+    """Twins have the same prompt and settings, and are either greedy or have the same randomness."""
+
+    def __init__(self) -> None:
+        self._leaders: dict[Hashable, Sequence] = {}
+        self._followers: dict[Sequence, tuple[Hashable, list[Sequence]]] = {}
+
+    def follows(self, sequence: Sequence, prompt: bytes) -> bool:
+        """Whether another will answer for it. If not, it will answer for any twin that comes before it ends."""
+        sampling = sequence.sampling if sequence.sampling.n == 1 else _single(sequence.sampling)
+        likeness = prompt, sampling, None if sampling.greedy else sequence.key
+        leader = self._leaders.setdefault(likeness, sequence)
+        if leader is sequence:
+            self._followers[sequence] = likeness, []
+        elif len(sequence.output) <= len(leader.output):  # a resumed answer that is ahead goes on by itself
+            self._followers[leader][1].append(sequence)
+            return True
+        return False
+
+    def release(self, leader: Sequence) -> list[Sequence]:
+        """Those that a finished sequence has answered for."""
+        likeness, followers = self._followers.pop(leader, (None, []))
+        self._leaders.pop(likeness, None)
+        return followers
+
+
+@lru_cache(64)
+def _single(sampling: Sampling) -> Sampling:
+    return replace(sampling, n=1)

@@ -1,0 +1,105 @@
+"""The order in which waiting sequences start."""
+
+from collections.abc import Iterable
+from heapq import nlargest, nsmallest
+from typing import NamedTuple
+
+from infer.engine.core.sequence import Sequence
+from infer.engine.kv_cache.radix_tree import Prefix
+
+_WORTH_GROUPING = 32  # tokens. Prompts share fewer by chance, and that should not decide their order
+_WORTH_GROUPING_IF_MOST = 8  # of what is left of the prompt
+_QUICK_ONES = 4
+_MOST_CRITICAL = 32
+_NOT_OVERDUE = 2**62
+_CRITICAL, _CACHED, _QUICK, _ORDINARY = range(4)
+
+
+class Lineage(NamedTuple):
+    """What a prompt's place in the tree tells."""
+
+    groups: tuple[Prefix, ...] = ()  # the long prefixes that it shares with others, outermost first
+    instructions: int = 0  # a hash of how the last of them ends
+    uncomputed: float = 0.0  # tokens, each shared prefix being split among its users
+
+
+class Lineages:
+    """Holds only while the tree stays as it is."""
+
+    def __init__(self, roots: Iterable[Prefix]) -> None:
+        self._known = dict.fromkeys(roots, Lineage())
+
+    def of(self, leaf: Prefix) -> Lineage:
+        path, node = [], leaf
+        while node not in self._known and node.parent:
+            path.append(node)
+            node = node.parent
+        lineage = self._known[node]
+        for node in reversed(path):
+            groups, instructions, uncomputed = lineage
+            if node.users > 1 and _worth_grouping(node, groups[-1].end if groups else 0):
+                groups = (*groups, node)
+                instructions = hash(node.tokens[max(0, node.end - _WORTH_GROUPING) : node.end].tobytes())
+            if node.holder is None and node.kept is None:
+                uncomputed += (node.end - node.start) / node.users
+            lineage = self._known[node] = Lineage(groups, instructions, uncomputed)
+        return lineage
+
+
+def _worth_grouping(node: Prefix, start: int) -> bool:
+    shared, unshared = node.end - start, len(node.tokens) - node.end
+    return shared >= min(_WORTH_GROUPING, max(_WORTH_GROUPING_IF_MOST, unshared))
+
+
+class Waiting(NamedTuple):
+    sequence: Sequence
+    arrival: int
+    steps: int  # that it is likely to need
+    groups: tuple[Prefix, ...]
+
+
+def critical_ones(waiting: list[Waiting], steps_for_all: float, spare_tokens: int) -> set[Sequence]:
+    """The few that are far longer than the rest, and would outlast them unless they start now.
+
+    They start ahead of their groups, whose prefixes must then be kept, so `spare_tokens` bounds their prompts.
+    """
+    longest_usual = max(steps_for_all / 2, 4 * sum(each.steps for each in waiting) / len(waiting))
+    chosen = set()
+    for each in nlargest(_MOST_CRITICAL, (w for w in waiting if w.steps > longest_usual), key=lambda w: w.steps):
+        spare_tokens -= each.groups[-1].end if each.groups else 0
+        if spare_tokens >= 0:
+            chosen.add(each.sequence)
+    return chosen
+
+
+def quick_ones(waiting: list[Waiting]) -> set[Sequence]:
+    """They lead a job, so that its first records do not wait for the longest answers."""
+    return {each.sequence for each in nsmallest(_QUICK_ONES, waiting, key=lambda w: (w.steps, len(w.sequence.prompt)))}
+
+
+def in_order(
+    waiting: list[Waiting], overdue_before: int, critical: set[Sequence], quick: set[Sequence]
+) -> list[Waiting]:
+    """Depth first through the groups, so that a prefix is needed for one stretch and can then be freed.
+
+    Of those that stand side by side, first come the overdue, then the critical, then groups whose prefix is in the
+    cache, then the quick, then the longest. A group ranks as its best member. Among equals the longest prompt leads,
+    since it computes any that is a prefix of it.
+    """
+    ranks: list[tuple[int, ...]] = []
+    best: dict[Prefix, tuple[int, ...]] = {}
+    for sequence, arrival, steps, groups in waiting:
+        age = arrival if arrival < overdue_before else _NOT_OVERDUE
+        standing = _CRITICAL if sequence in critical else _QUICK if sequence in quick else _ORDINARY
+        ranks.append((age, standing, -steps, -sequence.sampling.max_tokens, -len(sequence.prompt), arrival))
+        for group in groups if standing != _CRITICAL else ():
+            if group not in best or ranks[-1] < best[group]:
+                best[group] = ranks[-1]
+    for group, (age, _, *rest) in best.items():
+        if group.kept is not None or group.holder is not None:
+            best[group] = (age, _CACHED, *rest)
+    keys = [
+        (rank,) if each.sequence in critical else (*map(best.__getitem__, each.groups), rank)
+        for each, rank in zip(waiting, ranks, strict=True)
+    ]
+    return [waiting[place] for place in sorted(range(len(waiting)), key=keys.__getitem__)]

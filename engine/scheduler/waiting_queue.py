@@ -1,0 +1,122 @@
+"""The waiting sequences: which starts next, and how fast they should start."""
+
+from collections import deque
+from collections.abc import Collection, Iterator
+
+from infer.engine.core.options import Capacity
+from infer.engine.core.sequence import Sequence
+from infer.engine.kv_cache.radix_tree import PrefixTree
+from infer.engine.scheduler import policy
+from infer.engine.scheduler.length_predictor import Lengths, steps_left
+
+_SORT_EVERY = 64  # steps, if anything has changed
+_CHEAP_TO_SORT = 256  # sequences
+_OVERDUE_AFTER = 3  # windows' worth of later arrivals
+_LONGEST_SLOW_START = 128  # steps
+
+
+class Plan:
+    def __init__(self, tree: PrefixTree, capacity: Capacity) -> None:
+        self._lengths = Lengths()
+        self._tree = tree
+        self._capacity = capacity
+        self._numbers: dict[Sequence, int] = {}  # of all that wait, in order of arrival
+        self._arrived = 0
+        self._window = 0  # the most that have ever waited
+        self._slow_steps_left = _LONGEST_SLOW_START
+        self._queue: deque[tuple[Sequence, int]] = deque()  # each with the most steps that it or any behind it needs
+        self._work: dict[Sequence, float] = {}  # of those in the queue, in tokens, a shared prefix being split
+        self._queued_work = 0.0
+        self._steps_since_sort = 0
+        self._seen_at_sort = 0
+        self._sorted = False
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def add(self, sequence: Sequence) -> None:
+        self._numbers[sequence] = self._arrived
+        self._arrived += 1
+        self._window = max(self._window, len(self._numbers))
+
+    def learn(self, finished: Sequence) -> None:
+        self._lengths.learn(finished)
+        self._slow_steps_left = 0
+
+    def remove(self, sequence: Sequence) -> None:
+        self._numbers.pop(sequence, None)
+        self._queued_work -= self._work.pop(sequence, 0)
+
+    def refresh(self) -> None:
+        """Once a step."""
+        self._steps_since_sort += 1
+        if self._numbers and self._is_worth_sorting():
+            self._sort()
+        while self._queue and self._queue[0][0] not in self._work:
+            self._queue.popleft()
+
+    def upcoming(self) -> Iterator[Sequence]:
+        return (sequence for sequence, _ in self._queue if sequence in self._work)
+
+    def work_of(self, sequence: Sequence) -> int:
+        return round(self._work.get(sequence, 0))
+
+    def work_left(self, started: Collection[Sequence]) -> int:
+        """The tokens that are likely still to be computed."""
+        return self._waiting_work() + sum(s.length - s.computed + steps_left(s) for s in started)
+
+    def _waiting_work(self) -> int:
+        return max(0, round(self._queued_work * len(self._numbers) / max(1, len(self._work))))
+
+    def pace(self, running: Collection[Sequence]) -> int:
+        """How many tokens this step should hold.
+
+        The longest answer needs its steps anyway, and each reads all the weights. Spreading the prefill over them
+        makes those steps pay, where doing it at once would leave a tail of nearly empty ones.
+        """
+        full = self._capacity.step_tokens
+        if not self._queue or not running:
+            return full
+        if self._slow_steps_left and any(sequence.output for sequence in running):
+            self._slow_steps_left -= 1  # small steps cost little more for each token, and the first record comes sooner
+            return min(full, len(running) + self._capacity.cheap_step_tokens)
+        uncomputed = [s.length - s.computed for s in running]
+        if sum(uncomputed) <= len(running) >= self._capacity.max_sequences:
+            return full  # no prompt is under way, and none can start
+        left = list(map(steps_left, running))
+        horizon, work = max(left), self._waiting_work() + sum(left) + sum(uncomputed)
+        pace = max(self._capacity.cheap_step_tokens, len(running) + 1, work // max(1, horizon))
+        upcoming, longest_waiting = self._queue[0]
+        gaps = [(len(upcoming.prompt), longest_waiting)]
+        gaps += [gap for gap in zip(uncomputed, left, strict=True) if gap[0] > 1]
+        if any(steps + tokens / (pace - len(running)) >= horizon for tokens, steps in gaps):
+            return full  # at that pace, it would end after the longest answer
+        return min(full, pace)
+
+    def _is_worth_sorting(self) -> bool:
+        """Sorting takes a pass over all that wait, so it is put off until enough has changed."""
+        queued, newcomers = len(self._work), len(self._numbers) - len(self._work)
+        if newcomers and (queued <= _CHEAP_TO_SORT or newcomers > queued):
+            return True
+        learned = self._lengths.seen > self._seen_at_sort
+        patience = _SORT_EVERY if self._seen_at_sort or not learned else 0  # the first lengths change the most
+        return bool(newcomers or learned) and self._steps_since_sort >= max(patience, queued / _SORT_EVERY)
+
+    def _sort(self) -> None:
+        lineages, waiting = policy.Lineages(self._tree.roots.values()), []
+        for sequence, number in self._numbers.items():
+            groups, instructions, uncomputed = lineages.of(self._tree.leaves[sequence])
+            sequence.kind = instructions, sequence.sampling.max_tokens, len(sequence.prompt).bit_length()
+            sequence.expected = self._lengths.expected(sequence)
+            steps = steps_left(sequence)
+            self._work[sequence] = uncomputed + len(sequence.output) + steps
+            waiting.append(policy.Waiting(sequence, number, steps, groups))
+        self._queued_work = sum(self._work.values())
+        capacity, overdue_before = self._capacity, self._arrived - _OVERDUE_AFTER * self._window
+        critical = policy.critical_ones(waiting, self._queued_work / capacity.step_tokens, capacity.cache_tokens // 8)
+        quick = set() if self._sorted else policy.quick_ones(waiting)
+        self._queue, longest = deque(), 0
+        for each in reversed(policy.in_order(waiting, overdue_before, critical, quick)):
+            longest = max(longest, each.steps)
+            self._queue.appendleft((each.sequence, longest))
+        self._steps_since_sort, self._seen_at_sort, self._sorted = 0, self._lengths.seen, True

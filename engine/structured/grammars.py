@@ -1,0 +1,156 @@
+"""Turns a schema, a regular expression or a list of choices into one of llguidance's grammars.
+
+Rewrites a JSON schema for llguidance. Whatever fits the result fits the schema as given.
+"""
+
+import json
+import math
+from functools import lru_cache
+from typing import Any, TypeGuard
+
+import llguidance
+from llguidance import LLMatcher
+
+from infer.engine.core import json_schema
+from infer.engine.core.json_schema import Schema, nodes, rebuilt
+from infer.engine.core.sampling_params import GRAMMARS, Sampling
+from infer.engine.core.settings import BadSetting
+
+# JSON is spaced as json.dumps spaces it. So no model can pad it for ever, and more of its tokens are forced.
+# These beat a schema's own `x-guidance`, which could otherwise have keywords ignored.
+_JSON_STYLE: Any = {
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "lenient": False,
+    "coerce_one_of": False,
+}
+
+
+def grammar_of(sampling: Sampling) -> str | None:
+    """Raises BadSetting if it cannot be enforced in full."""
+    for name in GRAMMARS:
+        if value := getattr(sampling, name):
+            return _grammar(name, value)
+    return None
+
+
+def in_brief(message: str) -> str:
+    """llguidance quotes the grammar and its own state, over many lines."""
+    lines = [line.strip() for line in message.partition("<state>")[0].splitlines()]
+    telling = [line.removeprefix("error: ") for line in lines[1:] if line.startswith("error: ")]
+    return " ".join(lines[:1] + telling)[:300].partition(". Enable '")[0].rstrip(".")
+
+
+@lru_cache(256)
+def _grammar(name: str, value: Any) -> str:
+    try:
+        if name == "json_schema":
+            return _of_schema(enforceable(json.loads(value)))
+        if name == "regex":
+            return _enforced(LLMatcher.grammar_from_regex(value))
+        if name == "guided_choice":
+            return _enforced(llguidance.grammar_from("choice", json.dumps(value)))
+        return _enforced(llguidance.grammar_from("gbnf", value))  # or Lark
+    except BadSetting:
+        raise
+    except ValueError as error:
+        raise BadSetting(name, f"cannot be enforced: {in_brief(str(error))}. Change or remove that") from None
+
+
+def _of_schema(schema: json_schema.Schema) -> str:
+    _enforced(LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_STYLE))  # as given, for `oneOf`'s sake
+    if slip := json_schema.slip_in(schema):
+        raise BadSetting("json_schema", f"would not constrain the answer: {slip}")
+    return _enforced(LLMatcher.grammar_from_json_schema(closed(schema), overrides=_JSON_STYLE))
+
+
+def _enforced(grammar: str) -> str:
+    _, complaints = LLMatcher.validate_grammar_with_warnings(grammar)
+    if complaints:
+        raise ValueError(complaints[0])
+    return grammar
+
+
+_OPENS_AN_OBJECT = ("additionalProperties", "patternProperties", "minProperties")
+_COMBINES = ("$ref", "allOf", "anyOf", "oneOf")
+_IDLE = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
+_INWARD = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")  # 30.0 is one too
+_EXACT_UP_TO = 2**53  # llguidance holds each number as a float
+_NUDGE = 1e-12
+
+
+def enforceable(schema: Schema) -> Schema:
+    """Raises ValueError for what llguidance would take, and then not hold an answer to."""
+    for change in (_without_idle_keywords, _with_exact_numbers, _with_firm_bounds, _with_countable_properties):
+        schema = rebuilt(schema, change)
+    return schema
+
+
+def closed(schema: Schema) -> Schema:
+    """An object that lists its properties gets no others, unless it allows them in so many words.
+
+    Where an object's properties are spread over several schemas, that would leave nothing, so then all stays open.
+    """
+    if any(map(_is_spread, nodes(schema))):
+        return schema
+
+    def close(node: Schema) -> Schema:
+        listed = node.get("properties")
+        if not listed or not isinstance(listed, dict) or any(key in node for key in _OPENS_AN_OBJECT):
+            return node
+        is_whole = all(str(name) in listed for name in _list(node, "required"))
+        return node | {"additionalProperties": False} if is_whole else node
+
+    return dict(rebuilt(schema, close))
+
+
+def _without_idle_keywords(node: Schema) -> Schema:
+    """llguidance refuses these even where they ask for nothing, as in zod's records and optional values."""
+    node = {key: value for key, value in node.items() if (key, value) not in _IDLE}
+    if {"not": {}} in (branches := _list(node, "anyOf")):
+        node["anyOf"] = [branch for branch in branches if branch != {"not": {}}]
+    return node
+
+
+def _with_exact_numbers(node: Schema) -> Schema:
+    for value in (node.get("const"), *_list(node, "enum")):
+        if _is_number(value) and abs(value) > _EXACT_UP_TO:
+            raise ValueError(f"the number {value} has too many digits to be kept exact, unless it is a string")
+    huge = {key: node[key] for key in _INWARD if type(node.get(key)) is int and _EXACT_UP_TO < abs(node[key]) < 2**64}
+    counts = {key: int(node[key]) for key in _COUNTS if type(node.get(key)) is float and node[key].is_integer()}
+    return node | counts | {key: math.nextafter(value, _INWARD[key]) for key, value in huge.items()}
+
+
+def _with_firm_bounds(node: Schema) -> Schema:
+    """llguidance lets 0 into (0, 0.5], and -1 into [-1.5, -1). A bound that is a hair further in keeps them out."""
+    for exclusive, inclusive, sign in (("exclusiveMinimum", "minimum", 1), ("exclusiveMaximum", "maximum", -1)):
+        bound, other = node.get(exclusive), node.get(inclusive, -sign * math.inf)
+        if node.get("type") != "integer" and _is_number(bound) and _is_number(other) and 0 <= sign * bound < 1e11:
+            step = _NUDGE * 10 ** (len(str(int(abs(bound)))) - 1)
+            if bound == int(bound) and sign * other <= sign * bound:
+                node = node | {inclusive: round(bound + sign * step, 12)}
+    return node
+
+
+def _with_countable_properties(node: Schema) -> Schema:
+    if _is_number(least := node.get("minProperties")) and least > len(_list(node, "required")) + 1:
+        raise ValueError("`minProperties` could be met by writing one key twice, unless the keys are `required`")
+    return node
+
+
+def _is_spread(node: Schema) -> bool:
+    ways = sum(key in node for key in _COMBINES)
+    has_its_own = any(key in node for key in ("properties", "required", "enum", "const", *_OPENS_AN_OBJECT))
+    return len(_list(node, "allOf")) > 1 or ways + has_its_own > 1
+
+
+def _list(node: Schema, key: str) -> list[Any]:
+    """llguidance tells of a keyword that is malformed, but it never looks at a definition that nothing uses."""
+    return value if isinstance(value := node.get(key), list) else []
+
+
+def _is_number(value: Any) -> TypeGuard[int | float]:
+    return type(value) in (int, float)

@@ -1,0 +1,204 @@
+"""One sequence's way through its thinking and its grammar.
+
+The tokens that guides allow, as bits. They are made on the host, while the device runs the step's forward pass.
+"""
+
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer.engine.core.request import Thought, Tokens
+from infer.engine.core.sampling_params import Sampling
+from infer.engine.structured.reasoning import LONGEST_GAP, Phase, Tags, Thinking
+from infer.engine.tokenizer.detokenizer import Detokenizer
+from infer.engine.tokenizer.token_bytes import Spelling
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from infer.engine.structured.matchers import Matchers
+
+
+class Allowed(NamedTuple):
+    """The tokens that may come next: the matcher's and these."""
+
+    matcher: "LLMatcher | None"
+    tokens: list[int]
+
+
+class Guide:
+    """A grammar holds for the answer alone. But a model that has not begun to answer may still begin to think."""
+
+    def __init__(self, guides: "Guides", sampling: Sampling, stop_tokens: frozenset[int], thinking: Thinking | None):
+        self.guides = guides
+        self.stop_tokens = stop_tokens
+        self.has_grammar = sampling.has_grammar
+        self.overran = False  # its mask showed that nothing could follow, so the next token is not the answer's
+        self._sampling = sampling
+        self._thinking = thinking
+        self._matcher: LLMatcher | None = None  # made late, since thousands of sequences may be waiting
+        self._gap = 0
+
+    @property
+    def phase(self) -> Phase:
+        return self._thinking.phase if self._thinking else Phase.ANSWER
+
+    @property
+    def answer_start(self) -> int:
+        return self._thinking.answer_start if self._thinking else 0
+
+    @property
+    def lead(self) -> str:
+        return self._thinking.lead if self._thinking and not self.has_grammar else ""
+
+    @property
+    def trims(self) -> bool:
+        """Whether blanks at the answer's start belong to the gap before it."""
+        return bool(self._thinking and self._thinking.has_thought) and not self.has_grammar and not self.lead
+
+    @property
+    def owes_an_answer(self) -> bool:
+        return self.has_grammar and self.phase is Phase.THINKING
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Its answer does not fit the grammar yet. A stop token that the mask allows now is part of the text."""
+        return self.has_grammar and self.phase is not Phase.THINKING and not self._grammar.is_accepting()
+
+    @property
+    def may_loop(self) -> bool:
+        """Whether something else will end a loop, and leave a better answer."""
+        return self.has_grammar or bool(self._thinking and self._thinking.will_be_closed)
+
+    @property
+    def limits_the_draw(self) -> bool:
+        return (self.has_grammar and self.phase is not Phase.THINKING) or bool(self._rest_of_a_tag())
+
+    def allowed(self) -> Allowed:
+        if tag := self._rest_of_a_tag():
+            return Allowed(None, tag[:1])
+        if self._thinking and self.phase is Phase.MAY_OPEN:
+            return Allowed(self._grammar, self._thinking.rest_of_opener()[:1])
+        return Allowed(self._grammar, self._blanks())
+
+    def forced(self) -> list[int]:
+        """The tokens that are bound to come next. The masks would allow each of them alone."""
+        if tag := self._rest_of_a_tag():
+            return tag[:1]
+        return self._grammar.compute_ff_tokens() if self.has_grammar and self.phase is Phase.ANSWER else []
+
+    def take(self, output: Tokens) -> bool:
+        """Follow the latest token, or drop one that overran. Returns whether the grammar has ended. Raises BadRow."""
+        if self.overran:
+            output.pop()
+            self._require_no_error()
+            return True
+        if (thinking := self._thinking) and thinking.phase is not Phase.ANSWER:
+            if not self._begins_the_grammar(thinking, output[-1]):
+                self._gap += thinking.phase is Phase.GAP
+                thinking.take(output)
+                return False
+            thinking.phase = Phase.ANSWER
+        if not self.has_grammar:
+            return False
+        self._grammar.consume_token(output[-1])
+        self._require_no_error()
+        return self._grammar.is_stopped()
+
+    def text(self, prompt: Tokens, output: Tokens) -> str:
+        """The answer, without the thinking."""
+        if self.phase is Phase.THINKING:
+            return ""
+        start = self.answer_start
+        if self.has_grammar:  # the very bytes that it has matched, of which a decoder might drop a space
+            return b"".join(map(self.guides.spelling.bytes_of, output[start:])).decode(errors="replace")
+        text = self.guides.detokenizer.text(prompt + output[:start], output[start:])
+        return text.lstrip() if self.trims else self.lead + text
+
+    def close(self, output: Tokens) -> Thought | None:
+        if self._matcher:
+            self.guides.matchers.give_back(self._sampling, self._matcher)
+            self._matcher = None
+        return self._thinking.thought(output) if self._thinking else None
+
+    @property
+    def _grammar(self) -> "LLMatcher":
+        if self._matcher is None:
+            self._matcher = self.guides.matchers.take(self._sampling)
+        return self._matcher
+
+    def _blanks(self) -> list[int]:
+        """Those that may still come between the thinking and the answer."""
+        return self.guides.blanks if self.phase is Phase.GAP and self._gap < LONGEST_GAP else []
+
+    def _begins_the_grammar(self, thinking: Thinking, token: int) -> bool:
+        if not self.has_grammar or thinking.phase is Phase.THINKING or thinking.is_opening():
+            return False
+        return token not in self._blanks() and bool(self._grammar.validate_tokens([token]))
+
+    def _require_no_error(self) -> None:
+        if self._grammar.is_error():
+            raise self.guides.matchers.failure(self._grammar)
+
+    def _rest_of_a_tag(self) -> list[int]:
+        if not self._thinking:
+            return []
+        if self.has_grammar and self._thinking.is_opening():
+            return self._thinking.rest_of_opener()
+        return self._thinking.due_closer()
+
+
+class Guides:
+    """What all of an engine's guides share. Each part is made when it is first needed."""
+
+    def __init__(self, detokenizer: Detokenizer, spelling: Spelling, context: int, vocabulary: int | None) -> None:
+        self.detokenizer = detokenizer
+        self.spelling = spelling
+        self._vocabulary = vocabulary
+        self._context = context
+        self._tags = lru_cache(16)(lambda pair: Tags(pair[0], pair[1], detokenizer, spelling))
+
+    def guide(self, sampling: Sampling, prompt: Tokens, stop_tokens: frozenset[int]) -> Guide | None:
+        thinking = None
+        if tags := sampling.tags:
+            room = min(sampling.max_tokens, self._context - len(prompt))
+            thinking = Thinking(self._tags(tags), prompt, sampling.thinking_token_budget, room)
+        return Guide(self, sampling, stop_tokens, thinking) if thinking or sampling.has_grammar else None
+
+    @cached_property
+    def matchers(self) -> "Matchers":
+        from infer.engine.structured.matchers import Matchers
+
+        return Matchers(self.detokenizer.tokenizer, self._vocabulary)
+
+    @cached_property
+    def blanks(self) -> list[int]:
+        spelled = (self.spelling.tokens_of(text) for text in (" ", "\n", "\n\n"))
+        return [tokens[0] for tokens in spelled if len(tokens) == 1]
+
+
+def masks_of(guides: list[Guide], vocabulary: int) -> NDArray[np.int32]:
+    """[guides, at least vocabulary / 32]. A set bit allows a token, and the lowest bit comes first."""
+    allowed = [guide.allowed() for guide in guides]
+    masks = np.zeros((len(guides), -(-vocabulary // 32)), np.uint32)
+    if matching := [(each.matcher, row) for row, each in enumerate(allowed) if each.matcher]:
+        matchers = guides[0].guides.matchers
+        words = -(-matchers.tokenizer.vocab_size // 32)  # the model may have more tokens, or fewer
+        made = masks if words == masks.shape[1] else np.zeros((len(guides), words), np.uint32)
+        matchers.executor.unsafe_compute_mask_ptr(matching, made.ctypes.data, made.strides[0], len(made))
+        if made is not masks:
+            masks[:, :words] = made[:, : masks.shape[1]]
+        if (eos := matchers.tokenizer.eos_token) < vocabulary:
+            masks[:, eos // 32] &= ~np.uint32(1 << eos % 32)
+    for mask, guide, (matcher, tokens) in zip(masks, guides, allowed, strict=True):
+        is_whole = matcher and matcher.is_accepting()
+        if matcher and (matcher.is_stopped() or (is_whole and not mask.any())):
+            guide.overran, mask[:] = True, 2**32 - 1
+        elif is_whole:
+            tokens = [*tokens, *guide.stop_tokens]
+        for token in tokens:
+            if token < vocabulary:
+                mask[token // 32] |= 1 << token % 32
+    return masks.view(np.int32)

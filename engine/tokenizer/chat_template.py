@@ -1,0 +1,131 @@
+"""Renders chat templates, in the Jinja dialect that transformers defines.
+
+Many chat templates pass in silence over a role that they do not know, over calls, or over tools.
+"""
+
+import json
+import secrets
+from collections.abc import Hashable
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import ext, nodes, parser, runtime, sandbox
+
+from infer.engine.core.errors import BadRow, Refusal
+
+Messages = list[dict[str, Any]]
+
+
+class _GenerationTag(ext.Extension):
+    """{% generation %} marks the assistant's text for training. Here it only has to parse."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: parser.Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    """The sandbox's checks take longer than the rest of a render. These two lookups need none of them."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in ("role", "content") and attribute in obj:
+            return obj[attribute]
+        if type(obj) is runtime.LoopContext and attribute in ("first", "last", "index", "index0"):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    """`now` is what the template takes for today, so that a job resumed tomorrow has the same prompts."""
+
+    def __init__(self, source: str, variables: dict[str, Any], now: datetime) -> None:
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_raise_exception, strftime_now=now.strftime)
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise Refusal(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
+        self._template.globals = {**self._template.globals, "tools": None, "documents": None, **variables}
+
+    def render(
+        self, messages: Messages, variables: dict[str, Any] | None = None, *, add_generation_prompt: bool = True
+    ) -> str:
+        """`variables` are one chat's own, and beat the job's."""
+        try:
+            return self._template.render(
+                variables or {}, messages=messages, add_generation_prompt=add_generation_prompt
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise BadRow("template_error", f"the chat template rejects these messages: {error}") from None
+
+
+_CALLS = ("tool_calls", "function_call")
+_OR_ANOTHER = "or give another --chat-template"
+
+
+class Omissions:
+    """Each kind of message is tried once with tools and once without, since a model may have a template for each."""
+
+    def __init__(self) -> None:
+        self._mark = secrets.token_hex(8)
+        self._printed: set[Hashable] = set()
+
+    def require_none(
+        self, template: ChatTemplate, messages: Messages, variables: dict[str, Any], tools: list[dict[str, Any]] | None
+    ) -> None:
+        if tools and "tools" not in self._printed:
+            marked = [tools[0] | {"function": tools[0]["function"] | {"name": self._mark}}]
+            if self._mark not in template.render(messages, variables | {"tools": marked}):
+                advice = "Use a model that was trained to call tools, or give a --chat-template that prints them"
+                raise _left_out("the `tools`", advice)
+            self._printed.add("tools")
+        for place, message in enumerate(messages):
+            calls = next((key for key in _CALLS if message.get(key)), None)
+            kind = calls or (message["role"], place == 0), bool(tools)
+            if kind not in self._printed and (calls or message["content"]):
+                if calls:
+                    self._require_calls(template, messages, variables, place, calls)
+                else:
+                    self._require_content(template, messages, variables, place)
+                self._printed.add(kind)
+
+    def _require_content(
+        self, template: ChatTemplate, messages: Messages, variables: dict[str, Any], place: int
+    ) -> None:
+        marked = _with(messages, place, messages[place] | {"content": self._mark})
+        if self._mark not in template.render(marked, variables).lower():
+            what = f"message {place + 1}, whose role is {messages[place]['role']!r}"
+            raise _left_out(what, f"Change the role, {_OR_ANOTHER}")
+
+    @staticmethod
+    def _require_calls(
+        template: ChatTemplate, messages: Messages, variables: dict[str, Any], place: int, key: str
+    ) -> None:
+        bare = {name: value for name, value in messages[place].items() if name != key}
+        try:
+            without = template.render(_with(messages, place, bare), variables)
+        except BadRow:
+            return
+        if without == template.render(messages, variables):
+            raise _left_out(f"the `{key}` of message {place + 1}", f"Put them in its content, {_OR_ANOTHER}")
+
+
+def _with(messages: Messages, place: int, message: dict[str, Any]) -> Messages:
+    return [*messages[:place], message, *messages[place + 1 :]]
+
+
+def _left_out(what: str, advice: str) -> BadRow:
+    return BadRow("template_error", f"the chat template leaves out {what}. {advice}")

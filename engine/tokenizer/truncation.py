@@ -1,0 +1,70 @@
+"""Shortens a prompt by cutting the texts inside it, so that all that stands around them stays."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from infer.engine.core.request import Tokens
+from infer.engine.tokenizer.prompt_encoder import Prompt, Prompter
+
+Cut = TypeVar("Cut", str, Tokens)
+
+_GUESSES = 4
+
+
+class Shortened(NamedTuple):
+    tokens: Tokens
+    dropped: int  # tokens
+
+
+def shorten(
+    prompter: Prompter, texts: list[str], build: Callable[[list[str]], Prompt], budgets: Sequence[int], side: str
+) -> Shortened | None:
+    """To the first of `budgets` that can be met, or None. `build` makes the prompt of the texts, cut or whole.
+
+    The longest texts are cut first: all are held to one length, the greatest at which the prompt fits. So a short
+    question outlasts a long document.
+    """
+    starts = [prompter.token_starts(text) for text in texts]
+    longest = max(map(len, starts), default=0)
+
+    def prompt_at(length: int) -> Prompt:
+        return build([cut(text, places, length, side) for text, places in zip(texts, starts, strict=True)])
+
+    whole = prompter.count(prompt_at(longest))
+    least = prompter.count(prompt_at(1)) if longest > 1 else whole
+    for budget in budgets:
+        if least <= budget:
+            fitting = _greatest(lambda length: prompter.count(prompt_at(length)), (1, least), (longest, whole), budget)
+            (tokens,) = prompter.encode([prompt_at(fitting)])
+            return Shortened(tokens, whole - len(tokens) if fitting < longest else 0)
+    return None
+
+
+def size_at(prompter: Prompter, texts: list[str], build: Callable[[list[str]], Prompt], length: int) -> int:
+    """The prompt's tokens, were its texts held to this length."""
+    return prompter.count(build([cut(text, prompter.token_starts(text), length, "right") for text in texts]))
+
+
+def cut(content: Cut, starts: Sequence[int], length: int, side: str) -> Cut:
+    """`length` tokens of it, where `starts` says where each token begins."""
+    if len(starts) <= length:
+        return content
+    head = {"right": length, "left": 0, "middle": length // 2}[side]
+    tail = length - head
+    return content[: starts[head] if head else 0] + content[starts[-tail] if tail else len(content) :]
+
+
+def _greatest(size: Callable[[int], int], low: tuple[int, int], high: tuple[int, int], budget: int) -> int:
+    """The greatest length whose size is within the budget. `low` and `high` are (length, size), and `low` fits.
+
+    Each try costs a tokenization. Size grows about in step with length, so a straight line guesses well.
+    """
+    if high[1] <= budget:
+        return high[0]
+    tries = 0
+    while high[0] - low[0] > 1 and low[1] < budget:
+        share = (budget - low[1]) / (high[1] - low[1]) if tries < _GUESSES else 0.5
+        length = min(high[0] - 1, low[0] + max(1, round(share * (high[0] - low[0]))))
+        tried, tries = (length, size(length)), tries + 1
+        low, high = (tried, high) if tried[1] <= budget else (low, tried)
+    return low[0]

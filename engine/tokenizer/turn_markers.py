@@ -1,0 +1,71 @@
+"""How a chat template marks its turns, found by rendering chats whose contents are known."""
+
+import re
+import secrets
+
+from infer.engine.core.errors import BadRow
+from infer.engine.tokenizer.chat_template import ChatTemplate
+from infer.engine.tokenizer.tokenizer import Vocabulary
+
+_BRACKETED = r"\[[^\]\n]+\]|<[^>\n]+>"  # the likes of [INST], in templates whose markers are no tokens
+
+
+_ROLE = "system|user|assistant|model|tool"
+
+
+class Turns:
+    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate | None) -> None:
+        self._template = template
+        self._content = secrets.token_hex(8)
+        added = vocabulary.tokenizer.get_added_tokens_decoder()
+        self._added = {token.content: number for number, token in added.items() if token.content.strip()}
+        self._any_added = "|".join(map(re.escape, sorted(self._added, key=len, reverse=True))) or "(?!)"
+
+        asking = self._render("user", asking=True) or self._render("system", "user", asking=True)
+        bos = vocabulary.special_tokens.get("bos_token", "")
+        self._bos = bos if asking.count(bos) < 2 else ""  # some tokenizers call the marker of every turn their BOS
+        self.leading_bos = self._bos if asking.startswith(self._bos) else ""
+        self.closer = self._find_closer()
+        self._openers = tuple({self._opener(self._render(*roles)) for roles in (["user"], ["system", "user"])} - {""})
+        # <think> and its like are left out: templates look for them inside messages.
+        self.markers = {found for found in re.findall(self._any_added, asking) if "think" not in found}
+        self.markers |= {spelling for spelling, number in self._added.items() if number == self.closer}
+        self._bracketed = set(re.findall(_BRACKETED, self._render("system", "user", asking=True) or asking))
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether the text is a chat in the template's own form already. A BOS alone does not make it one."""
+        if self._bos and text.startswith(self._bos):
+            return any(opener in text for opener in self._openers)
+        return text.startswith(self._openers)
+
+    def has_marker(self, text: str) -> bool:
+        return any(marker in text for marker in (*self.markers, *self._bracketed, *self._openers))
+
+    def split(self, text: str) -> tuple[list[str], list[str]]:
+        """The stretches of a text, and the marker after each, with the role that it names. The last is empty."""
+        if not self.is_rendered(text):
+            return [text], [""]
+        markers = sorted(self.markers | self._bracketed, key=len, reverse=True)
+        pieces = re.split(f"((?:{'|'.join(map(re.escape, markers)) or '(?!)'})(?:{_ROLE})?\\s*)", text)
+        return pieces[::2], [*pieces[1::2], ""]
+
+    def _find_closer(self) -> int | None:
+        """The token that ends an assistant's turn. Some templates write it only when another turn follows."""
+        for roles in (["user", "assistant"], ["user", "assistant", "user"], ["system", "user", "assistant", "user"]):
+            after = self._render(*roles).partition(f"{self._content}assistant")[2]
+            if found := re.match(self._any_added, after.lstrip()):
+                return self._added[found[0]]
+        return None
+
+    def _opener(self, rendered: str) -> str:
+        before, found, _ = rendered.partition(self._content)
+        lead = before.removeprefix(self._bos).strip() if found else ""
+        marker = re.match(f"{self._any_added}|{_BRACKETED}", lead)
+        return marker[0] if marker else lead.partition("\n")[0]
+
+    def _render(self, *roles: str, asking: bool = False) -> str:
+        messages = [{"role": role, "content": self._content + role} for role in roles]
+        try:
+            return self._template.render(messages, add_generation_prompt=asking) if self._template else ""
+        except BadRow:
+            return ""

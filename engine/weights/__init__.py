@@ -1,0 +1,1 @@
+"""Finding and reading weights: the Hub, safetensors, quantized formats and LoRA adapters."""

@@ -1,0 +1,209 @@
+"""Turns a quantized checkpoint's tensors back into floats, one at a time."""
+
+import json
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from infer.engine.core.errors import Refusal
+from infer.engine.weights.quantization import Quantization
+from infer.engine.weights.safetensors import Part, Shape, Source
+
+_FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_COMPANIONS = (  # what else is stored for a weight, or for activations and caches, which are never quantized here
+    *("weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx", "weight_global_scale", "weight_format"),
+    *("activation_scale", "input_scale", "input_zero_point", "input_global_scale", "output_scale"),
+    *("k_scale", "v_scale", "q_scale", "qbiases", "absmax", "quant_map", "nested_absmax", "nested_quant_map"),
+)
+
+
+class Recipe(NamedTuple):
+    key: str  # of the weight that it makes
+    shape: Shape
+    make: Callable[[], Tensor]
+    replaces: tuple[str, ...]
+
+
+class Dequantized:
+    """A weight's scales tell that it is quantized, so the configuration's lists of modules need no reading."""
+
+    def __init__(self, stored: Source, quantization: Quantization) -> None:
+        self._stored = stored
+        recipe_for = FORMATS[quantization.method]
+        try:
+            recipes = [recipe for key in stored.shapes if (recipe := recipe_for(stored, key, quantization))]
+        except (KeyError, ValueError) as error:
+            raise _malformed("the checkpoint", error) from None
+        self._recipes = {recipe.key: recipe for recipe in recipes}
+        self._latest: dict[str, Tensor] = {}  # a stack of experts is read one part after another
+        replaced = {key for recipe in recipes for key in recipe.replaces}
+        self.shapes = {
+            key: shape
+            for key, shape in stored.shapes.items()
+            if key not in replaced and key.rpartition(".")[2] not in _COMPANIONS
+        } | {recipe.key: recipe.shape for recipe in recipes}
+
+    def read(self, key: str, part: Part = ()) -> Tensor:
+        if key not in self._recipes:
+            return self._stored.read(key, part)
+        recipe = self._recipes[key]
+        try:
+            if key not in self._latest:
+                self._latest.clear()
+                self._latest[key] = recipe.make().view(recipe.shape)
+            return self._latest[key][part]
+        except (KeyError, ValueError, RuntimeError) as error:
+            raise _malformed(key, error) from None
+
+
+def _malformed(what: str, error: Exception) -> Refusal:
+    return Refusal(f"{what} is not quantized as config.json says ({error!r}). Use the unquantized model")
+
+
+def _fp8(stored: Source, key: str, quantization: Quantization) -> Recipe | None:
+    """Eight-bit floats, with a scale for each block. It is a factor under either of its names."""
+    if not key.endswith(("_scale_inv", ".weight_scale")):
+        return None
+    weight = key.rpartition("_scale")[0]
+
+    def make() -> Tensor:
+        shape = stored.shapes[weight]
+        return stored.read(weight).float() * _spread(_scales(stored.read(key)), shape, quantization)
+
+    return Recipe(weight, stored.shapes[weight], make, (key,))
+
+
+def _mxfp4(stored: Source, key: str, quantization: Quantization) -> Recipe | None:
+    """gpt-oss's experts: [experts, outputs, groups, 16] bytes become [experts, inputs, outputs]."""
+    if (weight := key.removesuffix("_blocks")) == key:
+        return None
+    experts, outputs, groups, size = stored.shapes[key]
+    shape = experts, 2 * groups * size, outputs
+
+    def make() -> Tensor:
+        result = torch.empty(shape, dtype=torch.bfloat16)  # which holds every such number exactly
+        for expert, blocks, scales in zip(result, stored.read(key), stored.read(f"{weight}_scales"), strict=True):
+            expert.copy_((_FP4[_unpacked(blocks, 4).int()] * _scales(scales)[..., None]).flatten(1).T)
+        return result
+
+    return Recipe(weight, shape, make, (key, f"{weight}_scales"))
+
+
+def _compressed_tensors(stored: Source, key: str, quantization: Quantization) -> Recipe | None:
+    if not key.endswith(".weight_scale"):
+        return None
+    weight = key.removesuffix("_scale")
+
+    def companion(name: str) -> Tensor | None:
+        return stored.read(f"{weight}_{name}") if f"{weight}_{name}" in stored.shapes else None
+
+    packed, sizes = companion("packed"), companion("shape")
+    if packed is None:
+        shape = stored.shapes[weight]
+        if (kept := stored.read(weight)).is_floating_point() and kept.element_size() > 1:
+            raise ValueError(f"{weight} has scales, but was saved uncompressed")
+    else:
+        shape = (len(packed), 2 * packed.shape[1]) if sizes is None else tuple(sizes.tolist())
+
+    def make() -> Tensor:
+        scales, zeros, packed = stored.read(key), companion("zero_point"), companion("packed")
+        if packed is None:
+            values = stored.read(weight).float()
+        elif packed.dtype == torch.uint8:
+            values = _FP4[_unpacked(packed, 4).int()]
+        else:
+            (bits,) = {bits for bits in quantization.bits if math.ceil(shape[1] * bits / 32) == packed.shape[1]}
+            values = _unpacked(packed, bits)[:, : shape[1]].float() - 2 ** (bits - 1)
+            if zeros is not None and zeros.dtype == torch.int32:  # packed down the columns
+                zeros = _unpacked(zeros.T, bits).T[: shape[0]].float() - 2 ** (bits - 1)
+        groups = companion("g_idx")
+
+        def spread(grid: Tensor) -> Tensor:
+            return _spread(grid, shape, quantization) if groups is None or groups.min() < 0 else grid[:, groups]
+
+        if zeros is not None:
+            values -= spread(zeros.float())
+        overall = companion("global_scale")
+        values *= spread(_scales(scales) if overall is None else _scales(scales) / overall)
+        return values.to(scales.dtype if scales.element_size() > 1 else torch.bfloat16)  # as its library rounds
+
+    return Recipe(weight, shape, make, (f"{weight}_packed",))
+
+
+def _bitsandbytes(stored: Source, key: str, quantization: Quantization) -> Recipe | None:
+    if key.endswith(".SCB"):  # eight bits, with each row's largest magnitude
+        rows = key.removesuffix("SCB") + "weight"
+        return Recipe(rows, stored.shapes[rows], lambda: stored.read(rows) * stored.read(key)[:, None] / 127, (key,))
+    weight, found, _ = key.partition(".quant_state.bitsandbytes__")
+    if not found:
+        return None
+    state = json.loads(stored.read(key).numpy().tobytes())
+
+    def decoded(codes: Tensor, level: str, magnitudes: Tensor) -> Tensor:
+        table, size = stored.read(f"{weight}.{level}quant_map"), state[f"{level}blocksize"]
+        return table[codes.int()] * magnitudes.repeat_interleave(size)[: len(codes)]
+
+    def make() -> Tensor:
+        magnitudes = stored.read(f"{weight}.absmax")
+        if "nested_offset" in state:  # the scales are themselves quantized
+            magnitudes = decoded(magnitudes, "nested_", stored.read(f"{weight}.nested_absmax")) + state["nested_offset"]
+        pairs = stored.read(weight).flatten().view(torch.uint8)
+        codes = torch.stack([pairs >> 4, pairs & 15], dim=1).flatten()[: math.prod(state["shape"])]
+        return decoded(codes, "", magnitudes).to(getattr(torch, state["dtype"]))
+
+    return Recipe(weight, tuple(state["shape"]), make, (key,))
+
+
+def _metal(stored: Source, key: str, quantization: Quantization) -> Recipe | None:
+    """Unsigned integers, with a scale and an offset for each group."""
+    if (module := key.removesuffix(".scales")) == key:
+        return None
+    (bits,), (rows, words) = quantization.bits, stored.shapes[f"{module}.weight"]
+    shape = rows, words * 32 // bits
+
+    def make() -> Tensor:
+        scales, offsets = (_spread(stored.read(name), shape, quantization) for name in (key, f"{module}.qbiases"))
+        return (_unpacked(stored.read(f"{module}.weight"), bits) * scales.float() + offsets).to(scales.dtype)
+
+    return Recipe(f"{module}.weight", shape, make, (key,))
+
+
+FORMATS: dict[str, Callable[[Source, str, Quantization], Recipe | None]] = {
+    "fp8": _fp8,
+    "mxfp8": _fp8,
+    "mxfp4": _mxfp4,
+    "compressed-tensors": _compressed_tensors,
+    "bitsandbytes": _bitsandbytes,
+    "metal": _metal,
+}
+
+
+def _unpacked(words: Tensor, bits: int) -> Tensor:
+    """The fields of each word along the last dimension, lowest first."""
+    octets = words.contiguous().flatten().view(torch.uint8)
+    fields = torch.stack([(octets >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], dim=-1)
+    return fields.view(*words.shape[:-1], -1)
+
+
+def _scales(stored: Tensor) -> Tensor:
+    """A byte is the exponent of a power of two."""
+    return (stored.float() - 127).exp2() if stored.dtype == torch.uint8 else stored.float()
+
+
+def _spread(grid: Tensor, shape: Shape, quantization: Quantization) -> Tensor:
+    """From a value for each block to something that broadcasts to `shape`. Blocks at the edges may be cut short."""
+    if grid.numel() == 1:
+        return grid.reshape(())
+    if grid.dim() != len(shape):
+        raise ValueError(f"scales of {list(grid.shape)} do not fit {list(shape)}")
+    for dim in (-2, -1):
+        length, count = shape[dim], grid.shape[dim]
+        if count not in (1, length):
+            declared = [block[dim] for block in quantization.blocks if math.ceil(length / block[dim]) == count]
+            if not declared and length % count:
+                raise ValueError(f"scales of {list(grid.shape)} do not fit {list(shape)}")
+            grid = grid.repeat_interleave(declared[0] if declared else length // count, dim).narrow(dim, 0, length)
+    return grid

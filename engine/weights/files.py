@@ -1,0 +1,150 @@
+"""Which files make up a model in a folder, and a fingerprint that tells when they change.
+
+One name for a tensor, whichever class of transformers saved it.
+"""
+
+import hashlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from infer.engine.core.errors import Refusal
+from infer.engine.core.model_config import read_json
+from infer.kernels.cache_folder import cache_folder
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PROCESSOR_TEMPLATE = "chat_template.json"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+SMALL_FILES = (
+    *("config.json", "generation_config.json", INDEX),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja"),
+)
+_STRIPES, _STRIPE_BYTES = 512, 1 << 16
+
+
+class Entry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    start: int  # in the file
+
+
+def read_header(path: Path) -> dict[str, Entry]:
+    """The tensors of a safetensors file."""
+    try:
+        with safe_open(path, "numpy"), path.open("rb") as file:  # the library checks the header against the file
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+    except (OSError, SafetensorError) as error:
+        raise Refusal(f"cannot read {path}: {error}. Download or copy it again") from None
+    header.pop("__metadata__", None)
+    return {key: Entry(x["dtype"], tuple(x["shape"]), 8 + size + x["data_offsets"][0]) for key, x in header.items()}
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Follows the index, since a folder may hold other copies of the weights as well."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [SINGLE]
+    return sorted(set(_index(folder).values()))
+
+
+def _index(folder: Path) -> dict[str, str]:
+    index = read_json(folder / INDEX).get("weight_map")
+    if not index or not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
+        raise Refusal(f"{folder / INDEX} does not list the weights' files. Download or copy it again")
+    return index
+
+
+def missing_weights(folder: Path) -> list[str]:
+    return [name for name in weight_files(folder) if not (folder / name).exists()]
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in VOCABULARIES)
+
+
+def weight_keys(folder: Path) -> list[str] | None:
+    """None if neither the weights nor an index of them is there yet."""
+    if not missing_weights(folder):
+        return [key for name in weight_files(folder) for key in read_header(folder / name)]
+    return list(_index(folder)) if (folder / INDEX).exists() else None
+
+
+def stamp(folder: Path, adapter: bool = False) -> str:
+    """Quick to take, and the same for as long as no file is touched."""
+    return stamp_of(_paths(folder, adapter))
+
+
+def stamp_of(paths: list[Path]) -> str:
+    stats = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    return hashlib.sha256(repr(stats).encode()).hexdigest()[:32]
+
+
+def fingerprint(folder: Path, adapter: bool = False) -> str:
+    """The same for a copy of the model. A large file is read in evenly spread stripes, which any training changes."""
+    return fingerprint_of(_paths(folder, adapter))
+
+
+def code_fingerprint(folder: Path) -> str:
+    """Of the Python files, which matter only where they are run."""
+    return fingerprint_of(sorted(path for path in folder.glob("*.py") if path.is_file()))
+
+
+def fingerprint_of(paths: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        digest.update(f"{path.name} {size}".encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_STRIPE_BYTES, size // _STRIPES)):
+                file.seek(offset)
+                digest.update(file.read(_STRIPE_BYTES))
+    return digest.hexdigest()[:32]
+
+
+def read_in_loading(folder: Path) -> list[str]:
+    """All that an engine may read of a model's or an adapter's folder, which may hold much else."""
+    others = [path.name for pattern in ("*config.json", "*.py") for path in folder.glob(pattern)]
+    names = {*SMALL_FILES, *weight_files(folder), ADAPTER_WEIGHTS, *others}
+    return sorted(name for name in names if (folder / name).is_file())
+
+
+def copies_folder() -> Path:
+    """For the models that a job on another machine has sent to this one."""
+    return (cache_folder() or Path(tempfile.gettempdir(), f"infer-{os.getuid()}")) / "models"
+
+
+def _paths(folder: Path, adapter: bool) -> list[Path]:
+    names = (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if adapter else weight_files(folder)
+    return [path for name in (*SMALL_FILES, *names) if (path := folder / name).exists()]
+
+
+HEAD = "lm_head.weight"
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings)\.weight$")
+_WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)+")
+
+
+def plain(name: str) -> str:
+    """`layers.0` for `model.layers.0`, and for a vision wrapper's `model.language_model.layers.0` and the like."""
+    return _WRAPPERS.sub("", name)
+
+
+def by_plain_name(keys: Iterable[str]) -> dict[str, str]:
+    """Where a wrapper has a tensor of the same name as its text model, the text model's is meant."""
+    return {plain(key): key for key in sorted(keys, key=lambda key: "language_model." in key)}
+
+
+def embedding_and_head(keys: Iterable[str]) -> tuple[str | None, str | None]:
+    """Of the text model, as far as they are among `keys`."""
+    stored = by_plain_name(keys)
+    embedding = min(filter(_EMBEDDING.search, stored.values()), key=len, default=None)
+    return embedding, stored.get(HEAD) or stored.get("embed_out.weight")  # as GPT-NeoX stores it

@@ -1,0 +1,143 @@
+"""Finds a model or an adapter in a folder, in Hugging Face's cache or on the Hub. A cached one needs no network."""
+
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import NamedTuple
+
+from infer.engine.core.errors import Refusal
+from infer.engine.core.model_config import read_json
+from infer.engine.weights import downloads, files
+
+_SMALL = (*files.SMALL_FILES, files.ADAPTER_CONFIG)
+_SELDOM = (files.PROCESSOR_TEMPLATE, "hf_quant_config.json")  # a cache that transformers filled lacks them
+
+
+class Kind(NamedTuple):
+    noun: str
+    option: str
+    revision_option: str
+    config: str
+    weights: Callable[[Path], list[str]]
+
+
+MODEL = Kind("model", "--model", "--revision", "config.json", files.weight_files)
+ADAPTER = Kind("adapter", "--lora", "--lora-revision", files.ADAPTER_CONFIG, lambda _: [files.ADAPTER_WEIGHTS])
+
+
+class ModelSource(NamedTuple):
+    name: str
+    folder: Path
+    commit: str | None  # None for a folder of the user's
+    kind: Kind = MODEL
+    branch: str | None = None  # what the cache is to know the commit by, once the weights are there
+    unconfirmed: bool = False  # the Hub was asked in vain, and this is what the cache had
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.kind.weights(self.folder) if not (self.folder / name).exists()]
+
+    @property
+    def names(self) -> Collection[str]:
+        """Of its files, downloaded or not."""
+        listed = self.commit and downloads.cached_listing(self.name, self.commit)
+        return listed or [path.name for path in self.folder.iterdir()]
+
+
+def locate(
+    name: str, revision: str | None, kind: Kind = MODEL, *, code: bool = False, latest: bool = False
+) -> ModelSource:
+    """Make sure of all but the weights, so that a model can be refused before they are downloaded.
+
+    `code` takes in its Python files. `latest` asks the Hub even if the cache has an answer.
+    """
+    path = Path(name).expanduser()
+    if path.is_dir():
+        source = ModelSource(name, path.absolute(), None, kind)
+    elif path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        address = re.match(r"https?://(?:huggingface|hf)\.co/([^/]+/[^/?#]+)", name)
+        wanted = f"its id, {address[1]}" if address else f"a folder that holds {kind.config}, or a Hub id"
+        raise Refusal(f"{kind.option} {name} is not a folder. Give {wanted}")
+    else:
+        source = _from_cache_or_hub(name, revision or "main", kind, (*_SMALL, "*.py") if code else _SMALL, latest)
+    _require_config(source)
+    if source.commit and downloads.cached_listing(name, source.commit):
+        _require_safetensors(source, source.names)
+    return source
+
+
+def fetch_weights(source: ModelSource, progress: Callable[[int, int], None]) -> None:
+    """`progress` is called with bytes."""
+    if source.commit and (missing := source.missing):
+        with downloads.explained(source.name, source.commit, source.kind.noun, source.kind.revision_option):
+            downloads.download_large(source.name, source.commit, missing, progress)
+    _require_safetensors(source, [name for name in source.kind.weights(source.folder) if name not in source.missing])
+    if source.commit and source.branch:
+        downloads.point(source.name, source.branch, source.commit)
+
+
+def _from_cache_or_hub(name: str, revision: str, kind: Kind, small: tuple[str, ...], latest: bool) -> ModelSource:
+    folder = downloads.cached_folder(name, revision, kind.config)
+    cached = ModelSource(name, folder, folder.name, kind) if folder else None
+    whole = cached and _has(cached, (*small, *_SELDOM)) and not cached.missing
+    # PEFT caches an adapter without its tokenizer and template, and only a listing tells whether it has any.
+    unsure = cached and kind == ADAPTER and not downloads.cached_listing(name, cached.folder.name)
+    if cached and whole and not latest and not unsure:
+        return cached
+    try:
+        with downloads.explained(name, revision, kind.noun, kind.revision_option):
+            commit = downloads.resolve(name, revision)
+            folder = downloads.download(name, commit, [*small, *_SELDOM])
+    except Refusal:
+        if cached and _has(cached, small):
+            return cached._replace(unconfirmed=True)
+        raise
+    if not whole:  # otherwise nodes with no network go on with the old commit until the new one is complete
+        downloads.point(name, revision, commit)
+    return ModelSource(name, folder, commit, kind, revision)
+
+
+def _has(source: ModelSource, patterns: tuple[str, ...]) -> bool:
+    """A cache that another program filled may have no listing, and is then judged by the files that matter most."""
+    if listed := downloads.cached_listing(source.name, source.folder.name):
+        wanted = [name for name in listed if any(fnmatch(name, pattern) for pattern in patterns)]
+        return all((source.folder / name).exists() for name in wanted)
+    present = set(source.names)
+    has_tokenizer = "tokenizer_config.json" in present and not present.isdisjoint(files.VOCABULARIES)
+    has_code = "*.py" not in patterns or any(name.endswith(".py") for name in present)
+    return source.kind == ADAPTER or (has_tokenizer and has_code)
+
+
+def _require_config(source: ModelSource) -> None:
+    """Says what the thing is, if it is not what its option calls for."""
+    names, kind = source.names, source.kind
+    has_model = files.SINGLE in names or files.INDEX in names
+    if kind == MODEL and files.ADAPTER_CONFIG in names and not (has_model and kind.config in names):
+        base = "BASE"
+        with suppress(Refusal):
+            base = read_json(source.folder / files.ADAPTER_CONFIG).get("base_model_name_or_path") or base
+        raise Refusal(f"{source.name} is an adapter, not a whole model. Give --model {base} --lora {source.name}")
+    if kind.config in names:
+        return
+    if kind == ADAPTER and has_model:
+        advice = "It is a whole model: give it as --model"
+    elif any(name.endswith(".gguf") for name in names):
+        advice = "GGUF files are not read: use the model that they were made from"
+    else:
+        advice = f"Is this a complete {kind.noun} in Hugging Face's format?"
+    raise Refusal(f"{source.name} has no {kind.config}. {advice}")
+
+
+def _require_safetensors(source: ModelSource, at_hand: Collection[str]) -> None:
+    lacking = [name for name in source.kind.weights(source.folder) if name not in at_hand]
+    if not lacking:
+        return
+    if any(re.fullmatch(r"(pytorch|adapter)_model.*\.bin|.*\.pth?", name) for name in source.names):
+        advice = "Its weights are pickled, and a pickle can run any code. Save them as safetensors"
+        if source.commit:
+            advice += f", or give a pull request that converts them as {source.kind.revision_option} refs/pr/N"
+    else:
+        advice = "Only safetensors weights are read: save or convert it to them"
+    raise Refusal(f"{source.name} has no {lacking[0]}. {advice}")

@@ -1,0 +1,86 @@
+"""Hands a model its tensors, one at a time, and checks that they are what its configuration calls for.
+
+Weights of any shape, made on the spot: enough to check a device, or to time a model that is not at hand.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from infer.engine.core.errors import Refusal
+from infer.engine.weights.dequantize import Dequantized
+from infer.engine.weights.files import by_plain_name, plain, weight_files
+from infer.engine.weights.lora import Adapter
+from infer.engine.weights.lora_merge import Merged
+from infer.engine.weights.quantization import read_quantization
+from infer.engine.weights.safetensors import Part, Shape, Source, Stored
+
+
+class Tensors(Protocol):
+    """A model's tensors, by transformers' names, with or without the prefixes that names.py drops."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        """`part` of a tensor of `shape`, in any floating type. Never write to it, and copy what is to be kept."""
+
+
+class Weights:
+    """A checkpoint as its model is to see it: dequantized, and with the adapter merged in."""
+
+    def __init__(self, folder: Path, progress: Callable[[int, int], None], adapter: Path | None = None) -> None:
+        self._folder = folder
+        self._progress = progress
+        self._source: Source = Stored(folder / name for name in weight_files(folder))
+        if quantization := read_quantization(folder):
+            self._source = Dequantized(self._source, quantization)
+        self._merged = Merged(self._source, Adapter(adapter, folder)) if adapter else None
+        self._source = self._merged or self._source
+        self._keys = by_plain_name(self._source.shapes)
+        self._taken: set[str] = set()
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """Of all that can be taken, by the keys in the checkpoint."""
+        return self._source.shapes
+
+    def __contains__(self, name: str) -> bool:
+        return plain(name) in self._keys
+
+    def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        if (key := self._keys.get(plain(name))) is None:
+            raise Refusal(f"the weights in {self._folder} lack {name}. Is it a whole causal language model?")
+        if self.shapes[key] != shape:
+            raise Refusal(
+                f"{key} in {self._folder} is {list(self.shapes[key])}, but config.json calls for floats "
+                f"{list(shape)}. The weights and the configuration must be of the same model"
+            )
+        tensor = self._source.read(key, part)
+        if not tensor.is_floating_point() or tensor.element_size() == 1:
+            raise Refusal(
+                f"{key} in {self._folder} is {tensor.dtype}, and config.json does not say how to dequantize it. "
+                "Use the unquantized model"
+            )
+        self._taken.add(key)
+        self._progress(len(self._taken), len(self.shapes))
+        return tensor
+
+    def require_adapter_used(self) -> None:
+        """Call it once the model has taken its tensors."""
+        if self._merged:
+            self._merged.require_used(self._taken)
+
+
+class RandomWeights:
+    def __init__(self, device: torch.device) -> None:
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def __contains__(self, name: str) -> bool:
+        return name != "lm_head.weight"  # so a tied head is made once
+
+    def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        noise = torch.randn(shape, generator=self._generator, device=self._generator.device, dtype=torch.bfloat16)
+        return (noise.mul_(0.1).add_("norm" in name) if len(shape) == 1 else noise.mul_(shape[-1] ** -0.5))[part]

@@ -1,0 +1,251 @@
+"""Reads what a PEFT adapter changes, and refuses one that cannot be merged. It needs no torch.
+
+Pairs an adapter's changes with a checkpoint's tensors, and refuses any that do not fit. It needs no torch.
+"""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from infer.engine.core.errors import Refusal
+from infer.engine.core.model_config import ModelConfig, read_json
+from infer.engine.weights import files
+from infer.engine.weights.files import HEAD, by_plain_name, embedding_and_head, plain
+
+MERGE_IT = "Merge it with PEFT's merge_and_unload, and give the result as --model"
+_UNMERGEABLE = {
+    "alora_invocation_tokens": "acts only after certain tokens",
+    "layer_replication": "adds layers",
+    "trainable_token_indices": "trains single rows of the embedding",
+    **dict.fromkeys(["use_qalora", "use_bdlora", "arrow_config", "kasa_config"], "is a variant of LoRA"),
+}
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # the others alter the base weights
+# Their layers store [inputs, outputs]. PEFT too goes by the layer, and overrules fan_in_fan_out where they disagree.
+_CONV1D_TYPES = ("gpt2", "gpt-sw3", "openai-gpt")
+_ROLES = {
+    ".lora_A.weight": "down",
+    ".lora_B.weight": "up",
+    ".lora_B.bias": "bias",
+    ".lora_embedding_A": "down",
+    ".lora_embedding_B": "up",
+    ".lora_magnitude_vector": "magnitude",
+    ".lora_magnitude_vector.weight": "magnitude",
+}
+_STACKS = ("gate_up_proj", "down_proj")  # in the order in which PEFT wraps them
+
+
+@dataclass
+class Change:
+    """What becomes of one of the model's tensors. Each text is the key of one of the adapter's."""
+
+    replacement: str | None = None  # takes the stored tensor's place, before anything is added
+    down: str | None = None  # A: [rank, inputs]
+    up: str | None = None  # B: [outputs, rank]
+    magnitude: str | None = None  # DoRA's length for each output
+    bias: str | None = None  # B's, which is added to the model's
+    scale: float = 1.0
+    transposed: bool = False  # whether the model stores [inputs, outputs], as embeddings and GPT-2's layers do
+    experts: int = 0  # if it is for a stack of them: then A is [experts * rank, inputs] and B [outputs, rank * experts]
+    expert: int | None = None  # the one of those that the tensor is, where a checkpoint stores them singly
+    half: int | None = None  # of that expert's rows: 0 for its gate and 1 for its up projection
+
+
+class Adapter:
+    def __init__(self, folder: Path, model: Path) -> None:
+        self.folder = folder
+        model_config = read_json(model / "config.json")
+        self.model_is_tied = model_config.get("tie_word_embeddings") is not False
+        self._conv1d = model_config.get("model_type") in _CONV1D_TYPES
+        self._config = {k: v for k, v in read_json(folder / files.ADAPTER_CONFIG).items() if v is not None}
+        self.base: str | None = self._config.get("base_model_name_or_path")
+        self._require_mergeable()
+        self.shapes = {key: entry.shape for key, entry in files.read_header(folder / files.ADAPTER_WEIGHTS).items()}
+        self.changes: dict[str, Change] = {}  # by the name of the model's tensor, as PEFT saw it
+        try:
+            for key in self.shapes:
+                self._note(key)
+        except (TypeError, ValueError, ArithmeticError, re.error) as error:
+            self.refuse(f"its {files.ADAPTER_CONFIG} is malformed ({error})")
+        for name, change in self.changes.items():
+            self._require_whole(name, change)
+        if not self.changes:
+            self.refuse("it holds no tensors")
+
+    @property
+    def vocabulary(self) -> int | None:
+        """If it brings a whole embedding or head, as it does when tokens were added for it."""
+        whole = {name: self.shapes[change.replacement] for name, change in self.changes.items() if change.replacement}
+        return next((whole[name][0] for name in embedding_and_head(whole) if name and whole[name]), None)
+
+    def applied_to(self, config: ModelConfig) -> ModelConfig:
+        return replace(config, vocabulary=self.vocabulary or config.vocabulary)
+
+    def refuse(self, problem: str, advice: str = "Save it again with PEFT") -> NoReturn:
+        raise Refusal(f"the adapter in {self.folder} cannot be used: {problem}. {advice}")
+
+    def _require_mergeable(self) -> None:
+        config = self._config
+        if config.get("peft_type") != "LORA":
+            self.refuse(f"it is of type {config.get('peft_type')}, not LORA", MERGE_IT)
+        for name, effect in _UNMERGEABLE.items():
+            if config.get(name):
+                self.refuse(f"it {effect} ({name})", MERGE_IT)
+        if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+            self.refuse(f"it was trained on base weights that {start} had altered", MERGE_IT)
+
+    def _note(self, key: str) -> None:
+        name = key.removeprefix("base_model.model.")
+        if ending := next(filter(name.endswith, _ROLES), None):
+            self._note_factor(key, name.removesuffix(ending), ending)
+        elif ".original_module." not in name:  # a module that was saved whole, or a bias that was trained
+            name = re.sub(r"\.(base_layer|modules_to_save)\.", ".", name)
+            self.changes.setdefault(name, Change()).replacement = key
+
+    def _note_factor(self, key: str, module: str, ending: str) -> None:
+        role, parameter = _ROLES[ending], self._parameter_behind(module)
+        change = self.changes.setdefault(parameter or f"{module}.{'bias' if role == 'bias' else 'weight'}", Change())
+        setattr(change, role, key)
+        rank = self._setting_for(parameter or module, "rank_pattern", "r")
+        if role == "down":
+            rows = self.shapes[key][0] if self.shapes[key] else 0
+            change.experts = rows // rank if parameter and parameter.endswith(_STACKS) else 0
+            if rows != rank * (change.experts or 1):
+                self.refuse(f"{key} is {list(self.shapes[key])}, but its {files.ADAPTER_CONFIG} gives it rank {rank}")
+        divisor = math.sqrt(rank) if self._config.get("use_rslora") else rank
+        change.scale = self._setting_for(parameter or module, "alpha_pattern", "lora_alpha") / divisor
+        change.transposed |= "embedding" in ending or (self._conv1d and not parameter and module != "lm_head")
+
+    def _parameter_behind(self, wrapper: str) -> str | None:
+        """For each of `target_parameters` PEFT wraps the module once more, and a key tells only how deep it lies."""
+        module, depth = wrapper.replace(".base_layer", ""), wrapper.count(".base_layer")
+        targets = tuple(f".{target}" for target in self._config.get("target_parameters", ()))
+        names = _STACKS if module.endswith(".experts") else ("weight",)
+        wrapped = [f"{module}.{name}" for name in names if f".{module}.{name}".endswith(targets)]
+        if depth < len(wrapped):
+            return wrapped[-1 - depth]
+        if depth:
+            self.refuse(f"it changes parameters of {module} other than {' and '.join(names)}", MERGE_IT)
+        return None
+
+    def _setting_for(self, name: str, patterns: str, usual: str) -> Any:
+        given = self._config.get(patterns, {})
+        found = (given[pattern] for pattern in given if re.fullmatch(rf"(.*\.)?({pattern})", name))
+        return next(found, self._config.get(usual, 8))
+
+    def _require_whole(self, name: str, change: Change) -> None:
+        if change.down or change.up or change.magnitude:
+            down, up, magnitude = (self.shapes.get(key or "") for key in (change.down, change.up, change.magnitude))
+            if not down or not up or len(down) != 2 or up[1:] != down[:1]:
+                self.refuse(f"its two matrices for {name} are missing or do not fit each other")
+            if magnitude != (up[:1] if self._config.get("use_dora") else None):
+                self.refuse(f"its magnitudes for {name} do not agree with use_dora")
+
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_SINGLY = {  # the names of an expert's parts of a stack, where a checkpoint stores them singly
+    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "down_proj": (("down_proj",), ("w2",)),
+}
+
+
+class Match(NamedTuple):
+    changes: dict[str, Change]  # by the checkpoint's keys
+    untied: dict[str, str]  # the one of a tied pair that is not stored, and the one that is, if they now differ
+
+
+def match(adapter: Adapter, keys: Collection[str]) -> Match:
+    """By names alone, which an index gives before the weights are downloaded."""
+    embedding, head = embedding_and_head(keys)
+    pair = embedding or "embed_tokens.weight", head or HEAD
+    known = by_plain_name(keys) | ({HEAD: head} if head else {})
+    known |= {plain(key): key for key in pair if adapter.model_is_tied and (embedding or head)}
+    known = {name.replace(".block_sparse_moe.", ".mlp."): key for name, key in known.items()} | known  # Mixtral's
+    changes: dict[str, Change] = {}
+    for name, change in adapter.changes.items():
+        # A checkpoint that was saved without its head may lack the first part of every name.
+        key = known.get(plain(name)) or (bare if (bare := name.partition(".")[2]) in keys else None)
+        found = {key: change} if key else _single_experts(plain(name), change, known)
+        if not found or not changes.keys().isdisjoint(found):
+            _refuse_as_anothers(adapter, f"it changes {name}, and the model has no such weight")
+        changes |= found
+    if not adapter.model_is_tied or (embedding and head) or not changes.keys() & pair:
+        return Match(changes, {})
+    # What an adapter adds to one of a tied pair leaves the other alone, but the weight beneath them is one.
+    for one, other in (pair, pair[::-1]):
+        if one in changes and ".base_layer." in (beneath := changes[one].replacement or ""):
+            own = changes.get(other, Change())
+            changes[other] = replace(own, replacement=own.replacement or beneath)
+    return Match(changes, {pair[1]: pair[0]} if embedding else {pair[0]: pair[1]})
+
+
+def fit(adapter: Adapter, stored: Shapes) -> tuple[Match, Shapes]:
+    """Also gives the shapes of the model's tensors once the adapter is in."""
+    changes, untied = match(adapter, stored)
+    shapes = {**stored, **{key: stored[twin] for key, twin in untied.items()}}
+    shapes |= _resized(adapter, changes, shapes)
+    changes |= _stacks_turned(adapter, changes, shapes)
+    for key, change in changes.items():
+        made = [adapter.shapes[each] for each in (change.replacement, change.bias) if each]
+        for shape in (*made, _product(adapter, change) or shapes[key]):
+            if shape != shapes[key]:
+                _refuse_as_anothers(adapter, f"its {key} is {list(shape)}, and the model's is {list(shapes[key])}")
+    return Match(changes, untied), shapes
+
+
+def _single_experts(name: str, change: Change, known: Mapping[str, str]) -> dict[str, Change]:
+    """Empty unless the checkpoint has just as many experts as the change is for."""
+    module, _, stack = name.rpartition(".")
+    for parts in _SINGLY.get(stack, ()):
+        found = {
+            f"{module}.{expert}.{part}.weight": replace(change, expert=expert, half=half if len(parts) > 1 else None)
+            for expert in range(change.experts)
+            for half, part in enumerate(parts)
+        }
+        if found.keys() <= known.keys() and f"{module}.{change.experts}.{parts[0]}.weight" not in known:
+            return {known[each]: found[each] for each in found}
+    return {}
+
+
+def _resized(adapter: Adapter, changes: Mapping[str, Change], shapes: Shapes) -> Shapes:
+    """The tensors that have a row for each token, if the adapter has another number of tokens."""
+    pair = [key for key in embedding_and_head(shapes) if key]
+    keys = [key for each in pair for key in (each, each.removesuffix("weight") + "bias") if key in shapes]
+    if not (tokens := adapter.vocabulary) or all(shapes[key][0] == tokens for key in keys):
+        return {}
+    for key in keys:
+        if not changes.get(key, Change()).replacement:
+            advice = "Save it again with save_embedding_layers=True"
+            adapter.refuse(f"it has {tokens:,} tokens for the model's {shapes[key][0]:,}, but lacks {key}", advice)
+    return {key: (tokens, *shapes[key][1:]) for key in keys}
+
+
+def _stacks_turned(adapter: Adapter, changes: Mapping[str, Change], shapes: Shapes) -> dict[str, Change]:
+    """Which way round B @ A is added depends on the family and on PEFT's version, and the adapter does not say.
+
+    But it is the same for all of an adapter's stacks, and at most one of an expert's two matrices is square.
+    """
+    stacks = {key: change for key, change in changes.items() if change.experts}
+    ways = [{key: replace(each, transposed=way) for key, each in stacks.items()} for way in (False, True)]
+    fitting = [way for way in ways if all(_product(adapter, each) == shapes[key] for key, each in way.items())]
+    if stacks and len(fitting) == 2:
+        adapter.refuse("it changes only square matrices of the experts, and does not say which way round", MERGE_IT)
+    return fitting[0] if fitting else stacks
+
+
+def _product(adapter: Adapter, change: Change) -> tuple[int, ...] | None:
+    """The shape of what is added."""
+    if not change.up or not change.down:
+        return None
+    rows, columns = (adapter.shapes[change.up][0], adapter.shapes[change.down][1])[:: -1 if change.transposed else 1]
+    if change.experts and change.expert is None:
+        return change.experts, rows, columns
+    return rows if change.half is None else rows // 2, columns
+
+
+def _refuse_as_anothers(adapter: Adapter, problem: str) -> NoReturn:
+    advice = f"It was made for {adapter.base}: check --model" if adapter.base else "Check that it is for this model"
+    adapter.refuse(problem, advice)

@@ -1,0 +1,73 @@
+"""Adds an adapter's changes to the tensors as they are read."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from infer.engine.weights.files import ADAPTER_WEIGHTS
+from infer.engine.weights.lora import MERGE_IT, Adapter, Change, fit
+from infer.engine.weights.safetensors import Part, Source, Stored
+
+_ALL = slice(None)
+
+
+class Merged:
+    """Sums are float32: a fine-tune's changes are often smaller than the steps between bfloat16 numbers."""
+
+    def __init__(self, base: Source, adapter: Adapter) -> None:
+        self._base = base
+        self._adapter = adapter
+        self._own = Stored([adapter.folder / ADAPTER_WEIGHTS])
+        (self._changes, self._untied), shapes = fit(adapter, base.shapes)
+        self.shapes = dict(shapes)
+        self._latest: dict[str, tuple[Tensor, Tensor]] = {}  # a stack's factors serve one expert after another
+
+    def read(self, key: str, part: Part = ()) -> Tensor:
+        change = self._changes.get(key, Change())
+        if change.magnitude:
+            return self._rescaled(key, change, change.magnitude)[part]
+        return self._sum(key, change, part)
+
+    def require_used(self, taken: Collection[str]) -> None:
+        if unused := sorted({*self._changes, *self._untied} - set(taken)):
+            more = f" and {len(unused) - 1:,} more" if len(unused) > 1 else ""
+            self._adapter.refuse(f"it changes {unused[0]}{more}, which the text model does not use", MERGE_IT)
+
+    def _sum(self, key: str, change: Change, part: Part) -> Tensor:
+        if change.replacement:
+            tensor = self._own.read(change.replacement, part)
+        else:
+            tensor = self._base.read(self._untied.get(key, key), part)
+        if not tensor.is_floating_point() or tensor.element_size() == 1:
+            return tensor  # for the taker to refuse
+        if change.bias:
+            return tensor.float() + change.scale * self._own.read(change.bias, part).float()
+        if not change.up or not change.down:
+            return tensor
+        left, right = self._factors(change.up, change.down, change.experts)
+        if change.transposed:
+            left, right = right.mT, left.mT
+        if change.expert is not None:
+            left, right = left[change.expert], right[change.expert]
+        if change.half is not None:
+            left = left.chunk(2)[change.half]
+        *experts, rows, columns = (*part, _ALL, _ALL, _ALL)[: tensor.dim()]
+        total = tensor.to(torch.float32, copy=True)
+        add = total.baddbmm_ if experts else total.addmm_
+        return add(left[*experts, rows], right[*experts, :, columns], alpha=change.scale)
+
+    def _factors(self, up: str, down: str, experts: int) -> tuple[Tensor, Tensor]:
+        """B as [outputs, rank] and A as [rank, inputs], or those of each expert."""
+        if up not in self._latest:
+            left, right = self._own.read(up).float(), self._own.read(down).float()
+            if experts:
+                left = left.view(len(left), -1, experts).permute(2, 0, 1).contiguous()
+                right = right.view(experts, -1, right.shape[1])
+            self._latest = {up: (left, right)}
+        return self._latest[up]
+
+    def _rescaled(self, key: str, change: Change, magnitude: str) -> Tensor:
+        """DoRA sets the length of each output's weights, which takes the whole tensor to measure."""
+        weight, inputs = self._sum(key, change, ()), 0 if change.transposed else 1
+        return weight * (self._own.read(magnitude).float() / weight.square().sum(inputs).sqrt()).unsqueeze(inputs)

@@ -1,0 +1,1 @@
+"""What every other folder shares: options, status, errors, signals and atomic files."""

@@ -1,0 +1,41 @@
+"""The ways in which a run ends other than by finishing."""
+
+from infer.engine.core.errors import Refusal
+
+
+class Conflict(Refusal):
+    """What is on disk belongs to another job. --overwrite turns this refusal into a fresh start."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}. Choose another output with -o, or add --overwrite to replace it")
+        self.problem = problem
+
+
+class Busy(Exception):
+    """Another process holds the job."""
+
+
+class Held(Busy):
+    """Another process has the lease that this one wanted, or had."""
+
+
+class Outdated(Exception):
+    """Another process has changed the manifest since this shard read it."""
+
+
+class Stopped(Exception):
+    """The run is to save its work and end. Running it again goes on from there."""
+
+
+class Interrupted(Stopped):
+    """Stopped by Ctrl-C."""
+
+
+class Stalled(Stopped):
+    def __init__(self, message: str, seconds: float) -> None:
+        super().__init__(message)
+        self.seconds = seconds
+
+
+class Failure(Exception):
+    """The run cannot go on, for a reason outside the job. Finished rows are kept."""

@@ -1,0 +1,171 @@
+"""Measures how long a job has gone without a sign of progress.
+
+What the main thread does however busy the job is: heed signals, watch for stalls, and publish the status.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from infer.jobs.checkpoint.lease import Lease
+from infer.jobs.core.errors import Stalled, Stopped
+from infer.jobs.core.options import spoken
+from infer.jobs.core.signals import Interrupts
+from infer.jobs.core.status import GENERATING, Observer, Status
+
+_SHOWN_AFTER = 10.0  # seconds
+_LEAST_TIMEOUT_BETWEEN_STEPS = 120.0
+
+
+class Watchdog:
+    """Time during which the whole process was suspended, by Ctrl-Z or by SLURM, is not a stall."""
+
+    def __init__(self, timeout: float, share: float = 1.0) -> None:
+        """It expires after that `share` of the timeout."""
+        self.stepping = False
+        self.idle = 0.0
+        self._timeout = timeout
+        self._share = share
+        self._usual_gap = 0.0
+        self._ticked_at = time.monotonic()
+
+    def touch(self) -> None:
+        self._usual_gap, self.idle = max(self.idle, self._usual_gap * 0.8), 0.0
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        self.idle += min(now - self._ticked_at, 1.0)
+        self._ticked_at = now
+
+    @property
+    def timeout(self) -> float:
+        """Imports and the like cannot report progress, so a timeout that suits steps would cut them short."""
+        return self._timeout if self.stepping else max(self._timeout, _LEAST_TIMEOUT_BETWEEN_STEPS)
+
+    @property
+    def stalled(self) -> bool:
+        """A large model on a CPU takes many seconds for every step, and that is no stall."""
+        patience = max(_SHOWN_AFTER, 3 * self._usual_gap) if self.stepping else self.timeout
+        return self.idle >= min(patience, self.timeout / 2)
+
+    @property
+    def expired(self) -> bool:
+        return self.idle >= self.timeout * self._share
+
+
+T = TypeVar("T")
+
+TICK = 0.05  # seconds
+_SHOW_EVERY = 0.25
+_RENEW_EVERY = 1.0
+
+
+class Monitor:
+    def __init__(
+        self,
+        status: Callable[[], Status],
+        observer: Observer,
+        interrupts: Interrupts,
+        watchdog: Watchdog,
+        lease: Lease | None,
+    ) -> None:
+        self.watchdog = watchdog
+        self._status = status
+        self._observer = observer
+        self._interrupts = interrupts
+        self._leases = [lease] if lease else []
+        self._phase, self._unit, self._progress = "starting", "", (0, 0)
+        self._shown_at = self._renewed_at = 0.0
+
+    @property
+    def status_is_due(self) -> bool:
+        return time.monotonic() - self._shown_at >= _SHOW_EVERY
+
+    def enter(self, phase: str, unit: str = "") -> None:
+        if phase != self._phase:
+            self._phase, self._unit, self._progress = phase, unit, (0, 0)
+            self.watchdog.touch()
+            self.watchdog.stepping = phase == GENERATING
+            self._shown_at = self._renewed_at = 0.0
+
+    def report(self, done: int, total: int) -> None:
+        if (done, total) != self._progress:
+            self._progress = done, total
+            self.watchdog.touch()
+
+    def tick(self) -> None:
+        """Raises Stopped when the run must end."""
+        self._interrupts.check()
+        self.watchdog.tick()
+        if self.watchdog.expired:
+            idle = self.watchdog.idle
+            raise Stalled(f"stalled for {spoken(idle)} while {self._phase}", idle)
+        if self.status_is_due:
+            self._shown_at = now = time.monotonic()
+            status = self._current()
+            self._observer.progress(status)
+            if now - self._renewed_at >= _RENEW_EVERY:
+                for lease in self._leases:
+                    lease.renew(status)
+                self._renewed_at = now
+
+    @contextmanager
+    def renewing(self, lease: Lease) -> Iterator[None]:
+        self._leases.append(lease)
+        try:
+            yield
+        finally:
+            self._leases.remove(lease)
+
+    def run(self, phase: str, unit: str, work: Callable[[Callable[[int, int], None]], T]) -> T:
+        """Do `work` in a thread and tick meanwhile. On a stop it is left behind, and ends at its next report."""
+        ended: dict[str, Any] = {}
+        abandoned = threading.Event()
+
+        def report(done: int, total: int) -> None:
+            if abandoned.is_set():
+                raise Stopped
+            self.report(done, total)
+
+        def do_work() -> None:
+            try:
+                ended["result"] = work(report)
+            except BaseException as error:
+                ended["error"] = error
+
+        self.enter(phase, unit)
+        self.tick()
+        thread = threading.Thread(target=do_work, name=phase, daemon=True)
+        thread.start()
+        try:
+            thread.join(TICK)
+            while thread.is_alive():
+                self.tick()
+                thread.join(TICK)
+        finally:
+            abandoned.set()
+            thread.join(0.5)  # long enough to remove a half-written file
+        if "error" in ended:
+            raise ended["error"]
+        result: T = ended["result"]
+        return result
+
+    @classmethod
+    def apart(cls, model: str, observer: Observer, interrupts: Interrupts, stall_timeout: float) -> "Monitor":
+        """For work outside any checkpoint, which has no lease to renew and no rows to count."""
+        return cls(lambda: Status("", model), observer, interrupts, Watchdog(stall_timeout), None)
+
+    def _current(self) -> Status:
+        stalled, (done, total) = self.watchdog.stalled, self._progress
+        return replace(
+            self._status(),
+            state="stalled" if stalled else "running",
+            stalled_seconds=self.watchdog.idle if stalled else 0.0,
+            phase=self._phase,
+            phase_unit=self._unit,
+            phase_done=done,
+            phase_total=total,
+        )

@@ -1,0 +1,277 @@
+"""Lengths of time as people type them.
+
+What a job is asked to do: its files, its model and its settings.
+"""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from infer.engine.core.errors import Refusal
+from infer.engine.core.options import EngineOptions
+from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.settings import FLAG, BadSetting, Kind, checked, one_of, option_name, setting, text, texts, whole
+from infer.jobs.core.tool_spec import Offer
+from infer.jobs.formats import READERS
+
+_NUMBER = r"(\d+(?:\.\d+)?)"
+_WITH_UNITS = re.compile(rf"(?:{_NUMBER}d)?(?:{_NUMBER}h)?(?:{_NUMBER}m(?:in)?)?(?:{_NUMBER}s)?")
+_AS_SLURM_WRITES = re.compile(r"(?:(\d+)-)?(\d+):([0-5]?\d):([0-5]?\d)")
+_SECONDS = (86400, 3600, 60, 1)
+
+
+def duration(*, bare_seconds: bool) -> Kind:
+    """SLURM reads a bare number as minutes and most tools as seconds, so a time limit must not be one."""
+
+    def convert(value: Any) -> float:
+        typed = str(value).lower().replace(" ", "")
+        if bare_seconds and re.fullmatch(_NUMBER, typed):
+            typed += "s"
+        match = _WITH_UNITS.fullmatch(typed) or _AS_SLURM_WRITES.fullmatch(typed)
+        seconds = (
+            sum(float(part or 0) * unit for part, unit in zip(match.groups(), _SECONDS, strict=True)) if match else 0
+        )
+        if not seconds:
+            raise ValueError("a length of time, such as 90s, 3h50m or 3:50:00")
+        return seconds
+
+    return Kind(convert, str, "TIME")
+
+
+def spoken(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+MOST_SHARDS = 10_000
+
+
+class Shard(NamedTuple):
+    number: int  # from 0
+    of: int
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.of}"
+
+
+def _file_text(value: Any) -> str:
+    with suppress(OSError, ValueError, TypeError):
+        if (content := Path(value).expanduser().read_text(encoding="utf-8-sig")).strip():
+            return content
+    raise ValueError("a readable UTF-8 file with something in it")
+
+
+def _text_or_file(value: Any) -> str:
+    typed: str = text("").convert(value)
+    # An editor ends a file with a newline that nobody meant for the prompt.
+    return _file_text(typed[1:]).removesuffix("\n") if typed.startswith("@") else typed
+
+
+def _name_or_path(value: Any) -> str:
+    typed: str = text("").convert(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    return typed
+
+
+def _json_object(value: Any) -> dict[str, Any]:
+    with suppress(ValueError, TypeError):
+        if isinstance(parsed := json.loads(value if isinstance(value, str) else json.dumps(value)), dict):
+            return parsed
+    raise ValueError("""a JSON object, such as '{"enable_thinking": false}'""")
+
+
+def _json_in_file(name: str, value: Any) -> Any:
+    """JSON itself may stand in the file's place."""
+    if not isinstance(value, str | os.PathLike):
+        return value
+    is_json = isinstance(value, str) and value.lstrip().startswith(("{", "["))
+    try:
+        return json.loads(str(value) if is_json else Path(str(value).removeprefix("@")).expanduser().read_bytes())
+    except OSError as error:
+        raise BadSetting(name, f"names {str(value)[:200]}, which cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise BadSetting(name, f"{'' if is_json else f'{value} '}is not valid JSON: {error}") from None
+
+
+def _encoding(value: Any) -> str:
+    with suppress(LookupError, TypeError, ValueError):
+        "a".encode(value)  # which fails for codecs that are no text encodings
+        return codecs.lookup(value).name.removesuffix("-sig")
+    raise ValueError("the name of a text encoding, such as cp1252 or shift_jis")
+
+
+def _count_or_share(value: Any) -> str:
+    if not re.fullmatch(r"\d+|(100|\d?\d(\.\d+)?)%", str(value)):
+        raise ValueError("a number of rows, or a percentage such as 0.5%")
+    return str(value)
+
+
+def _ray_address(value: Any) -> str:
+    address = re.fullmatch(r"auto|[\w.:\[\]-]+:(\d{1,5})", str(value))
+    if not address or int(address[1] or 0) >= 2**16:
+        raise ValueError("auto, or the HOST:PORT of the cluster's head (not a ray:// address)")
+    return str(value)
+
+
+def _shard(value: Any) -> Shard:
+    found = re.fullmatch(r"\s*([0-9]{1,9})/([0-9]{1,9})\s*", str(value))
+    if not found or not 0 < (count := int(found[2])) <= MOST_SHARDS:
+        raise ValueError(f"I/N, such as 0/8, with N from 1 to {MOST_SHARDS:,}")
+    if int(found[1]) >= count:
+        raise ValueError(f"from 0/{count} to {count - 1}/{count}, since shards count from 0")
+    return Shard(int(found[1]), count)
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    revision: str | None = setting(None, text("REV"), "A branch, tag or commit on the Hub.")
+    lora: str | None = setting(
+        None, Kind(_name_or_path, str, "ADAPTER"), "A PEFT adapter to merge in: a Hub id or a folder."
+    )
+    lora_revision: str | None = setting(None, text("REV"), "The adapter's branch, tag or commit on the Hub.")
+    dtype: str = setting("auto", one_of("auto", "float32", "bfloat16", "float16"), "auto is float32 on a CPU.")
+    max_model_len: int | None = setting(None, whole(2), "The context length, if not the model's own.")
+    generation_config: str = setting(
+        "auto", one_of("auto", "none"), "Whether sampling defaults come from the model's generation_config.json."
+    )
+    model_impl: str = setting(
+        "auto",
+        one_of("auto", "fused", "transformers"),
+        "The code that runs the model. auto takes the fused decoder if it can, and else transformers' modules.",
+    )
+    trust_remote_code: bool = setting(False, FLAG, "Run the Python files that come with the model. Read them first.")
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    input_format: str | None = setting(None, one_of(*READERS), "Where a file's name and content do not tell.")
+    encoding: str | None = setting(None, Kind(_encoding, str, "NAME"), "Of text that is not UTF-8, -16 or -32.")
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    prompt_field: str | None = setting(None, text("COLUMN"), "The column that holds the prompt.")
+    id_field: str | None = setting(None, text("COLUMN"), "The column that holds the id, if not `id` or `custom_id`.")
+    template: str | None = setting(
+        None, Kind(_text_or_file, str, "TEXT"), "Makes the prompt from the row's columns, in Jinja. Or @FILE."
+    )
+    system: str | None = setting(None, text("TEXT"), "A system message, for rows that have none.")
+    raw: bool = setting(False, FLAG, "Leave prompts as typed, without the chat template.")
+    chat_template: str | None = setting(None, Kind(_file_text, str, "FILE"), "A Jinja template for the model's own.")
+    chat_template_kwargs: dict[str, Any] | None = setting(
+        None, Kind(_json_object, str, "JSON"), "Variables for the chat template."
+    )
+    truncate: str | None = setting(
+        None, one_of("left", "right", "middle"), "Where to cut the content of a prompt that is too long."
+    )
+    row_settings: bool | None = setting(
+        None, FLAG, "Take columns such as max_tokens as settings. On, unless --prompt-field or --template is given."
+    )
+    ignore_field: tuple[str, ...] = setting(
+        (), texts("NAME", 256, 256), "Run OpenAI requests without this field of their body. Repeatable."
+    )
+
+    @property
+    def is_data_set(self) -> bool:
+        """Whether the options say what the prompt is, so that the columns' names mean nothing."""
+        return bool(self.prompt_field or self.template)
+
+    @property
+    def takes_row_settings(self) -> bool:
+        return not self.is_data_set if self.row_settings is None else self.row_settings
+
+
+@dataclass(frozen=True)
+class RecordOptions:
+    keep: tuple[str, ...] = setting((), texts("COLUMN", 4096, 4096), "Give back only these columns, or `none`.")
+    token_ids: bool = setting(False, FLAG, "Add each answer's token ids.")
+    served_model_name: tuple[str, ...] = setting(
+        (), texts("NAME", 64, 256), "The model's name in OpenAI requests and replies, if not --model."
+    )
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """These shape one run and not the results, so they may change from run to run."""
+
+    limit: int | None = setting(None, whole(0, 2**62), "Run only the first N rows.")
+    overwrite: bool = setting(False, FLAG, "Replace an output or checkpoint that would otherwise be refused.")
+    time_limit: float | None = setting(None, duration(bare_seconds=False), "Save and exit 75 after this long.")
+    stall_timeout: float = setting(
+        600.0, duration(bare_seconds=True), "Save and exit 75 after this long with no step. 10m by default."
+    )
+    max_errors: str | None = setting(
+        None, Kind(_count_or_share, str, "N|P%"), "Exit 3 with more error records than this. 0 by default."
+    )
+    workers: int | None = setting(
+        None, whole(1, 1024), "How many engines run, each on a GPU or a share of the cores. By default, one to a GPU."
+    )
+    ray: str | None = setting(
+        None, Kind(_ray_address, str, "ADDRESS"), "Run the workers on this Ray cluster: HOST:PORT, or auto."
+    )
+    shard: Shard | None = setting(
+        None, Kind(_shard, str, "I/N"), "Run share I of N, counted from 0. The last to finish writes OUT."
+    )
+
+    def __post_init__(self) -> None:
+        if self.shard and self.overwrite:
+            raise Refusal(
+                "--overwrite cannot go with --shard, since one shard would wipe out the work of the others. "
+                "To start afresh, delete the output and its .job folder before the shards start"
+            )
+
+
+PINNED_GROUPS = (ModelOptions, InputOptions, PromptOptions, Sampling, Offer, RecordOptions)
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    inputs: Sequence[str | Path]  # as typed
+    model: str
+    options: dict[str, Any]  # those of PINNED_GROUPS that were given, checked
+
+
+@dataclass(frozen=True)
+class Retry:
+    """Which rows to run again, and the options that beat even their own fields."""
+
+    finish_reasons: list[str]
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """One run of a job."""
+
+    output: Path
+    spec: JobSpec | None  # None takes it from the checkpoint
+    run: RunOptions = field(default_factory=RunOptions)
+    engine: EngineOptions = field(default_factory=EngineOptions)
+    retry: Retry | None = None
+
+
+def given(values: Mapping[str, Any], *groups: Any) -> dict[str, Any]:
+    """The groups' options that were given, checked."""
+    present = {name: value for name, value in values.items() if value != []}
+    try:
+        for group in groups:
+            for name, declared in group.__dataclass_fields__.items():
+                if declared.metadata["kind"].may_be_a_file and name in present:
+                    present[name] = _json_in_file(name, present[name])
+        return {name: value for group in groups for name, value in checked(group, present).items()}
+    except BadSetting as error:
+        raise Refusal(f"{option_name(error.name)} {error.problem}") from None
+
+
+def too_many_errors(max_errors: str | None, errors: int, rows: int) -> bool:
+    if max_errors and max_errors.endswith("%"):
+        return errors * 100 > float(max_errors[:-1]) * rows
+    return errors > int(max_errors or 0)
+
+
+def real_path(path: Path) -> Path:
+    return Path(os.path.realpath(path.expanduser()))

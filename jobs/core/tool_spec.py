@@ -1,0 +1,96 @@
+"""The tools that a job or a row offers, and the schema of an answer that has to call one."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from infer.engine.core import json_schema
+from infer.engine.core.settings import FLAG, BadSetting, Kind, setting
+
+Tool = dict[str, Any]
+
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def _tools(value: Any) -> list[Tool]:
+    """In the form of OpenAI's chats, which is the one that chat templates know."""
+    with suppress(ValueError, TypeError, RecursionError):
+        tools = json.loads(json.dumps(value, allow_nan=False))
+        if isinstance(tools, list) and all(functions := list(map(_function, tools))):
+            return [{"type": "function", "function": function} for function in functions]
+    raise ValueError('a list of functions, such as [{"type": "function", "function": {"name": "add", ...}}]')
+
+
+def _function(tool: Any) -> Tool | None:
+    if not isinstance(tool, dict) or tool.get("type") not in (None, "function"):
+        return None
+    flat = tool.get("function") or {key: value for key, value in tool.items() if key != "type"}
+    function = {key: value for key, value in dict(flat).items() if value is not None}
+    if not isinstance(function.get("name"), str) or not isinstance(function.get("parameters", {}), dict):
+        return None
+    return (
+        function | {"parameters": json_schema.tidied(function["parameters"])} if "parameters" in function else function
+    )
+
+
+def _choice(value: Any) -> str:
+    if isinstance(value, dict) and value.get("type") in (None, "function"):
+        named = value.get("function") or value
+        value = named.get("name") if isinstance(named, dict) else None
+    if not isinstance(value, str) or not value:
+        raise ValueError("auto, none, required, or one of the functions")
+    return value
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Each is an option and a row field."""
+
+    tools: list[Tool] | None = setting(
+        None, Kind(_tools, str, "FILE", may_be_a_file=True), "Functions that the model may call, as OpenAI lists them."
+    )
+    tool_choice: str = setting("auto", Kind(_choice, str, "NAME"), "auto, none, required, or the function to call.")
+    parallel_tool_calls: bool = setting(True, FLAG, "Allow several calls in an answer.")
+
+    @property
+    def functions(self) -> dict[str, Tool]:
+        """Those that the model is told of, by name."""
+        tools = [] if self.tool_choice == "none" else self.tools or []
+        return {tool["function"]["name"]: tool["function"] for tool in tools}
+
+    def required_schema(self) -> str | None:
+        """None if the model may answer in words. Raises BadSetting."""
+        choice, functions = self.tool_choice, self.functions
+        if choice in ("auto", "none"):
+            return None
+        if not functions:
+            raise BadSetting("tool_choice", f"is {choice[:60]}, but there are no tools. Give some, or make it auto")
+        if choice not in ("required", *functions):
+            raise BadSetting("tool_choice", f"is {choice[:60]}, which is not among the tools. Add it to them")
+        names = list(functions) if choice == "required" else [choice]
+        defined = {f"tool{number}": functions[name].get("parameters") for number, name in enumerate(names)}
+        calls = [_call(name, f"#/$defs/{key}") for name, key in zip(names, defined, strict=True)]
+        schema: json_schema.Schema = {"anyOf": calls}
+        if choice == "required" and self.parallel_tool_calls:
+            schema = {"type": "array", "items": schema, "minItems": 1}
+        return json.dumps(schema | {"$defs": {key: _moved(each, f"#/$defs/{key}") for key, each in defined.items()}})
+
+
+def _call(name: str, parameters: str) -> json_schema.Schema:
+    properties = {"name": {"const": name}, "arguments": {"$ref": parameters}}
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def _moved(parameters: json_schema.Schema | None, place: str) -> Any:
+    """Its references to its own parts follow it."""
+
+    def follow(node: json_schema.Schema) -> json_schema.Schema:
+        target = node.get("$ref")
+        is_pointer = isinstance(target, str) and target.partition("/")[0] == "#"
+        return node | {"$ref": place + str(target)[1:]} if is_pointer else node
+
+    if not parameters or parameters.items() <= {"type": "object", "properties": {}, "required": []}.items():
+        return _NO_PARAMETERS
+    own = {key: value for key, value in parameters.items() if key != "$id"}  # it would be the references' base
+    return json_schema.rebuilt(own | {"type": "object"}, follow)

@@ -1,0 +1,192 @@
+"""The JSON form of every Arrow value. Checkpoints hold digests of these forms, so they must never change.
+
+Arrow arrays from JSON values: the way back from `parquet_to_json`.
+"""
+
+import base64
+import json
+import math
+from collections.abc import Callable
+from decimal import Decimal
+from itertools import accumulate, islice, pairwise
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import numpy as np
+import pyarrow as pa
+
+from infer.engine.core.errors import BadRow
+from infer.jobs.core import json_values
+from infer.jobs.formats import parquet_times
+from infer.jobs.formats.parquet_types import is_bytes, is_list, is_string
+
+
+class BadCell(Exception):
+    """Takes the place of a value that has no JSON form, so that the values around it are not lost."""
+
+    def __init__(self, code: str, reason: str, content: bytes) -> None:
+        super().__init__(code, reason, content)
+        self.code = code
+        self.reason = reason
+        self.content = content
+
+
+class Encoded(NamedTuple):
+    data: bytes
+    bad_cells: list[BadCell]
+
+
+def to_json(array: pa.Array, text: bool = False) -> list[Any]:
+    """A JSON value for each item. With `text`, bytes are taken as UTF-8."""
+    type_ = array.type
+    if isinstance(type_, pa.JsonType):
+        return _each(_parsed, _bytes(array.storage))
+    if isinstance(type_, pa.UuidType):
+        return _each(lambda data: str(UUID(bytes=data)), _bytes(array.storage))
+    if isinstance(type_, pa.BaseExtensionType):
+        return to_json(array.storage, text)
+    if pa.types.is_dictionary(type_):
+        return to_json(array.dictionary_decode(), text)
+    if pa.types.is_struct(type_):
+        return _objects(array, text)
+    if pa.types.is_map(type_):
+        return _maps(array, text)
+    if is_list(type_):
+        items = iter(to_json(array.flatten(), text))
+        return _each(lambda length: list(islice(items, length)), array.value_lengths().to_pylist())
+    if is_string(type_) or (text and is_bytes(type_)):
+        return _each(_decoded, _bytes(array))
+    if is_bytes(type_):
+        return _each(lambda data: base64.b64encode(data).decode(), _bytes(array))
+    if pa.types.is_temporal(type_):
+        ticks = array.view(pa.int32() if type_.bit_width == 32 else pa.int64()).to_pylist()
+        return _each(lambda count: parquet_times.to_text(count, type_), ticks)
+    if pa.types.is_decimal(type_):
+        return _each(lambda number: f"{number:f}", array.to_pylist())
+    if pa.types.is_floating(type_):
+        return [_shortest(number) if math.isfinite(number) else None for number in array.to_numpy(False)]
+    return list(array.to_pylist())  # nulls, booleans and integers
+
+
+def encode(value: Any) -> Encoded:
+    """By the standard library, because orjson's spelling of floats differs between its releases."""
+    bad_cells: list[BadCell] = []
+
+    def stand_in(cell: BadCell) -> str:
+        bad_cells.append(cell)
+        return cell.content.hex()
+
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=stand_in)
+    return Encoded(text.encode(), bad_cells)
+
+
+def _each(convert: Callable[[Any], Any], values: list[Any]) -> list[Any]:
+    return [None if value is None else convert(value) for value in values]
+
+
+def _bytes(array: pa.Array) -> list[bytes | None]:
+    return list((array if is_bytes(array.type) else array.cast(pa.large_binary())).to_pylist())
+
+
+def _decoded(data: bytes) -> str | BadCell:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        return BadCell("invalid_utf8", f"it is not UTF-8 (byte {error.start + 1}). Save the text as UTF-8", data)
+
+
+def _parsed(data: bytes) -> Any:
+    try:
+        json_values.parse_row(data)
+    except BadRow as bad:
+        return BadCell(bad.code, bad.message, data)
+    return json.loads(data)  # which keeps a long integer even where it is the whole value
+
+
+def _shortest(number: np.floating[Any]) -> float:
+    """The float with the fewest digits that narrows to `number` again: 0.7, not 0.699999988079071."""
+    if isinstance(number, np.float64):
+        return float(number)
+    short = float(np.format_float_scientific(number, unique=True))
+    return short if type(number)(short) == number else float(number)
+
+
+def _objects(array: pa.StructArray, text: bool) -> list[Any]:
+    fields = {field.name: to_json(array.field(index), text) for index, field in enumerate(array.type)}
+    present = array.is_valid().to_pylist()
+    return [{name: fields[name][row] for name in fields} if present[row] else None for row in range(len(array))]
+
+
+def _maps(array: pa.MapArray, text: bool) -> list[Any]:
+    offsets = array.offsets.to_pylist()
+    first = offsets[0]
+    entries = array.values.slice(first, offsets[-1] - first)
+    pairs = list(zip(to_json(entries.field(0), text), to_json(entries.field(1), text), strict=True))
+    spans = zip(pairwise(offsets), array.is_valid().to_pylist(), strict=True)
+    return [_map(pairs[start - first : end - first]) if present else None for (start, end), present in spans]
+
+
+def _map(pairs: list[tuple[Any, Any]]) -> Any:
+    """An object where the keys are distinct strings or integers, and otherwise a list of [key, value] pairs."""
+    members = {str(key): value for key, value in pairs if type(key) in (str, int)}
+    return members if len(members) == len(pairs) else [list(pair) for pair in pairs]
+
+
+def from_json(values: list[Any], type_: pa.DataType) -> pa.Array:
+    """The values must suit the type, as `fits` or a `Shape` has found."""
+    if isinstance(type_, pa.JsonType):
+        return type_.wrap_array(_array(json_values.dumps, values, type_.storage_type))
+    if isinstance(type_, pa.UuidType):
+        return type_.wrap_array(_array(lambda text: UUID(text).bytes, values, type_.storage_type))
+    if pa.types.is_struct(type_):
+        members = [from_json(members_of(values, field.name), field.type) for field in type_]
+        return pa.StructArray.from_arrays(members, fields=list(type_), mask=_nulls(values))
+    if pa.types.is_map(type_):
+        return _map_array(values, type_)
+    if is_list(type_):
+        items = from_json([item for value in values for item in value or ()], type_.value_type)
+        kind = pa.LargeListArray if pa.types.is_large_list(type_) else pa.ListArray
+        return kind.from_arrays(_offsets(values), items, type=type_, mask=_nulls(values))
+    if is_bytes(type_):
+        return _array(base64.b64decode, values, type_)
+    if pa.types.is_temporal(type_):
+        ticks = pa.int32() if type_.bit_width == 32 else pa.int64()
+        return _array(lambda text: parquet_times.to_ticks(text, type_), values, ticks).view(type_)
+    if pa.types.is_decimal(type_):
+        return _array(Decimal, values, type_)
+    if pa.types.is_float16(type_):
+        return _array(np.float16, values, type_)
+    return pa.array(values, type_)
+
+
+def fits(values: list[Any], type_: pa.DataType) -> bool:
+    """Whether the values come back unchanged from an array of this type."""
+    try:
+        return to_json(from_json(values, type_)) == values
+    except (pa.ArrowException, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        return False
+
+
+def members_of(objects: list[Any], name: str) -> list[Any]:
+    return [None if value is None else value.get(name) for value in objects]
+
+
+def _array(convert: Callable[[Any], Any], values: list[Any], type_: pa.DataType) -> pa.Array:
+    return pa.array([None if value is None else convert(value) for value in values], type_)
+
+
+def _nulls(values: list[Any]) -> pa.Array:
+    return pa.array([value is None for value in values], pa.bool_())
+
+
+def _offsets(values: list[Any]) -> list[int]:
+    return list(accumulate((len(value or ()) for value in values), initial=0))
+
+
+def _map_array(values: list[Any], type_: pa.MapType) -> pa.Array:
+    pairs = [pair for value in values for pair in (value.items() if isinstance(value, dict) else value or ())]
+    if any(key is None for key, _ in pairs):
+        raise ValueError("a map cannot have a null key")  # as where the key was NaN
+    keys = from_json([int(key) if pa.types.is_integer(type_.key_type) else key for key, _ in pairs], type_.key_type)
+    items = from_json([item for _, item in pairs], type_.item_type)
+    return pa.MapArray.from_arrays(_offsets(values), keys, items, type=type_, mask=_nulls(values))

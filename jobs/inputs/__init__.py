@@ -1,0 +1,1 @@
+"""Which files a job reads, and which rows of them: folders, patterns, pipes, extents and Python iterables."""

@@ -1,0 +1,64 @@
+"""Input that can be read only once. A job reads its input again to resume, so it keeps a copy."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from io import FileIO
+from pathlib import Path
+
+from infer.engine.core.errors import Refusal
+from infer.jobs.core import atomic_files
+
+STANDARD_INPUT = "standard input"
+_PREFIX = "piped-"
+
+
+class Pipe:
+    def __init__(self, name: str, path: str | None) -> None:
+        """With no path, it is standard input."""
+        self.name = name
+        self._path = path
+        self._copy: Path | None = None
+
+    @property
+    def is_terminal(self) -> bool:
+        return self._path is None and os.isatty(0)
+
+    def copy_to(self, folder: Path, progress: Callable[[int, int], None], scratch: Path | None = None) -> Path:
+        """The copy is named for its content, so other content never replaces what a job has."""
+        if self._copy is None:
+            scratch, digest, size = scratch or folder, hashlib.sha256(), 0
+            arriving = scratch / f"{_PREFIX}arriving-{secrets.token_hex(4)}"
+            with atomic_files.replacing(arriving, scratch) as copy, self._opened() as pipe:
+                while data := pipe.read(2**20):
+                    digest.update(data)
+                    size += copy.write(data)
+                    progress(size, 0)
+            self._copy = folder / f"{_PREFIX}{digest.hexdigest()[:16]}"
+            if not self._copy.exists():
+                arriving.rename(self._copy)
+                atomic_files.sync_folder(folder)
+            arriving.unlink(missing_ok=True)
+        return self._copy
+
+    def _opened(self) -> FileIO:
+        try:
+            return FileIO(0 if self._path is None else self._path, closefd=self._path is not None)
+        except OSError as error:
+            raise Refusal(f"cannot read {self.name}: {error.strerror}") from None
+
+
+def remove_older_copies(folder: Path, used: Collection[str]) -> None:
+    """For a job that others share: a copy that is newer than those in use may be about to be."""
+    with suppress(OSError, ValueError):
+        oldest = min(os.stat(path).st_mtime for path in used)
+        remove_copies(folder, [str(path) for path in folder.glob(f"{_PREFIX}*") if path.stat().st_mtime >= oldest])
+
+
+def remove_copies(folder: Path, keep: Collection[str]) -> None:
+    for path in folder.glob(f"{_PREFIX}*"):
+        if str(path) not in keep:
+            with suppress(OSError):
+                path.unlink()

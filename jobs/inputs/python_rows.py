@@ -1,0 +1,88 @@
+"""Rows from a Python iterable, put in the form that a file's have."""
+
+import time
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from infer.engine.core.errors import BadRow
+from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.core import json_values
+from infer.jobs.core.monitor import TICK
+from infer.jobs.core.status import Observer
+from infer.jobs.formats.interface import RawRow
+from infer.jobs.inputs.extents import Origin
+from infer.jobs.requests.input_lint import Survey
+from infer.jobs.runtime.feeder import BATCH_BYTES, BATCH_ROWS
+
+ORIGIN = Origin("row")
+
+_ADVICE = "Convert it, or leave it out"
+
+
+class PythonRows:
+    def __init__(self, rows: Iterator[Any], manifest: Manifest, observer: Observer) -> None:
+        self.ended = False
+        self.error: Exception | None = None  # with which the iterable ended
+        self._rows = self._until_error(rows)
+        self._observer = observer
+        self._survey = Survey(manifest)
+        self._survey.begin_file(ORIGIN.place_name)
+
+    def draw(self) -> list[tuple[int, tuple[int, ...], RawRow]]:
+        """As many as come in a moment, so that a slow iterable holds up no record for long."""
+        if self.ended:
+            return []
+        first, raws, size, deadline = self._survey.rows, list[RawRow](), 0, time.monotonic() + TICK
+        for row in self._rows:
+            raws.append(_as_raw(first + len(raws) + 1, row))
+            size += len(raws[-1].data)
+            if len(raws) == BATCH_ROWS or size >= BATCH_BYTES or time.monotonic() > deadline:
+                break
+        else:
+            self.ended = True
+        self._survey.add(raws)
+        if not first or self.ended:
+            # The few rows that a slow iterable has given so far are no ground for refusing the rest.
+            self._survey.conclude(self._observer, first_look=not first and (self.ended or len(raws) == BATCH_ROWS))
+        return [(index, (), raw) for index, raw in enumerate(raws, first)]
+
+    def _until_error(self, rows: Iterator[Any]) -> Iterator[Any]:
+        """Rows are drawn far ahead, and an iterable cannot give them again. So they must run before it is raised."""
+        try:
+            for row in rows:  # noqa: UP028  # `yield from` would close the caller's iterator with this one
+                yield row
+        except Exception as error:
+            self.error = error
+            self._observer.warning(f"the iterable raised {error!r}. That is raised once its earlier rows have run")
+
+
+def _as_raw(place: int, row: Any) -> RawRow:
+    """NaN becomes null, which is what it means in a data frame."""
+    try:
+        return RawRow(place, orjson.dumps(row, _plain, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS))
+    except TypeError as error:
+        try:
+            return RawRow(place, json_values.dumps(row))  # which can write a long integer
+        except (TypeError, ValueError, RecursionError):
+            return RawRow(
+                place, b"{", BadRow("invalid_row", f"it has a value with no form in JSON ({error}). {_ADVICE}")
+            )
+
+
+def _plain(value: Any) -> Any:
+    if type(value).__name__ in ("NaTType", "NAType"):  # pandas' other words for a gap
+        return None
+    if hasattr(value, "keys"):  # a mapping, a row of a data frame or of sqlite3
+        return dict(value)
+    if hasattr(value, "_asdict"):  # a named tuple, or a row of SQLAlchemy
+        return dict(value._asdict())
+    if isinstance(value, Decimal | Path):
+        return str(value)
+    for method in ("isoformat", "tolist"):  # of pandas' timestamps, and of tensors
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError

@@ -1,0 +1,1 @@
+"""A completion becomes a record, and records become the output file."""

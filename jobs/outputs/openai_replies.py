@@ -1,0 +1,188 @@
+"""Records in OpenAI's batch form.
+
+The journal holds every record in infer's own form, which is all that totals, retries and exports know. That of a
+request begins with the little else that its reply needs, and becomes the reply on its way out.
+
+Logprobs in the forms of OpenAI's replies, and of vLLM's.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import Any
+
+from infer.jobs.core import json_values
+from infer.jobs.outputs.records import LABEL_FIELDS, REPLY, Record, Sample, samples_in
+from infer.jobs.requests import openai_tools
+from infer.jobs.requests.openai_fields import CHAT, COMPLETIONS, RESPONSES
+
+Json = dict[str, Any]
+
+_STORED_OPENING = b'{"%s":' % REPLY.encode()
+_OUR_FAULTS = ("nan_logits", "engine_crash")
+_CREATED = 0  # records hold no clock times, so that equal jobs give equal records
+
+
+def presented(stored: bytes) -> bytes:
+    """A record of either form, as the output has it."""
+    return json_values.dumps(reply_to(json_values.loads(stored))) if stored.startswith(_STORED_OPENING) else stored
+
+
+def reply_to(record: Record) -> Json:
+    """A failure is told twice: OpenAI's readers look for it in the status code, and vLLM's in `error`."""
+    index, error = record["index"], record["error"]
+    if error:
+        status = 500 if error["code"] in _OUR_FAULTS else 400
+        kind = "server_error" if status == 500 else "invalid_request_error"
+        body = {"error": {"message": error["message"], "type": kind, "param": None, "code": error["code"]}}
+    else:
+        status, body = 200, _BODIES[record[REPLY]["url"]](record, record[REPLY])
+    response = {"status_code": status, "request_id": f"req_{index}", "body": body}
+    return {"id": f"batch_req_{index}", "custom_id": record["id"], "response": response, "error": error}
+
+
+def _chat(record: Record, asked: Json) -> Json:
+    def choice(number: int, sample: Sample) -> Json:
+        message = {"role": "assistant", "content": asked.get("echo", [""])[0] + sample["text"], "refusal": None}
+        message |= _picked(sample, "reasoning")
+        entries, ending = sample.get("logprobs"), _ending(sample)
+        if calls := sample.get("tool_calls"):
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+            ending["finish_reason"] = "tool_calls" if sample["finish_reason"] == "stop" else "length"
+        scores = None if entries is None else {"content": for_a_chat(entries), "refusal": None}
+        return {"index": number, "message": message, "logprobs": scores} | ending
+
+    choices = [choice(*each) for each in enumerate(samples_in(record))]
+    body = _with_choices(record, f"chatcmpl-{record['index']}", "chat.completion", choices)
+    if "prompt_logprobs" in record:
+        body["prompt_logprobs"] = for_a_prompt(record["prompt_logprobs"])
+    return body | {"prompt_token_ids": asked["prompt_token_ids"][0]} if "prompt_token_ids" in asked else body
+
+
+def _completion(record: Record, asked: Json) -> Json:
+    samples, choices = samples_in(record), []
+    for number, sample in enumerate(samples):
+        echo, prompt = (
+            asked[name][number * len(asked[name]) // len(samples)] if name in asked else None
+            for name in ("echo", "prompt_token_ids")
+        )
+        entries, prompt_entries = sample.get("logprobs"), sample.get("prompt_logprobs")
+        scores = None if entries is None else for_a_completion(entries, len(echo or ""))
+        if scores and prompt_entries and "echo_logprobs" in asked:
+            scores = echoed(prompt_entries, echo or "", asked["echo_logprobs"], scores)
+        choice = {"index": number, "text": (echo or "") + sample["text"], "logprobs": scores} | _ending(sample)
+        if prompt_entries and not asked.get("hides_prompt_logprobs"):
+            choice["prompt_logprobs"] = for_a_prompt(prompt_entries)
+        choice |= _picked(sample, "reasoning")
+        choices.append(choice if prompt is None else choice | {"prompt_token_ids": prompt})
+    return _with_choices(record, f"cmpl-{record['index']}", "text_completion", choices)
+
+
+def _response(record: Record, asked: Json) -> Json:
+    index, sample = record["index"], samples_in(record)[0]
+    status = "completed" if sample["finish_reason"] == "stop" else "incomplete"
+    return {
+        "id": f"resp_{index}",
+        "object": "response",
+        "created_at": _CREATED,
+        "model": asked["model"],
+        "status": status,
+        "error": None,
+        "incomplete_details": None if status == "completed" else {"reason": "max_output_tokens"},
+        "output": list(_output_items(index, sample, status)),
+        "parallel_tool_calls": False,
+        "tool_choice": "none",
+        "tools": [],
+        **asked["repeated"],
+        **_picked(sample, *LABEL_FIELDS),
+        "usage": {
+            "input_tokens": record["prompt_tokens"],
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": record["completion_tokens"],
+            "output_tokens_details": {"reasoning_tokens": sample.get("reasoning_tokens", 0)},
+            "total_tokens": record["prompt_tokens"] + record["completion_tokens"],
+        },
+    }
+
+
+def _output_items(index: int, sample: Sample, status: str) -> Iterator[Json]:
+    if thinking := sample.get("reasoning"):
+        content = [{"type": "reasoning_text", "text": thinking}]
+        yield {"type": "reasoning", "id": f"rs_{index}", "summary": [], "content": content}
+    if sample["text"] or not sample.get("tool_calls"):
+        scores = for_a_chat(sample.get("logprobs") or [])
+        content = [{"type": "output_text", "text": sample["text"], "annotations": [], "logprobs": scores}]
+        yield {"type": "message", "id": f"msg_{index}", "status": status, "role": "assistant", "content": content}
+    yield from map(openai_tools.call_item, sample.get("tool_calls") or [])
+
+
+_BODIES: dict[str, Callable[[Record, Json], Json]] = {CHAT: _chat, COMPLETIONS: _completion, RESPONSES: _response}
+
+
+def _with_choices(record: Record, id_: str, kind: str, choices: list[Json]) -> Json:
+    counts = {name: record[name] for name in ("prompt_tokens", "completion_tokens")}
+    head = {"id": id_, "object": kind, "created": _CREATED, "model": record[REPLY]["model"]}
+    return head | {"choices": choices, "usage": counts | {"total_tokens": sum(counts.values())}}
+
+
+def _ending(sample: Sample) -> Json:
+    """OpenAI has no word for a loop that was cut short, so vLLM's `stop_reason` tells of it."""
+    reason = sample["finish_reason"]
+    ending = {"finish_reason": "stop" if reason == "stop" else "length", "stop_reason": sample["stop_reason"] or reason}
+    return ending | _picked(sample, "token_ids", *LABEL_FIELDS)
+
+
+def _picked(sample: Sample, *names: str) -> Json:
+    return {name: sample[name] for name in names if name in sample}
+
+
+def for_a_chat(entries: list[Json]) -> list[Json]:
+    def token(entry: Json) -> Json:
+        return {"token": entry["token"], "logprob": entry["logprob"], "bytes": entry["bytes"]}
+
+    return [token(entry) | {"top_logprobs": list(map(token, entry["top"]))} for entry in entries]
+
+
+def for_a_completion(entries: list[Json], offset: int) -> Json:
+    """Each position's alternatives include the token that was drawn."""
+    tokens = [_key(entry) for entry in entries]
+    return {
+        "tokens": tokens,
+        "token_logprobs": [entry["logprob"] for entry in entries],
+        "top_logprobs": [{_key(each): each["logprob"] for each in (*entry["top"], entry)} for entry in entries],
+        "text_offset": list(accumulate((_characters(entry) for entry in entries), initial=offset))[:-1],
+    }
+
+
+def echoed(prompt_entries: list[Json], echo: str, count: int, answer: Json) -> Json:
+    """The prompt's tokens before those of a completion. A first token that the echo lacks is a BOS, of no width."""
+    first, *rest = prompt_entries
+    width = _characters(first) if echo.encode().startswith(bytes(first["bytes"])) else 0
+    prompt = for_a_completion([entry | {"top": entry["top"][:count]} for entry in rest], width)
+    opening = {"tokens": _key(first), "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
+    return {name: [value, *prompt[name], *answer[name]] for name, value in opening.items()}
+
+
+def for_a_prompt(entries: list[Json]) -> list[Json | None]:
+    """vLLM's form: for each position but the first, its own token and the likeliest, by id."""
+
+    def position(entry: Json) -> Json:
+        ranked = [(entry["rank"], entry), *enumerate(entry["top"], 1)]
+        return {
+            str(each["id"]): {"logprob": each["logprob"], "rank": rank, "decoded_token": each["token"]}
+            for rank, each in ranked
+        }
+
+    return [None, *map(position, entries[1:])]
+
+
+def _key(entry: Json) -> str:
+    """Parts of characters would all be one replacement character, and overwrite each other as keys."""
+    token: str = entry["token"]
+    if "\ufffd" not in token or list(token.encode()) == entry["bytes"]:
+        return token
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry["bytes"])
+
+
+def _characters(entry: Json) -> int:
+    """Those that begin in this token."""
+    return sum(byte & 0xC0 != 0x80 for byte in entry["bytes"])

@@ -1,0 +1,80 @@
+"""The form of a record."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from infer.engine.core.errors import BadRow
+from infer.jobs.checkpoint.journal_index import Outcome
+
+if TYPE_CHECKING:  # it brings the tokenizer along, which a finished job has no use for
+    from infer.jobs.requests.tokenized_row import Task
+
+Record = dict[str, Any]
+Sample = dict[str, Any]
+
+REPLY = "reply"  # the first field in the record of an OpenAI request: see openai/replies.py
+
+LABEL_FIELDS = ("label", "label_probs", "label_logprobs")
+_OPTIONAL_FIELDS = (
+    *("token_ids", "logprobs", "prompt_logprobs"),
+    *(*LABEL_FIELDS, "reasoning", "reasoning_tokens", "tool_calls"),
+)
+_SAMPLE_FIELDS = ("text", "finish_reason", "stop_reason", "completion_tokens", *_OPTIONAL_FIELDS)
+
+
+def result_record(task: "Task", samples: list[Sample]) -> Record:
+    record = _record(task, samples[0], task.prompt_tokens, sum(sample["completion_tokens"] for sample in samples), None)
+    return record | {"samples": samples} if len(samples) > 1 else record
+
+
+def error_record(task: "Task", error: BadRow, token_ids: bool) -> Record:
+    nothing = {"text": None, "finish_reason": "error", "stop_reason": None}
+    sampling = task.sampling
+    asked = {"token_ids": token_ids, "logprobs": sampling.logprobs is not None}
+    asked |= {"prompt_logprobs": sampling.prompt_logprobs is not None}
+    asked |= dict.fromkeys(LABEL_FIELDS, bool(sampling.labels))
+    asked |= {"reasoning": bool(sampling.tags), "tool_calls": bool(task.offer.tools)}
+    asked |= {"truncated_tokens": task.truncated is not None, "samples": sampling.n > 1}
+    record = _record(task, nothing, 0, 0, {"code": error.code, "message": f"{task.where}: {error.message}"})
+    return record | {name: None for name, is_asked in asked.items() if is_asked}
+
+
+def samples_in(record: Record) -> list[Sample]:
+    return record.get("samples") or [{name: record[name] for name in _SAMPLE_FIELDS if name in record}]
+
+
+def per_sample(record: Record) -> Iterator[Record]:
+    shared = {name: value for name, value in record.items() if name not in ("samples", REPLY)}
+    for number, sample in enumerate(samples_in(record)):
+        yield {"index": record["index"], "id": record["id"], "sample": number} | shared | sample
+
+
+def outcome_of(record: Record) -> Outcome:
+    endings = [
+        (s["finish_reason"], s["stop_reason"] if s["finish_reason"] == "length" else None, s["completion_tokens"])
+        for s in record.get("samples") or [record]
+    ]
+    return Outcome(record["prompt_tokens"], record["error"] and record["error"]["code"], endings)
+
+
+def _record(task: "Task", first: Sample, prompt_tokens: int, completion_tokens: int, error: Any) -> Record:
+    record = {
+        "index": task.index,
+        "id": task.id,
+        "text": first["text"],
+        "finish_reason": first["finish_reason"],
+        "stop_reason": first["stop_reason"],
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "error": error,
+        "input": task.input,
+    }
+    for name in _OPTIONAL_FIELDS:
+        if name in first:
+            record[name] = first[name]
+    if task.truncated is not None and not error:
+        record["truncated_tokens"] = task.truncated
+    if task.reply is None:
+        return record
+    prompts = {"prompt_token_ids": [prompt.tolist() for prompt in task.prompts]} if task.extras.token_ids else {}
+    return {REPLY: task.reply | prompts} | record

@@ -1,0 +1,130 @@
+"""Words a finished sample as a record holds it."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from infer.engine.core.request import Completion, LabelScores, PromptScore, Score, Tokens
+from infer.engine.sampling.label_scoring import log_of_sum
+from infer.engine.tokenizer.detokenizer import Detokenizer
+from infer.engine.tokenizer.token_bytes import Spelling
+from infer.jobs.checkpoint.journal import finite
+from infer.jobs.outputs.records import Sample
+from infer.jobs.outputs.tool_calls import call_id, calls_in
+from infer.jobs.requests.tokenized_row import Task
+
+_HARDLY_ANY = 0.01  # of the probability, for all labels together
+
+Entry = dict[str, Any]
+
+
+class SampleMaker:
+    def __init__(self, tokenizer: Tokenizer, token_ids: bool, warn: Callable[[str], None] | None = None) -> None:
+        self.token_ids = token_ids
+        self._spelling = Spelling(tokenizer)
+        self._detokenizer = Detokenizer(tokenizer)
+        self._warn = warn
+
+    def make(self, task: Task, prompt: Tokens, completion: Completion) -> Sample:
+        sampling = task.sampling
+        sample: Sample = {
+            "text": completion.text if task.reply is None else self._text_for_request(task, prompt, completion),
+            "finish_reason": completion.finish_reason,
+            "stop_reason": completion.stop_reason,
+            "completion_tokens": len(completion.tokens),
+        }
+        if completion.error:  # the row's record is the error
+            return sample
+        if self.token_ids or task.extras.token_ids:
+            sample["token_ids"] = completion.tokens.tolist()
+        if sampling.logprobs is not None:
+            pairs = zip(completion.tokens, completion.scores or (), strict=True)
+            sample["logprobs"] = [self._entry(task, token, score) for token, score in pairs]
+        if sampling.prompt_logprobs is not None:
+            sample["prompt_logprobs"] = self._prompt_entries(task, prompt, completion)
+        if completion.label_scores:
+            sample |= self._label_fields(task, completion.text, completion.label_scores)
+        if sampling.tags:
+            sample["reasoning"] = (completion.thought and completion.thought.text) or None
+            if task.reply is not None and completion.thought:
+                sample["reasoning_tokens"] = completion.thought.tokens
+        if task.offer.tools:
+            sample |= self._call_fields(task, prompt, completion)
+        return sample
+
+    def _text_for_request(self, task: Task, prompt: Tokens, completion: Completion) -> str:
+        extras, (stop, by_token) = task.extras, self._stop(completion)
+        text = self._with_control_tokens(prompt, completion) if extras.keep_special_tokens else completion.text
+        hidden = by_token and not extras.keep_special_tokens and self._detokenizer.is_control(completion.tokens[-1])
+        return text + stop if stop and extras.keep_stop and not hidden else text
+
+    def _stop(self, completion: Completion) -> tuple[str | None, bool]:
+        """What the answer stopped at, and whether that is a token."""
+        stop = completion.stop_reason if completion.finish_reason == "stop" else None
+        return stop, stop is not None and stop == self._detokenizer.spelling(completion.tokens[-1])
+
+    def _with_control_tokens(self, prompt: Tokens, completion: Completion) -> str:
+        start, (stop, by_token) = completion.thought.tokens if completion.thought else 0, self._stop(completion)
+        answer = completion.tokens[start : -1 if by_token else None]
+        if not any(map(self._detokenizer.is_control, answer)):
+            return completion.text
+        spelled = partial(self._detokenizer.text_with_control_tokens, prompt + completion.tokens[:start])
+        text = spelled(answer)
+        if stop and not by_token:  # it ends in the last token, which may hold it twice
+            at = text.find(stop, max(0, len(spelled(answer[:-1])) - len(stop) + 1))
+            text = text if at == -1 else text[:at]
+        return text
+
+    def _call_fields(self, task: Task, prompt: Tokens, completion: Completion) -> Sample:
+        functions = task.offer.functions
+        calls, rest = calls_in(self._with_control_tokens(prompt, completion), functions) if functions else ([], "")
+        if not calls:
+            return {"tool_calls": None}
+        for token in set(filter(self._detokenizer.is_control, completion.tokens)):
+            rest = rest if task.extras.keep_special_tokens else rest.replace(self._detokenizer.spelling(token), "")
+        origin = task.index, completion.sample, len(prompt)  # a chat that goes on in another job has grown
+        listed = [
+            {"id": call_id(*origin, number), "type": "function", "function": call._asdict()}
+            for number, call in enumerate(calls if task.offer.parallel_tool_calls else calls[:1])
+        ]
+        return {"text": rest.strip(), "tool_calls": listed}
+
+    def _label_fields(self, task: Task, label: str, scores: LabelScores) -> Sample:
+        logprobs = dict(zip(task.sampling.labels, map(finite, scores.logprobs), strict=True))
+        total = log_of_sum(list(logprobs.values()))
+        if self._warn and total < math.log(_HARDLY_ANY):
+            rival = self._spelling.bytes_of(scores.rival).decode(errors="replace")
+            advice = "Mind the labels' case and leading space, and ask for one of them in the prompt"
+            if task.sampling.tags:
+                advice += ". Turn thinking off with --chat-template-kwargs, or allow it with `guided_choice`"
+            self._warn(
+                f"{task.where}, and perhaps other rows: the labels together have a probability of only "
+                f"{math.exp(total):.1e}, so `label_probs` may mean little. The model would rather begin with "
+                f"{rival!r}. {advice}"
+            )
+            self._warn = None
+        probs = {name: math.exp(logprob - total) for name, logprob in logprobs.items()}
+        return {"label": label, "label_probs": probs, "label_logprobs": logprobs}
+
+    def _prompt_entries(self, task: Task, prompt: Tokens, completion: Completion) -> list[Entry] | None:
+        """Nothing comes before the first token, so it has no logprob."""
+        if completion.prompt_scores is not None:
+            entries: list[Entry] = [self._token(task, prompt[0], 0) | {"logprob": None, "top": []}]
+            for token, score in zip(prompt[1:], completion.prompt_scores, strict=True):
+                entries.append(self._entry(task, token, score))
+                if task.reply is not None:
+                    entries[-1]["rank"] = score.rank
+            task.prompt_entries[completion.index] = entries
+        return task.prompt_entries.get(completion.index)
+
+    def _entry(self, task: Task, token: int, score: Score | PromptScore) -> Entry:
+        return self._token(task, token, score.logprob) | {"top": [self._token(task, *each) for each in score.top]}
+
+    def _token(self, task: Task, token: int, logprob: float) -> Entry:
+        data = self._spelling.bytes_of(token)
+        text = f"token_id:{token}" if task.extras.tokens_as_ids else data.decode(errors="replace")
+        entry = {"token": text, "id": token, "logprob": finite(logprob)}
+        return entry if task.reply is None else entry | {"bytes": list(data)}

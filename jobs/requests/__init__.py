@@ -1,0 +1,1 @@
+"""A row becomes an engine request: parsing, sampling parameters, templates, tokenizing and truncation."""

@@ -1,0 +1,212 @@
+"""What can be said of the input as a whole, before any of it runs.
+
+What is worth saying once about a job's requests: the models that they name, and the fields that come to nothing.
+"""
+
+import difflib
+from array import array
+from bisect import bisect_right
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+from infer.engine.core.errors import BadRow, Refusal
+from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.core.column_names import Columns, folded
+from infer.jobs.core.status import Observer
+from infer.jobs.formats.interface import RawRow
+from infer.jobs.requests import native, openai_fields, openai_requests
+from infer.jobs.requests.parsed_row import Chat, Filled
+from infer.jobs.requests.row_parser import Row, RowReader
+
+_MOST_COLUMNS = 1000
+_MOST_IDS = 20_000_000  # 16 bytes each
+_MOST_NOTES = 10
+_CLOSELY_READ = 1000  # rows, whose prompts are made as well
+_OTHER_NAMES = {"stop_sequences": ["stop"], "max_output_tokens": ["max_tokens"], "max_length": ["max_tokens"]}
+_OTHER_NAMES |= {"json_schema": ["response_format"], "regex": ["guided_regex"]}
+_PLAINLY_DATA = ("label", "tool")
+_SETTINGS = frozenset(map(folded, native.SETTING_FIELDS))
+
+
+class Survey:
+    def __init__(self, manifest: Manifest) -> None:
+        self.rows = 0
+        self.file_has_requests: bool | None = None  # as the present file's first readable row tells
+        self._manifest = manifest
+        self._options = options = manifest.prompt_options
+        self._reader = RowReader(manifest)
+        self._requests = RequestSurvey(
+            [manifest.model, *manifest.record_options.served_model_name], options.ignore_field
+        )
+        self._columns: dict[str, None] = {}  # of the rows that are no requests
+        self._unreadable: str | None = None  # the first such row, and why
+        self._looks_like_rows = self._has_prompts = self._wraps_rows = False
+        self._continued: str | None = None  # the first chat that ends with the assistant
+        self._notes: list[str] = []
+        self._id_hashes = array("q")
+        self._id_places = array("q")
+        self._files: list[tuple[int, str]] = []  # where each file's ids begin, and how its places are named
+
+    def begin_file(self, place_name: str) -> None:
+        self._files.append((len(self._id_hashes), place_name))
+        self.file_has_requests = None
+
+    def note(self, message: str) -> None:
+        """What a file's reader has guessed or left out."""
+        if len(self._notes) <= _MOST_NOTES:
+            self._notes.append(message if len(self._notes) < _MOST_NOTES else "and so on, in more of the files")
+
+    def add(self, raws: Iterable[RawRow]) -> None:
+        file = self._files[-1][1]
+        for raw in raws:
+            self.rows += 1
+            try:
+                row = self._reader.read(raw)
+            except BadRow as error:
+                self._unreadable = self._unreadable or f"{file} {raw.place}: {error.message}"
+                self._looks_like_rows |= raw.data.startswith((b"{", b'"'))
+                continue
+            if self.file_has_requests is None:
+                self.file_has_requests = row.is_request
+            if row.is_request:
+                self._has_prompts = True
+                self._requests.add(row.fields, file, raw.place)
+            else:
+                if not row.columns.keys() <= self._columns.keys() and len(self._columns) < _MOST_COLUMNS:
+                    self._columns |= dict.fromkeys(row.columns)
+                    self._wraps_rows = any(isinstance(value, list | dict) for value in row.columns.values())
+                if self.rows <= _CLOSELY_READ or not self._has_prompts:
+                    self._try_prompt(row, f"{file} {raw.place}")
+            if (row_id := self._reader.id_of(row)) is not None and len(self._id_hashes) < _MOST_IDS:
+                self._id_hashes.append(hash(repr(row_id)))
+                self._id_places.append(raw.place)
+
+    def conclude(self, observer: Observer, *, first_look: bool) -> None:
+        for note in self._notes:
+            observer.notice(note)
+        if first_look and self.rows and not self._has_prompts:
+            self._refuse_if_hopeless(", ".join(source.name for source in self._manifest.sources[:3]) or "the input")
+        self._tell_of_columns(observer)
+        self._requests.tell(observer)
+        if self._continued:
+            observer.notice(f"a chat that ends with the assistant's turn is continued from there: {self._continued}")
+        if repeated := self._repeated_ids():
+            observer.warning(repeated)
+
+    def _try_prompt(self, row: Row, where: str) -> None:
+        with suppress(BadRow):
+            prompt = self._reader.prompt_of(row)
+            if isinstance(prompt, Filled):
+                prompt.template.render(prompt.values)
+            elif isinstance(prompt, Chat) and prompt.messages[-1]["role"] == "assistant":
+                self._continued = self._continued or where
+            self._has_prompts = True
+
+    def _absent(self, names: Iterable[str]) -> list[str]:
+        present = set(map(folded, self._columns))
+        return [name for name in names if folded(name) not in present] if 0 < len(present) < _MOST_COLUMNS else []
+
+    def _refuse_if_hopeless(self, name: str) -> None:
+        """A wrong file or column should not cost the time that a model takes to load."""
+        if self._unreadable and not self._columns and not self._looks_like_rows:
+            raise Refusal(
+                f"no row can be read. {self._unreadable}. If the file has another format, give --input-format"
+            )
+        columns = f"Its columns are: {', '.join(column[:40] for column in list(self._columns)[:30])}"
+        if self._wraps_rows and self.rows == 1:
+            columns += ". If its rows are inside one of them, save those alone, as an array or as JSON Lines"
+        absent = self._absent(self._reader.prompt_columns)
+        if absent and self._options.template:
+            raise Refusal(f"no row of {name} has `{absent[0]}`, which --template uses. {columns}")
+        if absent and len(absent) == len(self._reader.prompt_columns):
+            raise Refusal(
+                f"no row of {name} has {' or '.join(f'`{field}`' for field in absent)}. {columns}. "
+                "Name the one that holds the prompt with --prompt-field, or use them in a --template"
+            )
+
+    def _is_setting(self, name: str) -> bool:
+        return name in native.SETTING_FIELDS if self._manifest.exact_names else folded(name) in _SETTINGS
+
+    def _tell_of_columns(self, observer: Observer) -> None:
+        options = self._options
+        if options.takes_row_settings:
+            if taken := [name for name in self._columns if self._is_setting(name)]:
+                observer.notice(f"columns taken as settings: {', '.join(taken)}")
+            for name in self._columns:
+                close = difflib.get_close_matches(name.strip().lower(), sorted(native.SETTING_FIELDS), 1, cutoff=0.82)
+                close = close or _OTHER_NAMES.get(name.lower(), [])
+                if close and name not in taken and folded(name) not in _PLAINLY_DATA:
+                    observer.warning(f"the column `{name}` is kept as data. Did you mean the setting `{close[0]}`?")
+        used = self._reader.prompt_columns if options.template else ()
+        for name in self._columns:
+            if folded(name) in ("system", "systemprompt") and folded(name) not in map(folded, used):
+                observer.warning(f"the column `{name}` is kept as data. For a system turn, use `messages` or --system")
+        named = [name for name in (options.id_field, *self._manifest.record_options.keep) if name and name != "none"]
+        for wanted in self._absent([*named, *used]):
+            observer.warning(f"no row has the column `{wanted}`")
+
+    def _repeated_ids(self) -> str | None:
+        if len(self._id_hashes) < 2:
+            return None
+        import numpy as np
+
+        hashes = np.frombuffer(self._id_hashes, np.int64)
+        ordered = np.sort(hashes)
+        repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+        if not len(repeats):
+            return None
+        first, second = (self._place(int(at)) for at in np.flatnonzero(hashes == repeats[0])[:2])
+        others = f", and {len(repeats) - 1:,} more rows repeat an id" if len(repeats) > 1 else ""
+        return f"{first} and {second} have the same id{others}. All of them run, and their records are in input order"
+
+    def _place(self, at: int) -> str:
+        _, name = self._files[bisect_right(self._files, at, key=lambda file: file[0]) - 1]
+        return f"{name} {self._id_places[at]}"
+
+
+_MOST_NAMES = 20
+
+
+class RequestSurvey:
+    def __init__(self, model_names: list[str], ignored: Collection[str]) -> None:
+        """The first of `model_names` is --model."""
+        self._model_names = model_names
+        self._ignored = ignored
+        self._other_models: dict[str, None] = {}
+        self._foreign_bias: str | None = None  # the first request with one
+        self._no_effect: dict[str, None] = {}
+        self._refused: dict[str, str] = {}
+
+    def add(self, columns: Columns, file: str, place: int) -> None:
+        with suppress(BadRow):
+            url, body = openai_requests.opened(columns)
+            if (model := body.get("model")) not in (None, *self._model_names):
+                if len(self._other_models) < _MOST_NAMES:
+                    self._other_models[str(model)[:100]] = None
+                if body.get("logit_bias") and "logit_bias" not in self._ignored:
+                    self._foreign_bias = self._foreign_bias or f"{file} {place}"
+            names = openai_fields.unhonoured(url, body)
+            refused = openai_fields.refused(names, self._ignored)
+            for name in refused:
+                if name not in self._refused and len(self._refused) < _MOST_NAMES:
+                    self._refused[name] = f"{file} {place}, and any request like it, will be an error: "
+                    self._refused[name] += openai_fields.why_refused(url, name)
+            beside = [name for name in columns if name not in openai_requests.ENVELOPE and columns[name] is not None]
+            for name in (*names, *beside, *(name for name in self._ignored if name in body)):
+                if name not in refused and len(self._no_effect) < 2 * _MOST_NAMES:
+                    self._no_effect[name[:60]] = None
+
+    def tell(self, observer: Observer) -> None:
+        if self._other_models:
+            observer.notice(
+                f"requests name the model {', '.join(self._other_models)}. All are answered by {self._model_names[0]}"
+            )
+        if self._foreign_bias:
+            observer.warning(
+                f"{self._foreign_bias} has a `logit_bias` for another model, whose token ids may be other words here. "
+                "To run without it, add --ignore-field logit_bias"
+            )
+        if self._no_effect:
+            observer.notice(f"these fields of the requests have no effect: {', '.join(self._no_effect)}")
+        for warning in self._refused.values():
+            observer.warning(warning)

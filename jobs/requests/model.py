@@ -1,0 +1,201 @@
+"""The job's model short of its weights: where it and its adapter lie, its configuration and its language."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from pathlib import Path, PurePath
+from typing import Any, TypeVar
+
+from infer.engine.core.errors import BadRow, Refusal
+from infer.engine.core.model_config import read_json
+from infer.engine.core.options import EngineOptions
+from infer.engine.core.sampling_params import Sampling, overlaid
+from infer.engine.core.settings import BadSetting, checked, option_name
+from infer.engine.loading import Progress
+from infer.engine.models.hf.config import GeneralConfig
+from infer.engine.registry import read_config
+from infer.engine.tokenizer.chat_template import ChatTemplate
+from infer.engine.tokenizer.prompt_encoder import Prompter
+from infer.engine.tokenizer.tokenizer import Vocabulary, load_vocabulary
+from infer.engine.weights import files, hub
+from infer.engine.weights.lora import Adapter, match
+from infer.engine.weights.quantization import read_quantization
+from infer.jobs.checkpoint.manifest import Manifest, PinnedModel, as_stored
+from infer.jobs.core.options import Retry
+
+T = TypeVar("T")
+
+
+class Model:
+    """Finding it pins it in the manifest, unless it is pinned already. `latest` looks past the cache.
+
+    An adapter is downloaded at once, with `progress` in bytes, since its tensors may change the vocabulary.
+    """
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        retry: Retry | None,
+        progress: Progress = lambda done, total: None,
+        *,
+        latest: bool = False,
+    ) -> None:
+        options, pinned = manifest.model_options, manifest.pinned
+        name, commit = manifest.model_folder or manifest.model, pinned.commit if pinned else None
+        self.source = _located(name, commit, options.revision, hub.MODEL, latest, options.trust_remote_code)
+        self.config = read_config(self.source.folder, options.model_impl, options.trust_remote_code)
+        self._options, self._own_vocabulary = options, self.config.vocabulary
+        self.adapter: hub.ModelSource | None = None
+        if options.lora:
+            name, commit = manifest.adapter_folder or options.lora, pinned.adapter_commit if pinned else None
+            self.adapter = _located(name, commit, options.lora_revision, hub.ADAPTER, latest)
+            hub.fetch_weights(self.adapter, progress)
+            self.config = _vetted(self.adapter.folder, self.source.folder).applied_to(self.config)
+        elif options.lora_revision:
+            raise Refusal("--lora-revision needs --lora")
+        manifest.pinned = self.pinned = pinned or self._pin(manifest)
+        contexts = [each.options["max_model_len"] for each in manifest.retries if "max_model_len" in each.options]
+        self.context = self._checked_context(contexts[-1] if retry and contexts else self.pinned.context)
+        try:
+            sampling = Sampling(**overlaid(manifest.sampling, checked(Sampling, retry.options if retry else {})))
+            if sampling.has_grammar:
+                from infer.engine.structured.grammars import grammar_of
+
+                grammar_of(sampling)
+        except BadSetting as error:
+            raise Refusal(f"{option_name(error.name)} {error.problem}") from None
+
+    @property
+    def is_downloaded(self) -> bool:
+        return not self.source.missing
+
+    def fetch(self, progress: Progress) -> None:
+        hub.fetch_weights(self.source, progress)
+
+    def loader(self, make: Callable[..., T], dtype: str, options: EngineOptions) -> T:
+        """`make` is ModelLoader, or a stand-in for it."""
+        return make(
+            self.source.folder,
+            dtype,
+            self.context,
+            options,
+            adapter=self.adapter and self.adapter.folder,
+            implementation=self._options.model_impl,
+            trust_remote_code=self._options.trust_remote_code,
+        )
+
+    def warnings(self) -> Iterator[str]:
+        source, adapter = self.source, self.adapter
+        if quantization := read_quantization(source.folder):
+            yield quantization.notice
+        if not adapter and files.ADAPTER_CONFIG in source.names:
+            yield f"{source.name} also holds an adapter, which is not applied. To apply it, add --lora {source.name}"
+        if adapter and source.commit:
+            base = str(read_json(adapter.folder / files.ADAPTER_CONFIG).get("base_model_name_or_path") or source.name)
+            if PurePath(base).name.lower() != PurePath(source.name).name.lower():
+                yield f"the adapter was made for {base}, and the model is {source.name}"
+        if adapter and self.config.vocabulary > self._own_vocabulary and not files.has_tokenizer(adapter.folder):
+            yield "the adapter adds tokens but has no tokenizer, so answers will lack their text. Save it with one"
+
+    def _pin(self, manifest: Manifest) -> PinnedModel:
+        options, folder, commit = manifest.model_options, self.source.folder, self.source.commit
+        defaults: dict[str, Any] = dataclasses.asdict(Sampling())
+        if options.generation_config == "auto":
+            try:
+                defaults |= checked(Sampling, self.config.generation_defaults)
+            except BadSetting as error:
+                raise Refusal(f"in the model's generation_config.json, {error}. Add --generation-config none") from None
+        fingerprint, stamp = (None, None) if commit else (files.fingerprint(folder), files.stamp(folder))
+        context = self._checked_context(options.max_model_len or self.config.context)
+        pinned = PinnedModel(commit, fingerprint, stamp, context, None, as_stored(defaults))
+        if not commit and isinstance(self.config, GeneralConfig) and self.config.code.trusted:
+            pinned.code_fingerprint = files.code_fingerprint(folder)
+        if adapter := self.adapter:
+            pinned.adapter_commit = adapter.commit
+            if not adapter.commit:
+                pinned.adapter_fingerprint = files.fingerprint(adapter.folder, adapter=True)
+                pinned.adapter_stamp = files.stamp(adapter.folder, adapter=True)
+        return pinned
+
+    def _checked_context(self, context: int) -> int:
+        if context > (longest := self.config.longest_context):
+            scaled = " with its rotary scaling" if longest > self.config.context else ""
+            raise Refusal(f"--max-model-len is {context}, but the model's context is {longest} tokens{scaled}")
+        return context
+
+
+def _located(
+    name: str, commit: str | None, revision: str | None, kind: hub.Kind, latest: bool, code: bool = False
+) -> hub.ModelSource:
+    source = hub.locate(name, commit or revision, kind, code=code, latest=latest)
+    if commit and not source.commit:
+        raise Refusal(f"the job's {kind.noun} is {name} on the Hub, and a folder here hides it. Run the job elsewhere")
+    if revision and not source.commit:
+        raise Refusal(f"{kind.revision_option} is for {kind.noun}s on the Hub, and {name} is a folder. Leave it out")
+    return source
+
+
+def _vetted(folder: Path, model: Path) -> Adapter:
+    """As far as the model's files that are at hand allow. The engine checks the rest as it loads."""
+    adapter = Adapter(folder, model)
+    if keys := files.weight_keys(model):
+        match(adapter, {re.sub("_(packed|blocks)$", "", key) for key in keys})  # as they are once dequantized
+    return adapter
+
+
+def _vocabulary(model: Model) -> Vocabulary:
+    """An adapter's own tokenizer and template, where it has them, are what it was trained with."""
+    vocabulary = load_vocabulary(model.source.folder)
+    template = vocabulary.chat_template
+    if not template and (path := model.source.folder / files.PROCESSOR_TEMPLATE).exists():  # a vision wrapper's
+        template = read_json(path).get("chat_template")
+    if model.adapter:
+        folder = model.adapter.folder
+        if files.has_tokenizer(folder):
+            vocabulary = load_vocabulary(folder)
+            template = vocabulary.chat_template or template
+        elif (path := folder / "chat_template.jinja").exists():
+            template = path.read_text(encoding="utf-8")
+        elif (path := folder / "tokenizer_config.json").exists():
+            own = read_json(path).get("chat_template")
+            template = own if isinstance(own, str) else template
+    return dataclasses.replace(vocabulary, chat_template=template)
+
+
+class Language:
+    """How the job's prompts become tokens, and which tokens end an answer."""
+
+    def __init__(self, model: Model, manifest: Manifest) -> None:
+        options, pinned = manifest.prompt_options, model.pinned
+        self.vocabulary = vocabulary = _vocabulary(model)
+        pinned.chat_template = source = pinned.chat_template or options.chat_template or vocabulary.chat_template
+        variables = vocabulary.special_tokens | (options.chat_template_kwargs or {})
+        template = ChatTemplate(source, variables, datetime.fromisoformat(manifest.began)) if source else None
+        self.prompter = Prompter(vocabulary, template)
+        self.applies_template = template is not None and not options.raw
+        named = {*model.config.eos_tokens, vocabulary.eos, self.prompter.turns.closer}
+        self.eos_tokens = frozenset(
+            token for token in named if token is not None and 0 <= token < model.config.vocabulary
+        )
+        if options.system and not self.applies_template:
+            why = "--raw leaves prompts as typed" if options.raw else "the model has none"
+            raise Refusal(f"--system needs a chat template, and {why}. Put the text in the prompts")
+        if self.applies_template:
+            self._require_working_template(options.system)
+
+    def _require_working_template(self, system: str | None) -> None:
+        """A template that insists on a system message is sound too: the rows may bring their own."""
+        user = {"role": "user", "content": "Hi"}
+        with_system = [{"role": "system", "content": system or "Be brief."}, user]
+        problems = []
+        for chat in [with_system] if system else [[user], with_system]:
+            try:
+                self.prompter.chat(chat)
+                return
+            except BadRow as error:
+                problems.append(error.message)
+        raise Refusal(f"{'--system' if system else 'a plain chat'} cannot be used: {problems[0]}")
+
+    def stop_token_names(self) -> list[str]:
+        return [self.vocabulary.tokenizer.id_to_token(token) or str(token) for token in sorted(self.eos_tokens)]

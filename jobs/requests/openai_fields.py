@@ -1,0 +1,91 @@
+"""What becomes of each field of a request's body. One that is in none of these tables makes its row an error."""
+
+import difflib
+from collections.abc import Collection
+from typing import Any
+
+from infer.jobs.requests.native import SETTING_FIELDS, TOOL_FIELDS
+
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+
+_SHARED = SETTING_FIELDS | {
+    "model",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "truncate_prompt_tokens",
+    "truncation_side",
+    "return_tokens_as_token_ids",
+}
+_CHOICES = {"echo", "return_token_ids"}
+HONOURED = {
+    CHAT: _SHARED | _CHOICES | {"messages", "add_generation_prompt", "continue_final_message", "chat_template_kwargs"},
+    COMPLETIONS: (_SHARED - TOOL_FIELDS) | _CHOICES | {"prompt", "add_special_tokens"},
+    RESPONSES: (_SHARED - {"n", "logprobs", "prompt_logprobs"})
+    | {
+        "input",
+        "instructions",
+        "max_output_tokens",
+        "include",
+        "truncation",
+        "metadata",
+        "chat_template_kwargs",
+        "text",
+    },
+}
+
+# They are for a server's books, or are hints that no model of ours could take. The run says that it has seen them.
+NO_EFFECT = frozenset(
+    [
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
+        *("prompt_cache_retention", "prompt_cache_options", "stream", "stream_options", "background", "prediction"),
+        *("max_tool_calls", "guided_decoding_backend"),
+        *("reasoning_effort", "reasoning", "include_reasoning", "verbosity"),
+        *("priority", "request_id", "cache_salt", "spaces_between_special_tokens"),
+    ]
+)
+
+# Fields that are not honoured, each with the values at which it asks for nothing. Clients often spell those out.
+UNSUPPORTED: dict[str, list[Any]] = {
+    "text": [{}, {"format": {"type": "text"}}],
+    "parallel_tool_calls": [True, False],
+    "tools": [[]],
+    "functions": [[]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "modalities": [["text"]],
+    "n": [1],
+    "best_of": [1],
+    "suffix": [""],
+    "use_beam_search": [False],
+    "length_penalty": [1],
+    "add_special_tokens": [False],
+    "bad_words": [[]],
+    "documents": [[]],
+    "vllm_xargs": [{}],
+    **{name: [] for name in ("prompt_logprobs", "allowed_token_ids", "chat_template", "audio", "previous_response_id")},
+    **{name: [] for name in ("guided_whitespace_pattern", "structural_tag")},
+}
+
+
+def unhonoured(url: str, body: dict[str, Any]) -> list[str]:
+    """The fields that ask for something, and would not get it."""
+    return [name for name in body if name not in HONOURED[url] and _bare(body[name]) not in UNSUPPORTED.get(name, ())]
+
+
+def refused(names: list[str], ignored: Collection[str]) -> list[str]:
+    return [name for name in names if name not in NO_EFFECT and name not in ignored]
+
+
+def why_refused(url: str, name: str) -> str:
+    shown = name[:60]
+    if name in UNSUPPORTED:
+        where = f" for {url}" if any(name in names for names in HONOURED.values()) else ""
+        return f"`{name}` is not supported{where}. To run without it, add --ignore-field {name}"
+    close = difflib.get_close_matches(shown.lower(), sorted(HONOURED[url]), 1, cutoff=0.75)
+    advice = f"Did you mean `{close[0]}`? " if close else ""
+    return f"`{shown}` is no field that infer knows for {url}. {advice}To run without it, add --ignore-field {shown}"
+
+
+def _bare(value: Any) -> Any:
+    """Without the nulls that Parquet pads an object with."""
+    return {k: _bare(v) for k, v in value.items() if v is not None} if isinstance(value, dict) else value

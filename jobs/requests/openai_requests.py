@@ -1,0 +1,189 @@
+"""What a line of an OpenAI batch file asks for."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from infer.engine.core.errors import BadRow
+from infer.engine.core.settings import FLAG, BadSetting, checked, one_of, setting, whole
+from infer.jobs.core.column_names import Columns
+from infer.jobs.core.tool_spec import Offer
+from infer.jobs.requests import cells, native, openai_fields, openai_tools
+from infer.jobs.requests.messages import is_chat, messages_of
+from infer.jobs.requests.openai_fields import CHAT, COMPLETIONS, RESPONSES
+from infer.jobs.requests.parsed_row import Ask, Chat, Content, Extras, Verbatim
+
+Body = dict[str, Any]
+
+ENVELOPE = ("custom_id", "method", "url", "body")
+MOST_PROMPTS = 2048  # in one request
+
+_LOGPROBS_INCLUDED = "message.output_text.logprobs"
+_SMALLEST_TOP_P = 1e-9
+
+
+@dataclass(frozen=True)
+class _Switches:
+    """The fields that are neither the prompt nor sampling settings."""
+
+    include_stop_str_in_output: bool = setting(False, FLAG, "End the text with the stop string or token.")
+    skip_special_tokens: bool = setting(True, FLAG, "Leave control tokens out of the text.")
+    return_token_ids: bool = setting(False, FLAG, "Add the prompt's and the answers' token ids.")
+    return_tokens_as_token_ids: bool = setting(False, FLAG, "Spell the tokens in logprobs as token_id:N.")
+    echo: bool = setting(False, FLAG, "Begin the text with the prompt, or with the message that is continued.")
+    add_special_tokens: bool = setting(True, FLAG, "Let the tokenizer add its BOS to a prompt.")
+    add_generation_prompt: bool | None = setting(None, FLAG, "Open a turn of the assistant's.")
+    continue_final_message: bool = setting(False, FLAG, "Leave the last message open.")
+    truncate_prompt_tokens: int | None = setting(None, whole(-1), "The most tokens in the prompt.")
+    truncation_side: str | None = setting(None, one_of("left", "right"), "Where to cut it.")
+    truncation: str = setting("disabled", one_of("auto", "disabled"), "Cut a prompt that does not fit.")
+
+
+def is_request(columns: Columns) -> bool:
+    if "body" not in columns and "url" not in columns:
+        return False
+    if any(columns.get(name) is not None for name in native.PROMPT_FIELDS):
+        return False
+    has_body = isinstance(columns.get("body"), dict) and "custom_id" in columns
+    return has_body or str(columns.get("url")).startswith("/v1/") or _endpoint(columns.get("url")) is not None
+
+
+def opened(columns: Columns) -> tuple[str, Body]:
+    """The endpoint, and the body less its nulls."""
+    url, method, body = _endpoint(columns.get("url")), columns.get("method"), cells.structure(columns.get("body"))
+    if url is None:
+        typed = repr(columns.get("url"))[:80]
+        raise BadRow(
+            "unsupported_endpoint", f"`url` is {typed}, and must be one of {', '.join(openai_fields.HONOURED)}"
+        )
+    if method is not None and str(method).upper() != "POST":
+        raise BadRow("invalid_request", f"`method` must be POST, not {repr(method)[:20]}")
+    if not isinstance(body, dict):
+        raise BadRow("invalid_request", f"`body` must be an object, not {repr(body)[:60]}")
+    body = {name: value for name, value in body.items() if value is not None}
+    if isinstance(body.get("extra_body"), dict):  # where OpenAI's client takes vLLM's fields
+        body |= {name: value for name, value in body.pop("extra_body").items() if value is not None}
+    if isinstance(text := body.get("text"), dict) and text.get("verbosity"):  # a hint, unlike the format beside it
+        body |= {"verbosity": text["verbosity"], "text": text | {"verbosity": None}}
+    return url, body
+
+
+def ask_of(columns: Columns, ignored: Collection[str]) -> Ask:
+    url, body = opened(columns)
+    if names := openai_fields.refused(openai_fields.unhonoured(url, body), ignored):
+        more = f". The same goes for {', '.join(name[:60] for name in names[1:6])}" if names[1:] else ""
+        raise BadRow("unsupported_field", openai_fields.why_refused(url, names[0]) + more)
+    body = {name: value for name, value in body.items() if name in openai_fields.HONOURED[url] and name not in ignored}
+    if body.get("top_p") == 0:  # OpenAI allows it, for the likeliest token alone
+        body["top_p"] = _SMALLEST_TOP_P
+    try:
+        switches = _Switches(**checked(_Switches, body))
+        prompts, more_settings = _ENDPOINTS[url](body, switches)
+        settings = native.sampling_settings(body | more_settings)
+        offer = {"tools": [], "tool_choice": "none"} if url == COMPLETIONS else native.offer_of(body)
+    except BadSetting as error:
+        raise BadRow("invalid_setting", str(error)) from None
+    reply: dict[str, Any] = {"url": url}
+    if switches.echo and url == COMPLETIONS and settings.get("logprobs") is not None:
+        reply["echo_logprobs"] = settings["logprobs"]
+        reply["hides_prompt_logprobs"] = settings.get("prompt_logprobs") is None
+        settings["prompt_logprobs"] = max(settings["logprobs"], settings.get("prompt_logprobs") or 0)
+    if url == RESPONSES:
+        metadata = {name: value for name, value in body.get("metadata", {}).items() if value is not None}
+        reply["repeated"] = {"instructions": body.get("instructions"), "metadata": metadata or None}
+        reply["repeated"] |= openai_tools.as_repeated(Offer(**offer))
+    return Ask(prompts, settings, _extras(switches), reply, offer)
+
+
+def _extras(switches: _Switches) -> Extras:
+    if switches.truncate_prompt_tokens == 0:
+        raise BadRow("invalid_setting", "truncate_prompt_tokens must be at least 1, or -1 for as many as fit")
+    return Extras(
+        keep_stop=switches.include_stop_str_in_output,
+        keep_special_tokens=not switches.skip_special_tokens,
+        token_ids=switches.return_token_ids,
+        tokens_as_ids=switches.return_tokens_as_token_ids,
+        echo=switches.echo,
+        most_prompt_tokens=switches.truncate_prompt_tokens or (-1 if switches.truncation == "auto" else None),
+        cut_side=switches.truncation_side,
+    )
+
+
+def _endpoint(url: Any) -> str | None:
+    """Azure's files leave out the /v1."""
+    path = "/v1/" + url.strip().strip("/").removeprefix("v1/") if isinstance(url, str) else None
+    return path if path in openai_fields.HONOURED else None
+
+
+def _chat(body: Body, switches: _Switches) -> tuple[list[Content], Body]:
+    messages = _required(body, "messages")
+    if not is_chat(messages):
+        raise BadRow("invalid_prompt", f"`messages` must be a list of messages, not {repr(messages)[:60]}")
+    if switches.continue_final_message and switches.add_generation_prompt:
+        raise BadRow("invalid_setting", "`continue_final_message` and `add_generation_prompt` cannot both be true")
+    chat = Chat(messages_of(messages), "new turn", _template_variables(body))
+    if switches.continue_final_message:
+        return [chat._replace(ending="open")], {}
+    return [chat._replace(ending="closed") if switches.add_generation_prompt is False else chat], {}
+
+
+def _completions(body: Body, switches: _Switches) -> tuple[list[Content], Body]:
+    given = _required(body, "prompt")
+    prompts: list[Content] = []
+    for prompt in given if isinstance(given, list) and not native.is_tokens(given) else [given]:
+        if prompt in ("", []):
+            raise BadRow("empty_prompt", "one of the prompts is empty. Fill it in, or drop it")
+        if not isinstance(prompt, str) and not native.is_tokens(prompt):
+            raise BadRow(
+                "invalid_prompt", f"`prompt` must be text, token ids or a list of those, not {repr(prompt)[:60]}"
+            )
+        prompts.append(Verbatim(prompt, switches.add_special_tokens) if isinstance(prompt, str) else prompt)
+    if len(prompts) > MOST_PROMPTS:
+        raise BadRow("invalid_prompt", f"it has over {MOST_PROMPTS:,} prompts. Spread them over several requests")
+    is_split = "thinking_tags" in body or "thinking_token_budget" in body  # a completion is otherwise all one text
+    return prompts, {} if is_split else {"thinking_tags": "none"}
+
+
+def _responses(body: Body, switches: _Switches) -> tuple[list[Content], Body]:
+    items, instructions, include = _required(body, "input"), body.get("instructions"), body.get("include", [])
+    items = [{"role": "user", "content": items}] if isinstance(items, str) else items
+    if not is_chat(items) or not isinstance(instructions, str | None):
+        raise BadRow("invalid_prompt", "`input` must be text or a list of messages, and `instructions` text")
+    if not isinstance(text := body.get("text", {}), dict):
+        raise BadSetting("text", f"must be an object, not {repr(text)[:60]}")
+    if include not in ([], [_LOGPROBS_INCLUDED]):
+        raise BadRow(
+            "unsupported_field", f"`include` may hold only {_LOGPROBS_INCLUDED}. Or add --ignore-field include"
+        )
+    metadata = body.get("metadata", {})
+    if not isinstance(metadata, dict) or not all(isinstance(value, str | None) for value in metadata.values()):
+        raise BadSetting("metadata", "must be an object of strings")
+    system = [{"role": "system", "content": instructions}] if instructions else []
+    settings = {"n": 1, "max_completion_tokens": body.get("max_output_tokens", body.get("max_completion_tokens"))}
+    if text.get("format") is not None:
+        settings["response_format"] = text["format"]
+    chat = Chat(system + messages_of(openai_tools.messages_of_items(items)), "new turn", _template_variables(body))
+    return [chat], settings | ({"logprobs": True} if include else {})
+
+
+_ENDPOINTS: dict[str, Callable[[Body, _Switches], tuple[list[Content], Body]]] = {
+    CHAT: _chat,
+    COMPLETIONS: _completions,
+    RESPONSES: _responses,
+}
+"""Each gives a body's prompts, and the settings that it spells in a way of its own."""
+
+
+def _required(body: Body, name: str) -> Any:
+    if name not in body:
+        raise BadRow("missing_prompt", f"its body has no `{name}`. Add it, or change the `url`")
+    if body[name] in ("", []):
+        raise BadRow("empty_prompt", f"`{name}` is empty. Fill it in, or drop the row")
+    return body[name]
+
+
+def _template_variables(body: Body) -> dict[str, Any] | None:
+    variables = body.get("chat_template_kwargs", {})
+    if not isinstance(variables, dict):
+        raise BadSetting("chat_template_kwargs", f"must be an object, not {repr(variables)[:60]}")
+    return {name: value for name, value in variables.items() if value is not None} or None

@@ -1,0 +1,60 @@
+"""Puts what a row asks for into the model's words."""
+
+from typing import TYPE_CHECKING
+
+from infer.engine.core.errors import BadRow
+from infer.engine.tokenizer.prompt_encoder import Form, Prompt
+from infer.jobs.core.tool_spec import Tool
+from infer.jobs.requests.model import Language
+from infer.jobs.requests.parsed_row import Chat, Content, Filled, Verbatim
+
+if TYPE_CHECKING:
+    from infer.jobs.requests.template import RowTemplate
+
+Text = str | Chat | Verbatim | Filled
+
+
+class Prompts:
+    def __init__(self, language: Language, system: str | None, tools: list[Tool] | None = None) -> None:
+        self._language = language
+        self._prompter = language.prompter
+        self._system = system
+        self._tools = tools
+
+    def render(self, content: Text) -> Prompt:
+        if isinstance(content, Filled):
+            text = content.template.render(content.values)
+            if not text.strip():
+                raise BadRow("empty_prompt", "--template makes an empty prompt of it. Fill it in, or drop the row")
+            return self.of_template(content.template, text)
+        if isinstance(content, Verbatim):
+            return (
+                self._prompter.raw(content.text) if content.add_special_tokens else Prompt(content.text, Form.RENDERED)
+            )
+        if isinstance(content, str) and self.stays_as_typed(content):
+            return self._prompter.raw(content)
+        return self._chat(Chat([{"role": "user", "content": content}]) if isinstance(content, str) else content)
+
+    def of_template(self, template: "RowTemplate", text: str) -> Prompt:
+        """Plain words around a value make a user's turn, whatever the value opens with."""
+        is_plain = template.words.strip() and not self._prompter.turns.has_marker(template.words)
+        if is_plain and self._language.applies_template:
+            return self._chat(Chat([{"role": "user", "content": text}]))
+        return self.render(text)
+
+    def echo(self, content: Content) -> str:
+        """The text that an answer goes on from."""
+        if isinstance(content, list):
+            return str(self._language.vocabulary.tokenizer.decode(content))
+        if isinstance(content, Chat) and content.ending != "new turn":
+            return str(content.messages[-1]["content"])
+        return content.text if isinstance(content, Verbatim) else ""
+
+    def stays_as_typed(self, text: str) -> bool:
+        return not self._language.applies_template or self._prompter.turns.is_rendered(text)
+
+    def _chat(self, chat: Chat) -> Prompt:
+        messages = chat.messages
+        if self._system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self._system}, *messages]
+        return self._prompter.chat(messages, chat.ending, chat.variables, self._tools)

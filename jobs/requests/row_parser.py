@@ -1,0 +1,94 @@
+"""Reads a job's rows as its options say: in infer's own form, as OpenAI requests, or as a data set."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from infer.engine.core.errors import BadRow, Refusal
+from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.core.column_names import Columns, Names, folded
+from infer.jobs.core.json_values import parse_row
+from infer.jobs.formats.interface import RawRow
+from infer.jobs.requests import native, openai_requests
+from infer.jobs.requests.parsed_row import Ask, Content, Filled
+
+if TYPE_CHECKING:
+    from infer.jobs.requests.template import RowTemplate
+
+_JSON_KINDS = {type(None): "null", bool: "true or false", int: "a number", float: "a number", list: "a list"}
+
+
+class Row(NamedTuple):
+    columns: Columns  # as typed
+    fields: Columns  # the same, and under their usual names those that the job looks for
+    untyped: bool
+    is_request: bool
+
+
+class RowReader:
+    def __init__(self, manifest: Manifest) -> None:
+        options = manifest.prompt_options
+        if options.template and options.prompt_field:
+            raise Refusal("--template and --prompt-field both say what the prompt is. Give one of them")
+        self._options = options
+        self._exact_names = manifest.exact_names
+        self._is_data_set = options.is_data_set
+        self._takes_settings = options.takes_row_settings
+        self._id_fields = (options.id_field,) if options.id_field else ("id", "custom_id")
+
+    @cached_property
+    def template(self) -> "RowTemplate | None":
+        if not self._options.template:
+            return None
+        from infer.jobs.requests.template import RowTemplate
+
+        return RowTemplate(self._options.template)
+
+    @cached_property
+    def prompt_columns(self) -> tuple[str, ...]:
+        """Those that prompts may be made from."""
+        if self.template:
+            return self.template.columns
+        field = self._options.prompt_field
+        return (field,) if field else (*native.PROMPT_FIELDS, native.SHAREGPT_FIELD)
+
+    @cached_property
+    def text_columns(self) -> frozenset[str]:
+        return frozenset(map(folded, self.prompt_columns if self._is_data_set else ["prompt"]))
+
+    def read(self, raw: RawRow) -> Row:
+        if raw.problem:
+            raise BadRow(raw.problem.code, raw.problem.message)
+        columns = parse_row(raw.data)
+        if isinstance(columns, str):
+            columns = {self.prompt_columns[0] if len(self.prompt_columns) == 1 else "prompt": columns}
+        elif not isinstance(columns, dict):
+            kind = _JSON_KINDS[type(columns)]
+            raise BadRow("invalid_row", f'it is {kind}. A row is an object, such as {{"prompt": "Hi"}}')
+        fields = self._names.view(columns)
+        return Row(columns, fields, raw.untyped, not self._is_data_set and openai_requests.is_request(fields))
+
+    def id_of(self, row: Row) -> Any:
+        if row.is_request and not self._options.id_field:
+            return row.fields.get("custom_id")
+        first = row.fields.get(self._id_fields[0])
+        return row.fields.get(self._id_fields[-1]) if first is None else first
+
+    def has_prompt(self, row: Row) -> bool:
+        return any(row.fields.get(name) is not None for name in self.prompt_columns)
+
+    def ask_of(self, row: Row) -> Ask:
+        if row.is_request:
+            return openai_requests.ask_of(row.fields, self._options.ignore_field)
+        prompt = self.prompt_of(row)
+        return native.ask_of(prompt, row.fields if self._takes_settings else {}, row.untyped)
+
+    def prompt_of(self, row: Row) -> Content:
+        if template := self.template:
+            used = {name: row.fields[name] for name in template.columns if name in row.fields}
+            return Filled(template, row.columns | used if template.uses_whole_row else used)
+        return native.prompt_of(row.fields, self._options.prompt_field)
+
+    @cached_property
+    def _names(self) -> Names:
+        settings = native.SETTING_FIELDS if self._takes_settings else ()
+        return Names([] if self._exact_names else [*self.prompt_columns, *self._id_fields, *sorted(settings)])

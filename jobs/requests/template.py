@@ -1,0 +1,109 @@
+"""`--template`, which makes a prompt of a row's columns. They are only ever values: their text is never run."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import jinja2
+from jinja2 import meta, nodes, sandbox
+
+from infer.engine.core.errors import BadRow, Refusal
+
+WHOLE_ROW = "row"  # for columns whose names are no identifiers: row["price (EUR)"]
+
+
+class _Absent(jinja2.StrictUndefined):
+    """A missing or null value. A template may ask about one, but to print it would put a hole in the prompt."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return False
+
+    def __eq__(self, other: object) -> bool:  # type: ignore[override]
+        return other is None or isinstance(other, _Absent)
+
+    def __ne__(self, other: object) -> bool:  # type: ignore[override]
+        return not self == other
+
+
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """A member named `items` or `values` beats the method of that name."""
+        return obj[attribute] if type(obj) is dict and attribute in obj else super().getattr(obj, attribute)
+
+
+class RowTemplate:
+    def __init__(self, source: str) -> None:
+        environment = _Sandbox(undefined=_Absent, finalize=_printed, keep_trailing_newline=True)
+        environment.filters["tojson"] = _as_json
+        environment.tests["none"] = lambda value: value is None or isinstance(value, _Absent)
+        del environment.filters["random"], environment.globals["lipsum"]  # equal jobs give equal prompts
+        functions, environment.globals = environment.globals, {}
+        try:
+            tree = environment.parse(source)
+            variables = meta.find_undeclared_variables(tree)
+            self._template = environment.from_string(tree, functions)
+        except jinja2.TemplateSyntaxError as error:
+            hint = '. A column with spaces in its name is {{ row["its name"] }}' if "expected" in str(error) else ""
+            raise Refusal(f"--template is not valid Jinja: line {error.lineno}: {error.message}{hint}") from None
+        called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
+        members = _members_of_row(tree) if WHOLE_ROW in variables else []
+        self.words = "".join(node.data for node in tree.find_all(nodes.TemplateData))  # those outside its tags
+        self.uses_whole_row = WHOLE_ROW in variables
+        self.columns = tuple(dict.fromkeys([*sorted(variables - (called & functions.keys()) - {WHOLE_ROW}), *members]))
+        if not self.columns and not self.uses_whole_row:
+            raise Refusal("--template uses no column, so every prompt would be the same. Write one as {{ name }}")
+
+    def render(self, values: dict[str, Any]) -> str:
+        marked = {name: _marked(value, name) for name, value in values.items()}
+        absent = {name: _marked(None, name) for name in self.columns}
+        try:
+            return self._template.render({WHOLE_ROW: marked} | absent | marked)
+        except jinja2.UndefinedError as error:
+            advice = "Fill it in, or allow for it with {% if ... %} or `| default('')`"
+            raise BadRow("template_error", f"--template needs a value, and {error}. {advice}") from None
+        except Exception as error:  # a template is a program, and may raise anything
+            raise BadRow("template_error", f"--template fails on this row: {error}") from None
+
+
+def _members_of_row(tree: nodes.Template) -> list[str]:
+    def of_row(node: nodes.Getattr | nodes.Getitem) -> bool:
+        return isinstance(node.node, nodes.Name) and node.node.name == WHOLE_ROW
+
+    keys = [
+        node.arg.value for node in tree.find_all(nodes.Getitem) if of_row(node) and isinstance(node.arg, nodes.Const)
+    ]
+    attributes = [node.attr for node in tree.find_all(nodes.Getattr) if of_row(node) and not hasattr(dict, node.attr)]
+    return [name for name in (*keys, *attributes) if isinstance(name, str)]
+
+
+def _marked(value: Any, path: str) -> Any:
+    """With each null made absent, since a filter or a `~` would turn it into the word None."""
+    if isinstance(value, dict):
+        return {key: _marked(member, f"{path}.{key}") for key, member in value.items()}
+    if isinstance(value, list):
+        return [_marked(item, f"{path}[{at}]") for at, item in enumerate(value)]
+    return _Absent(hint=f"`{path}` is missing, null or an empty cell") if value is None else value
+
+
+def _printed(value: Any) -> Any:
+    """Never Python's name for an object, which is what filters such as `map` and `reverse` would leave."""
+    if isinstance(value, dict | list | bool):
+        return _as_json(value)
+    if isinstance(value, str | int | float | jinja2.Undefined):
+        return value
+    if isinstance(value, Iterable):
+        return _as_json(list(value))
+    what = "none" if value is None else "a method" if callable(value) else "an object of Jinja's"
+    raise ValueError(f"it prints {what}, which is no value of the row's")
+
+
+def _as_json(value: Any, indent: int | None = None) -> str:
+    """Jinja's own filter escapes HTML."""
+
+    def null(absent: Any) -> None:
+        if not isinstance(absent, _Absent):
+            raise TypeError(f"a {type(absent).__name__} has no form in JSON")
+
+    return json.dumps(value, ensure_ascii=False, indent=indent, default=null)

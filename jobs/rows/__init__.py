@@ -1,1 +1,0 @@
-"""What a row means: its prompt, its id and its own settings."""

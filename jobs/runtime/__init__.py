@@ -1,0 +1,1 @@
+"""The job loop, and what feeds it, saves its work and watches it."""

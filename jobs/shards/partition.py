@@ -1,0 +1,192 @@
+"""Divides rows among shards: equal numbers, from all over the input, with those that share a prefix together.
+
+Deals the rows that have no record. One shard does it for all, and the deal counts once the manifest names it.
+"""
+
+import heapq
+import secrets
+import shutil
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, pairwise
+
+from infer.engine.core.errors import BadRow
+from infer.jobs.checkpoint.folder import JobFolder
+from infer.jobs.checkpoint.journal import Answer
+from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.manifest import Deal, Manifest
+from infer.jobs.checkpoint.row_set import Share
+from infer.jobs.checkpoint.run_summary import Ending, figures_of
+from infer.jobs.core import atomic_files
+from infer.jobs.formats.interface import RawRow
+from infer.jobs.inputs.extents import Inputs
+from infer.jobs.requests.parsed_row import Chat, Filled, Verbatim
+from infer.jobs.requests.row_parser import RowReader
+from infer.jobs.shards import assignment
+
+TURNS = 8  # so many pieces for each shard, since one stretch of the input may be far costlier than another
+_SORTED_AT_ONCE = 2**27  # characters
+_WORK_PER_REPEAT = 20  # a piece may end where the prefix that another shard must repeat is this small a part of it
+
+
+def quotas(rows: int, held: Sequence[int]) -> list[int]:
+    """The odd rows go to the shards that hold fewest, so that rows which come one by one are spread too."""
+    each, odd = divmod(rows, len(held))
+    fewest = set(sorted(range(len(held)), key=held.__getitem__)[:odd])
+    return [each + (shard in fewest) for shard in range(len(held))]
+
+
+def by_position(rows: Share, wanted: Sequence[int]) -> list[Share]:
+    """Reads nothing. Every other turn goes backwards, which evens out a cost that grows along the input."""
+    runs: list[list[range]] = [[] for _ in wanted]
+    taken = 0
+    for turn in range(TURNS):
+        for shard in range(len(wanted))[:: -1 if turn % 2 else 1]:
+            size = wanted[shard] * (turn + 1) // TURNS - wanted[shard] * turn // TURNS
+            runs[shard] += rows.part(taken, taken + size).runs()
+            taken += size
+    return [Share(each) for each in runs]
+
+
+def by_prefix(prompts: Iterable[tuple[str, int]], wanted: Sequence[int]) -> list[Share]:
+    """`prompts` has each row's text and index. In sorted order, each piece goes to the shard with the most room."""
+    indices: list[list[int]] = [[] for _ in wanted]
+    rooms = [(-room, shard) for shard, room in enumerate(wanted)]
+    heapq.heapify(rooms)
+    for group in _sorted_groups(prompts):
+        # Every shard computes what all the prompts begin with, so that part ties no rows together.
+        common = _shared_length(group[0][0], group[-1][0])
+        ties = [0, *(_shared_length(one[0], other[0]) - common for one, other in pairwise(group)), 0]
+        at = 0
+        while at < len(group):
+            negative_room, shard = heapq.heappop(rooms)
+            first, work, end = at, ties[at], min(len(group), at - negative_room)
+            while at < end:
+                work += len(group[at][0]) - common - ties[at]
+                at += 1
+                if (at - first) * TURNS >= wanted[shard] and ties[at] * _WORK_PER_REPEAT <= work:
+                    break
+            indices[shard] += (index for _, index in group[first:at])
+            heapq.heappush(rooms, (negative_room + at - first, shard))
+    return [Share(range(index, index + 1) for index in sorted(each)) for each in indices]
+
+
+def _sorted_groups(prompts: Iterable[tuple[str, int]]) -> Iterator[list[tuple[str, int]]]:
+    group, size = [], 0
+    for prompt in prompts:
+        group.append(prompt)
+        size += len(prompt[0])
+        if size >= _SORTED_AT_ONCE:
+            yield sorted(group)
+            group, size = [], 0
+    if group:
+        yield sorted(group)
+
+
+def _shared_length(one: str, other: str) -> int:
+    return bisect_left(range(len(one)), True, key=lambda last: not other.startswith(one[: last + 1]))
+
+
+MOST_SORTED_ROWS = 500_000  # more are divided by position, which needs no second reading of the input
+
+Progress = Callable[[int, int], None]
+
+
+class Dealer:
+    def __init__(self, folder: JobFolder, manifest: Manifest, inputs: Inputs, ledger: Ledger, count: int) -> None:
+        """`ledger` must know of all earlier work on the rows that are to be dealt."""
+        self._folder = folder
+        self._manifest = manifest
+        self._inputs = inputs
+        self._ledger = ledger
+        self._count = count
+        self._name = f"{count}-{secrets.token_hex(4)}"
+
+    def open(self, rows: int, progress: Progress) -> Deal:
+        """A row stays with the shard that an earlier deal to as many gave it to, so any one may be submitted again."""
+        kept, start = self._earlier_hands(rows)
+        new = self._divided(start, rows, [len(each) for each in kept], progress)
+        shares = [Share(chain(old.runs(), more.runs())) for old, more in zip(kept, new, strict=True)]
+        self._write(shares, progress)
+        figures = figures_of(self._ledger, self._ledger.tally.rows)
+        figures = replace(figures, completion_tokens=self._ledger.tally.completion_tokens)  # the hands have the rest
+        segments = [path.name for path in self._ledger.segments]
+        Ending(figures, None, 0, segments).save(self._folder, self._folder.before_deal(self._name))
+        untouched = self._manifest.rows if segments else 0
+        return Deal([self._name], rows, [len(share) for share in shares], untouched)
+
+    def extend(self, deal: Deal, rows: int, progress: Progress) -> Deal:
+        """Every shard gets one more hand, so those that are running are not disturbed."""
+        shares = self._divided(deal.rows, rows, deal.sizes, progress)
+        self._write(shares, progress)
+        sizes = [size + len(share) for size, share in zip(deal.sizes, shares, strict=True)]
+        return replace(deal, names=[*deal.names, self._name], rows=rows, sizes=sizes)
+
+    def discard(self) -> None:
+        shutil.rmtree(self._folder.shards / self._name, ignore_errors=True)
+
+    def _earlier_hands(self, rows: int) -> tuple[list[Share], int]:
+        """What is left of them, and the index from which no row was in any."""
+        if deal := self._manifest.deal_to(self._count):
+            earlier = [assignment.rows_in(self._folder.of_shard(deal.names, n).hands) for n in range(self._count)]
+            kept = [self._left_of(share, rows) for share in earlier if share is not None]
+            start = min(rows, deal.rows)
+            # They are of no use if one is lost, or if a row that was finished then has since lost its record.
+            if len(kept) == self._count and sum(map(len, kept)) == len(Share(self._ledger.without_record(0, start))):
+                return kept, start
+        return [Share([])] * self._count, 0
+
+    def _left_of(self, share: Share, rows: int) -> Share:
+        runs = share.part(0, share.count_below(rows)).runs()
+        return Share(left for run in runs for left in self._ledger.without_record(run.start, run.stop))
+
+    def _divided(self, start: int, stop: int, held: list[int], progress: Progress) -> list[Share]:
+        left = Share(self._ledger.without_record(start, stop))
+        wanted = quotas(len(left), held)
+        if len(left) > MOST_SORTED_ROWS or self._count == 1:
+            return by_position(left, wanted)
+        return by_prefix(self._prompts(left, progress), wanted)
+
+    def _prompts(self, rows: Share, progress: Progress) -> Iterator[tuple[str, int]]:
+        def any_of(indices: range) -> bool:
+            return rows.count_below(indices.start) < rows.count_below(indices.stop)
+
+        reader = RowReader(self._manifest)
+        self._inputs.require_sources(any_of)
+        for extent, raws in self._inputs.read(any_of):
+            progress(rows.count_below(extent.first_index), len(rows))
+            for index, raw in zip(extent.indices, raws, strict=True):
+                if rows.slot(index) >= 0:
+                    yield _prompt_text(reader, raw), index
+
+    def _write(self, shares: list[Share], progress: Progress) -> None:
+        folder = self._folder.shards / self._name
+        folder.mkdir(parents=True)
+        half_written = sorted(index for index, attempt in self._ledger.half_written if not attempt)
+        for number, share in enumerate(shares):
+            progress(number, len(shares))
+            (hand,) = self._folder.of_shard([self._name], number).hands
+            assignment.write(hand, share, self._answers_of(share, half_written))
+        for path in (folder, folder.parent, self._folder.path):
+            atomic_files.sync_folder(path)
+
+    def _answers_of(self, share: Share, half_written: list[int]) -> dict[int, dict[int, Answer]]:
+        found = (
+            half_written[bisect_left(half_written, run.start) : bisect_left(half_written, run.stop)]
+            for run in share.runs()
+        )
+        return {index: self._ledger.half_written[index, 0] for indices in found for index in indices}
+
+
+def _prompt_text(reader: RowReader, raw: RawRow) -> str:
+    """Near enough to what the model will see that a shared prefix shows, without the cost of a tokenizer."""
+    try:
+        content = reader.ask_of(reader.read(raw)).prompts[0]
+        if isinstance(content, Filled):
+            return content.template.render(content.values)
+    except BadRow:
+        return ""
+    if isinstance(content, Chat):
+        return "\n".join(str(message.get("content")) for message in content.messages)
+    return content.text if isinstance(content, Verbatim) else str(content)

@@ -1,0 +1,164 @@
+"""Adds up the shards of a job. It asks for their files by name, since a listing may be a minute old."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from infer.jobs.checkpoint.folder import JobFolder, ShardFolder
+from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.lease import Heartbeat
+from infer.jobs.checkpoint.manifest import Deal, Manifest
+from infer.jobs.checkpoint.row_set import Share
+from infer.jobs.checkpoint.run_summary import Ending, figures_of, of_job
+from infer.jobs.core import atomic_files
+from infer.jobs.core.options import MOST_SHARDS
+from infer.jobs.core.status import GENERATING, NEVER_QUITE, Status
+from infer.jobs.shards import assignment
+
+_SUMS = (
+    *("total", "queued", "running", "swapped", "finished", "errors", "running_sequences"),
+    *("prompt_tokens", "computed_prompt_tokens", "completion_tokens", "swap_outs", "recomputes"),
+    *("load_seconds", "run_seconds", "kv_used_tokens", "kv_total_tokens", "swap_used_tokens", "swap_total_tokens"),
+)
+_COUNTS = ("finish_reasons", "length_limits", "error_codes")
+_PHASE = ("state", "stalled_seconds", "phase", "phase_done", "phase_total", "phase_unit")
+_MOST_REASONS = 5
+_NOT_STARTED = "it has not started"
+
+
+def shard_folders(folder: JobFolder, manifest: Manifest) -> list[ShardFolder]:
+    """Those of the present deal, if there is one."""
+    if not (deal := manifest.deal):
+        return []
+    atomic_files.look_again(folder.shards / deal.names[0])
+    return [folder.of_shard(deal.names, number) for number in range(len(deal.sizes))]
+
+
+def job_ending(folder: JobFolder, manifest: Manifest) -> Ending | None:
+    """Unless it is older than the deal: a shard that lost its lease may assemble while another adds rows."""
+    ending, deal = Ending.read(folder), manifest.deal
+    return None if ending and deal and ending.status.finished < deal.rows else ending
+
+
+def endings_if_all_finished(folder: JobFolder, manifest: Manifest, deal: Deal) -> list[Ending] | None:
+    """A shard with no rows need never run. The last are looked at first, as they are the likeliest to be at work."""
+    endings = []
+    for own, size in reversed(list(zip(shard_folders(folder, manifest), deal.sizes, strict=True))):
+        if ending := Ending.read(own):
+            endings.append(ending)
+        if size > (ending.status.finished if ending else 0):
+            return None
+    return endings
+
+
+def job_status(folder: JobFolder, manifest: Manifest, deal: Deal, in_turn: Status | None) -> Status:
+    """Of a job whose output has yet to be assembled. `in_turn` is of a shard that is dealing or assembling."""
+    journal, folders = folder.segments(), shard_folders(folder, manifest)
+    parts = [shard_status(own, size, journal) for own, size in zip(folders, deal.sizes, strict=True)]
+    live = {number: part for number, part in enumerate(parts) if part.state in ("running", "stalled")}
+    missing = {number: part for number, part in enumerate(parts) if part.state in ("stopped", "failed")}
+    before = Ending.read(folder, folder.before_deal(deal.names[0]))
+    status = replace(
+        of_job(_sum([*parts, before.status] if before else parts), folder.name, manifest),
+        state="failed" if any(part.state == "failed" for part in parts) else "stopped",
+        message=_reasons(missing) if missing else None if live else "no shard has assembled the results",
+        shards=len(parts),
+        running_shards=list(live),
+        missing_shards=list(missing),
+    )
+    if live:
+        return _with_live(status, list(live.values()), bool(missing))
+    return busy_with(status, in_turn) if in_turn else status
+
+
+def busy_with(status: Status, shard: Status) -> Status:
+    """The job's figures, and the shard's phase."""
+    phase: dict[str, Any] = {name: getattr(shard, name) for name in _PHASE}
+    return replace(status, **phase, shard=None, message=None, progress=min(NEVER_QUITE, status.progress))
+
+
+def shard_status(own: ShardFolder, size: int, journal: list[Path]) -> Status:
+    """`journal` has the whole job's segments."""
+    heartbeat = Heartbeat.read(own)
+    if heartbeat and heartbeat.alive:
+        status = heartbeat.live_status()
+    elif ending := Ending.read(own):
+        status = ending.status
+        if status.state == "finished":
+            status = replace(status, state="stopped", message="it has been dealt more rows since it finished")
+        if status.finished == size:
+            status = replace(status, state="finished", message=None, stalled_seconds=0.0)
+    else:  # its records may be all there, but only its next run can say so to the others
+        segments = tuple((path, path.stat().st_size) for path in journal if own.tag in path.name)
+        message = heartbeat.obituary if heartbeat else "its last run left no word" if segments else _NOT_STARTED
+        status = _replayed(tuple(own.hands), segments)
+        status = replace(status, state="stopped", message=message) if size else replace(status, state="finished")
+    done = size if status.state == "finished" else status.progress * min(size, status.total)
+    queued = size - status.finished - status.running - status.swapped
+    return replace(status, shard=str(own.shard), total=size, queued=queued, progress=done / size if size else 1.0)
+
+
+@lru_cache(MOST_SHARDS)  # for `status --watch`. The sizes are there to make the key
+def _replayed(hand_files: tuple[Path, ...], segments: tuple[tuple[Path, int], ...]) -> Status:
+    if (rows := assignment.rows_in(hand_files)) is None:
+        hand_files, rows = (), Share([])
+    ledger = Ledger.replay([*hand_files, *(path for path, _ in segments)], share=rows)
+    ledger.close()
+    return figures_of(ledger, len(rows))
+
+
+def _sum(parts: list[Status]) -> Status:
+    sums: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in _SUMS}
+    sums |= {name: dict(sum((Counter(getattr(part, name)) for part in parts), Counter[str]())) for name in _COUNTS}
+    done = sum(max(part.finished, part.progress * part.total) for part in parts)
+    longest = [part.lengths["max"] for part in parts if part.lengths]  # percentiles do not add up
+    return Status(
+        "",
+        "",
+        **sums,
+        progress=min(NEVER_QUITE, done / max(1, sums["total"])),
+        lengths={"max": max(longest)} if longest else {},
+        device=_commonest(part.device for part in parts),
+        kernels=_commonest(part.kernels for part in parts),
+    )
+
+
+def _with_live(status: Status, live: list[Status], some_missing: bool) -> Status:
+    leading = min(live, key=lambda part: (part.stalled_seconds, part.phase != GENERATING))
+    estimates = [part.eta_seconds for part in live if part.eta_seconds is not None]
+    rows = [row for part in live for row in part.longest_running]
+    return replace(
+        busy_with(status, leading),
+        message=status.message,
+        eta_seconds=max(estimates) if estimates and not some_missing else None,
+        prompt_rates=_added([part.prompt_rates for part in live]),
+        output_rates=_added([part.output_rates for part in live]),
+        limited_by=_commonest(part.limited_by for part in live),
+        longest_running=sorted(rows, key=lambda row: -row.seconds)[:5],
+    )
+
+
+def _reasons(missing: dict[int, Status]) -> str:
+    """Why shards that have run are not finished, failures first."""
+    ran = sorted(
+        (part.state != "failed", n, part.message) for n, part in missing.items() if part.message != _NOT_STARTED
+    )
+    lines = [f"shard {number}: {message}" for _, number, message in ran[:_MOST_REASONS]]
+    if len(ran) > _MOST_REASONS:
+        lines.append(f"and {len(ran) - _MOST_REASONS:,} more have stopped")
+    if unstarted := len(missing) - len(ran):
+        lines.append(f"{unstarted:,} of the shards {'has' if unstarted == 1 else 'have'} not started")
+    return "\n".join(lines)
+
+
+def _added(histories: list[list[float]]) -> list[float]:
+    """They end together."""
+    return [sum(rates) for rates in zip_longest(*map(reversed, histories), fillvalue=0.0)][::-1]
+
+
+def _commonest(values: Iterable[Any]) -> Any:
+    return next((value for value, _ in Counter(filter(None, values)).most_common(1)), None)

@@ -1,1 +1,0 @@
-"""Where rows come from: files, folders, patterns, URLs and pipes."""

@@ -1,0 +1,144 @@
+"""Divides one machine among workers: its GPUs, its cores and its memory.
+
+Finds the GPUs that this process's engines can use, without importing torch.
+"""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from infer.engine.core import machine
+from infer.engine.core.errors import Refusal
+
+
+class Seat(NamedTuple):
+    """What one worker may use. Where nothing is given, that is all that the job may."""
+
+    gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
+    cores: tuple[int, ...] = ()
+    threads: int | None = None
+    memory: int | None = None  # bytes
+    node: str | None = None  # in a cluster
+
+    @property
+    def name(self) -> str:
+        return f"{self.node}, {self._part()}" if self.node else self._part()
+
+    def _part(self) -> str:
+        if self.gpus:
+            return f"GPU {','.join(gpu[:12] for gpu in self.gpus)}"
+        if self.cores:
+            return f"core{'s' * (len(self.cores) > 1)} {_ranges(self.cores)}"
+        return f"{self.threads} thread{'s' * (self.threads > 1)}" if self.threads else "this machine"
+
+    def environment(self) -> dict[str, str]:
+        values = {
+            "CUDA_VISIBLE_DEVICES": ",".join(self.gpus),
+            "OMP_NUM_THREADS": self.threads,
+            "MKL_NUM_THREADS": self.threads,  # torch heeds it before the other
+            machine.MEMORY_VARIABLE: self.memory,
+        }
+        return {name: str(value) for name, value in values.items() if value}
+
+
+def local_seats(workers: int | None, device: str, gpus_each: int) -> list[Seat]:
+    """By default, as many as there are GPUs for, or one."""
+    if ":" in device and (workers or 1) > 1:
+        raise Refusal(
+            f"--device {device} is one GPU, and --workers is {workers}. Leave --device out, and choose the GPUs "
+            "with CUDA_VISIBLE_DEVICES"
+        )
+    on_gpus = device == "cuda" or (device == "auto" and not torch_lacks_cuda())
+    gpus = visible_gpus() if workers != 1 and on_gpus else []
+    if 0 < len(gpus) < gpus_each:
+        raise Refusal(
+            f"--tensor-parallel-size {gpus_each} needs {gpus_each} GPUs, and CUDA sees {len(gpus)}. Lower it, or "
+            "check CUDA_VISIBLE_DEVICES"
+        )
+    count = workers or len(gpus) // gpus_each
+    if count <= 1:
+        return [Seat()]
+    if (gpus or device == "cuda") and count * gpus_each > len(gpus):
+        raise Refusal(
+            f"--workers {count} needs {count * gpus_each} GPUs, and CUDA sees {len(gpus)}. Lower it, check "
+            "CUDA_VISIBLE_DEVICES, or add --device cpu"
+        )
+    cores, memory = physical_cores(), max(1, machine.free_memory() // count)
+    threads, seats = usable_threads(len(cores)), []
+    for number in range(count):
+        own_cores = cores[len(cores) * number // count : len(cores) * (number + 1) // count]
+        is_pinned = not gpus and count <= len(cores)
+        seats.append(
+            Seat(
+                gpus=tuple(gpus[number * gpus_each : (number + 1) * gpus_each]),
+                cores=tuple(sorted(cpu for core in own_cores for cpu in core)) if is_pinned else (),
+                threads=max(1, len(own_cores) * threads // len(cores)),
+                memory=memory,
+            )
+        )
+    return seats
+
+
+def usable_threads(cores: int) -> int:
+    """Of all workers together."""
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    return int(chosen) if chosen.isdigit() and int(chosen) else min(cores, machine.usable_cores())
+
+
+def physical_cores(root: Path = Path("/sys/devices/system/cpu")) -> list[list[int]]:
+    """The hardware threads of each core that this process may use, socket by socket."""
+    cores: dict[tuple[int, int], list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        key = -1, cpu
+        with suppress(OSError, ValueError):
+            topology = root / f"cpu{cpu}/topology"
+            key = int((topology / "physical_package_id").read_text()), int((topology / "core_id").read_text())
+        cores.setdefault(key, []).append(cpu)
+    return [cores[key] for key in sorted(cores)]
+
+
+def _ranges(numbers: tuple[int, ...]) -> str:
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+# The driver knows best what CUDA_VISIBLE_DEVICES, a container and MIG leave. It is asked in a process of its own,
+# because a process that has started it can no longer fork safely, and a faulty driver may hang.
+_COUNT = """
+import ctypes
+ctypes.CDLL(None).prctl(1, 9)  # PR_SET_PDEATHSIG, SIGKILL
+cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+print(0 if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)) else count.value)
+"""
+_PATIENCE = 60  # seconds
+
+
+def visible_gpus() -> list[str]:
+    """Each by a name that CUDA_VISIBLE_DEVICES takes."""
+    count = _count()
+    if not (count and (chosen := os.environ.get("CUDA_VISIBLE_DEVICES"))):
+        return [str(gpu) for gpu in range(count)]
+    names = [name.strip() for name in chosen.split(",")]
+    # The driver shows one process only one of a GPU's MIG instances, but each worker is a process.
+    return names if all(name.startswith("MIG-") for name in names) else names[:count]
+
+
+def torch_lacks_cuda() -> bool:
+    """Whether it is a build for CPUs alone."""
+    with suppress(OSError):
+        if (torch := find_spec("torch")) and torch.origin:
+            lines = Path(torch.origin).with_name("version.py").read_text().splitlines()
+            return any(line.startswith(("cuda:", "cuda =")) and line.endswith("= None") for line in lines)
+    return False
+
+
+def _count() -> int:
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        command = [sys.executable, "-I", "-S", "-c", _COUNT]
+        return int(subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE).stdout)
+    return 0

@@ -1,0 +1,128 @@
+"""What a job tells its gateway. It answers with an Opened or a Refusal, and then with Mail and Stacks.
+
+The job's end of the line to a Ray cluster.
+"""
+
+import pickle
+from concurrent.futures import Future
+from contextlib import suppress
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from queue import Empty, Queue
+from typing import NamedTuple
+
+from infer.engine.core.errors import Refusal
+from infer.jobs.core.errors import Failure
+from infer.jobs.workers.messages import Exited, Loader, Post
+from infer.jobs.workers.placement import Seat
+from infer.jobs.workers.process import ProcessWorker
+
+
+class Connect(NamedTuple):
+    address: str
+    workers: int | None
+    device: str
+    gpus_each: int
+
+
+class Opened(NamedTuple):
+    workers: int
+    room: int  # for how many the cluster has room now
+
+
+class Open(NamedTuple):
+    actor: int  # a number that is never used twice
+    loader: Loader
+    log: Path
+
+
+class Mail(NamedTuple):
+    """Pickled, so that the gateway need not read it: one message for an engine, or a list of them from it."""
+
+    actor: int
+    data: bytes
+
+
+class Stacks(NamedTuple):
+    actor: int
+    text: str = ""
+
+
+class Close(NamedTuple):
+    actor: int
+
+
+_GATEWAY = "infer.jobs.workers.ray.driver"
+_STACKS_WITHIN = 3.0  # seconds
+
+
+class Cluster:
+    """Closing it ends the gateway, and Ray ends the actors of an owner that has gone."""
+
+    def __init__(self, wanted: Connect, log: Path) -> None:
+        if find_spec("ray") is None:
+            raise Refusal(
+                "--ray needs Ray, which is an optional extra. Install it here and on the cluster's nodes: "
+                "pip install 'infer-batch[ray]', or pip install '.[ray]' in a checkout"
+            )
+        self.opened: Future[Opened] = Future()
+        self.actors: dict[int, ActorWorker] = {}
+        self._address = wanted.address
+        self._log = log
+        self._numbers = count()
+        self._lost: Failure | None = None
+        self.gateway = ProcessWorker(Seat(), wanted, log, self._take, _GATEWAY)
+
+    def start(self, loader: Loader, log: Path, post: Post) -> "ActorWorker":
+        number = next(self._numbers)
+        actor = self.actors[number] = ActorWorker(self, number, post)
+        self.gateway.send(Open(number, loader, log))
+        if self._lost:
+            post(self._lost)
+        return actor
+
+    def close(self) -> None:
+        self.gateway.close()
+
+    def _take(self, message: object) -> None:
+        match message:
+            case Mail(number, data) if actor := self.actors.get(number):
+                for each in pickle.loads(data):
+                    actor.post(each)
+            case Stacks(number, text) if actor := self.actors.get(number):
+                actor.dumps.put(text)
+            case Opened():
+                self.opened.set_result(message)
+            case Refusal():
+                self.opened.set_exception(message)
+            case Exited(how) if not self.opened.done():
+                self.opened.set_exception(Refusal(f"cannot use the Ray cluster at {self._address}: {how}"))
+            case Exited():
+                self._lost = Failure(
+                    f"the Ray cluster at {self._address} is lost. See {self._log.name} in the job's folder. The work "
+                    "is saved: run the job again when the cluster's head is back, or without --ray"
+                )
+                for actor in list(self.actors.values()):
+                    actor.post(self._lost)
+
+
+class ActorWorker:
+    def __init__(self, cluster: Cluster, number: int, post: Post) -> None:
+        self.post = post
+        self.dumps: Queue[str] = Queue()
+        self._cluster = cluster
+        self._number = number
+
+    def send(self, message: object) -> None:
+        self._cluster.gateway.send(Mail(self._number, pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))
+
+    def stacks(self) -> str:
+        self._cluster.gateway.send(Stacks(self._number))
+        with suppress(Empty):
+            return self.dumps.get(timeout=_STACKS_WITHIN)
+        return "The engine's node did not answer.\n"
+
+    def close(self) -> None:
+        if self._cluster.actors.pop(self._number, None):
+            self._cluster.gateway.send(Close(self._number))

@@ -1,0 +1,204 @@
+"""Mixtures of experts. Which rows are whose stays on the device: every grid follows from the number of tokens alone."""
+
+# mypy: allow-untyped-decorators
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from infer.kernels.interface import Groups
+from infer.kernels.triton import launch
+from infer.kernels.triton.launch_config import Chip, elements_per_program, expert_tile, padded
+from infer.kernels.triton.matmul import multiply_tile
+
+
+def route(logits: Tensor, chosen: int, normalise: bool, chip: Chip) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    choices, weights = (logits.new_empty(tokens, chosen, dtype=dtype) for dtype in (torch.int64, torch.float32))
+    rows = max(1, elements_per_program(chip) // 4 // padded(experts))
+    launch.start(
+        _route_kernel,
+        -(-tokens // rows),
+        logits=logits,
+        choices=choices,
+        weights=weights,
+        tokens=tokens,
+        EXPERTS=experts,
+        CHOSEN=chosen,
+        NORMALISE=normalise,
+        WIDTH=padded(experts),
+        ROWS=rows,
+    )
+    return choices, weights
+
+
+def group(choices: Tensor, experts: int, chip: Chip) -> Groups:
+    choices = choices.contiguous()
+    groups = Groups(choices.new_empty(experts + 1), choices.new_empty(choices.numel()), torch.empty_like(choices))
+    launch.start(
+        _group_kernel,
+        experts,
+        choices=choices,
+        **groups._asdict(),
+        count=choices.numel(),
+        CHOSEN=choices.shape[1],
+        TILE=min(2048, elements_per_program(chip)),
+        num_warps=8,
+    )
+    return groups
+
+
+def multiply(x: Tensor, experts: Tensor, starts: Tensor, sources: Tensor | None, chip: Chip) -> Tensor:
+    """experts: [experts, outputs, inputs]. A row's sums have the same order whatever its place in a tile."""
+    rows, (count, outputs, inputs) = len(x if sources is None else sources), experts.shape
+    result, (tile, depth) = x.new_empty(rows, outputs), expert_tile(chip, x.dtype)
+    most_tiles = min(rows, rows // tile.rows + count)  # each expert may end in one that is not full
+    launch.start(
+        _experts_kernel,
+        most_tiles * -(-outputs // tile.columns),
+        x=x,
+        experts=experts,
+        starts=starts,
+        sources=sources,
+        result=result,
+        outputs=outputs,
+        inputs=inputs,
+        EXPERTS=count,
+        WIDTH=padded(count),
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return result
+
+
+def mix(rows: Tensor, places: Tensor, weights: Tensor, chip: Chip) -> Tensor:
+    (tokens, chosen), width, tile = places.shape, rows.shape[1], elements_per_program(chip) // 2
+    result = rows.new_empty(tokens, width)
+    launch.start(
+        _mix_kernel,
+        -(-tokens * width // tile),
+        rows=rows,
+        places=places,
+        weights=weights.contiguous(),
+        result=result,
+        tokens=tokens,
+        CHOSEN=chosen,
+        WIDTH=width,
+        TILE=tile,
+    )
+    return result
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _route_kernel(
+    logits: tl.tensor,  # [tokens, EXPERTS]
+    choices: tl.tensor,  # [tokens, CHOSEN]
+    weights: tl.tensor,  # the same
+    tokens: tl.int32,
+    EXPERTS: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    rows, experts = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    inside = (rows < tokens) & (experts < EXPERTS)
+    scores = tl.load(logits + rows * EXPERTS + experts, mask=inside, other=float("-inf")).to(tl.float32)
+    ordered = tl.where(scores == scores, scores, float("inf"))  # so that some expert is the best
+    ranks = tl.full([ROWS, WIDTH], CHOSEN, tl.int32)
+    for rank in range(CHOSEN):
+        best = tl.max(tl.where(ranks == CHOSEN, ordered, float("-inf")), axis=1)[:, None]
+        winner = tl.min(tl.where((ranks == CHOSEN) & (ordered == best), experts, WIDTH), axis=1)[:, None]
+        ranks = tl.where(experts == winner, rank, ranks)
+    shares = tl.exp(scores - tl.max(ordered, axis=1)[:, None])
+    total = tl.sum(tl.where(ranks < CHOSEN, shares, 0.0) if NORMALISE else shares, axis=1)[:, None]
+    places, is_chosen = rows * CHOSEN + ranks, inside & (ranks < CHOSEN)
+    tl.store(choices + places, tl.broadcast_to(experts, [ROWS, WIDTH]).to(tl.int64), mask=is_chosen)
+    tl.store(weights + places, shares / total, mask=is_chosen)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _group_kernel(
+    choices: tl.tensor,  # [count]
+    starts: tl.tensor,
+    sources: tl.tensor,
+    places: tl.tensor,
+    count: tl.int32,
+    CHOSEN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """A program takes one expert: it counts the rows of those before it, and then numbers its own."""
+    expert, earlier = tl.program_id(0), tl.full([TILE], 0, tl.int32)
+    for start in range(0, count, TILE):
+        along = start + tl.arange(0, TILE)
+        earlier += (tl.load(choices + along, mask=along < count, other=expert) < expert).to(tl.int32)
+    row = tl.sum(earlier)
+    for start in range(0, count, TILE):
+        along = start + tl.arange(0, TILE)
+        own = tl.load(choices + along, mask=along < count, other=-1) == expert
+        rows = row + tl.cumsum(own.to(tl.int32), 0) - 1
+        tl.store(places + along, rows.to(tl.int64), mask=own)
+        tl.store(sources + rows, (along // CHOSEN).to(tl.int64), mask=own)
+        row += tl.sum(own.to(tl.int32))
+    tl.store(starts + expert + 1, row.to(tl.int64))
+    tl.store(starts, 0, mask=expert == 0)
+
+
+@triton.jit
+def _experts_kernel(
+    x: tl.tensor,
+    experts: tl.tensor,  # [EXPERTS, outputs, inputs]
+    starts: tl.tensor,
+    sources: tl.tensor,  # or None
+    result: tl.tensor,
+    outputs: int,
+    inputs: int,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Programs go expert by expert, and down its rows before they move across, so that its weights meet in L2."""
+    numbers = tl.arange(0, WIDTH)
+    firsts = tl.load(starts + numbers, mask=numbers < EXPERTS, other=0)
+    counts = (tl.load(starts + numbers + 1, mask=numbers < EXPERTS, other=0) - firsts).to(tl.int32)
+    programs = (counts + ROWS - 1) // ROWS * ((outputs + COLUMNS - 1) // COLUMNS)
+    is_earlier = tl.cumsum(programs, 0) <= tl.program_id(0)
+    expert = tl.sum(is_earlier.to(tl.int32))
+    if expert < EXPERTS:
+        place = tl.program_id(0) - tl.sum(tl.where(is_earlier, programs, 0))
+        first, stop = tl.load(starts + expert), tl.load(starts + expert + 1)
+        height = ((stop - first).to(tl.int32) + ROWS - 1) // ROWS
+        rows = first + place % height * ROWS + tl.arange(0, ROWS)[:, None]
+        columns = (place // height * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+        left = x + (rows if sources is None else tl.load(sources + rows, mask=rows < stop, other=0)) * inputs
+        right = experts + (expert.to(tl.int64) * outputs + columns) * inputs
+        sums = multiply_tile(left, rows < stop, right, columns < outputs, inputs, ROWS, COLUMNS, DEPTH)
+        inside = (rows < stop) & (columns < outputs)
+        tl.store(result + rows * outputs + columns, sums.to(result.dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _mix_kernel(
+    rows: tl.tensor,  # [tokens * CHOSEN, WIDTH]
+    places: tl.tensor,  # [tokens, CHOSEN]
+    weights: tl.tensor,  # the same
+    result: tl.tensor,  # [tokens, WIDTH]
+    tokens: tl.int32,
+    CHOSEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    offsets = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    token = offsets // WIDTH
+    inside, sums = token < tokens, tl.full([TILE], 0.0, tl.float32)
+    for choice in range(CHOSEN):
+        row = tl.load(places + token * CHOSEN + choice, mask=inside, other=0)
+        weight = tl.load(weights + token * CHOSEN + choice, mask=inside)
+        sums += weight * tl.load(rows + (row - token) * WIDTH + offsets, mask=inside).to(tl.float32)
+    tl.store(result + offsets, sums.to(result.dtype.element_ty), mask=inside)
