@@ -23,8 +23,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from infer.engine.core.batch import Runner, Step
-from infer.engine.core.options import Capacity, EngineOptions
+from infer.engine.core.batch import Runner, ScheduledBatch
+from infer.engine.core.options import EngineLimits, EngineOptions
 from infer.engine.loading import Loaded, Progress
 from infer.jobs import invocations
 from infer.jobs.core.signals import Interrupts
@@ -46,12 +46,12 @@ class TimedRunner:
         self._token_seconds = token_seconds
         self._free_at = 0.0
 
-    def forward(self, step: Step) -> None:
+    def forward(self, step: ScheduledBatch) -> None:
         tokens = max(CHEAP_TOKENS, len(step.chunks.tokens))
         self._free_at = max(self._free_at, time.monotonic()) + tokens * self._token_seconds
 
-    def sample(self, step: Step) -> Callable[[], list[int]]:
-        done_at, draws = self._free_at, len(step.draws)
+    def sample(self, step: ScheduledBatch) -> Callable[[], list[int]]:
+        done_at, draws = self._free_at, len(step.sampled)
 
         def wait() -> list[int]:
             time.sleep(max(0.0, done_at - time.monotonic()))
@@ -65,11 +65,11 @@ class TimedLoader:
         self, token_seconds: float, folder: Path, dtype: str, context: int, options: EngineOptions, **others: Any
     ) -> None:
         self._token_seconds = token_seconds
-        self._capacity = Capacity(context, 50_000, 0, 16, SEQUENCES, STEP_TOKENS, CHEAP_TOKENS)
+        self._limits = EngineLimits(context, 50_000, 0, 16, SEQUENCES, STEP_TOKENS, CHEAP_TOKENS)
 
     def __call__(self, progress: Progress) -> tuple[Runner, Loaded]:
         os.nice(19)  # each would have a core of its own, and take nothing from the job's
-        return TimedRunner(self._token_seconds), Loaded("a clock", "no", "float32", self._capacity, overlap=True)
+        return TimedRunner(self._token_seconds), Loaded("a clock", "no", "float32", self._limits, overlap=True)
 
 
 class Stopwatch:

@@ -18,10 +18,10 @@ from torch import Tensor
 from infer.kernels.cpu.backend import CpuKernels
 from infer.kernels.cpu.build import load_library
 from infer.kernels.cpu.matrix import PackedMatrix
-from infer.kernels.interface import BLOCK_SIZE, Heads, PagedBatch, SamplingBatch
+from infer.kernels.interface import BLOCK_SIZE, AttentionSpec, PagedBatch, SamplingBatch
 
 HIDDEN, INTERMEDIATE, LAYERS, VOCABULARY = 576, 1536, 30, 49152
-HEADS = Heads(query=9, kv=3, size=64)
+HEADS = AttentionSpec(query=9, kv=3, size=64)
 QKV = (HEADS.query + 2 * HEADS.kv) * HEADS.size
 
 # Groups, sequences in each, positions that a group shares, each sequence's own positions, and its queries.

@@ -30,7 +30,7 @@ from tokenizers import Tokenizer, models
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.request import Request, tokens_of
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.engine import Engine
 from infer.engine.models.decoder_config import DecoderConfig, parse_config
 from infer.engine.runner import backend
@@ -49,14 +49,14 @@ def infer(sizes: dict[str, Any]) -> peer.Engine:
         sys.exit("\n".join(loaded.warnings))
 
     def generate(asks: list[Ask]) -> list[Answers]:
-        engine = Engine(runner, loaded.capacity, Detokenizer(Tokenizer(models.BPE())), frozenset(), loaded.overlap)
+        engine = Engine(runner, loaded.limits, Detokenizer(Tokenizer(models.BPE())), frozenset(), loaded.overlap)
         for index, (prompt, max_tokens, n, temperature, top_p) in enumerate(asks):
-            sampling = Sampling(max_tokens=max_tokens, n=n, temperature=temperature, top_p=top_p, ignore_eos=True)
+            sampling = SamplingParams(max_tokens=max_tokens, n=n, temperature=temperature, top_p=top_p, ignore_eos=True)
             engine.add(Request(index, tokens_of(prompt), sampling, index, {each: tokens_of() for each in range(n)}))
         answers: list[Answers] = [[] for _ in asks]
         while engine.busy:
             for completion in engine.step():
-                answers[completion.index].append(list(completion.tokens))
+                answers[completion.request_id].append(list(completion.tokens))
         return answers
 
     return generate

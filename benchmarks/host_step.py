@@ -18,14 +18,14 @@ import torch
 from tokenizers import Tokenizer, models
 from torch import Tensor
 
-from infer.engine.core.options import Capacity
+from infer.engine.core.options import EngineLimits
 from infer.engine.core.request import Request, tokens_of
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.engine import Engine
 from infer.engine.models.decoder import Decoder
 from infer.engine.models.decoder_config import parse_config
 from infer.engine.models.interface import ModelInput
-from infer.engine.runner.cuda_graphs import Graphs
+from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.engine.runner.device import Device, Work
 from infer.engine.runner.model_runner import ModelRunner
 from infer.engine.tokenizer.detokenizer import Detokenizer
@@ -39,11 +39,11 @@ CPU, VOCABULARY = torch.device("cpu"), 128_000
 ROUNDS, STEPS = 12, 200
 SHAPE = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 2, "num_hidden_layers": 1}
 CONFIG = parse_config({"model_type": "llama", "vocab_size": 2, "hidden_size": 2, "intermediate_size": 2} | SHAPE, {})
-DRAWN = Sampling(max_tokens=2000, temperature=0.8, top_p=0.95)
+DRAWN = SamplingParams(max_tokens=2000, temperature=0.8, top_p=0.95)
 
 # The tokens that all share, the tokens of each prompt, its samples, their settings, and rows that wait for a place.
 CASES = {
-    "greedy, prompts of 800": (0, 800, 1, Sampling(max_tokens=2000), 0),
+    "greedy, prompts of 800": (0, 800, 1, SamplingParams(max_tokens=2000), 0),
     "sampled, prompts of 800": (0, 800, 1, DRAWN, 0),
     "sampled, 16 on each question of 200, all on a prefix of 2,000": (2000, 200, 16, DRAWN, 0),
     "the same, with 4,000 more waiting": (2000, 200, 16, DRAWN, 4000),
@@ -72,12 +72,14 @@ class IdleKernels(TritonKernels):
         return torch.randint(1, VOCABULARY, (len(logits),))
 
 
-def step_seconds(sequences: int, shared: int, own: int, n: int, sampling: Sampling, waiting: int) -> Iterator[float]:
+def step_seconds(
+    sequences: int, shared: int, own: int, n: int, sampling: SamplingParams, waiting: int
+) -> Iterator[float]:
     kernels, gpu = IdleKernels(CPU, torch.bfloat16, chip=Chip(90, 132)), IdleGpu(CPU)
-    capacity = Capacity(8192, 2_000_000, 0, 16, sequences, 8192, 256)
-    runner = ModelRunner(IdleModel(CONFIG, RandomWeights(CPU), kernels, capacity.context), kernels, gpu, capacity)
-    runner.through_model = Graphs(runner.eager, gpu, capacity)  # type: ignore[arg-type]
-    engine = Engine(runner, capacity, Detokenizer(Tokenizer(models.BPE())), frozenset([0]), overlap=True)
+    limits = EngineLimits(8192, 2_000_000, 0, 16, sequences, 8192, 256)
+    runner = ModelRunner(IdleModel(CONFIG, RandomWeights(CPU), kernels, limits.context), kernels, gpu, limits)
+    runner.through_model = CudaGraphs(runner.eager, gpu, limits)  # type: ignore[arg-type]
+    engine = Engine(runner, limits, Detokenizer(Tokenizer(models.BPE())), frozenset([0]), overlap=True)
     rng, running = random.Random(0), engine.scheduler.running
     prefix = rng.choices(range(VOCABULARY), k=shared)
     for index in range((sequences + waiting) // n):
@@ -87,7 +89,7 @@ def step_seconds(sequences: int, shared: int, own: int, n: int, sampling: Sampli
         engine.step()
     for _ in range(STEPS):
         began = time.perf_counter()
-        engine.step(lambda: {sequence.index for sequence in running})  # as the engine's process does
+        engine.step(lambda: {sequence.request_id for sequence in running})  # as the engine's process does
         yield time.perf_counter() - began
     if len(running) != sequences:
         raise RuntimeError(f"{len(running)} sequences were running at the end")

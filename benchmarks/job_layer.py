@@ -22,8 +22,8 @@ from pathlib import Path
 
 import workloads
 
-from infer.engine.core.batch import Runner, Step
-from infer.engine.core.options import Capacity, EngineOptions
+from infer.engine.core.batch import Runner, ScheduledBatch
+from infer.engine.core.options import EngineLimits, EngineOptions
 from infer.engine.loading import Loaded, Progress
 from infer.jobs.core.options import Invocation, JobSpec
 from infer.jobs.core.signals import Interrupts
@@ -36,19 +36,19 @@ ANSWER_TOKENS = 4
 
 
 class InstantRunner:
-    def forward(self, step: Step) -> None:
+    def forward(self, step: ScheduledBatch) -> None:
         pass
 
-    def sample(self, step: Step) -> Callable[[], list[int]]:
-        return lambda: [1000] * len(step.draws)
+    def sample(self, step: ScheduledBatch) -> Callable[[], list[int]]:
+        return lambda: [1000] * len(step.sampled)
 
 
 class InstantLoader:
     def __init__(self, folder: Path, dtype: str, context: int, options: EngineOptions, **others: object) -> None:
-        self._capacity = Capacity(context, 500_000, 0, 16, 512, 8192, 256)
+        self._limits = EngineLimits(context, 500_000, 0, 16, 512, 8192, 256)
 
     def __call__(self, progress: Progress) -> tuple[Runner, Loaded]:
-        return InstantRunner(), Loaded("nowhere", "no", "float32", self._capacity, overlap=True)
+        return InstantRunner(), Loaded("nowhere", "no", "float32", self._limits, overlap=True)
 
 
 class Stopwatch:

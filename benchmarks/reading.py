@@ -23,7 +23,7 @@ from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.options import JobSpec
 from infer.jobs.inputs.extents import Inputs
 from infer.jobs.inputs.listing import list_inputs
-from infer.jobs.requests.input_lint import Survey
+from infer.jobs.requests.input_lint import InputLint
 
 PROMPT_BYTES = 1000
 # What opens the file, the form of a row, and what closes it.
@@ -64,7 +64,7 @@ def read(path: Path) -> None:
     manifest = Manifest.begin(spec)
     inputs = Inputs(manifest)
     inputs.name_files(list_inputs(spec, None))
-    inputs.scan(None, Survey(manifest), lambda done, total: None)
+    inputs.scan(None, InputLint(manifest), lambda done, total: None)
     counted = time.monotonic()
     rows = sum(row.problem is None for _, extent in inputs.read(lambda indices: True) for row in extent)
     seconds = {"counting": counted - began, "reading": time.monotonic() - counted}

@@ -32,7 +32,7 @@ from infer.jobs.inputs.extents import Inputs
 from infer.jobs.inputs.listing import list_inputs
 from infer.jobs.job import run_job
 from infer.jobs.reading import read_status
-from infer.jobs.requests.input_lint import Survey
+from infer.jobs.requests.input_lint import InputLint
 from infer.jobs.runtime.launch import Machinery
 
 OPTIONS = {"max_tokens": job_layer.ANSWER_TOKENS}
@@ -74,7 +74,7 @@ def count_by_repeating(first: Path, files: int, output: Path) -> float:
     manifest, began = Manifest.begin(spec), time.time()
     inputs = Inputs(manifest)
     inputs.name_files(list_inputs(spec, None))
-    inputs.scan(None, Survey(manifest), lambda done, total: None)
+    inputs.scan(None, InputLint(manifest), lambda done, total: None)
     seconds, rows, extents = time.time() - began, manifest.rows, list(manifest.extents)
     for number in range(1, files):
         os.link(first, path := first.with_stem(str(number)))

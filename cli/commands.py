@@ -17,7 +17,7 @@ from infer.cli.doctor import doctor
 from infer.cli.options import given, options_of
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.settings import FLAG, one_of, setting
 from infer.jobs import invocations, reading
 from infer.jobs.checkpoint.journal_index import REASON_BITS
@@ -35,7 +35,7 @@ from infer.jobs.core.options import (
     too_many_errors,
 )
 from infer.jobs.core.signals import Interrupts
-from infer.jobs.core.tool_spec import Offer
+from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.job import run_job
 
 app = typer.Typer(
@@ -74,8 +74,8 @@ class LogOptions:
 
 
 def _with_run_options(command: Any) -> Any:
-    panels = {ModelOptions: "Model", InputOptions: "Input", PromptOptions: "Prompt", Sampling: "Sampling"}
-    panels |= {Offer: "Tools"}
+    panels = {ModelOptions: "Model", InputOptions: "Input", PromptOptions: "Prompt", SamplingParams: "SamplingParams"}
+    panels |= {ToolSpec: "Tools"}
     panels |= {RecordOptions: "Output", RunOptions: "Job", LogOptions: "Job", EngineOptions: "Engine"}
     for group, panel in panels.items():
         command = options_of(group, panel)(command)
@@ -132,7 +132,7 @@ def resume(context: typer.Context, output: JobOutput, **values: Any) -> None:
 @options_of(LogOptions, "Job")
 @options_of(RunOptions, "Job", without=["overwrite", "limit", "shard"])
 @options_of(ModelOptions, "Engine", only=["max_model_len"])
-@options_of(Sampling, "Sampling")
+@options_of(SamplingParams, "Sampling")
 def retry(
     context: typer.Context,
     output: JobOutput,
@@ -147,7 +147,7 @@ def retry(
         reasons = sorted({reason for typed in finish_reason or ["error"] for reason in typed.split(",")})
         if unknown := set(reasons) - set(REASON_BITS):
             raise Refusal(f"--finish-reason must be one of {', '.join(REASON_BITS)}, not {min(unknown)!r}")
-        chosen = Retry(reasons, given(values, Sampling, ModelOptions))
+        chosen = Retry(reasons, given(values, SamplingParams, ModelOptions))
         return invocations.for_checkpoint(reading.output_named(output), values, chosen)
 
     _run(context, invocation, values)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from infer.engine.core import machine
-from infer.engine.core.options import Capacity, EngineOptions
+from infer.engine.core.options import EngineLimits, EngineOptions
 from infer.engine.models.decoder import Decoder
 from infer.engine.models.decoder_config import DecoderConfig, parse_config
 from infer.engine.registry import read_config
@@ -27,17 +27,23 @@ from infer.engine.weights import hub
 from infer.engine.weights.loader import RandomWeights
 from infer.kernels.cache_folder import cache_folder
 from infer.kernels.checks import ExpertShape, Finding, Shapes, check_kernels
-from infer.kernels.interface import BLOCK_SIZE, Heads, Kernels
+from infer.kernels.interface import BLOCK_SIZE, AttentionSpec, Kernels
 
 _PACKAGES = ("infer-batch", "torch", "triton", "transformers", "tokenizers", "numpy")
 _VARIABLES = ("CUDA_", "TRITON_", "PYTORCH_", "OMP_", "INFER_", "SLURM_CPUS_", "SLURM_MEM_")
 _USUAL_SHAPES = [
-    Shapes((Heads(9, 3, 64),), 576, 1536, 49152),
-    Shapes((Heads(4, 4, 80, window=128),), 320, 864, 1000, sinks=True, experts=ExpertShape(12, 4, 192)),
-    Shapes((Heads(7, 1, 96),), 672, 1800, 50257, rotated=(72,)),
-    Shapes((Heads(32, 8, 128),), 4096, 14336, 128256),
+    Shapes((AttentionSpec(9, 3, 64),), 576, 1536, 49152),
+    Shapes((AttentionSpec(4, 4, 80, window=128),), 320, 864, 1000, sinks=True, experts=ExpertShape(12, 4, 192)),
+    Shapes((AttentionSpec(7, 1, 96),), 672, 1800, 50257, rotated=(72,)),
+    Shapes((AttentionSpec(32, 8, 128),), 4096, 14336, 128256),
     Shapes(
-        (Heads(4, 2, 256, soft_cap=50.0),), 1152, 2048, 1000, head_norm=True, activation="gelu_tanh", logit_cap=30.0
+        (AttentionSpec(4, 2, 256, soft_cap=50.0),),
+        1152,
+        2048,
+        1000,
+        head_norm=True,
+        activation="gelu_tanh",
+        logit_cap=30.0,
     ),
 ]
 _SMALL_MODEL = {
@@ -103,10 +109,10 @@ class Examination:
             fused = self._config if isinstance(self._config, DecoderConfig) else _small_model()
             kinds = tuple(dict.fromkeys(fused.kinds))
             config = replace(fused, kinds=kinds if len(kinds) > 1 else kinds * 2)
-            capacity = Capacity(1024, 1024, 0, BLOCK_SIZE, 64, 160, 1)
-            model = Decoder(config, RandomWeights(kernels.device), kernels, capacity.context)
-            runner = ModelRunner(model, kernels, self._device, capacity)
-            yield self_check.use_graphs(runner, self._device, capacity, config.vocabulary)
+            limits = EngineLimits(1024, 1024, 0, BLOCK_SIZE, 64, 160, 1)
+            model = Decoder(config, RandomWeights(kernels.device), kernels, limits.context)
+            runner = ModelRunner(model, kernels, self._device, limits)
+            yield self_check.use_graphs(runner, self._device, limits, config.vocabulary)
 
     def _share_lost_in_swaps(self) -> float:
         new_blocks = partial(self._kernels.new_cache, layers=self._shapes[0].heads * 4)

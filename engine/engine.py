@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 from infer.engine.core.batch import OutOfMemory, Runner
 from infer.engine.core.errors import BadRow
-from infer.engine.core.options import Capacity
+from infer.engine.core.options import EngineLimits
 from infer.engine.core.request import Completion, Request, Tokens
 from infer.engine.core.sequence import Sequence
 from infer.engine.sampling import stop_checker
-from infer.engine.sampling.label_scoring import Inquiries
-from infer.engine.scheduler.dedup import Twins
+from infer.engine.sampling.label_scoring import ScoringRequests
+from infer.engine.scheduler.dedup import Deduplicator
 from infer.engine.scheduler.scheduler import Scheduler
-from infer.engine.structured.state import Guides
+from infer.engine.structured.state import StructuredManager
 from infer.engine.tokenizer.detokenizer import Detokenizer
-from infer.engine.tokenizer.token_bytes import Spelling
+from infer.engine.tokenizer.token_bytes import TokenBytes
 
 _NOT_NUMBERS = BadRow(
     "nan_logits",
@@ -34,25 +34,25 @@ class Engine:
     def __init__(
         self,
         runner: Runner,
-        capacity: Capacity,
+        limits: EngineLimits,
         detokenizer: Detokenizer,
         eos_tokens: frozenset[int],
         overlap: bool,
         vocabulary: int | None = None,
     ) -> None:
         """`vocabulary` is the number of the model's tokens, which may be fewer than its tokenizer's."""
-        self.scheduler = Scheduler(capacity)
+        self.scheduler = Scheduler(limits)
         self._runner = runner
-        self._capacity = capacity
+        self._limits = limits
         self._detokenizer = detokenizer
         self._eos_tokens = eos_tokens
         self._overlap = overlap
         self._in_flight: _InFlight | None = None
-        spelling = Spelling(detokenizer.tokenizer)
-        self._guides = Guides(detokenizer, spelling, capacity.context, vocabulary)
-        self._inquiries = Inquiries(self.scheduler.cache.tree, capacity, spelling)
-        self._rules: dict[Sequence, list[stop_checker.StopRule]] = {}
-        self._twins = Twins()
+        spelling = TokenBytes(detokenizer.tokenizer)
+        self._guides = StructuredManager(detokenizer, spelling, limits.context, vocabulary)
+        self._scoring = ScoringRequests(self.scheduler.block_manager.tree, limits, spelling)
+        self._rules: dict[Sequence, list[stop_checker.StopCheck]] = {}
+        self._dedup = Deduplicator()
         self._completions: list[Completion] = []
 
     @property
@@ -61,10 +61,10 @@ class Engine:
 
     def add(self, request: Request) -> None:
         numbers = () if request.sampling.labels else request.samples
-        samples = [Sequence(request, number, self._capacity, self._eos_tokens) for number in numbers]
-        for probe in self._inquiries.open(request, samples):
+        samples = [Sequence(request, number, self._limits, self._eos_tokens) for number in numbers]
+        for probe in self._scoring.open(request, samples):
             if probe.cap <= 0:
-                self._fail(probe, _too_long(probe, self._capacity))
+                self._fail(probe, _too_long(probe, self._limits))
             else:
                 self.scheduler.add(probe)
         prompt = request.prompt.tobytes()
@@ -75,20 +75,20 @@ class Engine:
         """`announce` is called between planning the step and running it, so that a crash can be traced to its rows."""
         step = self.scheduler.schedule()
         if step is None:
-            self._digest()
+            self._postprocess()
         else:
             announce()
-            lengths = [sequence.length for sequence in step.draws]
+            lengths = [sequence.length for sequence in step.sampled]
             try:
                 self._runner.forward(step)
-                self._digest()
-                self._in_flight = _InFlight(step.draws, lengths, self._runner.sample(step))
+                self._postprocess()
+                self._in_flight = _InFlight(step.sampled, lengths, self._runner.sample(step))
             except OutOfMemory:
-                self._digest()
+                self._postprocess()
                 if not self.scheduler.shrink(step):
                     raise
         if not self._overlap:
-            self._digest()
+            self._postprocess()
         completions, self._completions = self._completions, []
         return completions
 
@@ -99,13 +99,15 @@ class Engine:
         """
         if sequence.finished:
             return []
-        bound, samples = self._inquiries.give_up(sequence) or ([sequence], [sequence.sample])
+        bound, samples = self._scoring.give_up(sequence) or ([sequence], [sequence.sample])
         for each in bound:
             each.finished, each.guide = True, None
             self._rules.pop(each, None)
             self.scheduler.withdraw(each)
-        twins = self._twins.release(sequence)
-        return [(sequence.index, sample) for sample in samples] + [(twin.index, twin.sample) for twin in twins]
+        twins = self._dedup.release(sequence)
+        return [(sequence.request_id, sample) for sample in samples] + [
+            (twin.request_id, twin.sample) for twin in twins
+        ]
 
     def _start(self, sequence: Sequence, known: Tokens, prompt: bytes) -> None:
         sequence.guide = self._guides.guide(sequence.sampling, sequence.prompt, sequence.stop_tokens)
@@ -113,12 +115,12 @@ class Engine:
             known = known[: len(sequence.scores)]
             del sequence.scores[len(known) :]
         if sequence.sampling.max_tokens == 0:
-            self._finish(sequence, stop_checker.Ending("length", "max_tokens", ""))
+            self._finish(sequence, stop_checker.Finish("length", "max_tokens", ""))
         elif sequence.cap <= 0:
-            self._fail(sequence, _too_long(sequence, self._capacity))
+            self._fail(sequence, _too_long(sequence, self._limits))
         elif any(self._append(sequence, token) for token in known):
             pass  # it was saved whole
-        elif sequence not in self._inquiries and self._twins.follows(sequence, prompt):
+        elif sequence not in self._scoring and self._dedup.follows(sequence, prompt):
             self._rules.pop(sequence, None)
         else:
             sequence.reported = len(known)
@@ -126,14 +128,14 @@ class Engine:
 
     def _enqueue(self, sequence: Sequence) -> None:
         sequence.count_known_tokens()
-        sequence.choose_frequencies(self._capacity.short_context)
+        sequence.choose_frequencies(self._limits.short_context)
         self.scheduler.add(sequence)
 
-    def _digest(self) -> None:
+    def _postprocess(self) -> None:
         if self._in_flight is None:
             return
         (draws, lengths, wait), self._in_flight = self._in_flight, None
-        short = self._capacity.short_context
+        short = self._limits.short_context
         for sequence, length, token in zip(draws, lengths, wait(), strict=True):
             if sequence.finished or length <= len(sequence.prompt) + len(sequence.output):
                 continue  # when this token was already under way, it stopped or had that place filled
@@ -158,7 +160,7 @@ class Engine:
         sequence.output.append(token)
         rules = self._rules.get(sequence)
         if rules is None:
-            rules = self._rules[sequence] = stop_checker.rules_for(sequence, self._detokenizer)
+            rules = self._rules[sequence] = stop_checker.checks_for(sequence, self._detokenizer)
         try:
             for rule in rules:
                 if ending := rule(sequence.output):
@@ -169,9 +171,9 @@ class Engine:
         return sequence.finished
 
     def _fail(self, sequence: Sequence, error: BadRow) -> None:
-        self._finish(sequence, stop_checker.Ending("error", None, ""), error)
+        self._finish(sequence, stop_checker.Finish("error", None, ""), error)
 
-    def _finish(self, sequence: Sequence, ending: stop_checker.Ending, error: BadRow | None = None) -> None:
+    def _finish(self, sequence: Sequence, ending: stop_checker.Finish, error: BadRow | None = None) -> None:
         sequence.finished = True
         self._rules.pop(sequence, None)
         reason, detail, text = ending
@@ -179,9 +181,9 @@ class Engine:
         scores = None if sequence.sampling.logprobs is None else sequence.scores[: len(tokens)]
         has_stop_token = tokens and tokens[-1] in sequence.stop_tokens
         thought = guide.close(tokens[:-1] if has_stop_token else tokens) if guide else None
-        for each in (sequence, *self._twins.release(sequence)):
-            completion = Completion(each.index, each.sample, tokens, text, reason, detail, error, scores, thought)
-            self._completions += self._inquiries.pass_on(each, completion)
+        for each in (sequence, *self._dedup.release(sequence)):
+            completion = Completion(each.request_id, each.sample, tokens, text, reason, detail, error, scores, thought)
+            self._completions += self._scoring.pass_on(each, completion)
 
 
 def prompt_too_long(tokens: str, context: int) -> BadRow:
@@ -191,11 +193,11 @@ def prompt_too_long(tokens: str, context: int) -> BadRow:
     )
 
 
-def _too_long(sequence: Sequence, capacity: Capacity) -> BadRow:
-    if len(sequence.prompt) >= capacity.context:
-        return prompt_too_long(str(len(sequence.prompt)), capacity.context)
+def _too_long(sequence: Sequence, limits: EngineLimits) -> BadRow:
+    if len(sequence.prompt) >= limits.context:
+        return prompt_too_long(str(len(sequence.prompt)), limits.context)
     return BadRow(
         "kv_cache_too_small",
-        f"the prompt has {len(sequence.prompt)} tokens, and the whole KV cache holds {capacity.cache_tokens} with "
+        f"the prompt has {len(sequence.prompt)} tokens, and the whole KV cache holds {limits.cache_tokens} with "
         "the answer. Retry it with a larger --kv-cache-tokens, or on a machine with more memory",
     )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from infer.engine.core.batch import Runner
 from infer.engine.core.model_config import ModelConfig
-from infer.engine.core.options import Capacity, EngineOptions
+from infer.engine.core.options import EngineLimits, EngineOptions
 from infer.engine.registry import read_config
 from infer.engine.weights.lora import Adapter
 
@@ -23,7 +23,7 @@ class Loaded:
     device: str
     kernels: str
     dtype: str
-    capacity: Capacity
+    limits: EngineLimits
     overlap: bool  # whether the device works while the host plans
     warnings: tuple[str, ...] = ()
 

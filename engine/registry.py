@@ -6,7 +6,7 @@ from typing import Any
 from infer.engine.core.errors import Refusal
 from infer.engine.core.model_config import ModelConfig, read_json
 from infer.engine.models.decoder_config import NotFused, parse_config
-from infer.engine.models.hf.config import Code, GeneralConfig, Unsupported
+from infer.engine.models.hf.config import Code, HFConfig, Unsupported
 from infer.engine.weights.quantization import read_quantization
 
 
@@ -31,11 +31,11 @@ def read_config(folder: Path, implementation: str = "auto", trust_remote_code: b
         raise Refusal(f"{path} has a missing or malformed field ({error}). Download the model again") from None
 
 
-def _general(code: Code, raw: dict[str, Any], generation: dict[str, Any]) -> GeneralConfig:
-    from infer.engine.probe.launcher import anatomy_of
+def _general(code: Code, raw: dict[str, Any], generation: dict[str, Any]) -> HFConfig:
+    from infer.engine.probe.launcher import model_spec_of
 
     try:
-        return GeneralConfig.of(code, anatomy_of(code), raw, generation)
+        return HFConfig.of(code, model_spec_of(code), raw, generation)
     except Unsupported as problem:
         advice = "If transformers has the family, drop --trust-remote-code. " if code.trusted else ""
         raise Refusal(f"this model is not supported: {problem}. {advice}See docs/models.md for what runs") from None

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from infer.engine.core.request import Tokens
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.kv_cache.radix_tree import distinct_tokens
-from infer.engine.tokenizer.token_bytes import Spelling
+from infer.engine.tokenizer.token_bytes import TokenBytes
 from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.core.monitor import Monitor
@@ -21,9 +21,9 @@ from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import Observer
 from infer.jobs.inputs.extents import Inputs
 from infer.jobs.inputs.listing import list_inputs
-from infer.jobs.requests.input_lint import Survey
-from infer.jobs.requests.model import Language, Model
-from infer.jobs.requests.tokenized_row import Task, TaskMaker
+from infer.jobs.requests.input_lint import InputLint
+from infer.jobs.requests.model import JobModel, JobTokenizer
+from infer.jobs.requests.tokenized_row import RowTokenizer, TokenizedRow
 from infer.jobs.runtime import notices, window
 from infer.jobs.runtime.feeder import task_batches
 
@@ -63,17 +63,17 @@ def check_job(
 
 
 def _check(manifest: Manifest, inputs: Inputs, options: RunOptions, monitor: Monitor, observer: Observer) -> Findings:
-    survey = Survey(manifest)
-    monitor.run("counting rows", "rows", lambda progress: inputs.scan(options.limit, survey, progress))
-    survey.conclude(observer, first_look=True)
+    lint = InputLint(manifest)
+    monitor.run("counting rows", "rows", lambda progress: inputs.scan(options.limit, lint, progress))
+    lint.conclude(observer, first_look=True)
     if inputs.awaited:
         observer.warning(f"{inputs.awaited} is incomplete, and may still be being written")
-    model = monitor.run("finding the model", "bytes", lambda progress: Model(manifest, None, progress))
+    model = monitor.run("finding the model", "bytes", lambda progress: JobModel(manifest, None, progress))
     for warning in model.warnings():
         observer.warning(warning)
-    language = monitor.run("loading the tokenizer", "", lambda _: Language(model, manifest))
-    maker = TaskMaker(manifest, model, language, notices.RowSlips(manifest, observer).look)
-    for slip in notices.slips(Sampling(**manifest.sampling), manifest, language, maker.settler):
+    language = monitor.run("loading the tokenizer", "", lambda _: JobTokenizer(model, manifest))
+    maker = RowTokenizer(manifest, model, language, notices.RowSlips(manifest, observer).look)
+    for slip in notices.slips(SamplingParams(**manifest.sampling), manifest, language, maker.resolver):
         observer.warning(slip)
     findings = Findings(
         notices.template_use(manifest, language), language.stop_token_names(), _settings(manifest, model), model.context
@@ -81,8 +81,8 @@ def _check(manifest: Manifest, inputs: Inputs, options: RunOptions, monitor: Mon
 
     def look_at_rows(progress: Callable[[int, int], None]) -> None:
         prompts: list[Tokens] = []  # a window's worth, since only rows that meet in the window share a prefix
-        held_from, spelling = 0, Spelling(language.vocabulary.tokenizer)
-        todo = Todo(manifest, Ledger(), options.limit)
+        held_from, spelling = 0, TokenBytes(language.vocabulary.tokenizer)
+        todo = Todo(manifest, JournalIndex(), options.limit)
         for batch in task_batches(inputs, todo, maker):
             for task in batch:
                 _count(findings, task, language, spelling)
@@ -99,7 +99,7 @@ def _check(manifest: Manifest, inputs: Inputs, options: RunOptions, monitor: Mon
     return findings
 
 
-def _count(findings: Findings, task: Task, language: Language, spelling: Spelling) -> None:
+def _count(findings: Findings, task: TokenizedRow, language: JobTokenizer, spelling: TokenBytes) -> None:
     findings.rows += 1
     if task.error:
         findings.error_codes[task.error.code] += 1
@@ -121,7 +121,7 @@ def _count(findings: Findings, task: Task, language: Language, spelling: Spellin
         findings.most_completion_tokens += task.sampling.n * min(most_tokens, findings.context - length)
 
 
-def _settings(manifest: Manifest, model: Model) -> list[tuple[str, Any, str]]:
+def _settings(manifest: Manifest, model: JobModel) -> list[tuple[str, Any, str]]:
     from_model = model.config.generation_defaults if manifest.model_options.generation_config == "auto" else {}
     seed = manifest.options.get("seed", "drawn when the job starts")
     return [

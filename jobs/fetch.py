@@ -7,7 +7,7 @@ from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.options import JobSpec, RunOptions
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import Observer
-from infer.jobs.requests.model import Language, Model
+from infer.jobs.requests.model import JobModel, JobTokenizer
 from infer.jobs.runtime.notices import model_name
 
 
@@ -15,11 +15,11 @@ def fetch_model(name: str, options: dict[str, Any], observer: Observer, interrup
     # A job may well do without the model's template or sampling defaults, so faults in those refuse nothing here.
     manifest = Manifest.begin(JobSpec([], name, options | {"raw": True, "generation_config": "none"}))
     monitor = Monitor.apart(name, observer, interrupts, RunOptions().stall_timeout)
-    model = monitor.run("finding the model", "bytes", lambda progress: Model(manifest, None, progress, latest=True))
+    model = monitor.run("finding the model", "bytes", lambda progress: JobModel(manifest, None, progress, latest=True))
     sources = [source for source in (model.source, model.adapter) if source]
     for warning in model.warnings():
         observer.warning(warning)
-    monitor.run("loading the tokenizer", "", lambda _: Language(model, manifest))  # which is cached too
+    monitor.run("loading the tokenizer", "", lambda _: JobTokenizer(model, manifest))  # which is cached too
     monitor.run("downloading the model", "bytes", model.fetch)
     for source in sources:
         if source.unconfirmed:

@@ -10,7 +10,7 @@ from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.lease import Lease, require_no_holder
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.checkpoint.run_summary import Ending
+from infer.jobs.checkpoint.run_summary import RunSummary
 from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.core.errors import Conflict, Failure, Interrupted, Stalled, Stopped
 from infer.jobs.core.monitor import Monitor, Watchdog
@@ -220,7 +220,7 @@ class Run:
         with suppress(OSError):  # the journal can do without it
             checkpoint.keep_manifest()
             if self._job.todo or checkpoint.last_ending or not checkpoint.begun:
-                checkpoint.leave(Ending(status, self._job.results.stamp, stall_count))
+                checkpoint.leave(RunSummary(status, self._job.results.stamp, stall_count))
 
     def _stored_status(self) -> Status:
         status, loaded = self._job.status(), self._launch and self._launch.loaded

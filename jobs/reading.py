@@ -5,7 +5,7 @@ from pathlib import Path
 
 from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.folder import SUFFIX, JobFolder
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.lease import Heartbeat
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.checkpoint.run_summary import of_job, stored_status
@@ -42,7 +42,7 @@ def read_status(output: Path) -> Status:
         return shard_status.busy_with(of_job(ending.status, folder.name, manifest) if ending else live, live)
     if ending:
         return replace(ending.status, output=folder.name)
-    ledger = Ledger.replay(folder.segments())
+    ledger = JournalIndex.replay(folder.segments())
     ledger.close()
     message = heartbeat.obituary if heartbeat else "its last run left no word"
     return replace(stored_status(folder.name, manifest, ledger, manifest.rows), state="stopped", message=message)
@@ -53,7 +53,7 @@ def export(output: Path, destination: Path, per_sample: bool) -> tuple[int, int]
     folder, target = JobFolder(output), real_path(destination)
     require_writable_format(destination)
     require_manifest(folder)
-    ledger = Ledger.replay(folder.segments())
+    ledger = JournalIndex.replay(folder.segments())
     manifest = require_manifest(folder)  # read after the journal, so that it covers all its rows
     if JobFolder(destination).path.exists() or any(Path(source.path) == target for source in manifest.sources):
         raise Refusal(f"{destination} is a job's input or output. Export to another name")
@@ -64,4 +64,4 @@ def export(output: Path, destination: Path, per_sample: bool) -> tuple[int, int]
         raise Refusal(f"cannot write {destination}: {error.strerror}") from None
     finally:
         ledger.close()
-    return ledger.tally.rows, manifest.rows
+    return ledger.totals.rows, manifest.rows

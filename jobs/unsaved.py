@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from infer.engine.core.options import EngineOptions
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.errors import Failure, Stalled
 from infer.jobs.core.monitor import TICK, Monitor
@@ -37,7 +37,7 @@ def records_for(
         monitor = Monitor.apart(manifest.model, observer, Interrupts(), options.stall_timeout)
         with _launch(manifest, monitor, observer, machinery) as launch:
             coordinator, tasks, samples = launch.start(options, engine, None)
-            window = Window(Ledger(), None, samples, len(coordinator.workers))
+            window = Window(JournalIndex(), None, samples, len(coordinator.workers))
             while batch or window.rows or not source.ended:
                 requests = [request for task in tasks.make(batch, ORIGIN) for request in window.open(task)]
                 hungry = window.has_room and not source.ended

@@ -10,7 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from infer.kernels.interface import BLOCK_SIZE, Activation, Groups, HeadNorm, Heads, Kernels, PagedBatch, SamplingBatch
+from infer.kernels.interface import (
+    BLOCK_SIZE,
+    Activation,
+    AttentionSpec,
+    Groups,
+    HeadNorm,
+    Kernels,
+    PagedBatch,
+    SamplingBatch,
+)
 from infer.kernels.reference import ReferenceKernels
 
 # Of a row's error beside its size: several roundings of the type. float32's is below what TF32 would give.
@@ -33,7 +42,7 @@ class ExpertShape(NamedTuple):
 class Shapes(NamedTuple):
     """What a model asks of the kernels."""
 
-    heads: tuple[Heads, ...]  # each kind that its layers have
+    heads: tuple[AttentionSpec, ...]  # each kind that its layers have
     hidden: int
     intermediate: int
     vocabulary: int
@@ -213,16 +222,16 @@ def store(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
     return results
 
 
-def _sinks(kernels: Kernels[Any, Any], heads: Heads, shapes: Shapes) -> Tensor | None:
+def _sinks(kernels: Kernels[Any, Any], heads: AttentionSpec, shapes: Shapes) -> Tensor | None:
     return _normal(kernels, 3, heads.query, scale=3).float() if shapes.sinks else None
 
 
-def _poisoned_cache(kernels: Kernels[Any, Any], heads: Heads, blocks: int) -> Tensor:
+def _poisoned_cache(kernels: Kernels[Any, Any], heads: AttentionSpec, blocks: int) -> Tensor:
     return kernels.layer_caches(kernels.new_cache(blocks, [heads] * 2).fill_(torch.nan), [heads] * 2)[1]
 
 
 def _fill(
-    kernels: Kernels[Any, Any], heads: Heads, slots: Any, rotated: int | None, normed: bool
+    kernels: Kernels[Any, Any], heads: AttentionSpec, slots: Any, rotated: int | None, normed: bool
 ) -> tuple[Tensor, Tensor]:
     """A layer's cache that is NaN outside these slots, and the rotated queries."""
     cache = _poisoned_cache(kernels, heads, int(slots.max()) // BLOCK_SIZE + 1)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infer.kernels.staging import Shelf
+from infer.kernels.staging import StaticBuffer
 
 BLOCK_SIZE = 16
 """Positions in one block of the KV cache."""
@@ -33,7 +33,7 @@ class KernelsUnavailable(Exception):
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionSpec:
     """The shape of a layer's attention. `query` is a multiple of `kv`."""
 
     query: int
@@ -105,14 +105,14 @@ class Kernels(Protocol[Matrix, Plan]):
     batch_invariant: bool  # a row's results are the same to the bit in any company
     recordable: bool  # its plans can lie on a shelf, and have a `crowded` form for checks
 
-    def new_cache(self, blocks: int, layers: Sequence[Heads], *, host: bool = False) -> Tensor:
+    def new_cache(self, blocks: int, layers: Sequence[AttentionSpec], *, host: bool = False) -> Tensor:
         """Uninitialised room for these layers' keys and values, [blocks, ...], in host memory if `host`.
 
         Strides and the other dimensions are the back end's own, but `a[i] = b[j]` copies a block of all the layers.
         For a GPU, host memory is pinned. On a CPU, unwritten pages take up none.
         """
 
-    def layer_caches(self, cache: Tensor, layers: Sequence[Heads]) -> list[Tensor]:
+    def layer_caches(self, cache: Tensor, layers: Sequence[AttentionSpec]) -> list[Tensor]:
         """For each of the layers that `cache` was made for, a view of its part: [blocks, ...]."""
 
     def pack(self, weight: Tensor) -> Matrix:
@@ -165,14 +165,20 @@ class Kernels(Protocol[Matrix, Plan]):
         weight: [hidden] float32.
         """
 
-    def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: Heads) -> None:
+    def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: AttentionSpec) -> None:
         """Write keys and values, each [tokens, kv * size], to one layer's cache as they are.
 
         slots: [tokens] int64, block * BLOCK_SIZE + offset.
         """
 
     def rotate_and_store(
-        self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads, norm: HeadNorm | None = None
+        self,
+        qkv: Tensor,
+        rotation: Tensor,
+        slots: Tensor,
+        cache: Tensor,
+        heads: AttentionSpec,
+        norm: HeadNorm | None = None,
     ) -> Tensor:
         """Rotate queries and keys, `store` the keys and values, and return the queries.
 
@@ -181,7 +187,7 @@ class Kernels(Protocol[Matrix, Plan]):
         and those from 2 * pairs on are not rotated.
         """
 
-    def plan_attention(self, batch: PagedBatch, heads: Heads, shelf: Shelf | None = None) -> Plan:
+    def plan_attention(self, batch: PagedBatch, heads: AttentionSpec, static: StaticBuffer | None = None) -> Plan:
         """Prepare a step's layout for `attention`, in all the layers that have these heads.
 
         With a shelf, all that `attention` does on the host depends on the number of tokens alone. So what it
@@ -189,7 +195,13 @@ class Kernels(Protocol[Matrix, Plan]):
         """
 
     def attention(
-        self, queries: Tensor, cache: Tensor, plan: Plan, heads: Heads, scale: float, sinks: Tensor | None = None
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        plan: Plan,
+        heads: AttentionSpec,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Causal attention over one layer's cache. Queries and result: [tokens, query * size].
 

@@ -10,8 +10,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from infer.kernels import noise
-from infer.kernels.interface import BLOCK_SIZE, NO_TOKEN, Activation, Groups, HeadNorm, Heads, PagedBatch, SamplingBatch
-from infer.kernels.staging import Shelf, upload
+from infer.kernels.interface import (
+    BLOCK_SIZE,
+    NO_TOKEN,
+    Activation,
+    AttentionSpec,
+    Groups,
+    HeadNorm,
+    PagedBatch,
+    SamplingBatch,
+)
+from infer.kernels.staging import StaticBuffer, upload
 
 _SAMPLED_AT_ONCE = 1 << 22  # logits; the sort and the noise each take several times their memory
 _SCORED_AT_ONCE = 1 << 24  # attention's scores, where they have to be written out
@@ -28,12 +37,12 @@ class TorchOperations:
         self.device = device
         self.dtype = dtype
 
-    def new_cache(self, blocks: int, layers: Sequence[Heads], *, host: bool = False) -> Tensor:
+    def new_cache(self, blocks: int, layers: Sequence[AttentionSpec], *, host: bool = False) -> Tensor:
         """[blocks, elements]: a block is contiguous, for swapping."""
         shape, pinned = (blocks, sum(map(_block_elements, layers))), host and self.device.type == "cuda"
         return torch.empty(shape, dtype=self.dtype, device="cpu" if host else self.device, pin_memory=pinned)
 
-    def layer_caches(self, cache: Tensor, layers: Sequence[Heads]) -> list[Tensor]:
+    def layer_caches(self, cache: Tensor, layers: Sequence[AttentionSpec]) -> list[Tensor]:
         """Each is [blocks, key or value, position, kv head, size]."""
         parts = zip(torch.split(cache, list(map(_block_elements, layers)), dim=1), layers, strict=True)
         return [part.view(len(cache), 2, BLOCK_SIZE, heads.kv, heads.size) for part, heads in parts]
@@ -113,12 +122,18 @@ class ReferenceKernels(TorchOperations):
     def mix(self, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
         return (rows[places] * weights[:, :, None]).sum(dim=1).to(rows.dtype)
 
-    def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: Heads) -> None:
+    def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: AttentionSpec) -> None:
         for part, rows in enumerate((keys, values)):
             cache[slots // BLOCK_SIZE, part, slots % BLOCK_SIZE] = rows.view(len(slots), heads.kv, heads.size)
 
     def rotate_and_store(
-        self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads, norm: HeadNorm | None = None
+        self,
+        qkv: Tensor,
+        rotation: Tensor,
+        slots: Tensor,
+        cache: Tensor,
+        heads: AttentionSpec,
+        norm: HeadNorm | None = None,
     ) -> Tensor:
         by_head = torch.unflatten(qkv, 1, (-1, heads.size))
         queries, keys, values = torch.split(by_head, [heads.query, heads.kv, heads.kv], dim=1)
@@ -132,7 +147,7 @@ class ReferenceKernels(TorchOperations):
         return queries
 
     def plan_attention(
-        self, batch: PagedBatch, heads: Heads, shelf: Shelf | None = None
+        self, batch: PagedBatch, heads: AttentionSpec, static: StaticBuffer | None = None
     ) -> list[tuple[slice, int, Tensor]]:
         """For each sequence: its queries, its length and its blocks."""
         starts, (blocks,) = batch.query_starts.tolist(), upload(self.device, batch.blocks)
@@ -142,7 +157,7 @@ class ReferenceKernels(TorchOperations):
         ]
 
     def attention(
-        self, queries: Tensor, cache: Tensor, plan: Any, heads: Heads, scale: float, sinks: Tensor | None = None
+        self, queries: Tensor, cache: Tensor, plan: Any, heads: AttentionSpec, scale: float, sinks: Tensor | None = None
     ) -> Tensor:
         result = torch.empty_like(queries)
         for rows, length, blocks in plan:
@@ -163,7 +178,7 @@ class ReferenceKernels(TorchOperations):
         return result
 
 
-def _block_elements(heads: Heads) -> int:
+def _block_elements(heads: AttentionSpec) -> int:
     return 2 * BLOCK_SIZE * heads.kv * heads.size
 
 

@@ -11,11 +11,11 @@ _ALIGNMENT = 16  # bytes. Triton compiles anew for a pointer that is less aligne
 _TYPES = {np.dtype(np.int32): torch.int32, np.dtype(np.int64): torch.int64, np.dtype(np.float32): torch.float32}
 
 
-class ShelfTooSmall(Exception):
+class StaticBufferTooSmall(Exception):
     pass
 
 
-class Shelf:
+class StaticBuffer:
     """Device memory that each upload overwrites, in stream order.
 
     Arrays of the same sizes land at the same addresses, which is where a recorded step will look for them.
@@ -26,11 +26,11 @@ class Shelf:
 
     def put(self, staged: Tensor) -> Tensor:
         if len(staged) > len(self._memory):
-            raise ShelfTooSmall
+            raise StaticBufferTooSmall
         return self._memory[: len(staged)].copy_(staged, non_blocking=True)
 
 
-def upload(device: torch.device, *arrays: NDArray[Any], shelf: Shelf | None = None) -> list[Tensor]:
+def upload(device: torch.device, *arrays: NDArray[Any], static: StaticBuffer | None = None) -> list[Tensor]:
     """Arrays of one dimension, as tensors on `device`."""
     places, size = [], 0
     for array in arrays:
@@ -41,5 +41,5 @@ def upload(device: torch.device, *arrays: NDArray[Any], shelf: Shelf | None = No
     bytes_ = staged.numpy()
     for array, place in zip(arrays, places, strict=True):
         bytes_[place].view(array.dtype)[:] = array
-    sent = shelf.put(staged) if shelf else staged.to(device, non_blocking=True)
+    sent = static.put(staged) if static else staged.to(device, non_blocking=True)
     return [sent[place].view(_TYPES[array.dtype]) for array, place in zip(arrays, places, strict=True)]

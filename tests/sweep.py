@@ -27,7 +27,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from infer.engine.core.errors import Refusal
-from infer.engine.models.hf.config import GeneralConfig
+from infer.engine.models.hf.config import HFConfig
 from infer.engine.probe import probe  # noqa: F401  so that it is imported once, and not in each process
 from infer.engine.registry import read_config
 from support.agreement import run_crowd
@@ -83,7 +83,7 @@ def outcome_of(family, folder):
     if unbuilt:
         return "untried", unbuilt
     error, _ = run_crowd(folder)
-    path = "hybrid" if config.state_size else "general" if isinstance(config, GeneralConfig) else "fused"
+    path = "hybrid" if config.state_size else "general" if isinstance(config, HFConfig) else "fused"
     return path if error < TOLERANCE else "WRONG", f"largest error in a logprob {error:.1g}"
 
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from infer.engine.core.sequence import Sequence
-from infer.engine.sampling.prompt_logprobs import Span
+from infer.engine.sampling.prompt_logprobs import PromptSpan
 
 Moves = tuple[tuple[int, int], ...]
 """Pairs of (source block, target block)."""
@@ -22,7 +22,7 @@ class Chunks:
 
     def __init__(self, decodes: Collection[Sequence] = ()) -> None:
         """It begins with a chunk for each of these sequences: its latest token."""
-        tables = [s.blocks for s in decodes]
+        tables = [s.block_table for s in decodes]
         latest = [s.output[-1] if s.length == len(s.prompt) + len(s.output) else ~s.draw for s in decodes]
         self.tokens = array("i", latest)  # end to end. A negative token ~i stands for draw i of the step before
         self.token_starts = array("i", list(range(len(latest) + 1)))  # with the last one's end
@@ -50,7 +50,7 @@ class Transfers(NamedTuple):
     copies: Moves
 
 
-class Run(NamedTuple):
+class StateRun(NamedTuple):
     """Consecutive tokens of a step that go through one recurrent state."""
 
     slot: int
@@ -61,15 +61,15 @@ class Run(NamedTuple):
 
 class StateStep(NamedTuple):
     transfers: Transfers  # of slots
-    runs: tuple[Run, ...]  # end to end, as the chunks are
+    runs: tuple[StateRun, ...]  # end to end, as the chunks are
 
 
-class Step(NamedTuple):
+class ScheduledBatch(NamedTuple):
     transfers: Transfers
     chunks: Chunks
-    draws: list[Sequence]  # a token is to be sampled for each
-    draw_chunks: list[int]  # from the logits at the end of these chunks, in rising order. Forks name the same one
-    spans: Collection[Span] = ()  # of prompts, to be scored
+    sampled: list[Sequence]  # a token is to be sampled for each
+    sampled_chunks: list[int]  # from the logits at the end of these chunks, in rising order. Forks name the same one
+    spans: Collection[PromptSpan] = ()  # of prompts, to be scored
     states: StateStep | None = None  # if the model has recurrent layers
 
 
@@ -84,10 +84,10 @@ class Runner(Protocol):
     So a block that is handed out again is written only after every earlier use of it has ended.
     """
 
-    def forward(self, step: Step) -> None:
+    def forward(self, step: ScheduledBatch) -> None:
         """Start the step's transfers and its pass through the model."""
 
-    def sample(self, step: Step) -> Callable[[], list[int]]:
+    def sample(self, step: ScheduledBatch) -> Callable[[], list[int]]:
         """Start the step's draws, once its sequences hold all their earlier tokens.
 
         The result waits for the tokens. A negative one means that the logits were not numbers. It also hands out

@@ -32,7 +32,7 @@ class EngineOptions:
 
 
 @dataclass(frozen=True)
-class Capacity:
+class EngineLimits:
     """What an engine has to work with, once the options, the model and the machine are all known."""
 
     context: int  # the most tokens in a sequence, prompt and answer together

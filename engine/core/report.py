@@ -37,19 +37,20 @@ def full_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
     new_tokens, new_scores = [], []
     for sequence in started:
         if sequence.reported < len(sequence.output):
-            new_tokens.append((sequence.index, sequence.sample, sequence.output[sequence.reported :]))
+            new_tokens.append((sequence.request_id, sequence.sample, sequence.output[sequence.reported :]))
             if sequence.sampling.logprobs is not None:
-                new_scores.append((sequence.index, sequence.sample, sequence.scores[sequence.reported :]))
+                new_scores.append((sequence.request_id, sequence.sample, sequence.scores[sequence.reported :]))
             sequence.reported = len(sequence.output)
-    running = frozenset(sequence.index for sequence in scheduler.running)
+    running = frozenset(sequence.request_id for sequence in scheduler.running)
     gauges = Gauges(
         running_rows=running,
-        swapped_rows=frozenset(sequence.index for sequence in scheduler.preempted if sequence.computed) - running,
+        swapped_rows=frozenset(sequence.request_id for sequence in scheduler.preempted if sequence.num_computed_tokens)
+        - running,
         running_sequences=len(scheduler.running),
-        waiting_sequences=len(scheduler.plan) + len(scheduler.preempted),
-        used_blocks=scheduler.cache.device.used,
-        used_host_blocks=scheduler.cache.host.used,
+        waiting_sequences=len(scheduler.waiting) + len(scheduler.preempted),
+        used_blocks=scheduler.block_manager.device.used,
+        used_host_blocks=scheduler.block_manager.host.used,
         short_of_blocks=scheduler.short_of_blocks,
-        work_left=scheduler.plan.work_left(started),
+        work_left=scheduler.waiting.work_left(started),
     )
     return Report(completions, replace(scheduler.counters), tuple(new_tokens), gauges, tuple(new_scores))

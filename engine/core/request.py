@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 from infer.engine.core.errors import BadRow
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 
 Tokens: TypeAlias = "array[int]"
 FinishReason = Literal["stop", "length", "repetition", "error"]
@@ -39,9 +39,9 @@ class Thought(NamedTuple):
 
 
 class Request(NamedTuple):
-    index: int  # type: ignore[assignment]
+    request_id: int
     prompt: Tokens
-    sampling: Sampling
+    sampling: SamplingParams
     key: int  # 64 bits, from which all its randomness follows
     samples: dict[int, Tokens]  # the samples to run, by number, each with as much of its answer as is known
     scores: Mapping[int, list[Score]] = {}  # of those tokens. Under `logprobs`, one that has none is drawn again
@@ -50,7 +50,7 @@ class Request(NamedTuple):
 class Completion(NamedTuple):
     """One finished sample."""
 
-    index: int  # type: ignore[assignment]
+    request_id: int
     sample: int
     tokens: Tokens
     text: str

@@ -71,7 +71,7 @@ def _thinking_tags(value: Any) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int = setting(4096, whole(0), "The most tokens in an answer.")
     min_tokens: int = setting(0, whole(0), "Do not stop before this many tokens.")
     temperature: float = setting(0.0, number(0), "Randomness; 0 is greedy.")

@@ -5,13 +5,13 @@ from collections.abc import Hashable
 from struct import Struct
 from typing import TYPE_CHECKING
 
-from infer.engine.core.options import Capacity
+from infer.engine.core.options import EngineLimits
 from infer.engine.core.randomness import derive
 from infer.engine.core.request import Request, tokens_of
 
 if TYPE_CHECKING:
     from infer.engine.sampling.label_scoring import Question
-    from infer.engine.structured.state import Guide
+    from infer.engine.structured.state import StructuredState
 
 DRAWING = {"key": "Q", "temperature": "f", "top_k": "i", "top_p": "f", "min_p": "f"}
 """What the sampler needs of a sequence, as C types. Packed once, they become a step's columns in one join."""
@@ -25,14 +25,14 @@ class Sequence:
     """
 
     __slots__ = (
-        *("index", "sample", "prompt", "sampling", "key", "drawing", "stop_tokens", "cap", "cap_reason"),
+        *("request_id", "sample", "prompt", "sampling", "key", "drawing", "stop_tokens", "cap", "cap_reason"),
         *("guide", "question", "output", "scores", "finished", "reported", "kind", "expected"),
-        *("length", "longest", "long", "computed", "draw", "blocks", "host_blocks"),
+        *("length", "longest", "long", "num_computed_tokens", "draw", "block_table", "host_block_table"),
     )  # fmt: skip
 
-    def __init__(self, request: Request, sample: int, capacity: Capacity, eos_tokens: frozenset[int]) -> None:
+    def __init__(self, request: Request, sample: int, limits: EngineLimits, eos_tokens: frozenset[int]) -> None:
         sampling = request.sampling
-        self.index = request.index
+        self.request_id = request.request_id
         self.sample = sample
         self.prompt = request.prompt
         self.sampling = sampling
@@ -43,11 +43,11 @@ class Sequence:
         if sampling.stop_token_ids:
             self.stop_tokens = self.stop_tokens.union(sampling.stop_token_ids)
         self.cap, self.cap_reason = sampling.max_tokens, "max_tokens"
-        for room, reason in ((capacity.context, "context"), (capacity.cache_tokens, "kv_cache")):
+        for room, reason in ((limits.context, "context"), (limits.cache_tokens, "kv_cache")):
             if room - len(self.prompt) < self.cap:
                 self.cap, self.cap_reason = room - len(self.prompt), reason
 
-        self.guide: Guide | None = None
+        self.guide: StructuredState | None = None
         self.question: Question | None = None  # of one that runs only to have its next token scored
 
         self.output = tokens_of()
@@ -58,11 +58,11 @@ class Sequence:
         self.expected = self.cap
 
         self.length = len(self.prompt)  # with the tokens drawn on the device that the host has yet to see
-        self.choose_frequencies(capacity.short_context)
-        self.computed = 0
+        self.choose_frequencies(limits.short_context)
+        self.num_computed_tokens = 0
         self.draw = 0  # where its latest token stands among its step's draws
-        self.blocks = array("i")
-        self.host_blocks = array("i")  # when swapped out, the blocks that follow `blocks`
+        self.block_table = array("i")
+        self.host_block_table = array("i")  # when swapped out, the blocks that follow `block_table`
 
     @property
     def spent(self) -> bool:
@@ -70,7 +70,7 @@ class Sequence:
         return self.length >= self.longest
 
     @property
-    def realm(self) -> Hashable:
+    def cache_namespace(self) -> Hashable:
         """Only the sequences of one realm share prefixes. A prefix that was computed unscored is no use to a scorer."""
         return self.sampling.prompt_logprobs, self.long
 

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from infer.engine.core import machine
-from infer.engine.core.batch import Chunks, Step
+from infer.engine.core.batch import Chunks, ScheduledBatch
 from infer.engine.core.errors import Refusal
-from infer.engine.core.options import Capacity
+from infer.engine.core.options import EngineLimits
 from infer.engine.distributed.processes import Followers
-from infer.engine.distributed.rank import Briefing, Logits, Pass, Rank
+from infer.engine.distributed.rank import Logits, Pass, Rank, RankConfig
 from infer.engine.loading import Loaded, ModelLoader, Progress
 from infer.engine.models.interface import Model
 from infer.engine.runner import backend
-from infer.engine.runner.batch_layout import Layout
+from infer.engine.runner.batch_layout import BatchLayout
 
 
 class Leader:
@@ -29,29 +29,29 @@ class Leader:
         threads, memory = max(1, torch.get_num_threads() // size), max(1, machine.free_memory() // size)
         self._followers = followers = Followers(size - 1)
         try:
-            followers.tell(briefing := Briefing(loader, followers.meeting_file, devices, threads, memory))
+            followers.tell(briefing := RankConfig(loader, followers.meeting_file, devices, threads, memory))
             rank = Rank(0, briefing, progress)
             self.loaded = _agreed([rank.loaded, *followers.hear()])
-            followers.tell(self.loaded.capacity)
-            self._runner = rank.new_runner(self.loaded.capacity, _Announced(rank.model, self._together))
+            followers.tell(self.loaded.limits)
+            self._runner = rank.new_runner(self.loaded.limits, _Announced(rank.model, self._together))
             followers.hear()
         except BaseException:
             self.close()
             raise
         self._runner.through_model = self._through_model
 
-    def forward(self, step: Step) -> None:
+    def forward(self, step: ScheduledBatch) -> None:
         if any(step.transfers):
-            self._followers.tell(Step(step.transfers, Chunks(), [], []))
+            self._followers.tell(ScheduledBatch(step.transfers, Chunks(), [], []))
         self._runner.forward(step)
 
-    def sample(self, step: Step) -> Callable[[], list[int]]:
+    def sample(self, step: ScheduledBatch) -> Callable[[], list[int]]:
         return self._runner.sample(step)
 
     def close(self) -> None:
         self._followers.close()
 
-    def _through_model(self, layout: Layout, sampled: NDArray[np.int64] | None) -> Tensor:
+    def _through_model(self, layout: BatchLayout, sampled: NDArray[np.int64] | None) -> Tensor:
         with self._together(Pass(layout, sampled)):
             return self._runner.eager(layout, sampled)
 
@@ -94,10 +94,10 @@ def _agreed(ranks: list[Loaded]) -> Loaded:
     """A block has the same number in every rank's cache, so the least roomy rank sets each size."""
     if len(kinds := {f"{rank.dtype} on the {rank.kernels} kernels" for rank in ranks}) > 1:
         raise Refusal(f"the ranks would differ: {', and '.join(sorted(kinds))}. Give --dtype and --kernels")
-    sizes = zip(*(astuple(rank.capacity) for rank in ranks), strict=True)
+    sizes = zip(*(astuple(rank.limits) for rank in ranks), strict=True)
     return replace(
         ranks[0],
         device=f"{len(ranks)} ranks, the first on {ranks[0].device}",
-        capacity=Capacity(*(min(set(size)) for size in sizes)),
+        limits=EngineLimits(*(min(set(size)) for size in sizes)),
         warnings=tuple(dict.fromkeys(warning for rank in ranks for warning in rank.warnings)),
     )

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from infer.engine.distributed.group import Group
-from infer.engine.distributed.partition import Share
+from infer.engine.distributed.partition import RankPartition
 from infer.engine.models.decoder import Decoder
 from infer.engine.models.decoder_config import DecoderConfig
 from infer.engine.models.interface import ModelInput
-from infer.engine.models.remapped_weights import Respelt
+from infer.engine.models.remapped_weights import RemappedWeights
 from infer.engine.weights.loader import Tensors
 from infer.engine.weights.safetensors import Part
 from infer.kernels.interface import Kernels
@@ -36,7 +36,7 @@ _CUTS = (  # the tensors that are split, along which dimension, and by which spa
 
 
 class Slices:
-    def __init__(self, whole: Tensors, share: Share, rank: int) -> None:
+    def __init__(self, whole: Tensors, share: RankPartition, rank: int) -> None:
         self._whole = whole
         self._share = share
         self._rank = rank
@@ -62,9 +62,9 @@ class SplitDecoder:
     def __init__(
         self, whole: DecoderConfig, weights: Tensors, kernels: Kernels[Any, Any], context: int, group: Group
     ) -> None:
-        shares = [Share.of(whole, rank, group.size) for rank in range(group.size)]
+        shares = [RankPartition.of(whole, rank, group.size) for rank in range(group.size)]
         share = shares[group.rank]
-        slices = Slices(Respelt(weights, whole), share, group.rank)
+        slices = Slices(RemappedWeights(weights, whole), share, group.rank)
         total = partial(group.sum, in_order=kernels.batch_invariant)
         self._decoder = Decoder(share.config, slices, kernels, context, total)
         self._group = group

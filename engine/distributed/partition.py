@@ -10,7 +10,7 @@ from infer.engine.models.decoder_config import DecoderConfig
 _ALIGNED = 16  # a GPU multiplies faster where sizes are multiples of it
 
 
-class Span(NamedTuple):
+class TensorSlice(NamedTuple):
     start: int
     stop: int
     whole: int
@@ -20,31 +20,31 @@ class Span(NamedTuple):
         return self.stop - self.start
 
 
-class Share(NamedTuple):
+class RankPartition(NamedTuple):
     config: DecoderConfig  # of the narrower decoder that the rank runs
-    queries: Span  # outputs of the projection
-    keys: Span  # and values
-    mlp: Span
-    expert: Span  # every rank has this part of every expert
-    tokens: Span
+    queries: TensorSlice  # outputs of the projection
+    keys: TensorSlice  # and values
+    mlp: TensorSlice
+    expert: TensorSlice  # every rank has this part of every expert
+    tokens: TensorSlice
 
     @classmethod
     def of(cls, config: ModelConfig, rank: int, size: int) -> Self:
         config = splittable(config, size)
 
-        def heads(count: int) -> Span:
+        def heads(count: int) -> TensorSlice:
             """With fewer heads than ranks, each is held by all the ranks whose queries read it."""
             first = count * rank // size
-            return Span(*(config.head_size * head for head in (first, first + max(1, count // size), count)))
+            return TensorSlice(*(config.head_size * head for head in (first, first + max(1, count // size), count)))
 
-        def units(count: int) -> Span:
+        def units(count: int) -> TensorSlice:
             step = _ALIGNED if count % _ALIGNED == 0 and count >= _ALIGNED * size else 1
-            return Span(count // step * rank // size * step, count // step * (rank + 1) // size * step, count)
+            return TensorSlice(count // step * rank // size * step, count // step * (rank + 1) // size * step, count)
 
         queries, keys = heads(config.query_heads), heads(config.kv_heads)
         mlp, expert = units(config.intermediate), units(config.experts.intermediate if config.experts else 0)
         most_tokens = -(-config.vocabulary // size)
-        tokens = Span(rank * most_tokens, min((rank + 1) * most_tokens, config.vocabulary), config.vocabulary)
+        tokens = TensorSlice(rank * most_tokens, min((rank + 1) * most_tokens, config.vocabulary), config.vocabulary)
         narrow = replace(
             config,
             query_heads=queries.length // config.head_size,

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Mapping
 from enum import Enum, auto
 
 from infer.engine.core.batch import StateStep, Transfers
-from infer.engine.core.options import Capacity
+from infer.engine.core.options import EngineLimits
 from infer.engine.core.sequence import Sequence
-from infer.engine.kv_cache.radix_tree import Prefix, PrefixTree
+from infer.engine.kv_cache.radix_tree import RadixNode, RadixTree
 
 
 class BlockPool:
@@ -56,17 +56,17 @@ class Admission(Enum):
     NO_ROOM = auto()
 
 
-class Cache:
+class BlockManager:
     """Only one sequence ever writes to a block: a fork shares whole blocks, and copies a partial one."""
 
-    def __init__(self, capacity: Capacity) -> None:
-        self._capacity = capacity
-        self.device = BlockPool(device_blocks(capacity))
-        self.host = BlockPool(capacity.swap_tokens // capacity.block_size)
-        self.tree = PrefixTree()
-        self.kept: dict[Prefix, None] = {}
+    def __init__(self, limits: EngineLimits) -> None:
+        self._limits = limits
+        self.device = BlockPool(device_blocks(limits))
+        self.host = BlockPool(limits.swap_tokens // limits.block_size)
+        self.tree = RadixTree()
+        self.kept: dict[RadixNode, None] = {}
         self._most_kept = max(8, self.device.size // 8)
-        self._asked: set[Prefix] = set()  # prompts that start in this step: one sequence gets the logits for all
+        self._asked: set[RadixNode] = set()  # prompts that start in this step: one sequence gets the logits for all
         self._swap_outs: list[tuple[int, int]] = []
         self._swap_ins: list[tuple[int, int]] = []
         self._copies: dict[int, int] = {}  # target to source, which is held until the step is planned
@@ -92,21 +92,23 @@ class Cache:
         them and from kept prefixes, which always makes room, since no sequence may outgrow the cache.
         """
         path = self.tree.path(sequence)
-        size = self._capacity.block_size
+        size = self._limits.block_size
         source, known = (
-            (sequence.blocks, len(sequence.blocks) * size) if sequence.computed else self._computed_part(path)
+            (sequence.block_table, len(sequence.block_table) * size)
+            if sequence.num_computed_tokens
+            else self._computed_part(path)
         )
         if source is None or (sequence in path[0].unstarted and path[0] in self._asked):
             return Admission.PREFIX_UNDER_WAY
-        known = known if sequence.computed else sequence.reusable(known)
-        needed = self._capacity.blocks_for(sequence.length) - known // size
+        known = known if sequence.num_computed_tokens else sequence.reusable(known)
+        needed = self._limits.blocks_for(sequence.length) - known // size
         if alone_but_for is None and self.device.free < needed + spare:
             return Admission.NO_ROOM
 
         partial = None
-        if not sequence.computed:
-            sequence.computed, sequence.blocks = known, source[: known // size]
-            self.device.share(sequence.blocks)
+        if not sequence.num_computed_tokens:
+            sequence.num_computed_tokens, sequence.block_table = known, source[: known // size]
+            self.device.share(sequence.block_table)
             if known % size:
                 partial = self._copies.get(source[known // size], source[known // size])
                 self.device.share([partial])
@@ -115,16 +117,16 @@ class Cache:
         fresh = [self.device.allocate() for _ in range(needed)]
         if partial is not None:
             self._copies[fresh[0]] = partial
-        self._swap_ins += zip(sequence.host_blocks, fresh, strict=False)
-        self.host.release(sequence.host_blocks)
-        sequence.host_blocks = array("i")
-        sequence.blocks.extend(fresh)
+        self._swap_ins += zip(sequence.host_block_table, fresh, strict=False)
+        self.host.release(sequence.host_block_table)
+        sequence.host_block_table = array("i")
+        sequence.block_table.extend(fresh)
 
         if sequence in path[0].unstarted:
             del path[0].unstarted[sequence]
             self._asked.add(path[0])
         for node in path:
-            if node.holder is None and (node.kept is None or node.end <= sequence.computed):
+            if node.holder is None and (node.kept is None or node.end <= sequence.num_computed_tokens):
                 self._forget(node)
                 node.holder = sequence
         return Admission.DONE
@@ -133,32 +135,32 @@ class Cache:
         """Give it one more block, if there is one."""
         if not self.device.free:
             return False
-        sequence.blocks.append(self.device.allocate())
+        sequence.block_table.append(self.device.allocate())
         return True
 
     def swap_out(self, sequence: Sequence) -> bool:
         """Move its own blocks to the host, if they fit. Whole blocks that others use as well stay where they are."""
-        if not self.host.size or not sequence.computed:
+        if not self.host.size or not sequence.num_computed_tokens:
             return False
         self._hand_over(sequence)
-        blocks, whole, shared = sequence.blocks, sequence.computed // self._capacity.block_size, 0
+        blocks, whole, shared = sequence.block_table, sequence.num_computed_tokens // self._limits.block_size, 0
         while shared < whole and self.device.owners[blocks[shared]] > 1:
             shared += 1
-        own = blocks[shared : self._capacity.blocks_for(sequence.computed)]
+        own = blocks[shared : self._limits.blocks_for(sequence.num_computed_tokens)]
         if len(own) > self.host.free:
             return False
-        sequence.host_blocks = array("i", [self.host.allocate() for _ in own])
-        self._swap_outs += zip(own, sequence.host_blocks, strict=True)
+        sequence.host_block_table = array("i", [self.host.allocate() for _ in own])
+        self._swap_outs += zip(own, sequence.host_block_table, strict=True)
         self.device.release(blocks[shared:])
-        sequence.blocks = blocks[:shared]
+        sequence.block_table = blocks[:shared]
         return True
 
     def drop(self, sequence: Sequence) -> None:
         """Take all its blocks. If it runs again, it is recomputed."""
         self._hand_over(sequence)
-        self.device.release(sequence.blocks)
-        self.host.release(sequence.host_blocks)
-        sequence.computed, sequence.blocks, sequence.host_blocks = 0, array("i"), array("i")
+        self.device.release(sequence.block_table)
+        self.host.release(sequence.host_block_table)
+        sequence.num_computed_tokens, sequence.block_table, sequence.host_block_table = 0, array("i"), array("i")
 
     def reclaim(self, needed: int, preempted: Collection[Sequence]) -> None:
         """Free blocks that no running sequence uses, until `needed` are free: progress beats computing once."""
@@ -167,7 +169,7 @@ class Cache:
                 return
             self._forget(node)
         for sequence in reversed(list(preempted)):
-            if self.device.free < needed and sequence.blocks:
+            if self.device.free < needed and sequence.block_table:
                 self.drop(sequence)
 
     def clear(self) -> None:
@@ -189,38 +191,38 @@ class Cache:
                 self._forget(node)
         return transfers
 
-    def _computed_part(self, path: list[Prefix]) -> tuple["array[int] | None", int]:
+    def _computed_part(self, path: list[RadixNode]) -> tuple["array[int] | None", int]:
         """The blocks and length of the longest prefix that is in the cache. No blocks, if it is still on its way."""
         for node in path:
             if node.kept is not None:
                 return node.kept, node.end
             if node.holder is not None:
-                return (node.holder.blocks if node.end <= node.holder.computed else None), node.end
+                return (node.holder.block_table if node.end <= node.holder.num_computed_tokens else None), node.end
         return array("i"), 0
 
     def _hand_over(self, sequence: Sequence) -> None:
         """Keep the prefixes that it holds for others."""
-        for node in self.tree.path(sequence) if sequence.blocks else ():
+        for node in self.tree.path(sequence) if sequence.block_table else ():
             if node.holder is sequence:
                 node.holder = None
-                if node.users > 1 and node.end <= sequence.computed:
-                    self._keep(node, sequence.blocks)
+                if node.users > 1 and node.end <= sequence.num_computed_tokens:
+                    self._keep(node, sequence.block_table)
 
-    def _keep(self, node: Prefix, blocks: "array[int]") -> None:
-        node.kept = blocks[: self._capacity.blocks_for(node.end)]
+    def _keep(self, node: RadixNode, blocks: "array[int]") -> None:
+        node.kept = blocks[: self._limits.blocks_for(node.end)]
         self.device.share(node.kept)
         self.kept[node] = None
 
-    def _forget(self, node: Prefix) -> None:
+    def _forget(self, node: RadixNode) -> None:
         if node.kept is not None:
             self.device.release(node.kept)
             node.kept = None
             del self.kept[node]
 
-    def _cheapest_kept(self) -> list[Prefix]:
+    def _cheapest_kept(self) -> list[RadixNode]:
         return sorted(self.kept, key=lambda node: node.end - node.start)
 
 
-def device_blocks(capacity: Capacity) -> int:
+def device_blocks(limits: EngineLimits) -> int:
     """One more than the tokens need, so that even the longest sequence can copy its prefix's partial block."""
-    return capacity.blocks_for(capacity.cache_tokens) + 1
+    return limits.blocks_for(limits.cache_tokens) + 1

@@ -7,17 +7,17 @@ from infer.engine.core.request import PromptScore, Tokens, tokens_of
 from infer.engine.core.sequence import Sequence
 
 
-class Prefix:
+class RadixNode:
     """The first `end` of `tokens`. Its keys and values lie with its `holder`, or in `kept`, or nowhere yet."""
 
     __slots__ = ("children", "end", "holder", "kept", "parent", "scores", "start", "tokens", "unstarted", "users")
 
-    def __init__(self, parent: "Prefix | None", tokens: Tokens, end: int) -> None:
+    def __init__(self, parent: "RadixNode | None", tokens: Tokens, end: int) -> None:
         self.parent = parent
         self.tokens = tokens
         self.start: int = parent.end if parent else 0
         self.end: int = end
-        self.children: dict[int, Prefix] = {}
+        self.children: dict[int, RadixNode] = {}
         self.users = 0
         self.unstarted: dict[Sequence, None] = {}  # those whose whole prompt this is, and that have no token yet
         self.holder: Sequence | None = None  # a running user that has computed it, or is about to
@@ -25,12 +25,12 @@ class Prefix:
         self.scores: dict[int, PromptScore] | None = None  # of its own tokens, by position, under `prompt_logprobs`
 
 
-class PrefixTree:
+class RadixTree:
     def __init__(self) -> None:
-        self.roots: dict[Hashable, Prefix] = {}  # one for each realm
-        self.leaves: dict[Sequence, Prefix] = {}
+        self.roots: dict[Hashable, RadixNode] = {}  # one for each realm
+        self.leaves: dict[Sequence, RadixNode] = {}
 
-    def path(self, sequence: Sequence) -> list[Prefix]:
+    def path(self, sequence: Sequence) -> list[RadixNode]:
         """The sequence's prefixes, longest first."""
         nodes, node = [], self.leaves[sequence]
         while node.parent:
@@ -39,13 +39,13 @@ class PrefixTree:
         return nodes
 
     def insert(self, sequence: Sequence) -> None:
-        prompt, node = sequence.prompt, self.roots.get(sequence.realm)
+        prompt, node = sequence.prompt, self.roots.get(sequence.cache_namespace)
         if node is None:
-            node = self.roots[sequence.realm] = Prefix(None, tokens_of(), 0)
+            node = self.roots[sequence.cache_namespace] = RadixNode(None, tokens_of(), 0)
         while node.end < len(prompt):
             child = node.children.get(prompt[node.end])
             if child is None:
-                child = node.children[prompt[node.end]] = Prefix(node, prompt, len(prompt))
+                child = node.children[prompt[node.end]] = RadixNode(node, prompt, len(prompt))
             elif prompt[child.start : child.end] != child.tokens[child.start : child.end]:
                 child = self._split(node, child, _first_difference(prompt, child.tokens, child.start, child.end))
             node = child
@@ -54,7 +54,7 @@ class PrefixTree:
         if not sequence.output:
             node.unstarted[sequence] = None
 
-    def remove(self, sequence: Sequence) -> list[Prefix]:
+    def remove(self, sequence: Sequence) -> list[RadixNode]:
         """Returns the prefixes that have lost their last user."""
         path = self.path(sequence)
         self.leaves.pop(sequence).unstarted.pop(sequence, None)
@@ -65,8 +65,8 @@ class PrefixTree:
         return [node for node in path if not node.users]
 
     @staticmethod
-    def _split(parent: Prefix, lower: Prefix, end: int) -> Prefix:
-        upper = parent.children[lower.tokens[lower.start]] = Prefix(parent, lower.tokens, end)
+    def _split(parent: RadixNode, lower: RadixNode, end: int) -> RadixNode:
+        upper = parent.children[lower.tokens[lower.start]] = RadixNode(parent, lower.tokens, end)
         upper.users, upper.holder, upper.scores = lower.users, lower.holder, lower.scores
         upper.children[lower.tokens[end]] = lower
         lower.parent, lower.start = upper, end

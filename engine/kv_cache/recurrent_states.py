@@ -4,29 +4,29 @@ from array import array
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
-from infer.engine.core.batch import Run, StateStep, Transfers
-from infer.engine.core.options import Capacity
+from infer.engine.core.batch import StateRun, StateStep, Transfers
+from infer.engine.core.options import EngineLimits
 from infer.engine.core.sequence import Sequence
-from infer.engine.kv_cache.block_manager import Admission, BlockPool, Cache
-from infer.engine.kv_cache.radix_tree import Prefix
+from infer.engine.kv_cache.block_manager import Admission, BlockManager, BlockPool
+from infer.engine.kv_cache.radix_tree import RadixNode
 
 _WORTH_KEEPING = 16  # tokens that a kept state must spare its users
 
 
-class StatefulCache(Cache):
+class HybridBlockManager(BlockManager):
     """A state cannot be cut back to an earlier token. So a prefix is shared only if a copy was kept at its end.
 
     The first slots are one for each sequence that may run, and the others hold those copies. So a sequence never
     waits for a slot, and nothing here can stall the scheduler.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
-        super().__init__(capacity)
-        self.own, self.host_states = BlockPool(capacity.max_sequences), BlockPool(capacity.swap_states)
+    def __init__(self, limits: EngineLimits) -> None:
+        super().__init__(limits)
+        self.own, self.host_states = BlockPool(limits.max_sequences), BlockPool(limits.swap_states)
         self.slots: dict[Sequence, int] = {}
         self.host_slots: dict[Sequence, int] = {}
-        self.kept_states: dict[Prefix, int] = {}  # the one that was used longest ago comes first
-        self._spare = [capacity.max_sequences + slot for slot in reversed(range(capacity.kept_states))]
+        self.kept_states: dict[RadixNode, int] = {}  # the one that was used longest ago comes first
+        self._spare = [limits.max_sequences + slot for slot in reversed(range(limits.kept_states))]
         self._behind: set[Sequence] = set()  # their states have taken the token that they compute next
         self._moves: tuple[list[tuple[int, int]], ...] = [], [], []  # as in `Transfers`
 
@@ -48,10 +48,10 @@ class StatefulCache(Cache):
         kept = [node for node in reversed(self.tree.path(sequence)) if node in self.kept_states]
         for node in kept:
             self.kept_states[node] = self.kept_states.pop(node)
-        if sequence.computed:
-            source = next(node for node in kept if node.end >= sequence.computed)
+        if sequence.num_computed_tokens:
+            source = next(node for node in kept if node.end >= sequence.num_computed_tokens)
             copies.append((self.kept_states[source], slot))
-            if source.end > sequence.computed:
+            if source.end > sequence.num_computed_tokens:
                 self._behind.add(sequence)
         return admission
 
@@ -75,40 +75,42 @@ class StatefulCache(Cache):
         self.kept_states.clear()
 
     def plan_states(self, decodes: list[Sequence], counts: Mapping[Sequence, int]) -> StateStep:
-        runs, new = [Run(self.slots[sequence], 1) for sequence in decodes], set[Prefix]()
+        runs, new = [StateRun(self.slots[sequence], 1) for sequence in decodes], set[RadixNode]()
         for sequence, count in counts.items():
-            runs += self._runs(sequence, sequence.computed + count, new)
+            runs += self._runs(sequence, sequence.num_computed_tokens + count, new)
         swap_outs, swap_ins, copies = map(tuple, self._moves)
         self._moves, self._behind = ([], [], []), set()
         return StateStep(Transfers(swap_outs, swap_ins, copies), tuple(runs))
 
-    def _computed_part(self, path: list[Prefix]) -> tuple["array[int] | None", int]:
+    def _computed_part(self, path: list[RadixNode]) -> tuple["array[int] | None", int]:
         blocks, known = super()._computed_part(path)
         kept = next((node.end for node in path if node.end <= known and node in self.kept_states), 0)
         # A prefix may prove to be shared only after it was computed. Then one user computes it again, for all.
         lacking = [node for node in path if kept < node.end <= known and _worth_keeping(node, kept)]
         under_way = any(
-            each.computed < node.end and node in self.tree.path(each) for node in lacking for each in self.slots
+            each.num_computed_tokens < node.end and node in self.tree.path(each)
+            for node in lacking
+            for each in self.slots
         )
         return None if under_way else blocks, kept
 
-    def _runs(self, sequence: Sequence, end: int, new: set[Prefix]) -> Iterator[Run]:
+    def _runs(self, sequence: Sequence, end: int, new: set[RadixNode]) -> Iterator[StateRun]:
         """Its tokens up to `end`, cut wherever a copy of the state is to be kept."""
-        slot, start, last_kept = self.slots[sequence], sequence.computed, 0
+        slot, start, last_kept = self.slots[sequence], sequence.num_computed_tokens, 0
         behind = int(sequence in self._behind) if start else None
         for node in reversed(self.tree.path(sequence)):
             wanted = start < node.end <= end and node not in self.kept_states and _worth_keeping(node, last_kept)
             if wanted and self._find_room(new):
                 self.kept_states[node] = self._spare.pop()
                 new.add(node)
-                yield Run(slot, node.end - start, behind, self.kept_states[node])
+                yield StateRun(slot, node.end - start, behind, self.kept_states[node])
                 start, behind = node.end, 0
             if node in self.kept_states:
                 last_kept = node.end
         if start < end:
-            yield Run(slot, end - start, behind)
+            yield StateRun(slot, end - start, behind)
 
-    def _find_room(self, new: set[Prefix]) -> bool:
+    def _find_room(self, new: set[RadixNode]) -> bool:
         """Give up the states whose users have all started, or else the one that was used longest ago."""
         if not self._spare:
             started = Counter(node for each in (*self.slots, *self.host_slots) for node in self.tree.path(each))
@@ -118,5 +120,5 @@ class StatefulCache(Cache):
         return bool(self._spare)
 
 
-def _worth_keeping(node: Prefix, last_kept: int) -> bool:
+def _worth_keeping(node: RadixNode, last_kept: int) -> bool:
     return (node.end - last_kept) * (node.users - 1) >= _WORTH_KEEPING

@@ -9,11 +9,11 @@ from torch import Tensor
 from infer.engine.models.decoder_config import DecoderConfig, LayerKind
 from infer.engine.models.interface import ModelInput
 from infer.engine.models.layers import Experts, Linear, Mlp
-from infer.engine.models.remapped_weights import Respelt
+from infer.engine.models.remapped_weights import RemappedWeights
 from infer.engine.models.rotary import no_rotation, rotation_table
 from infer.engine.weights.loader import Tensors
 from infer.kernels.checks import ExpertShape, Shapes
-from infer.kernels.interface import HeadNorm, Heads, Kernels
+from infer.kernels.interface import AttentionSpec, HeadNorm, Kernels
 
 
 def _as_it_is(x: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class Decoder:
         self.config = config
         self._total = total
         self._kernels = kernels
-        weights = Respelt(weights, config)
+        weights = RemappedWeights(weights, config)
         self._embedding, self._head = _embedding_and_head(config, weights, kernels)
         self._embedding_scale = torch.tensor(config.hidden**0.5, dtype=kernels.dtype).item() if config.gemma else None
         self.layers = [Layer(config, weights, kernels, number) for number in range(config.layers)]
@@ -94,7 +94,7 @@ class Decoder:
         for layer, layer_cache in zip(self.layers, kernels.layer_caches(cache, self.cached), strict=True):
             heads, plan, rotation = layer.heads, step.plans[layer.heads], rotations[layer.rotary]
             qkv = layer.qkv(layer.before_attention(residual, update))
-            queries = kernels.rotate_and_store(qkv, rotation, step.slots, layer_cache, heads, layer.head_norm)
+            queries = kernels.rotate_and_store(qkv, rotation, step.slot_mapping, layer_cache, heads, layer.head_norm)
             if layer is self.layers[-1] and step.sampled is not None:
                 # Positions that are not drawn from owe the last layer only their keys and values.
                 if not len(step.sampled):
@@ -111,8 +111,8 @@ class Decoder:
         return self._kernels.soft_cap(logits, cap) if cap else logits
 
 
-def heads_of(config: DecoderConfig, kind: LayerKind) -> Heads:
-    return Heads(config.query_heads, config.kv_heads, config.head_size, kind.window, config.attention_cap)
+def heads_of(config: DecoderConfig, kind: LayerKind) -> AttentionSpec:
+    return AttentionSpec(config.query_heads, config.kv_heads, config.head_size, kind.window, config.attention_cap)
 
 
 def decoder_shapes(config: DecoderConfig) -> Shapes:

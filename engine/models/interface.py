@@ -7,14 +7,14 @@ from torch import Tensor
 
 from infer.engine.core.model_config import ModelConfig
 from infer.kernels.delta_rule import Runs
-from infer.kernels.interface import Heads
+from infer.kernels.interface import AttentionSpec
 
 
 class ModelInput(NamedTuple):
     tokens: Tensor  # [tokens] int64, the chunks end to end
     positions: Tensor  # [tokens] int64. In a sequence that is longer than the model's short context, ~position
-    slots: Tensor  # [tokens] int64, where their keys and values go
-    plans: Mapping[Heads, Any]  # for attention from all tokens, in each kind of layer
+    slot_mapping: Tensor  # [tokens] int64, where their keys and values go
+    plans: Mapping[AttentionSpec, Any]  # for attention from all tokens, in each kind of layer
     sampled: Tensor | None = None  # int64, the tokens that are drawn from, unless all are
     sampled_plan: Any = None  # for attention from those alone, in the last layer that caches
     states: tuple[Tensor, Runs] | None = None  # [slots, state size] float32, and the tokens that go through each
@@ -25,7 +25,7 @@ class Model(Protocol):
     def config(self) -> ModelConfig: ...
 
     @property
-    def cached(self) -> Sequence[Heads]:
+    def cached(self) -> Sequence[AttentionSpec]:
         """The attention of each layer that stores keys and values."""
 
     def hidden(self, step: ModelInput, cache: Tensor) -> Tensor:

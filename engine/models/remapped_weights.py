@@ -22,7 +22,7 @@ class _Place(NamedTuple):
     expert: int | None = None
 
 
-class Respelt:
+class RemappedWeights:
     def __init__(self, stored: Tensors, config: DecoderConfig) -> None:
         self._stored = stored
         self._config = config

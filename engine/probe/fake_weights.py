@@ -47,7 +47,7 @@ def _fold(x: Tensor) -> Tensor:
     return torch.unflatten(functional.pad(x, (0, -x.shape[-1] % _PERIOD)), -1, (-1, _PERIOD)).sum(-2)
 
 
-class StandInKernels(ReferenceKernels):
+class FakeKernels(ReferenceKernels):
     def pack_gated(self, gate: Tensor, up: Tensor) -> Any:
         return gate, up  # joining would copy them
 

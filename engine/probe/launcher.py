@@ -12,21 +12,21 @@ from importlib import metadata
 from pathlib import Path
 
 from infer.engine.core.errors import Refusal
-from infer.engine.models.hf.config import Anatomy, Code, Unsupported
+from infer.engine.models.hf.config import Code, ModelSpec, Unsupported
 from infer.kernels.cache_folder import cache_folder
 
 
-def anatomy_of(code: Code) -> Anatomy:
+def model_spec_of(code: Code) -> ModelSpec:
     note = _note_for(code)
     with suppress(OSError, ValueError, TypeError):
         if note:
-            return Anatomy.from_json(json.loads(note.read_bytes()))
-    anatomy = _examine_here(code) if "torch" in sys.modules else _examine_elsewhere(code)
+            return ModelSpec.from_json(json.loads(note.read_bytes()))
+    model_spec = _examine_here(code) if "torch" in sys.modules else _examine_elsewhere(code)
     with suppress(OSError):
         if note:
             note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(json.dumps(anatomy))  # a torn one does not parse
-    return anatomy
+            note.write_text(json.dumps(model_spec))  # a torn one does not parse
+    return model_spec
 
 
 def _note_for(code: Code) -> Path | None:
@@ -42,13 +42,13 @@ def _note_for(code: Code) -> Path | None:
     return folder / "models" / f"{digest.hexdigest()[:32]}.json"
 
 
-def _examine_here(code: Code) -> Anatomy:
+def _examine_here(code: Code) -> ModelSpec:
     from infer.engine.probe.probe import examine
 
     return examine(code)
 
 
-def _examine_elsewhere(code: Code) -> Anatomy:
+def _examine_elsewhere(code: Code) -> ModelSpec:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as output:
         command = [sys.executable, "-P", "-m", __name__, str(code.folder), str(code.trusted), str(answer.fileno())]
@@ -70,7 +70,7 @@ def _examine_elsewhere(code: Code) -> Anatomy:
         found = json.load(answer)
     if isinstance(found, str):
         raise Unsupported(found)
-    return Anatomy.from_json(found)
+    return ModelSpec.from_json(found)
 
 
 def _answer(folder: str, trusted: str, descriptor: str) -> None:

@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from infer.engine.core.batch import Chunks, Run
+from infer.engine.core.batch import Chunks, StateRun
 from infer.engine.core.errors import Refusal
-from infer.engine.models.hf.config import Anatomy, Code, GeneralConfig, Unsupported
+from infer.engine.models.hf.config import Code, HFConfig, ModelSpec, Unsupported
 from infer.engine.models.hf.matrices import install
 from infer.engine.models.hf.mixing import PAGED
-from infer.engine.models.hf.model import GeneralModel, adapt
+from infer.engine.models.hf.model import HFModel, adapt
 from infer.engine.models.hf.network import Network, build, put, within
 from infer.engine.models.interface import Model
 from infer.engine.probe import tracing
-from infer.engine.probe.fake_weights import StandInKernels, stand_ins, thin
-from infer.engine.runner.batch_layout import Layout
+from infer.engine.probe.fake_weights import FakeKernels, stand_ins, thin
+from infer.engine.runner.batch_layout import BatchLayout
 from infer.engine.runner.forward import Forward
 from infer.kernels.checks import relative_error
 from infer.kernels.interface import Kernels
@@ -30,7 +30,7 @@ from infer.kernels.interface import Kernels
 _TOLERANCE = 1e-3
 
 
-def examine(code: Code) -> Anatomy:
+def examine(code: Code) -> ModelSpec:
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             return _examine(code)
@@ -43,24 +43,24 @@ def examine(code: Code) -> Anatomy:
         raise Unsupported(f"transformers' code for it failed a trial run ({type(error).__name__}: {cause})") from error
 
 
-def _examine(code: Code) -> Anatomy:
-    kernels = StandInKernels(torch.device("cpu"), torch.float32)
+def _examine(code: Code) -> ModelSpec:
+    kernels = FakeKernels(torch.device("cpu"), torch.float32)
     network = thin(build(code, torch.float32, PAGED))
     if not any(_knows_the_interface(kind) for kind in {type(module) for module in network.modules()}):
         raise Unsupported(tracing.OWN_ATTENTION)
     install(network, stand_ins(network), kernels)
     adapt(network)
-    anatomy = tracing.trace(network)
+    model_spec = tracing.trace(network)
     for name, tensor in network.state_dict(keep_vars=True).items():
-        if not tensor.dtype.is_floating_point and not within(name, anatomy.unused):
+        if not tensor.dtype.is_floating_point and not within(name, model_spec.unused):
             raise Unsupported(f"its weights include whole numbers ({name}), and only floats are read")
-    model = GeneralModel(GeneralConfig.of(code, anatomy, {}, {}), network, kernels)
+    model = HFModel(HFConfig.of(code, model_spec, {}, {}), network, kernels)
     if not (error := error_of(model, kernels, _original(code))) <= _TOLERANCE:
         raise Unsupported(
             f"in a trial, rows that ran together and in chunks did not get transformers' own logits (the error was "
             f"{error:.1g}). It may keep a state, or find positions, in a way that is not implemented"
         )
-    return anatomy
+    return model_spec
 
 
 def _knows_the_interface(kind: type[Any]) -> bool:
@@ -102,5 +102,5 @@ def _logits(forward: Forward, model: Model, rows: Tensor, step: list[tuple[int, 
     chunks = Chunks()
     for row, start, end in step:
         chunks.add(rows[row, start:end].tolist(), end, array("i", [row]))
-    runs = tuple(Run(row, end - start, behind=0 if start else None) for row, start, end in step)
-    return model.logits(forward.run(forward.stage(Layout.of(chunks, runs))))
+    runs = tuple(StateRun(row, end - start, behind=0 if start else None) for row, start, end in step)
+    return model.logits(forward.run(forward.stage(BatchLayout.of(chunks, runs))))

@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
-from infer.engine.models.hf.config import Anatomy, Call, Unsupported
+from infer.engine.models.hf.config import AttentionCall, ModelSpec, Unsupported
 from infer.engine.models.hf.mixing import PAGED, Socket, attend
 from infer.engine.models.hf.network import Network, short_context, switch
 from infer.engine.probe.masks import Mask, Rule, make_mask, window_of
 from infer.engine.probe.watchers import Visits, Waits
 from infer.kernels.checks import relative_error
 from infer.kernels.delta_rule import DeltaRule
-from infer.kernels.interface import Heads
+from infer.kernels.interface import AttentionSpec
 
 _TRACED = "infer_traced"
 AttentionInterface.register(_TRACED, attend)
@@ -43,7 +43,7 @@ _IDLE_OPTIONS = {
 _OPTIONS = {"scaling", "softcap", "s_aux", *_IDLE_OPTIONS}
 
 
-def trace(network: Network) -> Anatomy:
+def trace(network: Network) -> ModelSpec:
     socket, context = Socket(network), _context_of(network)
     tokens, positions = torch.arange(_TOKENS)[None] + 7, torch.arange(_TOKENS)[None]
     socket.long_rows = positions[0] < 0
@@ -76,7 +76,7 @@ def trace(network: Network) -> Anatomy:
     backwards = run_body(input_ids=tokens.flip(1), position_ids=positions.flip(1)).last_hidden_state[0]
     if relative_error(backwards.flip(0), hidden) > _REORDERED_ROUNDING:
         raise Unsupported("a token's result depends on its place in the batch, and not only on its row and position")
-    return Anatomy(
+    return ModelSpec(
         vocabulary=logits.shape[-1],
         hidden=hidden.shape[-1],
         widest=visits.widest(body),
@@ -117,8 +117,8 @@ class _Apart:
 
 class _Tracer(_Apart):
     def __init__(self, windows: Callable[[Rule], int | None]) -> None:
-        self.cached: list[Heads] = []
-        self.calls: list[Call] = []
+        self.cached: list[AttentionSpec] = []
+        self.calls: list[AttentionCall] = []
         self.state_size = 0
         self._windows = windows
         self._stored: list[tuple[Tensor, Tensor]] = []
@@ -132,10 +132,10 @@ class _Tracer(_Apart):
         if any(x.ndim != 4 or (x.shape[0], x.shape[2]) != (1, _TOKENS) for x in (query, key, value)):
             raise Unsupported("its attention is over something other than the sequence's tokens")
         size = max(key.shape[-1], value.shape[-1])
-        heads = Heads(query.shape[1], key.shape[1], size, self._windows(mask.rule), options.get("softcap"))
+        heads = AttentionSpec(query.shape[1], key.shape[1], size, self._windows(mask.rule), options.get("softcap"))
         same = (i for i, (k, v) in enumerate(self._stored) if k is key and v is value and self.cached[i] == heads)
         layer = next(same, len(self.cached))
-        self.calls.append(Call(layer, stores=layer == len(self.cached), sinks="s_aux" in given))
+        self.calls.append(AttentionCall(layer, stores=layer == len(self.cached), sinks="s_aux" in given))
         if self.calls[-1].stores:
             self.cached.append(heads)
             self._stored.append((key, value))

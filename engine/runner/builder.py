@@ -4,19 +4,19 @@ from functools import partial
 from typing import Any
 
 from infer.engine.core.model_config import ModelConfig
-from infer.engine.core.options import Capacity, EngineOptions
+from infer.engine.core.options import EngineLimits, EngineOptions
 from infer.engine.loading import Loaded
 from infer.engine.models.decoder import Decoder, decoder_shapes
 from infer.engine.models.decoder_config import DecoderConfig
-from infer.engine.models.hf.config import GeneralConfig
+from infer.engine.models.hf.config import HFConfig
 from infer.engine.models.interface import Model
 from infer.engine.runner import backend, memory_profile, self_check
 from infer.engine.runner.device import Gpu
-from infer.engine.runner.memory_profile import rehearse
+from infer.engine.runner.memory_profile import profile_memory
 from infer.engine.runner.model_runner import ModelRunner
 from infer.engine.weights.loader import Tensors, Weights
 from infer.kernels.checks import ExpertShape, Shapes
-from infer.kernels.interface import Heads, Kernels
+from infer.kernels.interface import AttentionSpec, Kernels
 
 
 def assemble(
@@ -30,20 +30,20 @@ def assemble(
             warnings += self_check.vet_kernels(kernels, device, shapes_of(config))
             model = build_model(config, weights, kernels, context)
             make_runner = _GpuRunners(model, kernels, device, graphs=not options.enforce_eager)
-            capacity = memory_profile.on_gpu(
-                model, context, options, kernels, device, partial(rehearse, make_runner, device)
+            limits = memory_profile.on_gpu(
+                model, context, options, kernels, device, partial(profile_memory, make_runner, device)
             )
-            runner = make_runner(capacity)
+            runner = make_runner(limits)
             warnings += make_runner.warnings
         else:
             model = build_model(config, weights, kernels, context)
-            capacity = memory_profile.on_cpu(model, context, options, kernels)
-            runner = ModelRunner(model, kernels, device, capacity)
-    return runner, Loaded(str(device), kernels.name, dtype, capacity, isinstance(device, Gpu), warnings)
+            limits = memory_profile.on_cpu(model, context, options, kernels)
+            runner = ModelRunner(model, kernels, device, limits)
+    return runner, Loaded(str(device), kernels.name, dtype, limits, isinstance(device, Gpu), warnings)
 
 
 def build_model(config: ModelConfig, weights: Tensors, kernels: Kernels[Any, Any], context: int) -> Model:
-    if isinstance(config, GeneralConfig):
+    if isinstance(config, HFConfig):
         from infer.engine.models.hf.model import load
 
         assert isinstance(weights, Weights)
@@ -53,10 +53,10 @@ def build_model(config: ModelConfig, weights: Tensors, kernels: Kernels[Any, Any
 
 
 def shapes_of(config: ModelConfig) -> Shapes:
-    if isinstance(config, GeneralConfig):
-        kinds = tuple(Heads(*fields) for fields in dict.fromkeys(config.anatomy.cached))
-        sinks = any(call.sinks for call in config.anatomy.calls)
-        experts = ExpertShape(*config.anatomy.experts) if config.anatomy.experts else None
+    if isinstance(config, HFConfig):
+        kinds = tuple(AttentionSpec(*fields) for fields in dict.fromkeys(config.model_spec.cached))
+        sinks = any(call.sinks for call in config.model_spec.calls)
+        experts = ExpertShape(*config.model_spec.experts) if config.model_spec.experts else None
         return Shapes(kinds, config.hidden, config.intermediate, config.vocabulary, sinks, experts=experts)
     assert isinstance(config, DecoderConfig)
     return decoder_shapes(config)
@@ -72,11 +72,11 @@ class _GpuRunners:
         self._graphs = graphs and kernels.recordable and model.config.recordable
         self.warnings: tuple[str, ...] = ()
 
-    def __call__(self, capacity: Capacity) -> ModelRunner:
+    def __call__(self, limits: EngineLimits) -> ModelRunner:
         self._gpu.release_unused_memory()
-        runner = self._new_runner(capacity)
+        runner = self._new_runner(limits)
         if self._graphs and not self.warnings:
-            finding = self_check.use_graphs(runner, self._gpu, capacity, self._vocabulary)
+            finding = self_check.use_graphs(runner, self._gpu, limits, self._vocabulary)
             if not finding.passed:
                 self.warnings = (self_check.warning_of_graphs(finding, self._gpu),)
         return runner

@@ -8,51 +8,51 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from infer.engine.core.batch import Chunks
-from infer.engine.core.options import Capacity
-from infer.engine.runner.batch_layout import Layout
+from infer.engine.core.options import EngineLimits
+from infer.engine.runner.batch_layout import BatchLayout
 from infer.engine.runner.device import Gpu, Work
 from infer.engine.runner.forward import Forward
-from infer.kernels.staging import Shelf, ShelfTooSmall, upload
+from infer.kernels.staging import StaticBuffer, StaticBufferTooSmall, upload
 
 _WORTH_RECORDING = 1024  # tokens. A larger step hides its own launches
 _PLAN_BYTES = 32 * 2**20  # block tables for about 130 million positions, which hide any launches too
 
 
-class Graphs:
+class CudaGraphs:
     """There is one for each of a few numbers of tokens, and a step is padded to the next.
 
     What else sets steps apart (lengths, shared prefixes, splits, chunks of prompts) is data in attention's plan.
     """
 
-    def __init__(self, forward: Forward, gpu: Gpu, capacity: Capacity) -> None:
-        self.sizes = bucket_sizes(min(capacity.step_tokens, max(capacity.max_sequences, _WORTH_RECORDING)))
+    def __init__(self, forward: Forward, gpu: Gpu, limits: EngineLimits) -> None:
+        self.sizes = bucket_sizes(min(limits.step_tokens, max(limits.max_sequences, _WORTH_RECORDING)))
         self._forward = forward
         self._place = gpu.place
-        plan_shelves = {heads: Shelf(gpu.place, _PLAN_BYTES) for heads in forward.kinds}
-        self._shelves = Shelf(gpu.place, 3 * 8 * (self.sizes[-1] + 1)), plan_shelves
+        plan_buffers = {heads: StaticBuffer(gpu.place, _PLAN_BYTES) for heads in forward.kinds}
+        self._buffers = StaticBuffer(gpu.place, 3 * 8 * (self.sizes[-1] + 1)), plan_buffers
         self._replays: dict[int, Work] = {}
-        record, nothing = gpu.recorder(), Layout.of(Chunks())
+        record, nothing = gpu.recorder(), BatchLayout.of(Chunks())
         for size in reversed(self.sizes):  # the smaller ones fit in the memory of the largest
-            self._replays[size] = record(partial(forward.run, forward.stage(self.pad(nothing, size), *self._shelves)))
+            self._replays[size] = record(partial(forward.run, forward.stage(self.pad(nothing, size), *self._buffers)))
 
-    def __call__(self, layout: Layout, sampled: NDArray[np.int64] | None) -> Tensor:
+    def __call__(self, layout: BatchLayout, sampled: NDArray[np.int64] | None) -> Tensor:
         """What `Forward` gives, which also takes the steps that no graph holds."""
         tokens = len(layout.tokens)
         if tokens > self.sizes[-1]:
             return self._forward(layout, sampled)
         try:
             hidden = self.replay(self.pad(layout, self.sizes[bisect_left(self.sizes, tokens)]))
-        except ShelfTooSmall:
+        except StaticBufferTooSmall:
             return self._forward(layout, sampled)
         if sampled is None or len(sampled) == tokens:
             return hidden[:tokens]
         return hidden[upload(self._place, layout.last_tokens(sampled))[0]]
 
-    def pad(self, layout: Layout, size: int) -> Layout:
+    def pad(self, layout: BatchLayout, size: int) -> BatchLayout:
         return layout.padded(size, spare_block=len(self._forward.cache) - 1)
 
-    def replay(self, padded: Layout) -> Tensor:
-        self._forward.stage(padded, *self._shelves)  # which is where the graph reads it
+    def replay(self, padded: BatchLayout) -> Tensor:
+        self._forward.stage(padded, *self._buffers)  # which is where the graph reads it
         return self._replays[len(padded.tokens)]()
 
 

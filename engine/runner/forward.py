@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from infer.engine.models.interface import Model, ModelInput
-from infer.engine.runner.batch_layout import Layout
+from infer.engine.runner.batch_layout import BatchLayout
 from infer.kernels.delta_rule import Runs
-from infer.kernels.interface import Heads, Kernels
-from infer.kernels.staging import Shelf, upload
+from infer.kernels.interface import AttentionSpec, Kernels
+from infer.kernels.staging import StaticBuffer, upload
 
 
 class Forward:
@@ -26,7 +26,7 @@ class Forward:
         self._model = model
         self._kernels = kernels
 
-    def __call__(self, layout: Layout, sampled: NDArray[np.int64] | None) -> Tensor:
+    def __call__(self, layout: BatchLayout, sampled: NDArray[np.int64] | None) -> Tensor:
         """[sampled, hidden]. `sampled` numbers the chunks whose last position is wanted. None is every position."""
         inputs = self.stage(layout)
         if sampled is not None and len(sampled) < len(layout.tokens):
@@ -36,11 +36,16 @@ class Forward:
         return self.run(inputs)
 
     def stage(
-        self, layout: Layout, token_shelf: Shelf | None = None, plan_shelves: Mapping[Heads, Shelf] | None = None
+        self,
+        layout: BatchLayout,
+        token_buffer: StaticBuffer | None = None,
+        plan_buffers: Mapping[AttentionSpec, StaticBuffer] | None = None,
     ) -> ModelInput:
-        shelves = plan_shelves or {}
-        plans = {heads: self._kernels.plan_attention(layout.batch, heads, shelves.get(heads)) for heads in self.kinds}
-        columns = upload(self._kernels.device, layout.tokens, layout.positions, layout.slots, shelf=token_shelf)
+        buffers = plan_buffers or {}
+        plans = {heads: self._kernels.plan_attention(layout.batch, heads, buffers.get(heads)) for heads in self.kinds}
+        columns = upload(
+            self._kernels.device, layout.tokens, layout.positions, layout.slot_mapping, static=token_buffer
+        )
         states = None if self._states is None else (self._states, Runs.of(layout.runs, self._kernels.device))
         return ModelInput(columns[0], columns[1], columns[2], plans, states=states)
 

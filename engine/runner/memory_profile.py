@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from infer.engine.core import machine
-from infer.engine.core.batch import Chunks, OutOfMemory, Run, Runner, StateStep, Step, Transfers
+from infer.engine.core.batch import Chunks, OutOfMemory, Runner, ScheduledBatch, StateRun, StateStep, Transfers
 from infer.engine.core.errors import Refusal
-from infer.engine.core.options import Capacity, EngineOptions
+from infer.engine.core.options import EngineLimits, EngineOptions
 from infer.engine.core.request import Request, tokens_of
-from infer.engine.core.sampling_params import MOST_LOGPROBS, Sampling
+from infer.engine.core.sampling_params import MOST_LOGPROBS, SamplingParams
 from infer.engine.core.sequence import Sequence
 from infer.engine.models.interface import Model
 from infer.engine.runner.device import Gpu
@@ -28,18 +28,18 @@ _STATES_SHARE = 0.6  # at most, of the cache's memory and of the host pool's
 _USUAL_SWAP = 4 * GIB
 _SWAP_PAYS_FROM = 15_000  # parameters for each byte that a token caches: below it, a GPU recomputes faster
 
-Rehearse = Callable[[Capacity], tuple[Capacity, int]]
+Profile = Callable[[EngineLimits], tuple[EngineLimits, int]]
 """From the steps that are wanted, to those that fit and the bytes that they leave free."""
 
 
-def on_cpu(model: Model, context: int, options: EngineOptions, kernels: Kernels[Any, Any]) -> Capacity:
+def on_cpu(model: Model, context: int, options: EngineOptions, kernels: Kernels[Any, Any]) -> EngineLimits:
     """Call it once the weights are loaded."""
     config, free, token_bytes = model.config, machine.free_memory(), _token_bytes(model, kernels)
     swap_tokens = _swap_tokens(options, free * _HOST_SHARE / 4, token_bytes)
     sequences, tokens = options.max_num_seqs or 256, options.max_num_batched_tokens or 256
     step_bytes = 4 * (tokens * (8 * config.hidden + 4 * config.intermediate) + 4 * sequences * config.vocabulary)
     usual_bytes = max((free - step_bytes) * _HOST_SHARE - swap_tokens * token_bytes, free / 8)
-    steps = Capacity(
+    steps = EngineLimits(
         context, 0, swap_tokens, BLOCK_SIZE, sequences, tokens, cheap_step_tokens=48, short_context=config.short_context
     )
     steps, state_bytes = _with_states(steps, config.state_size, usual_bytes, token_bytes)
@@ -47,14 +47,14 @@ def on_cpu(model: Model, context: int, options: EngineOptions, kernels: Kernels[
 
 
 def on_gpu(
-    model: Model, context: int, options: EngineOptions, kernels: Kernels[Any, Any], gpu: Gpu, rehearse: Rehearse
-) -> Capacity:
+    model: Model, context: int, options: EngineOptions, kernels: Kernels[Any, Any], gpu: Gpu, profile_memory: Profile
+) -> EngineLimits:
     """Call it once the weights are loaded."""
     token_bytes = _token_bytes(model, kernels)
     swap_pays = model.config.parameters >= _SWAP_PAYS_FROM * token_bytes
     swap_tokens = _swap_tokens(options, machine.free_memory() * _HOST_SHARE if swap_pays else 0, token_bytes)
     sequences, tokens = options.max_num_seqs or 512, options.max_num_batched_tokens or 8192
-    steps = Capacity(
+    steps = EngineLimits(
         context,
         0,
         swap_tokens,
@@ -68,7 +68,7 @@ def on_gpu(
     free, total = gpu.memory()
     left_alone = (1 - options.gpu_memory_utilization) * total
     steps, state_bytes = _with_states(steps, model.config.state_size, free - left_alone, token_bytes)
-    steps, free = (steps, free - state_bytes) if options.kv_cache_tokens else rehearse(steps)
+    steps, free = (steps, free - state_bytes) if options.kv_cache_tokens else profile_memory(steps)
     advice = "Raise --gpu-memory-utilization, split the model over more GPUs with --tensor-parallel-size"
     return _with_cache(steps, options, free - left_alone, free, token_bytes, advice)
 
@@ -84,7 +84,9 @@ def _swap_tokens(options: EngineOptions, spare_bytes: float, token_bytes: int) -
     return int(swap_bytes / token_bytes) // BLOCK_SIZE * BLOCK_SIZE
 
 
-def _with_states(steps: Capacity, state_size: int, usual_bytes: float, token_bytes: int) -> tuple[Capacity, int]:
+def _with_states(
+    steps: EngineLimits, state_size: int, usual_bytes: float, token_bytes: int
+) -> tuple[EngineLimits, int]:
     """Recurrent states limit how many sequences run. Also returns the bytes that they take on the device."""
     if not (state_bytes := 4 * state_size):
         return steps, 0
@@ -98,8 +100,8 @@ def _with_states(steps: Capacity, state_size: int, usual_bytes: float, token_byt
 
 
 def _with_cache(
-    steps: Capacity, options: EngineOptions, usual_bytes: float, free: int, token_bytes: int, advice: str
-) -> Capacity:
+    steps: EngineLimits, options: EngineOptions, usual_bytes: float, free: int, token_bytes: int, advice: str
+) -> EngineLimits:
     tokens = options.kv_cache_tokens or min(int(usual_bytes / token_bytes), steps.max_sequences * steps.context)
     if options.kv_cache_tokens and tokens * token_bytes > free:
         raise Refusal(
@@ -114,12 +116,14 @@ def _with_cache(
     return replace(steps, cache_tokens=tokens)
 
 
-_HUNGRIEST = Sampling(
+_HUNGRIEST = SamplingParams(
     temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1, logprobs=MOST_LOGPROBS
 )
 
 
-def rehearse(make_runner: Callable[[Capacity], Runner], gpu: Gpu, wanted: Capacity) -> tuple[Capacity, int]:
+def profile_memory(
+    make_runner: Callable[[EngineLimits], Runner], gpu: Gpu, wanted: EngineLimits
+) -> tuple[EngineLimits, int]:
     """The steps that fit, and the bytes that are free while a runner with next to no cache holds all that they need.
 
     That takes in its graphs, its docks for swapping, the sampler's memory and the libraries' own.
@@ -137,23 +141,23 @@ def rehearse(make_runner: Callable[[Capacity], Runner], gpu: Gpu, wanted: Capaci
             trial = replace(trial, step_tokens=-(-trial.step_tokens // 2), max_sequences=-(-trial.max_sequences // 2))
 
 
-def _free_after_a_step(runner: Runner, gpu: Gpu, capacity: Capacity) -> int:
-    step = _hungriest_step(capacity)
+def _free_after_a_step(runner: Runner, gpu: Gpu, limits: EngineLimits) -> int:
+    step = _hungriest_step(limits)
     runner.forward(step)
     runner.sample(step)()
     return gpu.memory()[0]
 
 
-def _hungriest_step(capacity: Capacity) -> Step:
+def _hungriest_step(limits: EngineLimits) -> ScheduledBatch:
     """All its chunks lie in block 0, since what it computes does not matter. Its last draw is a fork's."""
-    chunks, count = Chunks(), max(1, min(capacity.max_sequences - 1, capacity.step_tokens))
+    chunks, count = Chunks(), max(1, min(limits.max_sequences - 1, limits.step_tokens))
     for number in range(count):
-        length = min(capacity.context, (capacity.step_tokens + number) // count)
-        chunks.add([0] * length, length, array("i", [0] * capacity.blocks_for(length)))
-    sequence = Sequence(Request(0, tokens_of([0]), _HUNGRIEST, 0, {}), 0, capacity, frozenset())
+        length = min(limits.context, (limits.step_tokens + number) // count)
+        chunks.add([0] * length, length, array("i", [0] * limits.blocks_for(length)))
+    sequence = Sequence(Request(0, tokens_of([0]), _HUNGRIEST, 0, {}), 0, limits, frozenset())
     sequence.output.append(0)
-    draw_chunks = [min(draw, count - 1) for draw in range(capacity.max_sequences)]
+    sampled_chunks = [min(draw, count - 1) for draw in range(limits.max_sequences)]
     nothing = Transfers((), (), ())
-    runs = tuple(Run(slot, end - start) for slot, (start, end) in enumerate(pairwise(chunks.token_starts)))
-    states = StateStep(nothing, runs) if capacity.kept_states else None
-    return Step(nothing, chunks, [sequence] * len(draw_chunks), draw_chunks, states=states)
+    runs = tuple(StateRun(slot, end - start) for slot, (start, end) in enumerate(pairwise(chunks.token_starts)))
+    states = StateStep(nothing, runs) if limits.kept_states else None
+    return ScheduledBatch(nothing, chunks, [sequence] * len(sampled_chunks), sampled_chunks, states=states)

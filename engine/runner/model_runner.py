@@ -11,12 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infer.engine.core.batch import OutOfMemory, Step
-from infer.engine.core.options import Capacity
+from infer.engine.core.batch import OutOfMemory, ScheduledBatch
+from infer.engine.core.options import EngineLimits
 from infer.engine.core.sequence import Sequence
 from infer.engine.kv_cache.block_manager import device_blocks
 from infer.engine.models.interface import Model
-from infer.engine.runner.batch_layout import Layout
+from infer.engine.runner.batch_layout import BatchLayout
 from infer.engine.runner.device import Device
 from infer.engine.runner.forward import Forward
 from infer.engine.runner.swaps import Swaps
@@ -25,30 +25,30 @@ from infer.engine.sampling.logprobs import Scoring, score_drawn, score_questions
 from infer.kernels.interface import BLOCK_SIZE, Kernels
 from infer.kernels.staging import upload
 
-ThroughModel = Callable[[Layout, NDArray[np.int64] | None], Tensor]
+ThroughModel = Callable[[BatchLayout, NDArray[np.int64] | None], Tensor]
 
 
 class ModelRunner:
-    def __init__(self, model: Model, kernels: Kernels[Any, Any], device: Device, capacity: Capacity) -> None:
+    def __init__(self, model: Model, kernels: Kernels[Any, Any], device: Device, limits: EngineLimits) -> None:
         self._model = model
         self._kernels = kernels
         self._device = device
         new_blocks = partial(kernels.new_cache, layers=model.cached)
-        cache = new_blocks(device_blocks(capacity) + 1)  # the last is for the padding of recorded steps
-        self._swaps = Swaps(device, cache, new_blocks, capacity.swap_tokens // BLOCK_SIZE)
+        cache = new_blocks(device_blocks(limits) + 1)  # the last is for the padding of recorded steps
+        self._swaps = Swaps(device, cache, new_blocks, limits.swap_tokens // BLOCK_SIZE)
         states = None
-        if capacity.kept_states:
+        if limits.kept_states:
             new_states = partial(_new_states, device.place, model.config.state_size)
-            states = new_states(capacity.max_sequences + capacity.kept_states)
-            self._state_swaps = Swaps(device, states, new_states, capacity.swap_states)
-        self.eager = Forward(model, kernels, cache, capacity.max_sequences, states)
+            states = new_states(limits.max_sequences + limits.kept_states)
+            self._state_swaps = Swaps(device, states, new_states, limits.swap_states)
+        self.eager = Forward(model, kernels, cache, limits.max_sequences, states)
         self.through_model: ThroughModel = self.eager  # graphs may take its place
-        self._most_rows = capacity.max_sequences  # of logits, at one time
+        self._most_rows = limits.max_sequences  # of logits, at one time
         self._scorings: list[Scoring] = []  # of the step that was just started
         self._logits = torch.empty(0)  # of the step that was just started, a row for each draw
 
     @torch.inference_mode()
-    def forward(self, step: Step) -> None:
+    def forward(self, step: ScheduledBatch) -> None:
         self._scorings = []  # a step that ran out of memory may have left some
         with _translating_out_of_memory():
             self._swaps.carry_out(step.transfers)
@@ -56,19 +56,19 @@ class ModelRunner:
                 self._state_swaps.carry_out(step.states.transfers)
             if not step.chunks:
                 return
-            sampled, rows = np.unique(np.array(step.draw_chunks, np.int64), return_inverse=True)
-            hidden = self._hidden(step, Layout.of(step.chunks, step.states.runs if step.states else ()), sampled)
-            if step.draws:
+            sampled, rows = np.unique(np.array(step.sampled_chunks, np.int64), return_inverse=True)
+            hidden = self._hidden(step, BatchLayout.of(step.chunks, step.states.runs if step.states else ()), sampled)
+            if step.sampled:
                 logits = self._model.logits(hidden)
                 self._logits = logits if len(rows) == len(sampled) else logits[upload(logits.device, rows)[0]]
 
     @torch.inference_mode()
-    def sample(self, step: Step) -> Callable[[], list[int]]:
+    def sample(self, step: ScheduledBatch) -> Callable[[], list[int]]:
         scorings, self._scorings = self._scorings, []
-        if not step.draws and not scorings:
+        if not step.sampled and not scorings:
             return list
         with _translating_out_of_memory():
-            drawn = self._draw(step.draws, scorings) if step.draws else self.eager.drawn[:0]
+            drawn = self._draw(step.sampled, scorings) if step.sampled else self.eager.drawn[:0]
             fetched = self._device.download(drawn, *(column for each in scorings for column in each.columns))
 
         def wait() -> list[int]:
@@ -80,7 +80,7 @@ class ModelRunner:
 
         return wait
 
-    def _hidden(self, step: Step, layout: Layout, sampled: NDArray[np.int64]) -> Tensor:
+    def _hidden(self, step: ScheduledBatch, layout: BatchLayout, sampled: NDArray[np.int64]) -> Tensor:
         """[sampled, hidden]. Prompts are scored on the way."""
         if not step.spans:
             return self.through_model(layout, sampled)

@@ -10,9 +10,9 @@ import torch
 
 from infer.engine.core.batch import Chunks
 from infer.engine.core.errors import Refusal
-from infer.engine.core.options import Capacity
-from infer.engine.runner.batch_layout import Layout
-from infer.engine.runner.cuda_graphs import Graphs
+from infer.engine.core.options import EngineLimits
+from infer.engine.runner.batch_layout import BatchLayout
+from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.engine.runner.device import Gpu
 from infer.engine.runner.forward import Forward
 from infer.engine.runner.model_runner import ModelRunner
@@ -46,14 +46,14 @@ def vet_kernels(kernels: Kernels[Any, Any], gpu: Gpu, shapes: Shapes) -> tuple[s
     return (f"{problem}. The reference kernels take their place: results are right, but slower. {_REPORT_IT}",)
 
 
-def use_graphs(runner: ModelRunner, gpu: Gpu, capacity: Capacity, vocabulary: int) -> Finding:
+def use_graphs(runner: ModelRunner, gpu: Gpu, limits: EngineLimits, vocabulary: int) -> Finding:
     """Record them, and give them to the runner if each one's replay gives what an eager step does."""
-    recorded: list[Graphs] = []
+    recorded: list[CudaGraphs] = []
 
     @torch.inference_mode()
     def error() -> float:
-        recorded.append(Graphs(runner.eager, gpu, capacity))
-        return float(np.max(list(_replay_errors(recorded[0], runner.eager, capacity.context, vocabulary))))
+        recorded.append(CudaGraphs(runner.eager, gpu, limits))
+        return float(np.max(list(_replay_errors(recorded[0], runner.eager, limits.context, vocabulary))))
 
     finding = Finding.of("graphs", error, _REPLAY_TOLERANCE)
     if finding.passed:
@@ -70,7 +70,7 @@ def warning_of_graphs(finding: Finding, gpu: Gpu) -> str:
     )
 
 
-def _replay_errors(graphs: Graphs, forward: Forward, context: int, vocabulary: int) -> Iterator[float]:
+def _replay_errors(graphs: CudaGraphs, forward: Forward, context: int, vocabulary: int) -> Iterator[float]:
     rng = np.random.default_rng(0)
     for size in graphs.sizes:
         layout = _trial_step(rng.integers(vocabulary, size=size).tolist(), len(forward.cache) - 1, context)
@@ -83,7 +83,7 @@ def _replay_errors(graphs: Graphs, forward: Forward, context: int, vocabulary: i
         yield relative_error(replayed, eager)
 
 
-def _trial_step(tokens: list[int], blocks: int, context: int) -> Layout:
+def _trial_step(tokens: list[int], blocks: int, context: int) -> BatchLayout:
     """A prompt and a few decodes that share it, from as many of the tokens as fit. No graph was recorded on one."""
     chunks, forks = Chunks(), min(3, len(tokens), blocks // 2)
     stem = array("i", range(min(min(len(tokens) - forks, context - 1) // BLOCK_SIZE, blocks - forks)))
@@ -92,7 +92,7 @@ def _trial_step(tokens: list[int], blocks: int, context: int) -> Layout:
         chunks.add(tokens[:length], length, stem)
     for fork in range(forks):
         chunks.add([tokens[length + fork]], length + 1, stem + array("i", [len(stem) + fork]))
-    return Layout.of(chunks)
+    return BatchLayout.of(chunks)
 
 
 def _require_a_working_device(gpu: Gpu, failed: Finding, way_round: str) -> None:

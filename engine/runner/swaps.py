@@ -7,7 +7,7 @@ from torch import Tensor
 from infer.engine.core.batch import Moves, Transfers
 from infer.engine.runner.device import Device
 
-_DOCK_BYTES = 128 * 2**20
+_STAGING_BYTES = 128 * 2**20
 _SLAB_BYTES = 256 * 2**20  # a power of two, since torch rounds pinned memory up to one
 
 
@@ -39,8 +39,8 @@ class Swaps:
         self._device = device
         self._cache = cache
         self._host = HostPool(lambda count: new_blocks(count, host=True), host_blocks, cache[0].nbytes)
-        self._dock_blocks = min(host_blocks, max(1, _DOCK_BYTES // cache[0].nbytes))
-        self._outbound, self._inbound = new_blocks(self._dock_blocks), new_blocks(self._dock_blocks)
+        self._staging_blocks = min(host_blocks, max(1, _STAGING_BYTES // cache[0].nbytes))
+        self._outbound, self._inbound = new_blocks(self._staging_blocks), new_blocks(self._staging_blocks)
         self._outbound_free = self._inbound_free = device.mark()
 
     def carry_out(self, transfers: Transfers) -> None:
@@ -52,28 +52,28 @@ class Swaps:
     def send_out(self, moves: Moves) -> None:
         for load in self._loads(moves):
             self._outbound_free.wait()
-            for berth, (source, _) in enumerate(load):
-                self._outbound[berth].copy_(self._cache[source])
+            for place, (source, _) in enumerate(load):
+                self._outbound[place].copy_(self._cache[source])
             loaded = self._device.mark()
             with self._device.copy_stream():
                 loaded.wait()
-                for berth, (_, target) in enumerate(load):
-                    self._host[target].copy_(self._outbound[berth], non_blocking=True)
+                for place, (_, target) in enumerate(load):
+                    self._host[target].copy_(self._outbound[place], non_blocking=True)
                 self._outbound_free = self._device.mark()
 
     def bring_in(self, moves: Moves) -> None:
         for load in self._loads(moves):
             with self._device.copy_stream():
                 self._inbound_free.wait()
-                for berth, (source, _) in enumerate(load):
-                    self._inbound[berth].copy_(self._host[source], non_blocking=True)
+                for place, (source, _) in enumerate(load):
+                    self._inbound[place].copy_(self._host[source], non_blocking=True)
                 loaded = self._device.mark()
             loaded.wait()
-            for berth, (_, target) in enumerate(load):
-                self._cache[target].copy_(self._inbound[berth])
+            for place, (_, target) in enumerate(load):
+                self._cache[target].copy_(self._inbound[place])
             self._inbound_free = self._device.mark()
 
     def _loads(self, moves: Moves) -> Iterator[Moves]:
         while moves:
-            yield moves[: self._dock_blocks]
-            moves = moves[self._dock_blocks :]
+            yield moves[: self._staging_blocks]
+            moves = moves[self._staging_blocks :]

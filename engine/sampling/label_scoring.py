@@ -15,13 +15,13 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from infer.engine.core.errors import BadRow
-from infer.engine.core.options import Capacity
+from infer.engine.core.options import EngineLimits
 from infer.engine.core.request import Completion, LabelScores, PromptScore, Request, Score, tokens_of
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.sequence import Sequence
-from infer.engine.kv_cache.radix_tree import PrefixTree
+from infer.engine.kv_cache.radix_tree import RadixTree
 from infer.engine.sampling import prompt_logprobs
-from infer.engine.tokenizer.token_bytes import Spelling
+from infer.engine.tokenizer.token_bytes import TokenBytes
 
 Path = tuple[int, ...]
 
@@ -73,7 +73,7 @@ _PROBE = -1  # in place of a sample's number
 
 
 @dataclass(slots=True)
-class _Inquiry:
+class _ScoringRequest:
     request: Request
     labels: list[Path]
     questions: dict[Path, Question]
@@ -85,13 +85,15 @@ class _Inquiry:
     held: list[Completion] = field(default_factory=list)
 
 
-class Inquiries:
-    def __init__(self, tree: PrefixTree, capacity: Capacity, spelling: Spelling) -> None:
+class ScoringRequests:
+    def __init__(self, tree: RadixTree, limits: EngineLimits, spelling: TokenBytes) -> None:
         self._tree = tree
         # A probe's token takes no place.
-        self._capacity = replace(capacity, context=capacity.context + 1, cache_tokens=capacity.cache_tokens + 1)
+        self._limits = replace(limits, context=limits.context + 1, cache_tokens=limits.cache_tokens + 1)
         self._tokens_of: Callable[[str], Path] = lru_cache(4096)(lambda label: tuple(spelling.tokens_of(label)))
-        self._of: dict[Sequence, _Inquiry] = {}  # probes and samples, until a request's first completion is given out
+        self._of: dict[
+            Sequence, _ScoringRequest
+        ] = {}  # probes and samples, until a request's first completion is given out
 
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self._of
@@ -106,11 +108,11 @@ class Inquiries:
         asking = _for_probes(sampling.logprobs if paths else None, sampling.prompt_logprobs)
         probes = []
         for path in questions or [()]:
-            own = Request(request.index, request.prompt + tokens_of(path), asking, 0, {})
-            probes.append(Sequence(own, _PROBE, self._capacity, frozenset()))
+            own = Request(request.request_id, request.prompt + tokens_of(path), asking, 0, {})
+            probes.append(Sequence(own, _PROBE, self._limits, frozenset()))
             probes[-1].question = questions.get(path)
-        inquiry = _Inquiry(request, paths, questions, [*probes, *samples], unanswered=len(probes))
-        self._of |= dict.fromkeys(inquiry.members, inquiry)
+        scoring = _ScoringRequest(request, paths, questions, [*probes, *samples], unanswered=len(probes))
+        self._of |= dict.fromkeys(scoring.members, scoring)
         return probes
 
     def pass_on(self, sequence: Sequence, completion: Completion) -> list[Completion]:
@@ -118,57 +120,59 @@ class Inquiries:
 
         A request's first completion waits for its probes, and takes the prompt's scores along.
         """
-        if (inquiry := self._of.get(sequence)) is None:
+        if (scoring := self._of.get(sequence)) is None:
             return [completion]
         if sequence.sample == _PROBE:
-            self._take_answer(inquiry, sequence, completion.error)
+            self._take_answer(scoring, sequence, completion.error)
         else:
-            inquiry.held.append(completion)
-        if inquiry.unanswered or not inquiry.held:
+            scoring.held.append(completion)
+        if scoring.unanswered or not scoring.held:
             return []
-        self._close(inquiry)
-        first, *others = inquiry.held
-        if inquiry.error and not first.error:
-            return [first._replace(finish_reason="error", stop_reason=None, error=inquiry.error), *others]
-        return [first._replace(prompt_scores=inquiry.prompt_scores), *others]
+        self._close(scoring)
+        first, *others = scoring.held
+        if scoring.error and not first.error:
+            return [first._replace(finish_reason="error", stop_reason=None, error=scoring.error), *others]
+        return [first._replace(prompt_scores=scoring.prompt_scores), *others]
 
     def give_up(self, sequence: Sequence) -> tuple[list[Sequence], list[int]] | None:
         """An inquiry goes whole or not at all. Returns its unfinished sequences, and the numbers of its samples."""
-        if (inquiry := self._of.get(sequence)) is None:
+        if (scoring := self._of.get(sequence)) is None:
             return None
-        self._close(inquiry)
-        return [member for member in inquiry.members if not member.finished], list(inquiry.request.samples)
+        self._close(scoring)
+        return [member for member in scoring.members if not member.finished], list(scoring.request.samples)
 
-    def _take_answer(self, inquiry: _Inquiry, probe: Sequence, error: BadRow | None) -> None:
-        path = tuple(probe.prompt[len(inquiry.request.prompt) :])
-        inquiry.unanswered -= 1
-        inquiry.error = inquiry.error or error
+    def _take_answer(self, scoring: _ScoringRequest, probe: Sequence, error: BadRow | None) -> None:
+        path = tuple(probe.prompt[len(scoring.request.prompt) :])
+        scoring.unanswered -= 1
+        scoring.error = scoring.error or error
         if not error and probe.scores:
-            inquiry.tops[path] = probe.scores[0].top
+            scoring.tops[path] = probe.scores[0].top
         if not error and not path and probe.sampling.prompt_logprobs is not None:
-            inquiry.prompt_scores = prompt_logprobs.scores_of(self._tree, probe)
-        if inquiry.labels and not inquiry.unanswered:
-            inquiry.held = [_labelled(inquiry, sample) for sample in inquiry.request.samples]
+            scoring.prompt_scores = prompt_logprobs.scores_of(self._tree, probe)
+        if scoring.labels and not scoring.unanswered:
+            scoring.held = [_labelled(scoring, sample) for sample in scoring.request.samples]
 
-    def _close(self, inquiry: _Inquiry) -> None:
-        for member in inquiry.members:
+    def _close(self, scoring: _ScoringRequest) -> None:
+        for member in scoring.members:
             del self._of[member]
 
 
 @lru_cache
-def _for_probes(logprobs: int | None, prompt_logprobs: int | None) -> Sampling:
-    return Sampling(max_tokens=1, ignore_eos=True, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+def _for_probes(logprobs: int | None, prompt_logprobs: int | None) -> SamplingParams:
+    return SamplingParams(max_tokens=1, ignore_eos=True, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
 
 
-def _labelled(inquiry: _Inquiry, sample: int) -> Completion:
+def _labelled(scoring: _ScoringRequest, sample: int) -> Completion:
     """The answer is the likeliest label, and among equals the first."""
-    request, questions = inquiry.request, inquiry.questions
-    if inquiry.error:
-        return Completion(request.index, sample, tokens_of(), "", "error", None, inquiry.error)
-    logprobs = logprobs_of(inquiry.labels, questions)
+    request, questions = scoring.request, scoring.questions
+    if scoring.error:
+        return Completion(request.request_id, sample, tokens_of(), "", "error", None, scoring.error)
+    logprobs = logprobs_of(scoring.labels, questions)
     best = logprobs.index(max(logprobs))
-    path, text, scores = inquiry.labels[best], request.sampling.labels[best], None
+    path, text, scores = scoring.labels[best], request.sampling.labels[best], None
     if request.sampling.logprobs is not None:
-        scores = [Score(questions[path[:at]].logprobs[token], inquiry.tops[path[:at]]) for at, token in enumerate(path)]
+        scores = [Score(questions[path[:at]].logprobs[token], scoring.tops[path[:at]]) for at, token in enumerate(path)]
     weighed = LabelScores(logprobs, questions[()].rival)
-    return Completion(request.index, sample, tokens_of(path), text, "stop", None, None, scores, label_scores=weighed)
+    return Completion(
+        request.request_id, sample, tokens_of(path), text, "stop", None, None, scores, label_scores=weighed
+    )

@@ -12,7 +12,7 @@ from infer.engine.core.sequence import Sequence
 from infer.engine.structured.state import masks_of
 from infer.kernels.staging import upload
 
-LogitRule = Callable[[Tensor, list[Sequence]], None]
+LogitsProcessor = Callable[[Tensor, list[Sequence]], None]
 """Takes logits, [rows, vocabulary], and the sequence of each row. It must not wait for the device."""
 
 # For each byte of a mask, what is added to its eight logits.
@@ -74,7 +74,7 @@ def guided(logits: Tensor, sequences: list[Sequence]) -> None:
         logits.index_add_(0, rows[start : start + at_once], bias[:, :vocabulary])
 
 
-RULES: tuple[LogitRule, ...] = (
+LOGITS_PROCESSORS: tuple[LogitsProcessor, ...] = (
     guided,
     too_early_to_stop,
     logit_bias,

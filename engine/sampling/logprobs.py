@@ -12,7 +12,7 @@ from torch.nn import functional
 from infer.engine.core.request import PromptScore, Score
 from infer.engine.core.sampling_params import MOST_LOGPROBS
 from infer.engine.core.sequence import Sequence
-from infer.engine.sampling.prompt_logprobs import Span
+from infer.engine.sampling.prompt_logprobs import PromptSpan
 from infer.kernels.staging import upload
 
 _MOST_PROMPT_ROWS = 256  # of logits at one time, however long the prompt and the step
@@ -64,7 +64,7 @@ def score_questions(logits: Tensor, sequences: list[Sequence]) -> list[Scoring]:
 
 
 def score_spans(
-    spans: Collection[Span], hidden: Tensor, head: Callable[[Tensor], Tensor], most_rows: int
+    spans: Collection[PromptSpan], hidden: Tensor, head: Callable[[Tensor], Tensor], most_rows: int
 ) -> list[Scoring]:
     """hidden: [the step's tokens, hidden]. `head` gives logits, and is asked for few rows at a time."""
     scorings, size = [], min(most_rows, _MOST_PROMPT_ROWS)
@@ -76,7 +76,7 @@ def score_spans(
 
 
 def _score_places(
-    places: list[tuple[Span, int]], count: int, hidden: Tensor, head: Callable[[Tensor], Tensor]
+    places: list[tuple[PromptSpan, int]], count: int, hidden: Tensor, head: Callable[[Tensor], Tensor]
 ) -> Scoring:
     columns = np.array([(span.row + at, span.tokens[at]) for span, at in places], np.int64).T
     rows, tokens = upload(hidden.device, *columns)

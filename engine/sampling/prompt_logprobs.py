@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from infer.engine.core.request import PromptScore, Tokens
 from infer.engine.core.sequence import Sequence
-from infer.engine.kv_cache.radix_tree import PrefixTree
+from infer.engine.kv_cache.radix_tree import RadixTree
 
 
-class Span(NamedTuple):
+class PromptSpan(NamedTuple):
     """Consecutive tokens of one prefix, each to be scored from the logits of the position before it."""
 
     tokens: Tokens
@@ -17,7 +17,7 @@ class Span(NamedTuple):
     scores: dict[int, PromptScore]  # where they go
 
 
-def unscored(tree: PrefixTree, sequence: Sequence, start: int, end: int, row: int) -> list[Span]:
+def unscored(tree: RadixTree, sequence: Sequence, start: int, end: int, row: int) -> list[PromptSpan]:
     """What a chunk is to score. It computes positions `start` to `end`, from `row` on among the step's tokens."""
     if (top := sequence.sampling.prompt_logprobs) is None:
         return []
@@ -29,11 +29,11 @@ def unscored(tree: PrefixTree, sequence: Sequence, start: int, end: int, row: in
         while first < stop and first in node.scores:  # it is being recomputed
             first += 1
         if first < stop:
-            spans.append(Span(sequence.prompt[first:stop], first, row + first - 1 - start, top, node.scores))
+            spans.append(PromptSpan(sequence.prompt[first:stop], first, row + first - 1 - start, top, node.scores))
     return spans
 
 
-def scores_of(tree: PrefixTree, sequence: Sequence) -> list[PromptScore]:
+def scores_of(tree: RadixTree, sequence: Sequence) -> list[PromptScore]:
     """From its second token on. Call it once the sequence has drawn a token, and before it leaves the tree."""
     nodes = reversed(tree.path(sequence))
     return [(node.scores or {})[position] for node in nodes for position in range(max(1, node.start), node.end)]

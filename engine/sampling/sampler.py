@@ -16,7 +16,7 @@ _DRAWING = np.dtype(list(DRAWING.items()))
 
 def sample(kernels: Kernels[Any, Any], logits: Tensor, sequences: list[Sequence]) -> Tensor:
     """logits: [sequences, vocabulary] float32, which this changes. The result: [sequences] int64."""
-    for rule in logits_processors.RULES:
+    for rule in logits_processors.LOGITS_PROCESSORS:
         rule(logits, sequences)
 
     drawing = np.frombuffer(b"".join([sequence.drawing for sequence in sequences]), _DRAWING)

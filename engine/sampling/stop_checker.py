@@ -14,46 +14,46 @@ LONGEST_PERIOD = 1024
 _LOOP_CHECK_EVERY = 32
 
 
-class Ending(NamedTuple):
+class Finish(NamedTuple):
     finish_reason: FinishReason
     stop_reason: str | None
     text: str
 
 
-StopRule = Callable[[Tokens], Ending | None]
+StopCheck = Callable[[Tokens], Finish | None]
 """Called with the answer after each new token. It may raise BadRow."""
 
 
-def stop_tokens(sequence: Sequence, detokenizer: Detokenizer) -> StopRule | None:
-    def check(output: Tokens) -> Ending | None:
+def stop_tokens(sequence: Sequence, detokenizer: Detokenizer) -> StopCheck | None:
+    def check(output: Tokens) -> Finish | None:
         if output[-1] not in sequence.stop_tokens:
             return None
         if (guide := sequence.guide) and (guide.overran or guide.is_incomplete):
             return None
-        return Ending("stop", detokenizer.spelling(output[-1]), _text(sequence, detokenizer, output[:-1]))
+        return Finish("stop", detokenizer.spelling(output[-1]), _text(sequence, detokenizer, output[:-1]))
 
     return check if sequence.stop_tokens else None
 
 
-def grammar(sequence: Sequence, detokenizer: Detokenizer) -> StopRule | None:
+def grammar(sequence: Sequence, detokenizer: Detokenizer) -> StopCheck | None:
     """It also moves the guide on, for the rules that follow. An answer that nothing can follow needs no stop token."""
     if not (guide := sequence.guide):
         return None
 
-    def check(output: Tokens) -> Ending | None:
-        return Ending("stop", None, guide.text(sequence.prompt, output)) if guide.take(output) else None
+    def check(output: Tokens) -> Finish | None:
+        return Finish("stop", None, guide.text(sequence.prompt, output)) if guide.take(output) else None
 
     return check
 
 
-def stop_strings(sequence: Sequence, detokenizer: Detokenizer) -> StopRule | None:
+def stop_strings(sequence: Sequence, detokenizer: Detokenizer) -> StopCheck | None:
     stops, guide = sequence.sampling.stop, sequence.guide
     if not stops:
         return None
     search: StopSearch | None = None
     searched = 0  # tokens. It falls behind while it is not yet known whether they open a block of thinking
 
-    def check(output: Tokens) -> Ending | None:
+    def check(output: Tokens) -> Finish | None:
         nonlocal search, searched
         phase = guide.phase if guide else Phase.ANSWER
         if phase in (Phase.THINKING, Phase.GAP) or (phase is Phase.MAY_OPEN and len(output) < sequence.cap):
@@ -64,43 +64,43 @@ def stop_strings(sequence: Sequence, detokenizer: Detokenizer) -> StopRule | Non
         for token in output[searched:]:
             searched += 1
             if found := search.step(token, counts=searched > sequence.sampling.min_tokens):
-                return Ending("stop", *found)
+                return Finish("stop", *found)
         return None
 
     return check
 
 
-def loops(sequence: Sequence, detokenizer: Detokenizer) -> StopRule | None:
+def loops(sequence: Sequence, detokenizer: Detokenizer) -> StopCheck | None:
     sampling = sequence.sampling
     first = max(SHORTEST_LOOP, sampling.min_tokens)
     if not sampling.stop_loops or sampling.ignore_eos or sequence.cap <= first:
         return None
 
-    def check(output: Tokens) -> Ending | None:
+    def check(output: Tokens) -> Finish | None:
         if len(output) % _LOOP_CHECK_EVERY or not first <= len(output) < sequence.cap or not ends_in_loop(output):
             return None
         if sequence.guide and sequence.guide.may_loop:
             return None
-        return Ending("repetition", None, _text(sequence, detokenizer, output))
+        return Finish("repetition", None, _text(sequence, detokenizer, output))
 
     return check
 
 
-def cap(sequence: Sequence, detokenizer: Detokenizer) -> StopRule:
-    def check(output: Tokens) -> Ending | None:
+def cap(sequence: Sequence, detokenizer: Detokenizer) -> StopCheck:
+    def check(output: Tokens) -> Finish | None:
         if len(output) < sequence.cap:
             return None
-        return Ending("length", sequence.cap_reason, _text(sequence, detokenizer, output))
+        return Finish("length", sequence.cap_reason, _text(sequence, detokenizer, output))
 
     return check
 
 
-RULES = (stop_tokens, grammar, stop_strings, loops, cap)
+STOP_CHECKS = (stop_tokens, grammar, stop_strings, loops, cap)
 """In order of precedence: a stop token in the last allowed place gives `stop`."""
 
 
-def rules_for(sequence: Sequence, detokenizer: Detokenizer) -> list[StopRule]:
-    return [rule for make in RULES if (rule := make(sequence, detokenizer))]
+def checks_for(sequence: Sequence, detokenizer: Detokenizer) -> list[StopCheck]:
+    return [rule for make in STOP_CHECKS if (rule := make(sequence, detokenizer))]
 
 
 def _text(sequence: Sequence, detokenizer: Detokenizer, output: Tokens) -> str:

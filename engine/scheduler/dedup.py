@@ -4,11 +4,11 @@ from collections.abc import Hashable
 from dataclasses import replace
 from functools import lru_cache
 
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.sequence import Sequence
 
 
-class Twins:
+class Deduplicator:
     """Twins have the same prompt and settings, and are either greedy or have the same randomness."""
 
     def __init__(self) -> None:
@@ -35,5 +35,5 @@ class Twins:
 
 
 @lru_cache(64)
-def _single(sampling: Sampling) -> Sampling:
+def _single(sampling: SamplingParams) -> SamplingParams:
     return replace(sampling, n=1)

@@ -9,7 +9,7 @@ _MOST_KINDS = 4096
 _MEMORY = 32  # answers that a mean follows
 
 
-class Lengths:
+class LengthPredictor:
     """Rows of a kind (the same instructions, cap, and rough prompt length) tend to get answers of a length."""
 
     def __init__(self) -> None:

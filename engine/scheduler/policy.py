@@ -5,7 +5,7 @@ from heapq import nlargest, nsmallest
 from typing import NamedTuple
 
 from infer.engine.core.sequence import Sequence
-from infer.engine.kv_cache.radix_tree import Prefix
+from infer.engine.kv_cache.radix_tree import RadixNode
 
 _WORTH_GROUPING = 32  # tokens. Prompts share fewer by chance, and that should not decide their order
 _WORTH_GROUPING_IF_MOST = 8  # of what is left of the prompt
@@ -18,7 +18,7 @@ _CRITICAL, _CACHED, _QUICK, _ORDINARY = range(4)
 class Lineage(NamedTuple):
     """What a prompt's place in the tree tells."""
 
-    groups: tuple[Prefix, ...] = ()  # the long prefixes that it shares with others, outermost first
+    groups: tuple[RadixNode, ...] = ()  # the long prefixes that it shares with others, outermost first
     instructions: int = 0  # a hash of how the last of them ends
     uncomputed: float = 0.0  # tokens, each shared prefix being split among its users
 
@@ -26,10 +26,10 @@ class Lineage(NamedTuple):
 class Lineages:
     """Holds only while the tree stays as it is."""
 
-    def __init__(self, roots: Iterable[Prefix]) -> None:
+    def __init__(self, roots: Iterable[RadixNode]) -> None:
         self._known = dict.fromkeys(roots, Lineage())
 
-    def of(self, leaf: Prefix) -> Lineage:
+    def of(self, leaf: RadixNode) -> Lineage:
         path, node = [], leaf
         while node not in self._known and node.parent:
             path.append(node)
@@ -46,7 +46,7 @@ class Lineages:
         return lineage
 
 
-def _worth_grouping(node: Prefix, start: int) -> bool:
+def _worth_grouping(node: RadixNode, start: int) -> bool:
     shared, unshared = node.end - start, len(node.tokens) - node.end
     return shared >= min(_WORTH_GROUPING, max(_WORTH_GROUPING_IF_MOST, unshared))
 
@@ -55,7 +55,7 @@ class Waiting(NamedTuple):
     sequence: Sequence
     arrival: int
     steps: int  # that it is likely to need
-    groups: tuple[Prefix, ...]
+    groups: tuple[RadixNode, ...]
 
 
 def critical_ones(waiting: list[Waiting], steps_for_all: float, spare_tokens: int) -> set[Sequence]:
@@ -87,7 +87,7 @@ def in_order(
     since it computes any that is a prefix of it.
     """
     ranks: list[tuple[int, ...]] = []
-    best: dict[Prefix, tuple[int, ...]] = {}
+    best: dict[RadixNode, tuple[int, ...]] = {}
     for sequence, arrival, steps, groups in waiting:
         age = arrival if arrival < overdue_before else _NOT_OVERDUE
         standing = _CRITICAL if sequence in critical else _QUICK if sequence in quick else _ORDINARY

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from infer.engine.core.batch import Chunks, Step
-from infer.engine.core.options import Capacity
+from infer.engine.core.batch import Chunks, ScheduledBatch
+from infer.engine.core.options import EngineLimits
 from infer.engine.core.sequence import Sequence
-from infer.engine.kv_cache.block_manager import Admission, Cache
-from infer.engine.kv_cache.recurrent_states import StatefulCache
-from infer.engine.sampling.prompt_logprobs import Span, unscored
+from infer.engine.kv_cache.block_manager import Admission, BlockManager
+from infer.engine.kv_cache.recurrent_states import HybridBlockManager
+from infer.engine.sampling.prompt_logprobs import PromptSpan, unscored
 from infer.engine.scheduler.length_predictor import steps_left
-from infer.engine.scheduler.waiting_queue import Plan
+from infer.engine.scheduler.waiting_queue import WaitingQueue
 
 _MOST_PASSED_OVER = 64  # waiting sequences, in one step, whose prefix is still being computed
 
@@ -30,26 +30,26 @@ class Counters:
 class Scheduler:
     """It cannot stall: the oldest running sequence is never preempted, and may take every other block."""
 
-    def __init__(self, capacity: Capacity) -> None:
-        self.cache = StatefulCache(capacity) if capacity.kept_states else Cache(capacity)
-        self.plan = Plan(self.cache.tree, capacity)
+    def __init__(self, limits: EngineLimits) -> None:
+        self.block_manager = HybridBlockManager(limits) if limits.kept_states else BlockManager(limits)
+        self.waiting = WaitingQueue(self.block_manager.tree, limits)
         self.running: dict[Sequence, None] = {}  # oldest first
         self.preempted: deque[Sequence] = deque()  # oldest first; they all return before a new one starts
         self.counters = Counters()
         self.short_of_blocks = False
-        self.step_tokens = capacity.step_tokens
-        self._max_sequences = capacity.max_sequences
-        self._block_size = capacity.block_size
+        self.step_tokens = limits.step_tokens
+        self._max_sequences = limits.max_sequences
+        self._block_size = limits.block_size
 
     def __bool__(self) -> bool:
-        return bool(self.cache.tree.leaves)
+        return bool(self.block_manager.tree.leaves)
 
     def add(self, sequence: Sequence) -> None:
-        self.cache.add(sequence)
-        self.plan.add(sequence)
+        self.block_manager.add(sequence)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        self.plan.learn(sequence)
+        self.waiting.learn(sequence)
         self.withdraw(sequence)
 
     def withdraw(self, sequence: Sequence) -> None:
@@ -57,34 +57,34 @@ class Scheduler:
             del self.running[sequence]
         elif sequence in self.preempted:
             self.preempted.remove(sequence)
-        self.plan.remove(sequence)
-        self.cache.remove(sequence)
+        self.waiting.remove(sequence)
+        self.block_manager.remove(sequence)
 
-    def schedule(self) -> Step | None:
+    def schedule(self) -> ScheduledBatch | None:
         """The next step. None only if all that could run waits for the tokens of the step before."""
         counts: dict[Sequence, int] = {}
         self.short_of_blocks = False
-        self.plan.refresh()
-        budget = self.step_tokens if self.preempted else min(self.step_tokens, self.plan.pace(self.running))
+        self.waiting.refresh()
+        budget = self.step_tokens if self.preempted else min(self.step_tokens, self.waiting.pace(self.running))
         decodes, budget = self._continue_running(counts, budget)
         if not self.short_of_blocks:
             self._start_waiting(counts, budget)
         return self._commit(decodes, counts)
 
-    def shrink(self, failed: Step) -> bool:
+    def shrink(self, failed: ScheduledBatch) -> bool:
         """After a step ran out of memory: forget the cache, and halve the steps. False if they cannot shrink."""
         self.counters.shrinks += 1
-        for sequence in failed.draws:
+        for sequence in failed.sampled:
             sequence.count_known_tokens()
         self.preempted.extendleft(reversed(self.running))
         self.running.clear()
         for sequence in self.preempted:
-            self.cache.drop(sequence)
-        self.cache.clear()
+            self.block_manager.drop(sequence)
+        self.block_manager.clear()
         size = len(failed.chunks.tokens)
         self.step_tokens = max(1, size // 2)
-        self._max_sequences = max(1, min(self._max_sequences, max(size, len(failed.draws)) // 2))
-        return size > 1 or len(failed.draws) > 1
+        self._max_sequences = max(1, min(self._max_sequences, max(size, len(failed.sampled)) // 2))
+        return size > 1 or len(failed.sampled) > 1
 
     def _continue_running(self, counts: dict[Sequence, int], budget: int) -> tuple[list[Sequence], int]:
         """Those that lack only their latest token are kept apart, since they can be described all at once."""
@@ -93,37 +93,41 @@ class Scheduler:
             if not budget or sequence not in self.running:
                 break
             length = sequence.length  # this runs for every sequence in every step, so the usual case makes no call
-            has_slot = length <= len(sequence.blocks) * self._block_size
-            if length < sequence.longest and (has_slot or self.cache.grow(sequence) or self._make_room(sequence)):
-                if length - 1 == sequence.computed >= len(sequence.prompt):
+            has_slot = length <= len(sequence.block_table) * self._block_size
+            if length < sequence.longest and (
+                has_slot or self.block_manager.grow(sequence) or self._make_room(sequence)
+            ):
+                if length - 1 == sequence.num_computed_tokens >= len(sequence.prompt):
                     decodes.append(sequence)
                     budget -= 1
                 else:
-                    counts[sequence] = count = min(budget, self._reach(sequence) - sequence.computed)
+                    counts[sequence] = count = min(budget, self._reach(sequence) - sequence.num_computed_tokens)
                     budget -= count
         return decodes, budget
 
     def _reach(self, sequence: Sequence) -> int:
         """How far it has slots. It may have grown by many tokens at once, which were known without a draw."""
-        while (slots := len(sequence.blocks) * self._block_size) < sequence.length and self.cache.grow(sequence):
+        while (slots := len(sequence.block_table) * self._block_size) < sequence.length and self.block_manager.grow(
+            sequence
+        ):
             pass
         return min(slots, sequence.length)
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempt younger sequences until this one can grow. If that is not enough, all but the oldest wait."""
         self.short_of_blocks = True
-        while not self.cache.device.free and (youngest := next(reversed(self.running))) is not sequence:
+        while not self.block_manager.device.free and (youngest := next(reversed(self.running))) is not sequence:
             if youngest.spent:
                 return False  # its blocks come free in a step
             del self.running[youngest]
             self.preempted.appendleft(youngest)
-            if self.cache.swap_out(youngest):
+            if self.block_manager.swap_out(youngest):
                 self.counters.swap_outs += 1
             else:
-                self.cache.drop(youngest)
+                self.block_manager.drop(youngest)
         if len(self.running) == 1:
-            self.cache.reclaim(1, self.preempted)
-        return self.cache.grow(sequence)
+            self.block_manager.reclaim(1, self.preempted)
+        return self.block_manager.grow(sequence)
 
     def _start_waiting(self, counts: dict[Sequence, int], budget: int) -> None:
         passed_over, set_aside = 0, None
@@ -138,10 +142,10 @@ class Scheduler:
                 return
             if admission is Admission.PREFIX_UNDER_WAY:
                 passed_over += 1
-                set_aside += self.plan.work_of(sequence)  # those that overtake it must not take its room
+                set_aside += self.waiting.work_of(sequence)  # those that overtake it must not take its room
                 continue
             set_aside += self._set_aside(sequence)
-            counts[sequence] = count = min(budget, sequence.length - sequence.computed)
+            counts[sequence] = count = min(budget, sequence.length - sequence.num_computed_tokens)
             budget -= count
 
     def _set_aside(self, sequence: Sequence) -> int:
@@ -150,64 +154,64 @@ class Scheduler:
         It is optimistic, since answers end at different times and hand on their room. It is the more so while a
         wrong guess costs only a swap.
         """
-        if self.cache.host.free * self._block_size > sequence.length:
+        if self.block_manager.host.free * self._block_size > sequence.length:
             return max(0, steps_left(sequence) - 2 * self._block_size) // 2
         return max(0, steps_left(sequence) - self._block_size) * 3 // 4
 
     def _candidates(self) -> Iterator[Sequence]:
         yield from list(self.preempted)
         if not self.preempted:
-            yield from self.plan.upcoming()
+            yield from self.waiting.upcoming()
 
     def _admit(self, sequence: Sequence, spare: int) -> Admission:
-        swapped = sequence.computed > 0
-        admission = self.cache.admit(sequence, spare, alone_but_for=None if self.running else self.preempted)
+        swapped = sequence.num_computed_tokens > 0
+        admission = self.block_manager.admit(sequence, spare, alone_but_for=None if self.running else self.preempted)
         if admission is Admission.DONE:
             self.running[sequence] = None
-            self.plan.remove(sequence)
+            self.waiting.remove(sequence)
             if self.preempted:
                 self.preempted.remove(sequence)
                 self.counters.recomputes += not swapped
         return admission
 
-    def _commit(self, decodes: list[Sequence], counts: dict[Sequence, int]) -> Step | None:
+    def _commit(self, decodes: list[Sequence], counts: dict[Sequence, int]) -> ScheduledBatch | None:
         """Describe the step, and move its sequences on as if it had run."""
-        states = self.cache.plan_states(decodes, counts)
-        chunks, draws, draw_chunks = Chunks(decodes), decodes[:], list(range(len(decodes)))
+        states = self.block_manager.plan_states(decodes, counts)
+        chunks, draws, sampled_chunks = Chunks(decodes), decodes[:], list(range(len(decodes)))
         for sequence in decodes:
-            sequence.computed += 1
+            sequence.num_computed_tokens += 1
         room_for_forks = self._max_sequences - len(decodes) - len(counts)
-        spans: list[Span] = []
+        spans: list[PromptSpan] = []
         for sequence, count in counts.items():
-            start, prompt_length = sequence.computed, len(sequence.prompt)
-            sequence.computed = end = start + count
+            start, prompt_length = sequence.num_computed_tokens, len(sequence.prompt)
+            sequence.num_computed_tokens = end = start + count
             if start < prompt_length:
                 self.counters.computed_prompt_tokens += min(end, prompt_length) - start
-                spans += unscored(self.cache.tree, sequence, start, end, len(chunks.tokens))
+                spans += unscored(self.block_manager.tree, sequence, start, end, len(chunks.tokens))
                 for stop, forks in self._take_forks(sequence, start, end, room_for_forks):
                     draws += forks
-                    draw_chunks += [len(chunks)] * len(forks)
+                    sampled_chunks += [len(chunks)] * len(forks)
                     room_for_forks -= len(forks)
                     if stop < end:  # only a chunk's last position has logits
-                        chunks.add(sequence.tokens(start, stop), stop, sequence.blocks, sequence.long)
+                        chunks.add(sequence.tokens(start, stop), stop, sequence.block_table, sequence.long)
                         start = stop
             if end == sequence.length:
                 draws.append(sequence)
-                draw_chunks.append(len(chunks))
-            chunks.add(sequence.tokens(start, end), end, sequence.blocks, sequence.long)
+                sampled_chunks.append(len(chunks))
+            chunks.add(sequence.tokens(start, end), end, sequence.block_table, sequence.long)
         for position, sequence in enumerate(draws):
             sequence.length += 1
             sequence.draw = position
-        transfers = self.cache.take_transfers()
+        transfers = self.block_manager.take_transfers()
         if not chunks and not transfers.swap_outs and not (states and states.transfers.swap_outs):
             return None
         self.counters.steps += 1
         self.counters.drawn_tokens += len(draws)
-        return Step(transfers, chunks, draws, draw_chunks, spans, states)
+        return ScheduledBatch(transfers, chunks, draws, sampled_chunks, spans, states)
 
     def _take_forks(self, sequence: Sequence, start: int, end: int, most: int) -> Iterator[tuple[int, list[Sequence]]]:
         """Those that wait on a prompt which ends on the way from `start` to `end`, and can draw from its logits."""
-        for node in reversed(self.cache.tree.path(sequence)):
+        for node in reversed(self.block_manager.tree.path(sequence)):
             if node.unstarted and start < node.end <= end and most > 0:
                 forks = list(islice(node.unstarted, most))
                 for fork in forks:

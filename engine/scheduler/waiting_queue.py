@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Collection, Iterator
 
-from infer.engine.core.options import Capacity
+from infer.engine.core.options import EngineLimits
 from infer.engine.core.sequence import Sequence
-from infer.engine.kv_cache.radix_tree import PrefixTree
+from infer.engine.kv_cache.radix_tree import RadixTree
 from infer.engine.scheduler import policy
-from infer.engine.scheduler.length_predictor import Lengths, steps_left
+from infer.engine.scheduler.length_predictor import LengthPredictor, steps_left
 
 _SORT_EVERY = 64  # steps, if anything has changed
 _CHEAP_TO_SORT = 256  # sequences
@@ -15,11 +15,11 @@ _OVERDUE_AFTER = 3  # windows' worth of later arrivals
 _LONGEST_SLOW_START = 128  # steps
 
 
-class Plan:
-    def __init__(self, tree: PrefixTree, capacity: Capacity) -> None:
-        self._lengths = Lengths()
+class WaitingQueue:
+    def __init__(self, tree: RadixTree, limits: EngineLimits) -> None:
+        self._lengths = LengthPredictor()
         self._tree = tree
-        self._capacity = capacity
+        self._limits = limits
         self._numbers: dict[Sequence, int] = {}  # of all that wait, in order of arrival
         self._arrived = 0
         self._window = 0  # the most that have ever waited
@@ -63,7 +63,7 @@ class Plan:
 
     def work_left(self, started: Collection[Sequence]) -> int:
         """The tokens that are likely still to be computed."""
-        return self._waiting_work() + sum(s.length - s.computed + steps_left(s) for s in started)
+        return self._waiting_work() + sum(s.length - s.num_computed_tokens + steps_left(s) for s in started)
 
     def _waiting_work(self) -> int:
         return max(0, round(self._queued_work * len(self._numbers) / max(1, len(self._work))))
@@ -74,18 +74,18 @@ class Plan:
         The longest answer needs its steps anyway, and each reads all the weights. Spreading the prefill over them
         makes those steps pay, where doing it at once would leave a tail of nearly empty ones.
         """
-        full = self._capacity.step_tokens
+        full = self._limits.step_tokens
         if not self._queue or not running:
             return full
         if self._slow_steps_left and any(sequence.output for sequence in running):
             self._slow_steps_left -= 1  # small steps cost little more for each token, and the first record comes sooner
-            return min(full, len(running) + self._capacity.cheap_step_tokens)
-        uncomputed = [s.length - s.computed for s in running]
-        if sum(uncomputed) <= len(running) >= self._capacity.max_sequences:
+            return min(full, len(running) + self._limits.cheap_step_tokens)
+        uncomputed = [s.length - s.num_computed_tokens for s in running]
+        if sum(uncomputed) <= len(running) >= self._limits.max_sequences:
             return full  # no prompt is under way, and none can start
         left = list(map(steps_left, running))
         horizon, work = max(left), self._waiting_work() + sum(left) + sum(uncomputed)
-        pace = max(self._capacity.cheap_step_tokens, len(running) + 1, work // max(1, horizon))
+        pace = max(self._limits.cheap_step_tokens, len(running) + 1, work // max(1, horizon))
         upcoming, longest_waiting = self._queue[0]
         gaps = [(len(upcoming.prompt), longest_waiting)]
         gaps += [gap for gap in zip(uncomputed, left, strict=True) if gap[0] > 1]
@@ -112,8 +112,8 @@ class Plan:
             self._work[sequence] = uncomputed + len(sequence.output) + steps
             waiting.append(policy.Waiting(sequence, number, steps, groups))
         self._queued_work = sum(self._work.values())
-        capacity, overdue_before = self._capacity, self._arrived - _OVERDUE_AFTER * self._window
-        critical = policy.critical_ones(waiting, self._queued_work / capacity.step_tokens, capacity.cache_tokens // 8)
+        limits, overdue_before = self._limits, self._arrived - _OVERDUE_AFTER * self._window
+        critical = policy.critical_ones(waiting, self._queued_work / limits.step_tokens, limits.cache_tokens // 8)
         quick = set() if self._sorted else policy.quick_ones(waiting)
         self._queue, longest = deque(), 0
         for each in reversed(policy.in_order(waiting, overdue_before, critical, quick)):

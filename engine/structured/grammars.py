@@ -13,7 +13,7 @@ from llguidance import LLMatcher
 
 from infer.engine.core import json_schema
 from infer.engine.core.json_schema import Schema, nodes, rebuilt
-from infer.engine.core.sampling_params import GRAMMARS, Sampling
+from infer.engine.core.sampling_params import GRAMMARS, SamplingParams
 from infer.engine.core.settings import BadSetting
 
 # JSON is spaced as json.dumps spaces it. So no model can pad it for ever, and more of its tokens are forced.
@@ -28,7 +28,7 @@ _JSON_STYLE: Any = {
 }
 
 
-def grammar_of(sampling: Sampling) -> str | None:
+def grammar_of(sampling: SamplingParams) -> str | None:
     """Raises BadSetting if it cannot be enforced in full."""
     for name in GRAMMARS:
         if value := getattr(sampling, name):

@@ -10,7 +10,7 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from infer.engine.core.errors import BadRow
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.structured.grammars import grammar_of, in_brief
 
 _MOST_GRAMMARS = 64
@@ -22,12 +22,12 @@ class Matchers:
         self.executor = LLExecutor()
         self._fresh: dict[str, LLMatcher] = {}  # by grammar, the latest last
 
-    def take(self, sampling: Sampling) -> LLMatcher:
+    def take(self, sampling: SamplingParams) -> LLMatcher:
         grammar = grammar_of(sampling) or ""
         self._keep(grammar, fresh := self._fresh.get(grammar) or LLMatcher(self.tokenizer, grammar, log_level=0))
         return fresh.deep_copy()
 
-    def give_back(self, sampling: Sampling, matcher: LLMatcher) -> None:
+    def give_back(self, sampling: SamplingParams, matcher: LLMatcher) -> None:
         """A matcher builds its automaton as it goes, so copies of a used one make their masks sooner."""
         if not matcher.is_error() and matcher.reset():
             self._keep(grammar_of(sampling) or "", matcher)

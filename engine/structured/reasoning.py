@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from infer.engine.core.request import Thought, Tokens
 from infer.engine.tokenizer.detokenizer import Detokenizer
-from infer.engine.tokenizer.token_bytes import Spelling
+from infer.engine.tokenizer.token_bytes import TokenBytes
 
 LONGEST_GAP = 2  # tokens, between the thinking and an answer that has a grammar
 
@@ -33,7 +33,7 @@ class Phase(Enum):
 class Tags:
     """A pair of them, as one tokenizer spells them."""
 
-    def __init__(self, opener: str, closer: str, detokenizer: Detokenizer, spelling: Spelling) -> None:
+    def __init__(self, opener: str, closer: str, detokenizer: Detokenizer, spelling: TokenBytes) -> None:
         self.opener, self.closer = opener.encode(), closer.encode()
         self.detokenizer = detokenizer
         self.bytes_of = spelling.bytes_of

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer.engine.core.request import Thought, Tokens
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.structured.reasoning import LONGEST_GAP, Phase, Tags, Thinking
 from infer.engine.tokenizer.detokenizer import Detokenizer
-from infer.engine.tokenizer.token_bytes import Spelling
+from infer.engine.tokenizer.token_bytes import TokenBytes
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -28,10 +28,16 @@ class Allowed(NamedTuple):
     tokens: list[int]
 
 
-class Guide:
+class StructuredState:
     """A grammar holds for the answer alone. But a model that has not begun to answer may still begin to think."""
 
-    def __init__(self, guides: "Guides", sampling: Sampling, stop_tokens: frozenset[int], thinking: Thinking | None):
+    def __init__(
+        self,
+        guides: "StructuredManager",
+        sampling: SamplingParams,
+        stop_tokens: frozenset[int],
+        thinking: Thinking | None,
+    ):
         self.guides = guides
         self.stop_tokens = stop_tokens
         self.has_grammar = sampling.has_grammar
@@ -150,22 +156,22 @@ class Guide:
         return self._thinking.due_closer()
 
 
-class Guides:
+class StructuredManager:
     """What all of an engine's guides share. Each part is made when it is first needed."""
 
-    def __init__(self, detokenizer: Detokenizer, spelling: Spelling, context: int, vocabulary: int | None) -> None:
+    def __init__(self, detokenizer: Detokenizer, spelling: TokenBytes, context: int, vocabulary: int | None) -> None:
         self.detokenizer = detokenizer
         self.spelling = spelling
         self._vocabulary = vocabulary
         self._context = context
         self._tags = lru_cache(16)(lambda pair: Tags(pair[0], pair[1], detokenizer, spelling))
 
-    def guide(self, sampling: Sampling, prompt: Tokens, stop_tokens: frozenset[int]) -> Guide | None:
+    def guide(self, sampling: SamplingParams, prompt: Tokens, stop_tokens: frozenset[int]) -> StructuredState | None:
         thinking = None
         if tags := sampling.tags:
             room = min(sampling.max_tokens, self._context - len(prompt))
             thinking = Thinking(self._tags(tags), prompt, sampling.thinking_token_budget, room)
-        return Guide(self, sampling, stop_tokens, thinking) if thinking or sampling.has_grammar else None
+        return StructuredState(self, sampling, stop_tokens, thinking) if thinking or sampling.has_grammar else None
 
     @cached_property
     def matchers(self) -> "Matchers":
@@ -179,7 +185,7 @@ class Guides:
         return [tokens[0] for tokens in spelled if len(tokens) == 1]
 
 
-def masks_of(guides: list[Guide], vocabulary: int) -> NDArray[np.int32]:
+def masks_of(guides: list[StructuredState], vocabulary: int) -> NDArray[np.int32]:
     """[guides, at least vocabulary / 32]. A set bit allows a token, and the lowest bit comes first."""
     allowed = [guide.allowed() for guide in guides]
     masks = np.zeros((len(guides), -(-vocabulary // 32)), np.uint32)

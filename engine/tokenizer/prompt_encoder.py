@@ -16,7 +16,7 @@ from infer.engine.core.errors import BadRow
 from infer.engine.core.request import Tokens, tokens_of
 from infer.engine.tokenizer.chat_template import ChatTemplate, Messages, Omissions
 from infer.engine.tokenizer.tokenizer import Vocabulary
-from infer.engine.tokenizer.turn_markers import Turns
+from infer.engine.tokenizer.turn_markers import TurnMarkers
 
 TOKENIZED_AT_ONCE = 1 << 19  # characters; the tokenizer takes a few hundred bytes for each
 
@@ -35,9 +35,9 @@ class Prompt(NamedTuple):
     form: Form
 
 
-class Prompter:
+class PromptEncoder:
     def __init__(self, vocabulary: Vocabulary, template: ChatTemplate | None) -> None:
-        self.turns = Turns(vocabulary, template)
+        self.turns = TurnMarkers(vocabulary, template)
         self._vocabulary = vocabulary
         self._template = template
         added = vocabulary.tokenizer.get_added_tokens_decoder()

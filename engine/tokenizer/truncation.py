@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from infer.engine.core.request import Tokens
-from infer.engine.tokenizer.prompt_encoder import Prompt, Prompter
+from infer.engine.tokenizer.prompt_encoder import Prompt, PromptEncoder
 
 Cut = TypeVar("Cut", str, Tokens)
 
@@ -17,32 +17,32 @@ class Shortened(NamedTuple):
 
 
 def shorten(
-    prompter: Prompter, texts: list[str], build: Callable[[list[str]], Prompt], budgets: Sequence[int], side: str
+    encoder: PromptEncoder, texts: list[str], build: Callable[[list[str]], Prompt], budgets: Sequence[int], side: str
 ) -> Shortened | None:
     """To the first of `budgets` that can be met, or None. `build` makes the prompt of the texts, cut or whole.
 
     The longest texts are cut first: all are held to one length, the greatest at which the prompt fits. So a short
     question outlasts a long document.
     """
-    starts = [prompter.token_starts(text) for text in texts]
+    starts = [encoder.token_starts(text) for text in texts]
     longest = max(map(len, starts), default=0)
 
     def prompt_at(length: int) -> Prompt:
         return build([cut(text, places, length, side) for text, places in zip(texts, starts, strict=True)])
 
-    whole = prompter.count(prompt_at(longest))
-    least = prompter.count(prompt_at(1)) if longest > 1 else whole
+    whole = encoder.count(prompt_at(longest))
+    least = encoder.count(prompt_at(1)) if longest > 1 else whole
     for budget in budgets:
         if least <= budget:
-            fitting = _greatest(lambda length: prompter.count(prompt_at(length)), (1, least), (longest, whole), budget)
-            (tokens,) = prompter.encode([prompt_at(fitting)])
+            fitting = _greatest(lambda length: encoder.count(prompt_at(length)), (1, least), (longest, whole), budget)
+            (tokens,) = encoder.encode([prompt_at(fitting)])
             return Shortened(tokens, whole - len(tokens) if fitting < longest else 0)
     return None
 
 
-def size_at(prompter: Prompter, texts: list[str], build: Callable[[list[str]], Prompt], length: int) -> int:
+def size_at(encoder: PromptEncoder, texts: list[str], build: Callable[[list[str]], Prompt], length: int) -> int:
     """The prompt's tokens, were its texts held to this length."""
-    return prompter.count(build([cut(text, prompter.token_starts(text), length, "right") for text in texts]))
+    return encoder.count(build([cut(text, encoder.token_starts(text), length, "right") for text in texts]))
 
 
 def cut(content: Cut, starts: Sequence[int], length: int, side: str) -> Cut:

@@ -13,7 +13,7 @@ _BRACKETED = r"\[[^\]\n]+\]|<[^>\n]+>"  # the likes of [INST], in templates whos
 _ROLE = "system|user|assistant|model|tool"
 
 
-class Turns:
+class TurnMarkers:
     def __init__(self, vocabulary: Vocabulary, template: ChatTemplate | None) -> None:
         self._template = template
         self._content = secrets.token_hex(8)

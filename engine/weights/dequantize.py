@@ -10,7 +10,7 @@ from torch import Tensor
 
 from infer.engine.core.errors import Refusal
 from infer.engine.weights.quantization import Quantization
-from infer.engine.weights.safetensors import Part, Shape, Source
+from infer.engine.weights.safetensors import Part, Shape, TensorSource
 
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _COMPANIONS = (  # what else is stored for a weight, or for activations and caches, which are never quantized here
@@ -30,7 +30,7 @@ class Recipe(NamedTuple):
 class Dequantized:
     """A weight's scales tell that it is quantized, so the configuration's lists of modules need no reading."""
 
-    def __init__(self, stored: Source, quantization: Quantization) -> None:
+    def __init__(self, stored: TensorSource, quantization: Quantization) -> None:
         self._stored = stored
         recipe_for = FORMATS[quantization.method]
         try:
@@ -63,7 +63,7 @@ def _malformed(what: str, error: Exception) -> Refusal:
     return Refusal(f"{what} is not quantized as config.json says ({error!r}). Use the unquantized model")
 
 
-def _fp8(stored: Source, key: str, quantization: Quantization) -> Recipe | None:
+def _fp8(stored: TensorSource, key: str, quantization: Quantization) -> Recipe | None:
     """Eight-bit floats, with a scale for each block. It is a factor under either of its names."""
     if not key.endswith(("_scale_inv", ".weight_scale")):
         return None
@@ -76,7 +76,7 @@ def _fp8(stored: Source, key: str, quantization: Quantization) -> Recipe | None:
     return Recipe(weight, stored.shapes[weight], make, (key,))
 
 
-def _mxfp4(stored: Source, key: str, quantization: Quantization) -> Recipe | None:
+def _mxfp4(stored: TensorSource, key: str, quantization: Quantization) -> Recipe | None:
     """gpt-oss's experts: [experts, outputs, groups, 16] bytes become [experts, inputs, outputs]."""
     if (weight := key.removesuffix("_blocks")) == key:
         return None
@@ -92,7 +92,7 @@ def _mxfp4(stored: Source, key: str, quantization: Quantization) -> Recipe | Non
     return Recipe(weight, shape, make, (key, f"{weight}_scales"))
 
 
-def _compressed_tensors(stored: Source, key: str, quantization: Quantization) -> Recipe | None:
+def _compressed_tensors(stored: TensorSource, key: str, quantization: Quantization) -> Recipe | None:
     if not key.endswith(".weight_scale"):
         return None
     weight = key.removesuffix("_scale")
@@ -133,7 +133,7 @@ def _compressed_tensors(stored: Source, key: str, quantization: Quantization) ->
     return Recipe(weight, shape, make, (f"{weight}_packed",))
 
 
-def _bitsandbytes(stored: Source, key: str, quantization: Quantization) -> Recipe | None:
+def _bitsandbytes(stored: TensorSource, key: str, quantization: Quantization) -> Recipe | None:
     if key.endswith(".SCB"):  # eight bits, with each row's largest magnitude
         rows = key.removesuffix("SCB") + "weight"
         return Recipe(rows, stored.shapes[rows], lambda: stored.read(rows) * stored.read(key)[:, None] / 127, (key,))
@@ -157,7 +157,7 @@ def _bitsandbytes(stored: Source, key: str, quantization: Quantization) -> Recip
     return Recipe(weight, tuple(state["shape"]), make, (key,))
 
 
-def _metal(stored: Source, key: str, quantization: Quantization) -> Recipe | None:
+def _metal(stored: TensorSource, key: str, quantization: Quantization) -> Recipe | None:
     """Unsigned integers, with a scale and an offset for each group."""
     if (module := key.removesuffix(".scales")) == key:
         return None
@@ -171,7 +171,7 @@ def _metal(stored: Source, key: str, quantization: Quantization) -> Recipe | Non
     return Recipe(f"{module}.weight", shape, make, (key,))
 
 
-FORMATS: dict[str, Callable[[Source, str, Quantization], Recipe | None]] = {
+FORMATS: dict[str, Callable[[TensorSource, str, Quantization], Recipe | None]] = {
     "fp8": _fp8,
     "mxfp8": _fp8,
     "mxfp4": _mxfp4,

@@ -15,7 +15,7 @@ _SMALL = (*files.SMALL_FILES, files.ADAPTER_CONFIG)
 _SELDOM = (files.PROCESSOR_TEMPLATE, "hf_quant_config.json")  # a cache that transformers filled lacks them
 
 
-class Kind(NamedTuple):
+class RepoKind(NamedTuple):
     noun: str
     option: str
     revision_option: str
@@ -23,15 +23,15 @@ class Kind(NamedTuple):
     weights: Callable[[Path], list[str]]
 
 
-MODEL = Kind("model", "--model", "--revision", "config.json", files.weight_files)
-ADAPTER = Kind("adapter", "--lora", "--lora-revision", files.ADAPTER_CONFIG, lambda _: [files.ADAPTER_WEIGHTS])
+MODEL = RepoKind("model", "--model", "--revision", "config.json", files.weight_files)
+ADAPTER = RepoKind("adapter", "--lora", "--lora-revision", files.ADAPTER_CONFIG, lambda _: [files.ADAPTER_WEIGHTS])
 
 
 class ModelSource(NamedTuple):
     name: str
     folder: Path
     commit: str | None  # None for a folder of the user's
-    kind: Kind = MODEL
+    kind: RepoKind = MODEL
     branch: str | None = None  # what the cache is to know the commit by, once the weights are there
     unconfirmed: bool = False  # the Hub was asked in vain, and this is what the cache had
 
@@ -47,7 +47,7 @@ class ModelSource(NamedTuple):
 
 
 def locate(
-    name: str, revision: str | None, kind: Kind = MODEL, *, code: bool = False, latest: bool = False
+    name: str, revision: str | None, kind: RepoKind = MODEL, *, code: bool = False, latest: bool = False
 ) -> ModelSource:
     """Make sure of all but the weights, so that a model can be refused before they are downloaded.
 
@@ -78,7 +78,7 @@ def fetch_weights(source: ModelSource, progress: Callable[[int, int], None]) -> 
         downloads.point(source.name, source.branch, source.commit)
 
 
-def _from_cache_or_hub(name: str, revision: str, kind: Kind, small: tuple[str, ...], latest: bool) -> ModelSource:
+def _from_cache_or_hub(name: str, revision: str, kind: RepoKind, small: tuple[str, ...], latest: bool) -> ModelSource:
     folder = downloads.cached_folder(name, revision, kind.config)
     cached = ModelSource(name, folder, folder.name, kind) if folder else None
     whole = cached and _has(cached, (*small, *_SELDOM)) and not cached.missing

@@ -16,7 +16,7 @@ from infer.engine.weights.files import by_plain_name, plain, weight_files
 from infer.engine.weights.lora import Adapter
 from infer.engine.weights.lora_merge import Merged
 from infer.engine.weights.quantization import read_quantization
-from infer.engine.weights.safetensors import Part, Shape, Source, Stored
+from infer.engine.weights.safetensors import Part, Shape, Stored, TensorSource
 
 
 class Tensors(Protocol):
@@ -34,7 +34,7 @@ class Weights:
     def __init__(self, folder: Path, progress: Callable[[int, int], None], adapter: Path | None = None) -> None:
         self._folder = folder
         self._progress = progress
-        self._source: Source = Stored(folder / name for name in weight_files(folder))
+        self._source: TensorSource = Stored(folder / name for name in weight_files(folder))
         if quantization := read_quantization(folder):
             self._source = Dequantized(self._source, quantization)
         self._merged = Merged(self._source, Adapter(adapter, folder)) if adapter else None

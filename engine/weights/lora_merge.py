@@ -7,7 +7,7 @@ from torch import Tensor
 
 from infer.engine.weights.files import ADAPTER_WEIGHTS
 from infer.engine.weights.lora import MERGE_IT, Adapter, Change, fit
-from infer.engine.weights.safetensors import Part, Source, Stored
+from infer.engine.weights.safetensors import Part, Stored, TensorSource
 
 _ALL = slice(None)
 
@@ -15,7 +15,7 @@ _ALL = slice(None)
 class Merged:
     """Sums are float32: a fine-tune's changes are often smaller than the steps between bfloat16 numbers."""
 
-    def __init__(self, base: Source, adapter: Adapter) -> None:
+    def __init__(self, base: TensorSource, adapter: Adapter) -> None:
         self._base = base
         self._adapter = adapter
         self._own = Stored([adapter.folder / ADAPTER_WEIGHTS])

@@ -36,7 +36,7 @@ _DTYPES = {
 }
 
 
-class Source(Protocol):
+class TensorSource(Protocol):
     """Tensors by the keys that they were saved under. Dequantizing and merging each wrap one source in another."""
 
     shapes: dict[str, Shape]

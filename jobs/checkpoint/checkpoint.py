@@ -7,9 +7,9 @@ from typing import Any
 from infer.jobs.checkpoint import journal
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.journal import Segment
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.checkpoint.run_summary import Ending
+from infer.jobs.checkpoint.run_summary import RunSummary
 from infer.jobs.core import atomic_files
 
 
@@ -17,10 +17,10 @@ class Checkpoint:
     def __init__(self, folder: JobFolder, manifest: Manifest, *, replaces: bool = False) -> None:
         self.folder = folder
         self.manifest = manifest
-        self.ledger = Ledger()
+        self.ledger = JournalIndex()
         self.replaces = replaces  # another job's files, which stay until this one is sure to run
         self.begun = not replaces and bool(folder.segments())
-        self.last_ending = None if replaces else Ending.read(folder)
+        self.last_ending = None if replaces else RunSummary.read(folder)
         self.committed = False
         self._segment: Segment | None = None
         self._segment_number = 0
@@ -54,7 +54,7 @@ class Checkpoint:
         if not self.committed:
             self.manifest.save(self.folder)
 
-    def leave(self, ending: Ending) -> None:
+    def leave(self, ending: RunSummary) -> None:
         ending.save(self.folder)
 
     def append(self, entries: list[tuple[list[Any], bytes]]) -> None:

@@ -14,7 +14,7 @@ import orjson
 
 from infer.jobs.checkpoint import journal
 from infer.jobs.checkpoint.journal import KINDS, Answer
-from infer.jobs.checkpoint.row_set import ALL_ROWS, Share
+from infer.jobs.checkpoint.row_set import ALL_ROWS, RowSet
 from infer.jobs.core.errors import Failure
 
 
@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
     samples: Sequence[Sequence[Any]]  # (finish reason, the limit if that is `length`, tokens)
 
 
-class Tally:
+class Totals:
     def __init__(self) -> None:
         self.rows = 0
         self.errors = 0
@@ -74,13 +74,13 @@ _OFFSET_BITS = 42
 _MOST_OPEN_FILES = 128
 
 
-class Ledger:
+class JournalIndex:
     """Holds 13 bytes a row, and never the records. Of a row's records, the first of the latest attempt counts."""
 
-    def __init__(self, share: Share = ALL_ROWS) -> None:
+    def __init__(self, share: RowSet = ALL_ROWS) -> None:
         """The arrays go by a row's slot in `share`, which in a whole job is its index."""
         self.share = share
-        self.tally = Tally()
+        self.totals = Totals()
         self.reasons = bytearray()  # for each row, the REASON_BITS of its samples; 0 without a record
         self.attempts = array("I")
         self.half_written: dict[tuple[int, int], dict[int, Answer]] = {}  # by (index, attempt), then by sample
@@ -95,8 +95,8 @@ class Ledger:
         cls,
         segments: list[Path],
         progress: Callable[[int, int], None] = lambda done, total: None,
-        share: Share = ALL_ROWS,
-    ) -> "Ledger":
+        share: RowSet = ALL_ROWS,
+    ) -> "JournalIndex":
         ledger, sizes = cls(share), [path.stat().st_size for path in segments]
         for path in segments:
             number = ledger.add_segment(path)
@@ -176,10 +176,10 @@ class Ledger:
         elif self._is_settled(slot, attempt):
             return
         elif self.reasons[slot]:
-            self.tally.add(self.outcome(index), -1)
+            self.totals.add(self.outcome(index), -1)
             if self.attempts[slot]:
                 self._earlier_retries[index] = self.retries_of(index)
-        self.tally.add(outcome)
+        self.totals.add(outcome)
         reasons = 0
         for sample in outcome.samples:
             reasons |= REASON_BITS[sample[0]]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from infer.engine.core.errors import Refusal
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.settings import checked, group_from
 from infer.jobs.checkpoint import revisions
 from infer.jobs.checkpoint.folder import JobFolder
@@ -66,7 +66,7 @@ class PinnedModel:
 
 
 @dataclass(frozen=True)
-class Deal:
+class Partition:
     """How the rows that had no record were divided among a number of shards."""
 
     names: list[str]  # of its folder, and of one more for each time that rows were added to it
@@ -93,7 +93,7 @@ class Manifest:
     exact_names: bool = False  # in a job begun under format 1, a column such as `Seed` is data, and must stay so
     adapter_folder: str | None = None
     shards: int | None = None  # how many share the job, until it is next run unsharded
-    deals: list[Deal] = field(default_factory=list)  # the last for each number of shards
+    deals: list[Partition] = field(default_factory=list)  # the last for each number of shards
     basis: str = revisions.NO_MANIFEST  # the digest of the stored manifest that this one is to replace
 
     @classmethod
@@ -120,7 +120,7 @@ class Manifest:
             manifest.retries = [group_from(Retry, retry) for retry in stored["retries"]]
             manifest.sources = [group_from(Source, source) for source in stored["sources"]]
             manifest.extents = [Extent(*extent[: len(Extent._fields)]) for extent in stored["extents"]]
-            manifest.deals = [group_from(Deal, deal) for deal in stored.get("deals", [])]
+            manifest.deals = [group_from(Partition, deal) for deal in stored.get("deals", [])]
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise Conflict(f"{folder.manifest} is damaged ({error})") from None
         manifest.basis = revisions.digest(content)
@@ -157,11 +157,11 @@ class Manifest:
         """No run has loaded its model. So it has no work, and may be what a refused command has left."""
         return self.dtype is None
 
-    def deal_to(self, shards: int | None) -> Deal | None:
+    def deal_to(self, shards: int | None) -> Partition | None:
         return next((deal for deal in self.deals if len(deal.sizes) == shards), None)
 
     @property
-    def deal(self) -> Deal | None:
+    def deal(self) -> Partition | None:
         return self.deal_to(self.shards)
 
     def begin_retry(self, asked: Retry) -> None:
@@ -197,7 +197,7 @@ class Manifest:
     @property
     def sampling(self) -> dict[str, Any]:
         """The settings of a row that has none of its own."""
-        settings = checked(Sampling, (self.pinned.defaults if self.pinned else {}) | self.options)
+        settings = checked(SamplingParams, (self.pinned.defaults if self.pinned else {}) | self.options)
         return {name: value for name, value in settings.items() if name != "seed"}
 
     def _content(self, folder: JobFolder) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 
-class Share:
+class RowSet:
     """It numbers its rows from 0, so that what is kept for each takes no room for the rows of others."""
 
     def __init__(self, runs: Iterable[range]) -> None:
@@ -40,13 +40,13 @@ class Share:
         run = bisect_right(self._starts, index) - 1
         return self._before[run] + min(index, self._stops[run]) - self._starts[run] if run >= 0 else 0
 
-    def part(self, start: int, stop: int) -> "Share":
+    def part(self, start: int, stop: int) -> "RowSet":
         """The rows in those slots."""
         first, last = max(0, bisect_right(self._before, start) - 1), bisect_right(self._before, stop)
-        return Share(
+        return RowSet(
             range(self._starts[run], self._stops[run])[max(0, start - self._before[run]) : stop - self._before[run]]
             for run in range(first, last)
         )
 
 
-ALL_ROWS = Share([range(2**62)])
+ALL_ROWS = RowSet([range(2**62)])

@@ -8,20 +8,20 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from infer.jobs.checkpoint.folder import JobFolder, read_hint
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.status import NEVER_QUITE, Status
 
 
 @dataclass(frozen=True)
-class Ending:
+class RunSummary:
     status: Status
     output_stamp: list[int] | None  # of OUT, if it then had a record for every finished row
     stalls: int  # in a row, with no progress between them
     segments: list[str] = field(default_factory=list)  # those of a shard, by name
 
     @classmethod
-    def read(cls, folder: JobFolder, path: Path | None = None) -> "Ending | None":
+    def read(cls, folder: JobFolder, path: Path | None = None) -> "RunSummary | None":
         with suppress(KeyError, TypeError, AttributeError):
             stored = read_hint(path or folder.ending) or {}
             status = Status.from_dict(stored["status"])
@@ -32,7 +32,7 @@ class Ending:
         folder.write_json(path or folder.ending, asdict(self))
 
 
-def stored_status(name: str, manifest: Manifest, ledger: Ledger, total: int) -> Status:
+def stored_status(name: str, manifest: Manifest, ledger: JournalIndex, total: int) -> Status:
     return of_job(figures_of(ledger, total), name, manifest)
 
 
@@ -50,25 +50,25 @@ def of_job(figures: Status, name: str, manifest: Manifest) -> Status:
     )
 
 
-def figures_of(ledger: Ledger, total: int) -> Status:
-    tally, counters = ledger.tally, ledger.counters()
+def figures_of(ledger: JournalIndex, total: int) -> Status:
+    totals, counters = ledger.totals, ledger.counters()
     return Status(
         output="",
         model="",
         total=total,
-        queued=total - tally.rows,
-        finished=tally.rows,
-        errors=tally.errors,
-        prompt_tokens=tally.prompt_tokens,
+        queued=total - totals.rows,
+        finished=totals.rows,
+        errors=totals.errors,
+        prompt_tokens=totals.prompt_tokens,
         computed_prompt_tokens=counters["computed_prompt_tokens"],
-        completion_tokens=tally.completion_tokens + ledger.half_written_tokens(),
+        completion_tokens=totals.completion_tokens + ledger.half_written_tokens(),
         swap_outs=counters["swap_outs"],
         recomputes=counters["recomputes"],
         load_seconds=float(counters["load_seconds"]),
         run_seconds=float(counters["run_seconds"]),
-        progress=min(NEVER_QUITE, tally.rows / max(1, total)),
-        finish_reasons=tally.finish_reasons(),
-        length_limits=tally.length_limits(),
-        error_codes=dict(+tally.error_codes),
-        lengths=tally.length_percentiles(),
+        progress=min(NEVER_QUITE, totals.rows / max(1, total)),
+        finish_reasons=totals.finish_reasons(),
+        length_limits=totals.length_limits(),
+        error_codes=dict(+totals.error_codes),
+        lengths=totals.length_percentiles(),
     )

@@ -1,6 +1,6 @@
 """Which rows a run has to do."""
 
-from infer.jobs.checkpoint.journal_index import REASON_BITS, Ledger
+from infer.jobs.checkpoint.journal_index import REASON_BITS, JournalIndex
 from infer.jobs.checkpoint.manifest import Manifest
 
 _FIRST, _AGAIN = 1, 2
@@ -10,14 +10,14 @@ _FIRST_IF_NO_RECORD = bytes([_FIRST]) + bytes(255)
 class Todo:
     """Of the ledger's rows: those with no record, up to the limit, and those that the latest retry has yet to do."""
 
-    def __init__(self, manifest: Manifest, ledger: Ledger, limit: int | None, *, retrying: bool = False) -> None:
+    def __init__(self, manifest: Manifest, ledger: JournalIndex, limit: int | None, *, retrying: bool = False) -> None:
         rows = ledger.share.count_below(manifest.rows_within(limit))
         ledger.make_room(manifest.rows)
         self.retry = manifest.retries[-1] if retrying else None
         self._ledger = ledger
         self._attempt = len(manifest.retries)
         self._marks = ledger.reasons[:rows].translate(_FIRST_IF_NO_RECORD)
-        self.total = ledger.tally.rows + self._marks.count(_FIRST)
+        self.total = ledger.totals.rows + self._marks.count(_FIRST)
         self.errors_left = 0  # error records that are about to be replaced
         chosen = sum({REASON_BITS[reason] for reason in self.retry.finish_reasons}) if self.retry else 0
         for slot in range(rows if chosen else 0):

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.settings import FLAG, BadSetting, Kind, checked, one_of, option_name, setting, text, texts, whole
-from infer.jobs.core.tool_spec import Offer
+from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.formats import READERS
 
 _NUMBER = r"(\d+(?:\.\d+)?)"
@@ -225,7 +225,7 @@ class RunOptions:
             )
 
 
-PINNED_GROUPS = (ModelOptions, InputOptions, PromptOptions, Sampling, Offer, RecordOptions)
+PINNED_GROUPS = (ModelOptions, InputOptions, PromptOptions, SamplingParams, ToolSpec, RecordOptions)
 
 
 @dataclass(frozen=True)

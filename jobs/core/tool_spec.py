@@ -44,7 +44,7 @@ def _choice(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Offer:
+class ToolSpec:
     """Each is an option and a row field."""
 
     tools: list[Tool] | None = setting(

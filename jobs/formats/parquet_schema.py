@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from infer.jobs.core.column_names import folded
 from infer.jobs.formats import EXTENSIONS, extension_of
-from infer.jobs.formats.parquet_shape import Shape
+from infer.jobs.formats.parquet_shape import TypeInference
 from infer.jobs.formats.parquet_types import JSON_TEXT, declared_types, is_bytes, nested_types
 from infer.jobs.formats.parquet_values import fits, members_of
 
@@ -95,13 +95,13 @@ WIDEST_INPUT = 4096  # Parquet columns, beyond those that the input files declar
 
 def choose_schema(groups: Iterable[list[Record]], column_types: list[str | None]) -> pa.Schema:
     declared = _Declared(column_types)
-    shapes = {name: Shape(type_) for name, type_ in FIELDS.items()}
-    shapes["input"] = Shape(widest=WIDEST_INPUT + declared.width)
+    shapes = {name: TypeInference(type_) for name, type_ in FIELDS.items()}
+    shapes["input"] = TypeInference(widest=WIDEST_INPUT + declared.width)
     seen: set[str] = set()
     for records in groups:
         declared.observe(records)
         for name in dict.fromkeys(name for record in records for name in record):
-            shapes.setdefault(name, Shape()).observe(members_of(records, name))
+            shapes.setdefault(name, TypeInference()).observe(members_of(records, name))
             seen.add(name)
     types = {name: shape.arrow_type() for name, shape in shapes.items() if name in (seen or ALWAYS)}
     types |= {name: _id_type(shapes[name]) for name in IDS if name in types}
@@ -112,7 +112,7 @@ def choose_schema(groups: Iterable[list[Record]], column_types: list[str | None]
     return pa.schema(types)
 
 
-def _id_type(shape: Shape) -> pa.DataType:
+def _id_type(shape: TypeInference) -> pa.DataType:
     if shape.has_surrogates:
         return JSON_TEXT
     return pa.string() if shape.needs_json or len(shape.kinds) > 1 else shape.arrow_type()

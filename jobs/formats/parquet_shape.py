@@ -14,7 +14,7 @@ _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.stri
 _UNKNOWN = pa.null()
 
 
-class Shape:
+class TypeInference:
     """What has been seen at one place in the records. `expected` settles whatever the values leave open."""
 
     def __init__(self, expected: pa.DataType = _UNKNOWN, depth: int = 0, widest: int = WIDEST_OBJECT) -> None:
@@ -25,8 +25,8 @@ class Shape:
         self._depth = depth
         self._widest = widest
         self._least = self._greatest = 0  # of the integers
-        self._members: dict[str, Shape] = {}
-        self._items: Shape | None = None  # of a list or a map
+        self._members: dict[str, TypeInference] = {}
+        self._items: TypeInference | None = None  # of a list or a map
 
     def observe(self, values: list[Any]) -> None:
         values = [value for value in values if value is not None]
@@ -86,12 +86,12 @@ class Shape:
         expected = {field.name: field.type for field in self._expected} if pa.types.is_struct(self._expected) else {}
         for name, group in members.items():
             if name not in self._members:
-                self._members[name] = Shape(expected.get(name, _UNKNOWN), self._depth + 1)
+                self._members[name] = TypeInference(expected.get(name, _UNKNOWN), self._depth + 1)
             self._members[name].observe(group)
         return self._width() <= self._widest
 
     def _observe_items(self, items: list[Any], expected: pa.DataType) -> None:
-        self._items = self._items or Shape(expected, self._depth + 1)
+        self._items = self._items or TypeInference(expected, self._depth + 1)
         self._items.observe(items)
 
     def _is_floating(self) -> bool:

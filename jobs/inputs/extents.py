@@ -20,8 +20,8 @@ from infer.jobs.formats.detect import format_of
 from infer.jobs.formats.interface import InputFile, RawRow
 from infer.jobs.inputs.listing import Listing
 from infer.jobs.inputs.matching import match_files
-from infer.jobs.requests.input_lint import Survey
-from infer.jobs.requests.row_parser import RowReader
+from infer.jobs.requests.input_lint import InputLint
+from infer.jobs.requests.row_parser import RowParser
 
 # An extent is read whole and checked before any of its rows runs, so it must fit in memory.
 EXTENT_ROWS = 16_384
@@ -42,7 +42,7 @@ class Inputs:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._options = manifest.input_options
-        self._rows = RowReader(manifest)
+        self._rows = RowParser(manifest)
         self._notes: list[str] = []
         self.awaited: str | None = None  # a last line that is still being written
 
@@ -72,17 +72,17 @@ class Inputs:
         """Whether `scan` would find nothing to do."""
         return not any(self._stamp_to_scan(source, limit) for source in self._manifest.sources)
 
-    def scan(self, limit: int | None, survey: Survey, progress: Progress) -> None:
+    def scan(self, limit: int | None, lint: InputLint, progress: Progress) -> None:
         """Check the known rows of every file that was touched, and add the rows that are new."""
         for note in self._notes:
-            survey.note(note)
+            lint.note(note)
         known: dict[int, list[int]] = {}  # where each file's extents are in the list
         for at, extent in enumerate(self._manifest.extents):
             known.setdefault(extent.source, []).append(at)
         for number, source in enumerate(self._manifest.sources):
             if stamp := self._stamp_to_scan(source, limit):
                 source.stamp = None  # a stop in mid-scan leaves extents that the old one does not stand for
-                self._scan_file(number, known.get(number, []), limit, survey, progress)
+                self._scan_file(number, known.get(number, []), limit, lint, progress)
                 source.stamp = stamp
 
     def require_sources(self, wanted: Callable[[range], bool]) -> None:
@@ -125,30 +125,30 @@ class Inputs:
         file = self._file(source)._replace(bookmark=self._bookmark(extent))
         return reader_for(source.format).read(file, extent.first_row)
 
-    def _scan_file(self, number: int, known: list[int], limit: int | None, survey: Survey, tick: Progress) -> None:
+    def _scan_file(self, number: int, known: list[int], limit: int | None, lint: InputLint, tick: Progress) -> None:
         source, done = self._manifest.sources[number], 0
-        file = self._file(source)._replace(tell=survey.note)
+        file = self._file(source)._replace(tell=lint.note)
         if not known:
             source.format = self._format_of(file)
             file = file._replace(format=source.format)
         reader = reader_for(source.format)
-        survey.begin_file(self.origin(number).place_name)
+        lint.begin_file(self.origin(number).place_name)
         rows = reader.read(file, 0)
         extents = self._manifest.extents
         for at in known:
-            survey.add(group := self._checked(extents[at], rows))
+            lint.add(group := self._checked(extents[at], rows))
             extents[at] = _bookmarked(extents[at], group[0])
             done += len(group)
-            tick(survey.rows, 0)
+            tick(lint.rows, 0)
         room = None if limit is None else max(0, limit - self._manifest.rows)
         awaited = self.awaited
         for group in _groups(islice(self._settled(rows, number), room)):
             extents.append(_bookmarked(Extent(number, done, len(group), self._manifest.rows, _digest(group)), group[0]))
-            survey.add(group)
+            lint.add(group)
             done += len(group)
-            tick(survey.rows, 0)
+            tick(lint.rows, 0)
         source.whole = awaited == self.awaited and next(rows, None) is None
-        source.requests = bool(survey.file_has_requests)
+        source.requests = bool(lint.file_has_requests)
         source.column_types = reader.column_types(file)
 
     def _stamp_to_scan(self, source: Source, limit: int | None) -> list[int] | None:

@@ -15,7 +15,7 @@ from infer.jobs.core.monitor import TICK
 from infer.jobs.core.status import Observer
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.inputs.extents import Origin
-from infer.jobs.requests.input_lint import Survey
+from infer.jobs.requests.input_lint import InputLint
 from infer.jobs.runtime.feeder import BATCH_BYTES, BATCH_ROWS
 
 ORIGIN = Origin("row")
@@ -29,14 +29,14 @@ class PythonRows:
         self.error: Exception | None = None  # with which the iterable ended
         self._rows = self._until_error(rows)
         self._observer = observer
-        self._survey = Survey(manifest)
-        self._survey.begin_file(ORIGIN.place_name)
+        self._lint = InputLint(manifest)
+        self._lint.begin_file(ORIGIN.place_name)
 
     def draw(self) -> list[tuple[int, tuple[int, ...], RawRow]]:
         """As many as come in a moment, so that a slow iterable holds up no record for long."""
         if self.ended:
             return []
-        first, raws, size, deadline = self._survey.rows, list[RawRow](), 0, time.monotonic() + TICK
+        first, raws, size, deadline = self._lint.rows, list[RawRow](), 0, time.monotonic() + TICK
         for row in self._rows:
             raws.append(_as_raw(first + len(raws) + 1, row))
             size += len(raws[-1].data)
@@ -44,10 +44,10 @@ class PythonRows:
                 break
         else:
             self.ended = True
-        self._survey.add(raws)
+        self._lint.add(raws)
         if not first or self.ended:
             # The few rows that a slow iterable has given so far are no ground for refusing the rest.
-            self._survey.conclude(self._observer, first_look=not first and (self.ended or len(raws) == BATCH_ROWS))
+            self._lint.conclude(self._observer, first_look=not first and (self.ended or len(raws) == BATCH_ROWS))
         return [(index, (), raw) for index, raw in enumerate(raws, first)]
 
     def _until_error(self, rows: Iterator[Any]) -> Iterator[Any]:

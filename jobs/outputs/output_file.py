@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from infer.jobs.checkpoint.checkpoint import Checkpoint
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core import atomic_files, json_values
 from infer.jobs.core.errors import Conflict
@@ -123,7 +123,7 @@ def write_records(
     file: atomic_files.OutputFile,
     name: Path,
     manifest: Manifest,
-    ledger: Ledger,
+    ledger: JournalIndex,
     progress: Progress,
     per_sample: bool = False,
 ) -> None:
@@ -132,7 +132,7 @@ def write_records(
     def in_order() -> Iterator[bytes]:
         for count, (index, stored) in enumerate(ledger.records()):
             if not count % 1024:
-                progress(count, ledger.tally.rows)
+                progress(count, ledger.totals.rows)
             record = with_source(manifest, index, stored if per_sample else presented(stored))
             if per_sample:
                 yield from map(json_values.dumps, records.per_sample(json_values.loads(record)))

@@ -7,7 +7,7 @@ from infer.engine.core.errors import BadRow
 from infer.jobs.checkpoint.journal_index import Outcome
 
 if TYPE_CHECKING:  # it brings the tokenizer along, which a finished job has no use for
-    from infer.jobs.requests.tokenized_row import Task
+    from infer.jobs.requests.tokenized_row import TokenizedRow
 
 Record = dict[str, Any]
 Sample = dict[str, Any]
@@ -22,18 +22,18 @@ _OPTIONAL_FIELDS = (
 _SAMPLE_FIELDS = ("text", "finish_reason", "stop_reason", "completion_tokens", *_OPTIONAL_FIELDS)
 
 
-def result_record(task: "Task", samples: list[Sample]) -> Record:
+def result_record(task: "TokenizedRow", samples: list[Sample]) -> Record:
     record = _record(task, samples[0], task.prompt_tokens, sum(sample["completion_tokens"] for sample in samples), None)
     return record | {"samples": samples} if len(samples) > 1 else record
 
 
-def error_record(task: "Task", error: BadRow, token_ids: bool) -> Record:
+def error_record(task: "TokenizedRow", error: BadRow, token_ids: bool) -> Record:
     nothing = {"text": None, "finish_reason": "error", "stop_reason": None}
     sampling = task.sampling
     asked = {"token_ids": token_ids, "logprobs": sampling.logprobs is not None}
     asked |= {"prompt_logprobs": sampling.prompt_logprobs is not None}
     asked |= dict.fromkeys(LABEL_FIELDS, bool(sampling.labels))
-    asked |= {"reasoning": bool(sampling.tags), "tool_calls": bool(task.offer.tools)}
+    asked |= {"reasoning": bool(sampling.tags), "tool_calls": bool(task.tool_spec.tools)}
     asked |= {"truncated_tokens": task.truncated is not None, "samples": sampling.n > 1}
     record = _record(task, nothing, 0, 0, {"code": error.code, "message": f"{task.where}: {error.message}"})
     return record | {name: None for name, is_asked in asked.items() if is_asked}
@@ -57,7 +57,7 @@ def outcome_of(record: Record) -> Outcome:
     return Outcome(record["prompt_tokens"], record["error"] and record["error"]["code"], endings)
 
 
-def _record(task: "Task", first: Sample, prompt_tokens: int, completion_tokens: int, error: Any) -> Record:
+def _record(task: "TokenizedRow", first: Sample, prompt_tokens: int, completion_tokens: int, error: Any) -> Record:
     record = {
         "index": task.index,
         "id": task.id,

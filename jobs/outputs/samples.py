@@ -10,11 +10,11 @@ from tokenizers import Tokenizer
 from infer.engine.core.request import Completion, LabelScores, PromptScore, Score, Tokens
 from infer.engine.sampling.label_scoring import log_of_sum
 from infer.engine.tokenizer.detokenizer import Detokenizer
-from infer.engine.tokenizer.token_bytes import Spelling
+from infer.engine.tokenizer.token_bytes import TokenBytes
 from infer.jobs.checkpoint.journal import finite
 from infer.jobs.outputs.records import Sample
 from infer.jobs.outputs.tool_calls import call_id, calls_in
-from infer.jobs.requests.tokenized_row import Task
+from infer.jobs.requests.tokenized_row import TokenizedRow
 
 _HARDLY_ANY = 0.01  # of the probability, for all labels together
 
@@ -24,11 +24,11 @@ Entry = dict[str, Any]
 class SampleMaker:
     def __init__(self, tokenizer: Tokenizer, token_ids: bool, warn: Callable[[str], None] | None = None) -> None:
         self.token_ids = token_ids
-        self._spelling = Spelling(tokenizer)
+        self._spelling = TokenBytes(tokenizer)
         self._detokenizer = Detokenizer(tokenizer)
         self._warn = warn
 
-    def make(self, task: Task, prompt: Tokens, completion: Completion) -> Sample:
+    def make(self, task: TokenizedRow, prompt: Tokens, completion: Completion) -> Sample:
         sampling = task.sampling
         sample: Sample = {
             "text": completion.text if task.reply is None else self._text_for_request(task, prompt, completion),
@@ -51,11 +51,11 @@ class SampleMaker:
             sample["reasoning"] = (completion.thought and completion.thought.text) or None
             if task.reply is not None and completion.thought:
                 sample["reasoning_tokens"] = completion.thought.tokens
-        if task.offer.tools:
+        if task.tool_spec.tools:
             sample |= self._call_fields(task, prompt, completion)
         return sample
 
-    def _text_for_request(self, task: Task, prompt: Tokens, completion: Completion) -> str:
+    def _text_for_request(self, task: TokenizedRow, prompt: Tokens, completion: Completion) -> str:
         extras, (stop, by_token) = task.extras, self._stop(completion)
         text = self._with_control_tokens(prompt, completion) if extras.keep_special_tokens else completion.text
         hidden = by_token and not extras.keep_special_tokens and self._detokenizer.is_control(completion.tokens[-1])
@@ -78,8 +78,8 @@ class SampleMaker:
             text = text if at == -1 else text[:at]
         return text
 
-    def _call_fields(self, task: Task, prompt: Tokens, completion: Completion) -> Sample:
-        functions = task.offer.functions
+    def _call_fields(self, task: TokenizedRow, prompt: Tokens, completion: Completion) -> Sample:
+        functions = task.tool_spec.functions
         calls, rest = calls_in(self._with_control_tokens(prompt, completion), functions) if functions else ([], "")
         if not calls:
             return {"tool_calls": None}
@@ -88,11 +88,11 @@ class SampleMaker:
         origin = task.index, completion.sample, len(prompt)  # a chat that goes on in another job has grown
         listed = [
             {"id": call_id(*origin, number), "type": "function", "function": call._asdict()}
-            for number, call in enumerate(calls if task.offer.parallel_tool_calls else calls[:1])
+            for number, call in enumerate(calls if task.tool_spec.parallel_tool_calls else calls[:1])
         ]
         return {"text": rest.strip(), "tool_calls": listed}
 
-    def _label_fields(self, task: Task, label: str, scores: LabelScores) -> Sample:
+    def _label_fields(self, task: TokenizedRow, label: str, scores: LabelScores) -> Sample:
         logprobs = dict(zip(task.sampling.labels, map(finite, scores.logprobs), strict=True))
         total = log_of_sum(list(logprobs.values()))
         if self._warn and total < math.log(_HARDLY_ANY):
@@ -109,7 +109,7 @@ class SampleMaker:
         probs = {name: math.exp(logprob - total) for name, logprob in logprobs.items()}
         return {"label": label, "label_probs": probs, "label_logprobs": logprobs}
 
-    def _prompt_entries(self, task: Task, prompt: Tokens, completion: Completion) -> list[Entry] | None:
+    def _prompt_entries(self, task: TokenizedRow, prompt: Tokens, completion: Completion) -> list[Entry] | None:
         """Nothing comes before the first token, so it has no logprob."""
         if completion.prompt_scores is not None:
             entries: list[Entry] = [self._token(task, prompt[0], 0) | {"logprob": None, "top": []}]
@@ -117,13 +117,13 @@ class SampleMaker:
                 entries.append(self._entry(task, token, score))
                 if task.reply is not None:
                     entries[-1]["rank"] = score.rank
-            task.prompt_entries[completion.index] = entries
-        return task.prompt_entries.get(completion.index)
+            task.prompt_entries[completion.request_id] = entries
+        return task.prompt_entries.get(completion.request_id)
 
-    def _entry(self, task: Task, token: int, score: Score | PromptScore) -> Entry:
+    def _entry(self, task: TokenizedRow, token: int, score: Score | PromptScore) -> Entry:
         return self._token(task, token, score.logprob) | {"top": [self._token(task, *each) for each in score.top]}
 
-    def _token(self, task: Task, token: int, logprob: float) -> Entry:
+    def _token(self, task: TokenizedRow, token: int, logprob: float) -> Entry:
         data = self._spelling.bytes_of(token)
         text = f"token_id:{token}" if task.extras.tokens_as_ids else data.decode(errors="replace")
         entry = {"token": text, "id": token, "logprob": finite(logprob)}

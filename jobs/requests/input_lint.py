@@ -16,7 +16,7 @@ from infer.jobs.core.status import Observer
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.requests import native, openai_fields, openai_requests
 from infer.jobs.requests.parsed_row import Chat, Filled
-from infer.jobs.requests.row_parser import Row, RowReader
+from infer.jobs.requests.row_parser import Row, RowParser
 
 _MOST_COLUMNS = 1000
 _MOST_IDS = 20_000_000  # 16 bytes each
@@ -28,16 +28,14 @@ _PLAINLY_DATA = ("label", "tool")
 _SETTINGS = frozenset(map(folded, native.SETTING_FIELDS))
 
 
-class Survey:
+class InputLint:
     def __init__(self, manifest: Manifest) -> None:
         self.rows = 0
         self.file_has_requests: bool | None = None  # as the present file's first readable row tells
         self._manifest = manifest
         self._options = options = manifest.prompt_options
-        self._reader = RowReader(manifest)
-        self._requests = RequestSurvey(
-            [manifest.model, *manifest.record_options.served_model_name], options.ignore_field
-        )
+        self._reader = RowParser(manifest)
+        self._requests = RequestLint([manifest.model, *manifest.record_options.served_model_name], options.ignore_field)
         self._columns: dict[str, None] = {}  # of the rows that are no requests
         self._unreadable: str | None = None  # the first such row, and why
         self._looks_like_rows = self._has_prompts = self._wraps_rows = False
@@ -167,7 +165,7 @@ class Survey:
 _MOST_NAMES = 20
 
 
-class RequestSurvey:
+class RequestLint:
     def __init__(self, model_names: list[str], ignored: Collection[str]) -> None:
         """The first of `model_names` is --model."""
         self._model_names = model_names

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.model_config import read_json
 from infer.engine.core.options import EngineOptions
-from infer.engine.core.sampling_params import Sampling, overlaid
+from infer.engine.core.sampling_params import SamplingParams, overlaid
 from infer.engine.core.settings import BadSetting, checked, option_name
 from infer.engine.loading import Progress
-from infer.engine.models.hf.config import GeneralConfig
+from infer.engine.models.hf.config import HFConfig
 from infer.engine.registry import read_config
 from infer.engine.tokenizer.chat_template import ChatTemplate
-from infer.engine.tokenizer.prompt_encoder import Prompter
+from infer.engine.tokenizer.prompt_encoder import PromptEncoder
 from infer.engine.tokenizer.tokenizer import Vocabulary, load_vocabulary
 from infer.engine.weights import files, hub
 from infer.engine.weights.lora import Adapter, match
@@ -27,7 +27,7 @@ from infer.jobs.core.options import Retry
 T = TypeVar("T")
 
 
-class Model:
+class JobModel:
     """Finding it pins it in the manifest, unless it is pinned already. `latest` looks past the cache.
 
     An adapter is downloaded at once, with `progress` in bytes, since its tensors may change the vocabulary.
@@ -58,7 +58,9 @@ class Model:
         contexts = [each.options["max_model_len"] for each in manifest.retries if "max_model_len" in each.options]
         self.context = self._checked_context(contexts[-1] if retry and contexts else self.pinned.context)
         try:
-            sampling = Sampling(**overlaid(manifest.sampling, checked(Sampling, retry.options if retry else {})))
+            sampling = SamplingParams(
+                **overlaid(manifest.sampling, checked(SamplingParams, retry.options if retry else {}))
+            )
             if sampling.has_grammar:
                 from infer.engine.structured.grammars import grammar_of
 
@@ -100,16 +102,16 @@ class Model:
 
     def _pin(self, manifest: Manifest) -> PinnedModel:
         options, folder, commit = manifest.model_options, self.source.folder, self.source.commit
-        defaults: dict[str, Any] = dataclasses.asdict(Sampling())
+        defaults: dict[str, Any] = dataclasses.asdict(SamplingParams())
         if options.generation_config == "auto":
             try:
-                defaults |= checked(Sampling, self.config.generation_defaults)
+                defaults |= checked(SamplingParams, self.config.generation_defaults)
             except BadSetting as error:
                 raise Refusal(f"in the model's generation_config.json, {error}. Add --generation-config none") from None
         fingerprint, stamp = (None, None) if commit else (files.fingerprint(folder), files.stamp(folder))
         context = self._checked_context(options.max_model_len or self.config.context)
         pinned = PinnedModel(commit, fingerprint, stamp, context, None, as_stored(defaults))
-        if not commit and isinstance(self.config, GeneralConfig) and self.config.code.trusted:
+        if not commit and isinstance(self.config, HFConfig) and self.config.code.trusted:
             pinned.code_fingerprint = files.code_fingerprint(folder)
         if adapter := self.adapter:
             pinned.adapter_commit = adapter.commit
@@ -126,7 +128,7 @@ class Model:
 
 
 def _located(
-    name: str, commit: str | None, revision: str | None, kind: hub.Kind, latest: bool, code: bool = False
+    name: str, commit: str | None, revision: str | None, kind: hub.RepoKind, latest: bool, code: bool = False
 ) -> hub.ModelSource:
     source = hub.locate(name, commit or revision, kind, code=code, latest=latest)
     if commit and not source.commit:
@@ -144,7 +146,7 @@ def _vetted(folder: Path, model: Path) -> Adapter:
     return adapter
 
 
-def _vocabulary(model: Model) -> Vocabulary:
+def _vocabulary(model: JobModel) -> Vocabulary:
     """An adapter's own tokenizer and template, where it has them, are what it was trained with."""
     vocabulary = load_vocabulary(model.source.folder)
     template = vocabulary.chat_template
@@ -163,18 +165,18 @@ def _vocabulary(model: Model) -> Vocabulary:
     return dataclasses.replace(vocabulary, chat_template=template)
 
 
-class Language:
+class JobTokenizer:
     """How the job's prompts become tokens, and which tokens end an answer."""
 
-    def __init__(self, model: Model, manifest: Manifest) -> None:
+    def __init__(self, model: JobModel, manifest: Manifest) -> None:
         options, pinned = manifest.prompt_options, model.pinned
         self.vocabulary = vocabulary = _vocabulary(model)
         pinned.chat_template = source = pinned.chat_template or options.chat_template or vocabulary.chat_template
         variables = vocabulary.special_tokens | (options.chat_template_kwargs or {})
         template = ChatTemplate(source, variables, datetime.fromisoformat(manifest.began)) if source else None
-        self.prompter = Prompter(vocabulary, template)
+        self.encoder = PromptEncoder(vocabulary, template)
         self.applies_template = template is not None and not options.raw
-        named = {*model.config.eos_tokens, vocabulary.eos, self.prompter.turns.closer}
+        named = {*model.config.eos_tokens, vocabulary.eos, self.encoder.turns.closer}
         self.eos_tokens = frozenset(
             token for token in named if token is not None and 0 <= token < model.config.vocabulary
         )
@@ -191,7 +193,7 @@ class Language:
         problems = []
         for chat in [with_system] if system else [[user], with_system]:
             try:
-                self.prompter.chat(chat)
+                self.encoder.chat(chat)
                 return
             except BadRow as error:
                 problems.append(error.message)

@@ -3,22 +3,24 @@
 from typing import Any, TypeGuard
 
 from infer.engine.core.errors import BadRow
-from infer.engine.core.sampling_params import FORMS, Sampling
+from infer.engine.core.sampling_params import FORMS, SamplingParams
 from infer.engine.core.settings import BadSetting, checked
 from infer.jobs.core.column_names import Columns
-from infer.jobs.core.tool_spec import Offer
+from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.requests import cells, structured_outputs
 from infer.jobs.requests.messages import is_chat, messages_of
-from infer.jobs.requests.parsed_row import Ask, Chat, Content
+from infer.jobs.requests.parsed_row import Chat, Content, ParsedRow
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 SHAREGPT_FIELD = "conversations"  # a prompt only in a row that has no other
-_PLAIN_FIELDS = frozenset([*Sampling.__dataclass_fields__, "max_completion_tokens", "no_stop_loops", "top_logprobs"])
+_PLAIN_FIELDS = frozenset(
+    [*SamplingParams.__dataclass_fields__, "max_completion_tokens", "no_stop_loops", "top_logprobs"]
+)
 _PLAIN_FIELDS -= frozenset(FORMS)
-TOOL_FIELDS = frozenset(Offer.__dataclass_fields__)
+TOOL_FIELDS = frozenset(ToolSpec.__dataclass_fields__)
 SETTING_FIELDS = _PLAIN_FIELDS | structured_outputs.FIELDS | TOOL_FIELDS
 
-_FRACTIONAL = frozenset(name for name, field in Sampling.__dataclass_fields__.items() if field.type is float)
+_FRACTIONAL = frozenset(name for name, field in SamplingParams.__dataclass_fields__.items() if field.type is float)
 _CHAT, _TOKENS = "a list of messages", "a list of token ids"
 _LISTS = {"messages": _CHAT, SHAREGPT_FIELD: _CHAT, "prompt_token_ids": _TOKENS}
 _IF_DATA = "If the column is data, add --no-row-settings"
@@ -55,21 +57,21 @@ def is_tokens(value: Any) -> TypeGuard[list[int]]:
     return isinstance(value, list) and all(type(item) is int for item in value)
 
 
-def ask_of(prompt: Content, columns: Columns, untyped: bool) -> Ask:
+def parse(prompt: Content, columns: Columns, untyped: bool) -> ParsedRow:
     if SETTING_FIELDS.isdisjoint(columns):
-        return Ask([prompt], {})
+        return ParsedRow([prompt], {})
     try:
-        return Ask([prompt], sampling_settings(columns, untyped), offer=offer_of(columns))
+        return ParsedRow([prompt], sampling_settings(columns, untyped), tool_spec=tool_fields_of(columns))
     except BadSetting as error:
         raise BadRow("invalid_setting", f"{error}. {_IF_DATA}") from None
 
 
-def offer_of(fields: Columns) -> dict[str, Any]:
+def tool_fields_of(fields: Columns) -> dict[str, Any]:
     """Those of a row, or of an OpenAI body. Raises BadSetting."""
     given = {name: cells.structure(fields[name]) for name in TOOL_FIELDS.intersection(fields) if fields[name] != ""}
     if isinstance(flag := given.get("parallel_tool_calls"), str):
         given["parallel_tool_calls"] = cells.scalar(flag, whole=True)
-    return checked(Offer, given | {"tools": []} if given.get("tools") is False else given)
+    return checked(ToolSpec, given | {"tools": []} if given.get("tools") is False else given)
 
 
 def sampling_settings(fields: Columns, untyped: bool = False) -> dict[str, Any]:
@@ -93,7 +95,7 @@ def sampling_settings(fields: Columns, untyped: bool = False) -> dict[str, Any]:
     elif wanted is False:
         del given["logprobs"]
         settings["logprobs"] = None
-    return checked(Sampling, given) | settings
+    return checked(SamplingParams, given) | settings
 
 
 def _typed(name: str, value: Any, untyped: bool) -> Any:

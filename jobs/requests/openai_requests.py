@@ -7,11 +7,11 @@ from typing import Any
 from infer.engine.core.errors import BadRow
 from infer.engine.core.settings import FLAG, BadSetting, checked, one_of, setting, whole
 from infer.jobs.core.column_names import Columns
-from infer.jobs.core.tool_spec import Offer
+from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.requests import cells, native, openai_fields, openai_tools
 from infer.jobs.requests.messages import is_chat, messages_of
 from infer.jobs.requests.openai_fields import CHAT, COMPLETIONS, RESPONSES
-from infer.jobs.requests.parsed_row import Ask, Chat, Content, Extras, Verbatim
+from infer.jobs.requests.parsed_row import Chat, Content, Extras, ParsedRow, Verbatim
 
 Body = dict[str, Any]
 
@@ -68,7 +68,7 @@ def opened(columns: Columns) -> tuple[str, Body]:
     return url, body
 
 
-def ask_of(columns: Columns, ignored: Collection[str]) -> Ask:
+def parse(columns: Columns, ignored: Collection[str]) -> ParsedRow:
     url, body = opened(columns)
     if names := openai_fields.refused(openai_fields.unhonoured(url, body), ignored):
         more = f". The same goes for {', '.join(name[:60] for name in names[1:6])}" if names[1:] else ""
@@ -80,7 +80,7 @@ def ask_of(columns: Columns, ignored: Collection[str]) -> Ask:
         switches = _Switches(**checked(_Switches, body))
         prompts, more_settings = _ENDPOINTS[url](body, switches)
         settings = native.sampling_settings(body | more_settings)
-        offer = {"tools": [], "tool_choice": "none"} if url == COMPLETIONS else native.offer_of(body)
+        tool_spec = {"tools": [], "tool_choice": "none"} if url == COMPLETIONS else native.tool_fields_of(body)
     except BadSetting as error:
         raise BadRow("invalid_setting", str(error)) from None
     reply: dict[str, Any] = {"url": url}
@@ -91,8 +91,8 @@ def ask_of(columns: Columns, ignored: Collection[str]) -> Ask:
     if url == RESPONSES:
         metadata = {name: value for name, value in body.get("metadata", {}).items() if value is not None}
         reply["repeated"] = {"instructions": body.get("instructions"), "metadata": metadata or None}
-        reply["repeated"] |= openai_tools.as_repeated(Offer(**offer))
-    return Ask(prompts, settings, _extras(switches), reply, offer)
+        reply["repeated"] |= openai_tools.as_repeated(ToolSpec(**tool_spec))
+    return ParsedRow(prompts, settings, _extras(switches), reply, tool_spec)
 
 
 def _extras(switches: _Switches) -> Extras:

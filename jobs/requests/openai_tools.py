@@ -3,7 +3,7 @@
 from typing import Any
 
 from infer.engine.core.errors import BadRow
-from infer.jobs.core.tool_spec import Offer
+from infer.jobs.core.tool_spec import ToolSpec
 
 Json = dict[str, Any]
 
@@ -32,15 +32,17 @@ def messages_of_items(items: list[Json]) -> list[Json]:
     return messages
 
 
-def as_repeated(offer: Offer) -> Json:
+def as_repeated(tool_spec: ToolSpec) -> Json:
     """What a response says of the request's tools."""
-    if not offer.tools:
+    if not tool_spec.tools:
         return {}
-    choice = offer.tool_choice
+    choice = tool_spec.tool_choice
     return {
-        "parallel_tool_calls": offer.parallel_tool_calls,
+        "parallel_tool_calls": tool_spec.parallel_tool_calls,
         "tool_choice": choice if choice in ("auto", "none", "required") else {"type": "function", "name": choice},
-        "tools": [{"type": "function", "parameters": None, "strict": None} | tool["function"] for tool in offer.tools],
+        "tools": [
+            {"type": "function", "parameters": None, "strict": None} | tool["function"] for tool in tool_spec.tools
+        ],
     }
 
 

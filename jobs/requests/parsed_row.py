@@ -43,9 +43,9 @@ class Extras(NamedTuple):
     cut_side: str | None = None
 
 
-class Ask(NamedTuple):
+class ParsedRow(NamedTuple):
     prompts: list[Content]  # more than one only from /v1/completions
     settings: dict[str, Any]
     extras: Extras = Extras()
     reply: dict[str, Any] | None = None  # what the reply to an OpenAI request repeats of it
-    offer: Mapping[str, Any] = {}  # its own fields of an Offer
+    tool_spec: Mapping[str, Any] = {}  # its own fields of an Offer

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from infer.engine.core.errors import BadRow
 from infer.engine.tokenizer.prompt_encoder import Form, Prompt
 from infer.jobs.core.tool_spec import Tool
-from infer.jobs.requests.model import Language
+from infer.jobs.requests.model import JobTokenizer
 from infer.jobs.requests.parsed_row import Chat, Content, Filled, Verbatim
 
 if TYPE_CHECKING:
@@ -15,9 +15,9 @@ Text = str | Chat | Verbatim | Filled
 
 
 class Prompts:
-    def __init__(self, language: Language, system: str | None, tools: list[Tool] | None = None) -> None:
+    def __init__(self, language: JobTokenizer, system: str | None, tools: list[Tool] | None = None) -> None:
         self._language = language
-        self._prompter = language.prompter
+        self._encoder = language.encoder
         self._system = system
         self._tools = tools
 
@@ -29,15 +29,15 @@ class Prompts:
             return self.of_template(content.template, text)
         if isinstance(content, Verbatim):
             return (
-                self._prompter.raw(content.text) if content.add_special_tokens else Prompt(content.text, Form.RENDERED)
+                self._encoder.raw(content.text) if content.add_special_tokens else Prompt(content.text, Form.RENDERED)
             )
         if isinstance(content, str) and self.stays_as_typed(content):
-            return self._prompter.raw(content)
+            return self._encoder.raw(content)
         return self._chat(Chat([{"role": "user", "content": content}]) if isinstance(content, str) else content)
 
     def of_template(self, template: "RowTemplate", text: str) -> Prompt:
         """Plain words around a value make a user's turn, whatever the value opens with."""
-        is_plain = template.words.strip() and not self._prompter.turns.has_marker(template.words)
+        is_plain = template.words.strip() and not self._encoder.turns.has_marker(template.words)
         if is_plain and self._language.applies_template:
             return self._chat(Chat([{"role": "user", "content": text}]))
         return self.render(text)
@@ -51,10 +51,10 @@ class Prompts:
         return content.text if isinstance(content, Verbatim) else ""
 
     def stays_as_typed(self, text: str) -> bool:
-        return not self._language.applies_template or self._prompter.turns.is_rendered(text)
+        return not self._language.applies_template or self._encoder.turns.is_rendered(text)
 
     def _chat(self, chat: Chat) -> Prompt:
         messages = chat.messages
         if self._system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system}, *messages]
-        return self._prompter.chat(messages, chat.ending, chat.variables, self._tools)
+        return self._encoder.chat(messages, chat.ending, chat.variables, self._tools)

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.randomness import row_key
-from infer.engine.core.sampling_params import Sampling, overlaid
+from infer.engine.core.sampling_params import SamplingParams, overlaid
 from infer.engine.core.settings import BadSetting, checked, group_from, option_name
 from infer.engine.sampling.label_scoring import Path, questions_for
 from infer.engine.structured.reasoning import USUAL_TAGS, tags_of
-from infer.engine.tokenizer.token_bytes import Spelling
+from infer.engine.tokenizer.token_bytes import TokenBytes
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.core.tool_spec import Offer
-from infer.jobs.requests.model import Language, Model
+from infer.jobs.core.tool_spec import ToolSpec
+from infer.jobs.requests.model import JobModel, JobTokenizer
 
 _MOST_REMEMBERED = 1024
 
 
-class Shape(NamedTuple):
-    sampling: Sampling
+class ResolvedParams(NamedTuple):
+    sampling: SamplingParams
     labels: tuple[Path, ...] = ()  # their tokens
     sequences: int = 1  # that the engine runs for one sample
 
@@ -30,25 +30,25 @@ class Shape(NamedTuple):
         return max(map(len, self.labels), default=min(1, self.sampling.max_tokens))
 
 
-class Settler:
+class ParamResolver:
     """Making one refuses a job whose own settings cannot be had."""
 
-    def __init__(self, manifest: Manifest, model: Model, language: Language) -> None:
+    def __init__(self, manifest: Manifest, model: JobModel, language: JobTokenizer) -> None:
         self._language = language
         self._vocabulary_size = model.config.vocabulary
         self._seed = manifest.seed
         self._settings = manifest.sampling
-        self._retry_settings = [checked(Sampling, retry.options) for retry in manifest.retries]
+        self._retry_settings = [checked(SamplingParams, retry.options) for retry in manifest.retries]
         self._tags = tags_of(language.vocabulary.tokenizer, model.pinned.chat_template)
         if "thinking_tags" not in model.pinned.defaults:  # the job's earlier records have their thinking in `text`
             self._tags = None
         self._shape = lru_cache(_MOST_REMEMBERED)(self._new_shape)
         self._has_tried_the_tokenizer = False
-        self.offer = group_from(Offer, manifest.options)
+        self.tool_spec = group_from(ToolSpec, manifest.options)
         try:
-            if self.offer.tools:
+            if self.tool_spec.tools:
                 self._try_tools()
-            own = self._with_calls({}, self.offer)
+            own = self._with_calls({}, self.tool_spec)
             self.usual = self._shape(tuple(own.items()))
             if manifest.retrying:
                 self._shape(tuple(overlaid(own, self._retry_settings[-1]).items()))
@@ -61,11 +61,13 @@ class Settler:
     def model_thinks(self) -> bool:
         return self._tags is not None
 
-    def settle(self, index: int, retries: tuple[int, ...], own: dict[str, Any], offer: Offer) -> tuple[Shape, int]:
+    def resolve(
+        self, index: int, retries: tuple[int, ...], own: dict[str, Any], tool_spec: ToolSpec
+    ) -> tuple[ResolvedParams, int]:
         """With the key that the row's randomness follows from. Raises BadRow."""
         job_seed, own_seed = self._seed, own.pop("seed", -1)
         try:
-            own = self._with_calls(own, offer)
+            own = self._with_calls(own, tool_spec)
             for number in retries:
                 own = overlaid(own, self._retry_settings[number - 1])
                 if "seed" in own:
@@ -81,18 +83,18 @@ class Settler:
                 "invalid_token", f"{what} has token {bad}, and the model's are 0 to {self._vocabulary_size - 1}"
             )
 
-    def _with_calls(self, own: dict[str, Any], offer: Offer) -> dict[str, Any]:
+    def _with_calls(self, own: dict[str, Any], tool_spec: ToolSpec) -> dict[str, Any]:
         """A call that is required takes the place of any other form of answer, as it does with OpenAI."""
-        if (schema := offer.required_schema()) is None:
+        if (schema := tool_spec.required_schema()) is None:
             return own
         try:
-            self._try_grammar(Sampling(json_schema=schema))
+            self._try_grammar(SamplingParams(json_schema=schema))
         except BadSetting as error:
             raise BadSetting("tool_choice", f"calls for parameters whose schema {error.problem}") from None
         return overlaid(own, {"json_schema": schema})
 
-    def _new_shape(self, own: tuple[tuple[str, Any], ...]) -> Shape:
-        sampling = Sampling(**overlaid(self._settings, dict(own)))
+    def _new_shape(self, own: tuple[tuple[str, Any], ...]) -> ResolvedParams:
+        sampling = SamplingParams(**overlaid(self._settings, dict(own)))
         self.require_known(list(sampling.stop_token_ids), "`stop_token_ids`")
         self.require_known([token for token, _ in sampling.logit_bias], "`logit_bias`")
         if sampling.thinking_tags == "auto":
@@ -103,7 +105,7 @@ class Settler:
         if sampling.tags and sampling.thinking_token_budget is not None:
             self.require_known(self._spelling.tokens_of(sampling.tags[1]), f"the tag {sampling.tags[1]}")
         labels = self._label_tokens(sampling.labels)
-        return Shape(sampling, labels, len(questions_for(list(labels))) or 1)
+        return ResolvedParams(sampling, labels, len(questions_for(list(labels))) or 1)
 
     def _label_tokens(self, labels: tuple[str, ...]) -> tuple[Path, ...]:
         paths = tuple(tuple(self._spelling.tokens_of(label)) for label in labels)
@@ -114,7 +116,7 @@ class Settler:
                 raise BadSetting("labels", f"has {label!r}, which has no tokens of its own in this model. Change it")
         return paths
 
-    def _try_grammar(self, sampling: Sampling) -> None:
+    def _try_grammar(self, sampling: SamplingParams) -> None:
         from infer.engine.structured import grammars, matchers
 
         grammars.grammar_of(sampling)
@@ -123,9 +125,9 @@ class Settler:
             self._has_tried_the_tokenizer = True
 
     def _try_tools(self) -> None:
-        if self._language.applies_template and self.offer.functions:
-            self._language.prompter.chat([{"role": "user", "content": "Hi"}], tools=self.offer.tools)
+        if self._language.applies_template and self.tool_spec.functions:
+            self._language.encoder.chat([{"role": "user", "content": "Hi"}], tools=self.tool_spec.tools)
 
     @cached_property
-    def _spelling(self) -> Spelling:
-        return Spelling(self._language.vocabulary.tokenizer)
+    def _spelling(self) -> TokenBytes:
+        return TokenBytes(self._language.vocabulary.tokenizer)

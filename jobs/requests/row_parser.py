@@ -9,7 +9,7 @@ from infer.jobs.core.column_names import Columns, Names, folded
 from infer.jobs.core.json_values import parse_row
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.requests import native, openai_requests
-from infer.jobs.requests.parsed_row import Ask, Content, Filled
+from infer.jobs.requests.parsed_row import Content, Filled, ParsedRow
 
 if TYPE_CHECKING:
     from infer.jobs.requests.template import RowTemplate
@@ -24,7 +24,7 @@ class Row(NamedTuple):
     is_request: bool
 
 
-class RowReader:
+class RowParser:
     def __init__(self, manifest: Manifest) -> None:
         options = manifest.prompt_options
         if options.template and options.prompt_field:
@@ -76,11 +76,11 @@ class RowReader:
     def has_prompt(self, row: Row) -> bool:
         return any(row.fields.get(name) is not None for name in self.prompt_columns)
 
-    def ask_of(self, row: Row) -> Ask:
+    def parse(self, row: Row) -> ParsedRow:
         if row.is_request:
-            return openai_requests.ask_of(row.fields, self._options.ignore_field)
+            return openai_requests.parse(row.fields, self._options.ignore_field)
         prompt = self.prompt_of(row)
-        return native.ask_of(prompt, row.fields if self._takes_settings else {}, row.untyped)
+        return native.parse(prompt, row.fields if self._takes_settings else {}, row.untyped)
 
     def prompt_of(self, row: Row) -> Content:
         if template := self.template:

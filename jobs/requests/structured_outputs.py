@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.settings import BadSetting, checked
 from infer.jobs.core.column_names import Columns
 from infer.jobs.requests import cells
@@ -79,7 +79,7 @@ def _checked_form(field: str, value: Any) -> Form | None:
         return form
     name, value = form
     try:
-        value = checked(Sampling, {name: value if name in _TEXTS else cells.structure(value)})[name]
+        value = checked(SamplingParams, {name: value if name in _TEXTS else cells.structure(value)})[name]
     except BadSetting as error:
         raise BadSetting(field, error.problem) from None
     if not value:

@@ -10,7 +10,7 @@ from infer.engine.core.request import tokens_of
 from infer.engine.tokenizer import truncation
 from infer.engine.tokenizer.prompt_encoder import Prompt
 from infer.engine.tokenizer.truncation import Shortened
-from infer.jobs.requests.model import Language
+from infer.jobs.requests.model import JobTokenizer
 from infer.jobs.requests.parsed_row import Chat, Content, Filled, Verbatim
 from infer.jobs.requests.prompts import Prompts, Text
 
@@ -20,10 +20,10 @@ Parts = tuple[list[str], Callable[[list[str]], Prompt]]
 _SHORT = 40  # characters
 
 
-class Cutter:
-    def __init__(self, language: Language, prompts: Prompts) -> None:
+class Truncator:
+    def __init__(self, language: JobTokenizer, prompts: Prompts) -> None:
         self._bos = language.vocabulary.bos
-        self._prompter = language.prompter
+        self._encoder = language.encoder
         self._prompts = prompts
 
     def shorten(self, content: Content, budgets: Sequence[int], side: str) -> Shortened | None:
@@ -31,7 +31,7 @@ class Cutter:
         if isinstance(content, Chat) and (history := _History(content)).exchanges:
             return self._shorten_chat(history, budgets, side)
         if not isinstance(content, list):
-            return truncation.shorten(self._prompter, *self._parts(content), budgets, side)
+            return truncation.shorten(self._encoder, *self._parts(content), budgets, side)
         bos = int(content[0] == self._bos)
         budget = next((budget for budget in budgets if budget > bos), None)
         if budget is None:
@@ -47,15 +47,15 @@ class Cutter:
             return self._parts_of_chat(history.without(lost, side))
 
         def fits(budget: int, lost: int) -> bool:
-            return truncation.size_at(self._prompter, *parts(lost), max(1, budget // 2)) <= budget
+            return truncation.size_at(self._encoder, *parts(lost), max(1, budget // 2)) <= budget
 
         most = len(history.exchanges)
         for budget in budgets:
             # The last to go may be the document that the question is about, so it is cut first.
             fewest = bisect_left(range(most - 1), True, key=partial(fits, budget))
             for lost in (fewest, most):
-                if shortened := truncation.shorten(self._prompter, *parts(lost), [budget], side):
-                    whole = self._prompter.count(self._prompts.render(history.chat)) if lost else 0
+                if shortened := truncation.shorten(self._encoder, *parts(lost), [budget], side):
+                    whole = self._encoder.count(self._prompts.render(history.chat)) if lost else 0
                     return shortened._replace(dropped=whole - len(shortened.tokens)) if lost else shortened
         return None
 
@@ -67,7 +67,7 @@ class Cutter:
         if isinstance(content, Chat):
             return self._parts_of_chat(content)
         verbatim = Verbatim(content) if isinstance(content, str) else content
-        texts, markers = self._prompter.turns.split(verbatim.text)
+        texts, markers = self._encoder.turns.split(verbatim.text)
         return texts, lambda cut: self._prompts.render(verbatim._replace(text="".join(map(str.__add__, cut, markers))))
 
     def _parts_of_template(self, filled: Filled) -> Parts:

@@ -9,14 +9,14 @@ from contextlib import suppress
 from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.inputs.extents import Inputs
-from infer.jobs.requests.tokenized_row import Task, TaskMaker
+from infer.jobs.requests.tokenized_row import RowTokenizer, TokenizedRow
 
 BATCH_ROWS = 256
 BATCH_BYTES = 1 << 19
 _BATCHES_AHEAD = 16
 
 
-def task_batches(inputs: Inputs, todo: Todo, maker: TaskMaker) -> Iterator[list[Task]]:
+def task_batches(inputs: Inputs, todo: Todo, maker: RowTokenizer) -> Iterator[list[TokenizedRow]]:
     for extent, raws in inputs.read(todo.any_of):
         origin = inputs.origin(extent.source)
         batch: list[tuple[int, tuple[int, ...], RawRow]] = []
@@ -31,14 +31,14 @@ def task_batches(inputs: Inputs, todo: Todo, maker: TaskMaker) -> Iterator[list[
 
 
 class Feeder:
-    def __init__(self, batches: Iterator[list[Task]], on_batch: Callable[[], None]) -> None:
+    def __init__(self, batches: Iterator[list[TokenizedRow]], on_batch: Callable[[], None]) -> None:
         self._on_batch = on_batch
-        self._ready: deque[Task] = deque()
-        self._queue: queue.Queue[list[Task] | BaseException] = queue.Queue(_BATCHES_AHEAD)
+        self._ready: deque[TokenizedRow] = deque()
+        self._queue: queue.Queue[list[TokenizedRow] | BaseException] = queue.Queue(_BATCHES_AHEAD)
         self._closed = False
         threading.Thread(target=self._fill, args=(batches,), name="feeder", daemon=True).start()
 
-    def take(self) -> Task | None:
+    def take(self) -> TokenizedRow | None:
         """The next task, if one is ready."""
         if not self._ready and not self._queue.empty():
             item = self._queue.get()
@@ -51,7 +51,7 @@ class Feeder:
     def close(self) -> None:
         self._closed = True
 
-    def _fill(self, batches: Iterator[list[Task]]) -> None:
+    def _fill(self, batches: Iterator[list[TokenizedRow]]) -> None:
         try:
             for batch in batches:
                 if not self._put(batch):
@@ -59,7 +59,7 @@ class Feeder:
         except BaseException as error:
             self._put(error)
 
-    def _put(self, item: list[Task] | BaseException) -> bool:
+    def _put(self, item: list[TokenizedRow] | BaseException) -> bool:
         while not self._closed:
             with suppress(queue.Full):
                 self._queue.put(item, timeout=0.2)

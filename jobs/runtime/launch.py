@@ -12,19 +12,19 @@ from infer.engine.core.options import EngineOptions
 from infer.engine.core.request import tokens_of
 from infer.engine.distributed.partition import splittable
 from infer.engine.loading import Loaded, ModelLoader
-from infer.engine.models.hf.config import GeneralConfig
+from infer.engine.models.hf.config import HFConfig
 from infer.engine.tokenizer.prompt_encoder import Form, Prompt
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.monitor import TICK, Monitor
 from infer.jobs.core.options import Retry, RunOptions
 from infer.jobs.core.status import Observer
 from infer.jobs.outputs.samples import SampleMaker
-from infer.jobs.requests.model import Language, Model
-from infer.jobs.requests.tokenized_row import TaskMaker
+from infer.jobs.requests.model import JobModel, JobTokenizer
+from infer.jobs.requests.tokenized_row import RowTokenizer
 from infer.jobs.runtime.notices import RowSlips, describe_job
 from infer.jobs.workers.coordinator import Coordinator, Watch
 from infer.jobs.workers.messages import Loader, Post, Setup, Start, Worker
-from infer.jobs.workers.placement import Seat, local_seats
+from infer.jobs.workers.placement import Placement, local_placements
 from infer.jobs.workers.process import ProcessWorker
 from infer.jobs.workers.ray.client import Cluster, Connect
 
@@ -36,7 +36,7 @@ _GENERAL = "this model runs through transformers' own modules"
 class Machinery(NamedTuple):
     """Where the engine runs, and on what. Tests and benchmarks put fakes here."""
 
-    worker: Callable[[Seat, Loader, Path, Post], Worker] = ProcessWorker
+    worker: Callable[[Placement, Loader, Path, Post], Worker] = ProcessWorker
     loader: Callable[..., Loader] = ModelLoader
 
 
@@ -56,22 +56,22 @@ class Launch:
 
     def start(
         self, run: RunOptions, options: EngineOptions, retry: Retry | None
-    ) -> tuple[Coordinator, TaskMaker, SampleMaker]:
+    ) -> tuple[Coordinator, RowTokenizer, SampleMaker]:
         manifest, monitor = self._manifest, self._monitor
         starts = self._find_places(run, options)
-        model = monitor.run("finding the model", "bytes", lambda progress: Model(manifest, retry, progress))
+        model = monitor.run("finding the model", "bytes", lambda progress: JobModel(manifest, retry, progress))
         if options.tensor_parallel_size > 1:
             splittable(model.config, options.tensor_parallel_size)
-        if isinstance(model.config, GeneralConfig):
+        if isinstance(model.config, HFConfig):
             if options.deterministic:
                 raise Refusal(f"{_GENERAL}, which round by the batch. Drop --deterministic")
             self._observer.notice(_GENERAL)
         for warning in model.warnings():
             self._observer.warning(warning)
 
-        def load_language(_: object) -> tuple[Language, TaskMaker]:
-            language = Language(model, manifest)
-            return language, TaskMaker(manifest, model, language, RowSlips(manifest, self._observer).look)
+        def load_language(_: object) -> tuple[JobTokenizer, RowTokenizer]:
+            language = JobTokenizer(model, manifest)
+            return language, RowTokenizer(manifest, model, language, RowSlips(manifest, self._observer).look)
 
         # The tokenizer loads beside the weights. But it may be refused, so it goes before a long download.
         early = None if model.is_downloaded else monitor.run("loading the tokenizer", "", load_language)
@@ -84,13 +84,13 @@ class Launch:
             Watch(self._observer, monitor.watchdog, run.stall_timeout),
         )
         language, tasks = early or monitor.run("loading the tokenizer", "", load_language)
-        probe = language.prompter.encode([Prompt("Hello", Form.RENDERED)])[0][:1] or tokens_of([0])
+        probe = language.encoder.encode([Prompt("Hello", Form.RENDERED)])[0][:1] or tokens_of([0])
         setup = Setup(language.vocabulary.tokenizer.to_str(), language.eos_tokens, vocabulary=model.config.vocabulary)
         coordinator.set_up(setup, probe)
 
         self.loaded = loaded = self._await_loading(coordinator)
         manifest.dtype = loaded.dtype
-        describe_job(self._observer, manifest, language, tasks.settler, loaded, retry)
+        describe_job(self._observer, manifest, language, tasks.resolver, loaded, retry)
         if len(workers := coordinator.workers) > 1:
             places = [worker.placed.place for worker in workers if worker.placed]
             self._observer.notice(f"{len(workers)} workers: {'; '.join(places[:8])}{'; ...' * (len(places) > 8)}")
@@ -109,7 +109,7 @@ class Launch:
     def _find_places(self, run: RunOptions, options: EngineOptions) -> list[Start]:
         wanted = run.workers, options.device, options.tensor_parallel_size
         if not run.ray:
-            seats = self._monitor.run("finding the devices", "", lambda _: local_seats(*wanted))
+            seats = self._monitor.run("finding the devices", "", lambda _: local_placements(*wanted))
             if len(seats) > (cores := machine.usable_cores()) and not seats[0].gpus:
                 self._observer.warning(
                     f"--workers is {len(seats)}, and this job has cores for {cores}. Each loads the whole model and "

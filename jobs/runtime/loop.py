@@ -11,7 +11,7 @@ from infer.jobs.core.monitor import TICK, Monitor
 from infer.jobs.core.status import GENERATING, Observer, Status
 from infer.jobs.outputs.output_file import Results
 from infer.jobs.outputs.samples import SampleMaker
-from infer.jobs.requests.tokenized_row import Task
+from infer.jobs.requests.tokenized_row import TokenizedRow
 from infer.jobs.runtime.feeder import Feeder
 from infer.jobs.runtime.launch import show_loading
 from infer.jobs.runtime.meter import Meter
@@ -47,7 +47,7 @@ class Generation:
         self._began = time.monotonic()
 
     @collecting_seldom()
-    def run(self, batches: Iterator[list[Task]]) -> None:
+    def run(self, batches: Iterator[list[TokenizedRow]]) -> None:
         feeder = Feeder(batches, self._monitor.watchdog.touch)
         try:
             self._submit(self._first_look(feeder))

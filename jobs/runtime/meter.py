@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import replace
 from itertools import islice, pairwise
 
-from infer.engine.core.options import Capacity
+from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Gauges
 from infer.jobs.core.status import NEVER_QUITE, Limit, LongRow, Status, WorkerStatus
 from infer.jobs.runtime.window import Window, rows_of
@@ -14,7 +14,7 @@ from infer.jobs.workers.coordinator import Coordinator
 _HISTORY = 60  # samples, about a second apart
 _WORKERS_HISTORY = 5
 
-Engines = list[tuple[Gauges, Capacity]]  # of the workers that have loaded
+Engines = list[tuple[Gauges, EngineLimits]]  # of the workers that have loaded
 
 
 class Meter:
@@ -29,7 +29,7 @@ class Meter:
     def add_to(self, status: Status, opened: int, unread: int) -> Status:
         """`opened` rows were read in this run, and `unread` are still to come."""
         workers, counts = self._coordinator.workers, self._coordinator.counts
-        engines = [(worker.gauges, worker.loaded.capacity) for worker in workers if worker.loaded]
+        engines = [(worker.gauges, worker.loaded.limits) for worker in workers if worker.loaded]
         computed, drawn = counts["computed_prompt_tokens"], counts["drawn_tokens"]
         if (now := time.monotonic()) - self._samples[-1][0] >= 1:
             self._samples.append((now, computed, drawn))
@@ -66,8 +66,8 @@ class Meter:
             eta_seconds=left / rate if rate else None,
             kv_used_tokens=sum(worker.kv_used_tokens for worker in status.workers),
             kv_total_tokens=sum(worker.kv_total_tokens for worker in status.workers),
-            swap_used_tokens=sum(gauges.used_host_blocks * capacity.block_size for gauges, capacity in engines),
-            swap_total_tokens=sum(capacity.swap_tokens for _, capacity in engines),
+            swap_used_tokens=sum(gauges.used_host_blocks * limits.block_size for gauges, limits in engines),
+            swap_total_tokens=sum(limits.swap_tokens for _, limits in engines),
             limited_by=_limit(engines, unread) if counts["steps"] else None,
             longest_running=self._longest_running(running, max(min(c.context, c.cache_tokens) for _, c in engines)),
         )
@@ -79,7 +79,7 @@ class Meter:
         (began, first), (ended, last) = self._workers_tokens[0], self._workers_tokens[-1]
         statuses = []
         for number, worker in enumerate(self._coordinator.workers):
-            capacity, gauges = worker.loaded and worker.loaded.capacity, worker.gauges
+            limits, gauges = worker.loaded and worker.loaded.limits, worker.gauges
             statuses.append(
                 WorkerStatus(
                     number=number,
@@ -89,10 +89,8 @@ class Meter:
                     sequences=worker.load,
                     running_sequences=gauges.running_sequences,
                     tokens_per_second=(last[number] - first[number]) / (ended - began) if ended > began else 0.0,
-                    kv_used_tokens=min(capacity.cache_tokens, gauges.used_blocks * capacity.block_size)
-                    if capacity
-                    else 0,
-                    kv_total_tokens=capacity.cache_tokens if capacity else 0,
+                    kv_used_tokens=min(limits.cache_tokens, gauges.used_blocks * limits.block_size) if limits else 0,
+                    kv_total_tokens=limits.cache_tokens if limits else 0,
                     restarts=worker.restarts,
                 )
             )
@@ -115,12 +113,12 @@ class Meter:
 
 def _limit(engines: Engines, unread: int) -> Limit:
     """What limits most of them."""
-    limits: list[Limit] = []
-    for gauges, capacity in engines:
+    causes: list[Limit] = []
+    for gauges, limits in engines:
         if gauges.short_of_blocks:
-            limits.append("kv_cache")
-        elif gauges.waiting_sequences or gauges.running_sequences >= capacity.cheap_step_tokens:
-            limits.append("compute")
+            causes.append("kv_cache")
+        elif gauges.waiting_sequences or gauges.running_sequences >= limits.cheap_step_tokens:
+            causes.append("compute")
         else:
-            limits.append("input" if unread else "tail")
-    return max(dict.fromkeys(limits), key=limits.count)
+            causes.append("input" if unread else "tail")
+    return max(dict.fromkeys(causes), key=causes.count)

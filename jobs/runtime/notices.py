@@ -3,16 +3,16 @@
 import re
 from collections.abc import Callable
 
-from infer.engine.core.sampling_params import Sampling, overlaid
+from infer.engine.core.sampling_params import SamplingParams, overlaid
 from infer.engine.core.settings import checked, option_name
 from infer.engine.loading import Loaded
 from infer.engine.structured.reasoning import USUAL_TAGS
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.options import Retry
 from infer.jobs.core.status import Observer
-from infer.jobs.requests.model import Language
-from infer.jobs.requests.resolve_params import Settler
-from infer.jobs.requests.tokenized_row import Task
+from infer.jobs.requests.model import JobTokenizer
+from infer.jobs.requests.resolve_params import ParamResolver
+from infer.jobs.requests.tokenized_row import TokenizedRow
 
 _LONGEST_SHOWN = 200  # characters of a setting
 _ALWAYS_SHOWN = ("max_tokens", "temperature")
@@ -20,26 +20,34 @@ _IDLE_IF_GREEDY = {"n": (1,), "top_p": (1,), "top_k": (-1, 0, 1), "min_p": (0,)}
 
 
 def describe_job(
-    observer: Observer, manifest: Manifest, language: Language, settler: Settler, loaded: Loaded, retry: Retry | None
+    observer: Observer,
+    manifest: Manifest,
+    language: JobTokenizer,
+    resolver: ParamResolver,
+    loaded: Loaded,
+    retry: Retry | None,
 ) -> None:
-    capacity = loaded.capacity
+    limits = loaded.limits
     observer.notice(
         f"{model_name(manifest)}: {loaded.dtype} on {loaded.device}, "
-        f"{loaded.kernels} kernels, context {capacity.context:,}, KV cache {capacity.cache_tokens:,} tokens"
+        f"{loaded.kernels} kernels, context {limits.context:,}, KV cache {limits.cache_tokens:,} tokens"
     )
     observer.notice(
         f"{template_use(manifest, language)}; stop tokens: {', '.join(language.stop_token_names()) or 'none'}"
     )
-    neutral, settings = Sampling(), overlaid(manifest.sampling, checked(Sampling, retry.options if retry else {}))
+    neutral, settings = (
+        SamplingParams(),
+        overlaid(manifest.sampling, checked(SamplingParams, retry.options if retry else {})),
+    )
     shown = [
         f"{n} {in_short(v)}"
         for n, v in settings.items()
         if n in _ALWAYS_SHOWN or (v != getattr(neutral, n) and n != "seed")
     ]
     observer.notice(f"settings: {', '.join(shown)}, seed {settings.get('seed', manifest.seed)}")
-    if tags := settler.usual.sampling.tags:
+    if tags := resolver.usual.sampling.tags:
         observer.notice(f"thinking between {tags[0]} and {tags[1]} goes to `reasoning`")
-    for warning in (*loaded.warnings, *slips(Sampling(**settings), manifest, language, settler)):
+    for warning in (*loaded.warnings, *slips(SamplingParams(**settings), manifest, language, resolver)):
         observer.warning(warning)
 
 
@@ -57,7 +65,7 @@ def model_name(manifest: Manifest) -> str:
     return f"{manifest.model}{at(pinned.commit if pinned else None)}{adapter}"
 
 
-def template_use(manifest: Manifest, language: Language) -> str:
+def template_use(manifest: Manifest, language: JobTokenizer) -> str:
     options = manifest.prompt_options
     if language.applies_template:
         return "applying the given chat template" if options.chat_template else "applying the model's chat template"
@@ -69,7 +77,7 @@ def _outside_tags(template: str) -> str:
     return re.sub(r"{{.*?}}|{%.*?%}", "", template, flags=re.DOTALL)
 
 
-def slips(sampling: Sampling, manifest: Manifest, language: Language, settler: Settler) -> list[str]:
+def slips(sampling: SamplingParams, manifest: Manifest, language: JobTokenizer, resolver: ParamResolver) -> list[str]:
     """What is allowed, but nearly always a mistake."""
     found = [
         f"--stop '{stop}' holds a backslash and an n, not a newline. For a newline, type $'{stop}' in bash"
@@ -82,11 +90,11 @@ def slips(sampling: Sampling, manifest: Manifest, language: Language, settler: S
         found.append(f"--n {sampling.n} with greedy decoding gives the same answer each time. Add a --temperature")
     if sampling.greedy and (cuts := [name for name in ("top_p", "top_k", "min_p") if name in manifest.options]):
         found.append(f"{option_name(cuts[0])} has no effect on greedy decoding. Add a --temperature")
-    if language.applies_template and language.prompter.turns.closer is None:
+    if language.applies_template and language.encoder.turns.closer is None:
         found.append("the chat template ends a turn with no token of its own. If answers run on, give a --stop text")
     if sampling.stop and sampling.has_grammar:
         found.append("--stop can end an answer before it fits its schema or regex. Leave it out")
-    if sampling.thinking_token_budget is not None and not settler.model_thinks and sampling.thinking_tags == "auto":
+    if sampling.thinking_token_budget is not None and not resolver.model_thinks and sampling.thinking_tags == "auto":
         found.append(f"the model shows no sign of thinking. The budget holds between {USUAL_TAGS}: see --thinking-tags")
     return found
 
@@ -95,11 +103,11 @@ class RowSlips:
     """The same for what rows ask for themselves, each told of at the first such row."""
 
     def __init__(self, manifest: Manifest, observer: Observer) -> None:
-        self._usual = Sampling(**manifest.sampling)
+        self._usual = SamplingParams(**manifest.sampling)
         self._observer = observer
         self._said: set[str] = set()
 
-    def look(self, task: Task) -> None:
+    def look(self, task: TokenizedRow) -> None:
         own, usual = task.sampling, self._usual
         if task.truncated:
             self._once("cut", self._observer.notice, f"{task.where} is the first row that is cut to fit")

@@ -7,7 +7,7 @@ from functools import partial
 from infer.jobs.checkpoint.changes import require_same_job
 from infer.jobs.checkpoint.checkpoint import Checkpoint
 from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.checkpoint.run_summary import stored_status
 from infer.jobs.checkpoint.todo import Todo
@@ -19,7 +19,7 @@ from infer.jobs.inputs.extents import Inputs
 from infer.jobs.inputs.listing import Listing
 from infer.jobs.outputs.output_file import Results
 from infer.jobs.reading import require_manifest
-from infer.jobs.requests.input_lint import Survey
+from infer.jobs.requests.input_lint import InputLint
 
 
 class OpenJob:
@@ -70,7 +70,7 @@ class OpenJob:
     def find_work(self, monitor: Monitor, observer: Observer) -> Todo:
         checkpoint, options = self.checkpoint, self._invocation.run
         if checkpoint.begun:
-            replay = partial(Ledger.replay, checkpoint.folder.segments())
+            replay = partial(JournalIndex.replay, checkpoint.folder.segments())
             checkpoint.ledger = monitor.run("reading the checkpoint", "bytes", replay)
         try:
             monitor.run("checking the results", "bytes", self.results.refuse_if_foreign)
@@ -80,13 +80,13 @@ class OpenJob:
             checkpoint.replaces |= not checkpoint.begun
         checkpoint.save_draft()
 
-        survey = Survey(self.manifest)
+        lint = InputLint(self.manifest)
         self.inputs.copy_pipes(self._listing, checkpoint.folder.path, monitor, observer)
         began, known = time.monotonic(), self.manifest.rows
         limit = 0 if self._invocation.retry else options.limit  # a retry checks the known rows, and takes no new ones
-        monitor.run("counting rows", "rows", partial(self.inputs.scan, limit, survey))
+        monitor.run("counting rows", "rows", partial(self.inputs.scan, limit, lint))
         if self.manifest.rows > known:
-            survey.conclude(observer, first_look=not known)
+            lint.conclude(observer, first_look=not known)
         self.counting_seconds = time.monotonic() - began
         checkpoint.save_draft()
 
@@ -101,7 +101,7 @@ class OpenJob:
             status = stored_status(name, self.manifest, ledger, todo.total)
             errors = status.errors - todo.errors_left
             return replace(status, queued=todo.left, finished=todo.total - todo.left, errors=errors)
-        if ending and not ledger.tally.rows:  # the journal has yet to be read
+        if ending and not ledger.totals.rows:  # the journal has yet to be read
             progress = min(NEVER_QUITE, ending.status.progress)
             return replace(ending.status, output=name, message=None, stalled_seconds=0.0, progress=progress)
         return stored_status(name, self.manifest, ledger, self.manifest.rows)
@@ -112,7 +112,7 @@ class OpenJob:
             observer.warning("there are no rows to run")
         if todo.retry:
             observer.notice(f"retrying {todo.retried:,} rows that ended in {' or '.join(todo.retry.finish_reasons)}")
-        if todo.left > todo.retried and (ledger.tally.rows or ledger.half_written):
+        if todo.left > todo.retried and (ledger.totals.rows or ledger.half_written):
             answers = sum(map(len, ledger.half_written.values()))
             half = f", and {answers:,} answers are half-written" if answers else ""
-            observer.notice(f"resuming: {ledger.tally.rows:,} of {todo.total:,} rows are finished{half}")
+            observer.notice(f"resuming: {ledger.totals.rows:,} of {todo.total:,} rows are finished{half}")

@@ -7,12 +7,12 @@ from infer.engine.core.errors import BadRow
 from infer.engine.core.randomness import derive
 from infer.engine.core.request import Completion, Request, tokens_of
 from infer.jobs.checkpoint.journal import Answer
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.core import json_values
 from infer.jobs.core.options import Retry
 from infer.jobs.outputs import records
 from infer.jobs.outputs.samples import SampleMaker
-from infer.jobs.requests.tokenized_row import Task
+from infer.jobs.requests.tokenized_row import TokenizedRow
 
 # For each worker, up to as many workers as these say.
 MOST_SEQUENCES, _SEQUENCES_GROW_TO = 8192, 32
@@ -28,7 +28,7 @@ def rows_of(requests: Iterable[int]) -> Iterator[int]:
 
 @dataclass(slots=True)
 class OpenRow:
-    task: Task
+    task: TokenizedRow
     answers: dict[int, Answer]  # so far, of each sample that runs
     saved: dict[int, int]  # how many of their tokens the journal has
     samples: dict[int, records.Sample] = field(default_factory=dict)  # those that are finished
@@ -41,7 +41,7 @@ class OpenRow:
 
 
 class Window:
-    def __init__(self, ledger: Ledger, retry: Retry | None, samples: SampleMaker, workers: int = 1) -> None:
+    def __init__(self, ledger: JournalIndex, retry: Retry | None, samples: SampleMaker, workers: int = 1) -> None:
         self.rows: dict[int, OpenRow] = {}
         self.finished: list[tuple[OpenRow, records.Record]] = []  # for the caller to take away
         self._ledger = ledger
@@ -57,7 +57,7 @@ class Window:
         is_full = self._sequences >= self._most_sequences or self._bytes >= self._most_bytes
         return not is_full and len(self.finished) < MOST_SEQUENCES
 
-    def open(self, task: Task) -> list[Request]:
+    def open(self, task: TokenizedRow) -> list[Request]:
         """The requests for the engine, which share their tokens and scores with the open row. None for a bad row."""
         known = self._ledger.half_written.pop((task.index, task.attempt), {})
         row = OpenRow(task, {}, {sample: len(answer) for sample, answer in known.items()}, error=task.error)
@@ -77,7 +77,7 @@ class Window:
         return requests
 
     def complete(self, completion: Completion) -> None:
-        prompt, index = divmod(completion.index, _NEXT_PROMPT)
+        prompt, index = divmod(completion.request_id, _NEXT_PROMPT)
         row = self.rows[index]
         task, number = row.task, prompt * row.task.sampling.n + completion.sample
         row.samples[number] = self._samples.make(task, task.prompts[prompt], completion)
@@ -90,7 +90,7 @@ class Window:
         elif not completion.error:
             row.answers[number] = Answer(completion.tokens, completion.scores)
 
-    def take_unsaved(self) -> Iterator[tuple[Task, int, int, Answer]]:
+    def take_unsaved(self) -> Iterator[tuple[TokenizedRow, int, int, Answer]]:
         """(task, sample, its first unsaved position, answer) of the half-written answers."""
         for row in self.rows.values():
             for sample, answer in row.answers.items():

@@ -11,11 +11,11 @@ import orjson
 
 from infer.jobs.checkpoint import journal
 from infer.jobs.checkpoint.journal import Answer
-from infer.jobs.checkpoint.row_set import Share
+from infer.jobs.checkpoint.row_set import RowSet
 from infer.jobs.core import atomic_files
 
 
-def write(path: Path, rows: Share, half_written: Mapping[int, Mapping[int, Answer]]) -> None:
+def write(path: Path, rows: RowSet, half_written: Mapping[int, Mapping[int, Answer]]) -> None:
     """`half_written` is by index, then by sample."""
     with closing(atomic_files.OutputFile(path, new=True)) as file:
         file.write(journal.line_of(["rows"], orjson.dumps([(run.start, run.stop) for run in rows.runs()])))
@@ -26,7 +26,7 @@ def write(path: Path, rows: Share, half_written: Mapping[int, Mapping[int, Answe
         file.sync()
 
 
-def rows_in(paths: Iterable[Path]) -> Share | None:
+def rows_in(paths: Iterable[Path]) -> RowSet | None:
     """None if a hand is lost or damaged."""
     runs: list[range] = []
     for path in paths:
@@ -38,4 +38,4 @@ def rows_in(paths: Iterable[Path]) -> Share | None:
         if entry is None:
             return None
         runs += (range(*run) for run in orjson.loads(entry[1]))
-    return Share(runs)
+    return RowSet(runs)

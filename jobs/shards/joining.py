@@ -10,10 +10,10 @@ from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.changes import require_same_job
 from infer.jobs.checkpoint.checkpoint import Checkpoint
 from infer.jobs.checkpoint.folder import JobFolder, ShardFolder
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.lease import require_no_holder
-from infer.jobs.checkpoint.manifest import Deal, Manifest
-from infer.jobs.checkpoint.row_set import Share
+from infer.jobs.checkpoint.manifest import Manifest, Partition
+from infer.jobs.checkpoint.row_set import RowSet
 from infer.jobs.core import atomic_files
 from infer.jobs.core.errors import Busy, Conflict, Outdated
 from infer.jobs.core.monitor import Monitor
@@ -23,24 +23,24 @@ from infer.jobs.inputs.extents import Inputs
 from infer.jobs.inputs.listing import Listing
 from infer.jobs.outputs.output_file import Results
 from infer.jobs.reading import require_manifest
-from infer.jobs.requests.input_lint import Survey
+from infer.jobs.requests.input_lint import InputLint
 from infer.jobs.shards import assignment
-from infer.jobs.shards.leader_lease import Turns
-from infer.jobs.shards.partition import Dealer
+from infer.jobs.shards.leader_lease import LeaderLease
+from infer.jobs.shards.partition import Partitioner
 from infer.jobs.shards.shard_status import shard_folders
 
 
-class Seat(NamedTuple):
+class Assignment(NamedTuple):
     """A shard's place in the present deal."""
 
     manifest: Manifest
     inputs: Inputs
     folder: ShardFolder
-    rows: Share
+    rows: RowSet
     counting_seconds: float = 0.0
 
 
-class Table:
+class ShardJoiner:
     def __init__(
         self,
         invocation: Invocation,
@@ -50,7 +50,7 @@ class Table:
         monitor: Monitor,
         observer: Observer,
     ) -> None:
-        self.turns = Turns(folder, shard, monitor, observer)
+        self.turns = LeaderLease(folder, shard, monitor, observer)
         self._spec = invocation.spec
         self._options = invocation.run
         self._shard = shard
@@ -60,7 +60,7 @@ class Table:
         self._observer = observer
         self._may_replace = invocation.spec is not None
 
-    def join(self) -> Seat:
+    def join(self) -> Assignment:
         """Raises Refusal, or Busy while the job runs unsharded or in another number of shards."""
         self.turns.require_no_unsharded_run()
         for pipe in self._listing.pipes:  # before the turn, or each shard would wait for the others' pipes
@@ -72,7 +72,7 @@ class Table:
         self._may_replace = False  # or two shards with different settings would replace each other's job for ever
         return seat
 
-    def with_more_rows(self, seat: Seat) -> Seat | None:
+    def with_more_rows(self, seat: Assignment) -> Assignment | None:
         """If another shard has dealt it some since. It looks for none itself, or a growing input would never end."""
         manifest = require_manifest(self._folder)
         deal, limit = manifest.deal, self._options.limit
@@ -82,7 +82,7 @@ class Table:
         later = self._seat(manifest, Inputs(manifest), deal)
         return later if later and len(later.rows) > len(seat.rows) else None
 
-    def _seat_if_dealt(self) -> Seat | None:
+    def _seat_if_dealt(self) -> Assignment | None:
         """It reads no rows and no journal."""
         manifest = self._stored()
         if manifest is None or not (deal := manifest.deal) or manifest.shards != self._shard.of:
@@ -102,7 +102,7 @@ class Table:
         require_no_holder([own], self._observer.notice, self._monitor.tick)
         return None
 
-    def _prepare(self) -> Seat:
+    def _prepare(self) -> Assignment:
         manifest = self._stored()
         try:
             if manifest:
@@ -116,24 +116,24 @@ class Table:
         fresh.basis = manifest.basis if manifest else fresh.basis
         return self._bring_up_to_date(fresh)
 
-    def _bring_up_to_date(self, manifest: Manifest) -> Seat:
-        from infer.jobs.requests.model import Model
+    def _bring_up_to_date(self, manifest: Manifest) -> Assignment:
+        from infer.jobs.requests.model import JobModel
 
         inputs, monitor = self._inputs_of(manifest), self._monitor
         if manifest.shards != self._shard.of:
             self._require_no_shards(manifest)
         if not manifest.pinned:  # before any shard fetches it, so that all fetch the same commit
-            monitor.run("finding the model", "bytes", lambda progress: Model(manifest, None, progress))
-        survey, known, began = Survey(manifest), manifest.rows, time.monotonic()
-        monitor.run("counting rows", "rows", partial(inputs.scan, self._options.limit, survey))
+            monitor.run("finding the model", "bytes", lambda progress: JobModel(manifest, None, progress))
+        lint, known, began = InputLint(manifest), manifest.rows, time.monotonic()
+        monitor.run("counting rows", "rows", partial(inputs.scan, self._options.limit, lint))
         if manifest.rows > known:
-            survey.conclude(self._observer, first_look=not known)
+            lint.conclude(self._observer, first_look=not known)
         seconds = time.monotonic() - began
         if seat := self._seat(manifest, inputs, self._deal(manifest, inputs)):
             return seat._replace(counting_seconds=seconds)
         raise Outdated
 
-    def _deal(self, manifest: Manifest, inputs: Inputs) -> Deal:
+    def _deal(self, manifest: Manifest, inputs: Inputs) -> Partition:
         """Deals what has not been dealt, and saves the manifest."""
         deal, rows = manifest.deal, manifest.rows_within(self._options.limit)
         if deal and (manifest.shards != self._shard.of or deal.rows > rows or not self._seat(manifest, inputs, deal)):
@@ -144,8 +144,8 @@ class Table:
         # Rows that no earlier run knew of can have no record. So the journal is needed only to judge a touched OUT.
         all_new = deal and deal.rows >= deal.untouched_from
         touched = self._folder.ending.exists() and not Results(Checkpoint(self._folder, manifest)).is_final
-        ledger = Ledger() if all_new and not touched else self._earlier_work(manifest)
-        dealer = Dealer(self._folder, manifest, inputs, ledger, self._shard.of)
+        ledger = JournalIndex() if all_new and not touched else self._earlier_work(manifest)
+        dealer = Partitioner(self._folder, manifest, inputs, ledger, self._shard.of)
         try:
             work = partial(dealer.extend, deal, rows) if deal else partial(dealer.open, rows)
             deal = self._monitor.run("dealing the rows", "", work)
@@ -159,18 +159,18 @@ class Table:
             dealer.discard()
             raise
 
-    def _earlier_work(self, manifest: Manifest) -> Ledger:
+    def _earlier_work(self, manifest: Manifest) -> JournalIndex:
         checkpoint = Checkpoint(self._folder, manifest)
         try:
             if checkpoint.begun:
-                replay = partial(Ledger.replay, self._folder.segments())
+                replay = partial(JournalIndex.replay, self._folder.segments())
                 checkpoint.ledger = self._monitor.run("reading the checkpoint", "bytes", replay)
             self._monitor.run("checking the results", "bytes", Results(checkpoint).refuse_if_foreign)
         finally:
             checkpoint.close()
         return checkpoint.ledger
 
-    def _publish(self, manifest: Manifest, deal: Deal) -> Deal:
+    def _publish(self, manifest: Manifest, deal: Partition) -> Partition:
         earlier = manifest.deal_to(self._shard.of)
         manifest.deals = [*(each for each in manifest.deals if each is not earlier), deal]
         manifest.shards = self._shard.of
@@ -200,10 +200,10 @@ class Table:
         inputs.copy_pipes(self._listing, self._folder.path, self._monitor, self._observer)
         return inputs
 
-    def _seat(self, manifest: Manifest, inputs: Inputs, deal: Deal) -> Seat | None:
+    def _seat(self, manifest: Manifest, inputs: Inputs, deal: Partition) -> Assignment | None:
         own = self._folder.of_shard(deal.names, self._shard.number)
         rows = assignment.rows_in(own.hands)
-        return None if rows is None else Seat(manifest, inputs, own, rows)
+        return None if rows is None else Assignment(manifest, inputs, own, rows)
 
     def _gives_way(self, manifest: Manifest) -> bool:
         """Whether no shard has loaded its model, or is about to. So a command that was refused can be put right."""

@@ -22,7 +22,7 @@ T = TypeVar("T")
 _PAUSE = 0.1  # seconds between two looks at the holder, for each fifty shards that may be looking
 
 
-class Turns:
+class LeaderLease:
     def __init__(self, folder: JobFolder, shard: Shard, monitor: Monitor, observer: Observer) -> None:
         self._folder = folder
         self._shard = shard

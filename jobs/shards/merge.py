@@ -7,11 +7,11 @@ from typing import Literal
 
 from infer.jobs.checkpoint.checkpoint import Checkpoint
 from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.lease import Heartbeat, living_holder
-from infer.jobs.checkpoint.manifest import Deal, Manifest
-from infer.jobs.checkpoint.row_set import Share
-from infer.jobs.checkpoint.run_summary import Ending, stored_status
+from infer.jobs.checkpoint.manifest import Manifest, Partition
+from infer.jobs.checkpoint.row_set import RowSet
+from infer.jobs.checkpoint.run_summary import RunSummary, stored_status
 from infer.jobs.core import atomic_files
 from infer.jobs.core.errors import Failure
 from infer.jobs.core.monitor import Monitor
@@ -30,7 +30,7 @@ _READING, _CHECKING, _WRITING = _PHASES = (
 )
 
 
-class Assembly:
+class Merge:
     def __init__(self, folder: JobFolder, monitor: Monitor, observer: Observer) -> None:
         self._folder = folder
         self._monitor = monitor
@@ -54,10 +54,10 @@ class Assembly:
         checkpoint = Checkpoint(folder, manifest)
         try:
             checkpoint.ledger = ledger = monitor.run(
-                _READING, "bytes", partial(Ledger.replay, self._segments(deal, endings))
+                _READING, "bytes", partial(JournalIndex.replay, self._segments(deal, endings))
             )
             checkpoint.begun = bool(ledger.segments)
-            if lost := len(Share(ledger.without_record(0, deal.rows))):
+            if lost := len(RowSet(ledger.without_record(0, deal.rows))):
                 raise Failure(
                     f"every shard has finished, but the journal has lost {lost:,} of their records. "
                     "Resume the job without --shard to make up the loss"
@@ -72,19 +72,21 @@ class Assembly:
         pipes.remove_older_copies(folder.path, [source.path for source in manifest.sources if source.piped])
         return "complete"
 
-    def _segments(self, deal: Deal, endings: list[Ending]) -> list[Path]:
+    def _segments(self, deal: Partition, endings: list[RunSummary]) -> list[Path]:
         """A listing may lack those that other nodes have just made, so each shard has named its own."""
-        before = Ending.read(self._folder, self._folder.before_deal(deal.names[0]))
+        before = RunSummary.read(self._folder, self._folder.before_deal(deal.names[0]))
         named = {self._folder.journal / name for ending in [*endings, before] if ending for name in ending.segments}
         atomic_files.look_again(self._folder.journal)
         return sorted({*self._folder.segments(), *filter(Path.exists, named)})
 
-    def _leave_word(self, manifest: Manifest, ledger: Ledger, endings: list[Ending], results: Results) -> None:
-        status = stored_status(self._folder.name, manifest, ledger, ledger.tally.rows)
+    def _leave_word(
+        self, manifest: Manifest, ledger: JournalIndex, endings: list[RunSummary], results: Results
+    ) -> None:
+        status = stored_status(self._folder.name, manifest, ledger, ledger.totals.rows)
         status = replace(status, state="finished", progress=1.0, shards=manifest.shards)
         if ran := next((ending.status for ending in endings if ending.status.device), None):
             status = replace(status, device=ran.device, kernels=ran.kernels)
-        Ending(status, results.stamp, 0).save(self._folder)
+        RunSummary(status, results.stamp, 0).save(self._folder)
 
 
 def _assembles(holder: Heartbeat) -> bool:

@@ -4,9 +4,9 @@ from dataclasses import replace
 from functools import partial
 
 from infer.jobs.checkpoint.checkpoint import Checkpoint
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.checkpoint.run_summary import Ending
+from infer.jobs.checkpoint.run_summary import RunSummary
 from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.core.errors import Failure, Outdated
 from infer.jobs.core.monitor import Monitor
@@ -15,11 +15,11 @@ from infer.jobs.core.status import Observer, Status
 from infer.jobs.inputs.listing import Listing
 from infer.jobs.outputs.output_file import Progress, Results
 from infer.jobs.runtime.opening import OpenJob
-from infer.jobs.shards.joining import Seat
+from infer.jobs.shards.joining import Assignment
 
 
 class OpenShard(OpenJob):
-    def __init__(self, invocation: Invocation, seat: Seat) -> None:
+    def __init__(self, invocation: Invocation, seat: Assignment) -> None:
         super().__init__(
             replace(invocation, spec=None), Listing(), _ShardCheckpoint(seat)
         )  # the files are named already
@@ -34,7 +34,7 @@ class OpenShard(OpenJob):
     def find_work(self, monitor: Monitor, observer: Observer) -> Todo:
         own, rows = self._seat.folder, self._seat.rows
         observer.notice(f"shard {own.shard} has {len(rows):,} of the job's {self.manifest.rows:,} rows")
-        replay = partial(Ledger.replay, [*own.hands, *own.segments()], share=rows)
+        replay = partial(JournalIndex.replay, [*own.hands, *own.segments()], share=rows)
         self.checkpoint.ledger = monitor.run("reading the checkpoint", "bytes", replay)
         self.todo = todo = Todo(self.manifest, self.checkpoint.ledger, None)
         self.inputs.require_sources(todo.any_of)
@@ -47,7 +47,7 @@ class OpenShard(OpenJob):
 
 
 class _ShardCheckpoint(Checkpoint):
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: Assignment) -> None:
         super().__init__(seat.folder, seat.manifest)
         self._deal = seat.folder.deal
 
@@ -71,7 +71,7 @@ class _ShardCheckpoint(Checkpoint):
     def keep_manifest(self) -> None:
         """It was saved when the rows were dealt."""
 
-    def leave(self, ending: Ending) -> None:
+    def leave(self, ending: RunSummary) -> None:
         """The other shards tell by this alone that it has finished, and where its records are."""
         try:
             replace(ending, segments=[path.name for path in self.folder.segments()]).save(self.folder)

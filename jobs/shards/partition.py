@@ -14,15 +14,15 @@ from itertools import chain, pairwise
 from infer.engine.core.errors import BadRow
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.journal import Answer
-from infer.jobs.checkpoint.journal_index import Ledger
-from infer.jobs.checkpoint.manifest import Deal, Manifest
-from infer.jobs.checkpoint.row_set import Share
-from infer.jobs.checkpoint.run_summary import Ending, figures_of
+from infer.jobs.checkpoint.journal_index import JournalIndex
+from infer.jobs.checkpoint.manifest import Manifest, Partition
+from infer.jobs.checkpoint.row_set import RowSet
+from infer.jobs.checkpoint.run_summary import RunSummary, figures_of
 from infer.jobs.core import atomic_files
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.inputs.extents import Inputs
 from infer.jobs.requests.parsed_row import Chat, Filled, Verbatim
-from infer.jobs.requests.row_parser import RowReader
+from infer.jobs.requests.row_parser import RowParser
 from infer.jobs.shards import assignment
 
 TURNS = 8  # so many pieces for each shard, since one stretch of the input may be far costlier than another
@@ -37,7 +37,7 @@ def quotas(rows: int, held: Sequence[int]) -> list[int]:
     return [each + (shard in fewest) for shard in range(len(held))]
 
 
-def by_position(rows: Share, wanted: Sequence[int]) -> list[Share]:
+def by_position(rows: RowSet, wanted: Sequence[int]) -> list[RowSet]:
     """Reads nothing. Every other turn goes backwards, which evens out a cost that grows along the input."""
     runs: list[list[range]] = [[] for _ in wanted]
     taken = 0
@@ -46,10 +46,10 @@ def by_position(rows: Share, wanted: Sequence[int]) -> list[Share]:
             size = wanted[shard] * (turn + 1) // TURNS - wanted[shard] * turn // TURNS
             runs[shard] += rows.part(taken, taken + size).runs()
             taken += size
-    return [Share(each) for each in runs]
+    return [RowSet(each) for each in runs]
 
 
-def by_prefix(prompts: Iterable[tuple[str, int]], wanted: Sequence[int]) -> list[Share]:
+def by_prefix(prompts: Iterable[tuple[str, int]], wanted: Sequence[int]) -> list[RowSet]:
     """`prompts` has each row's text and index. In sorted order, each piece goes to the shard with the most room."""
     indices: list[list[int]] = [[] for _ in wanted]
     rooms = [(-room, shard) for shard, room in enumerate(wanted)]
@@ -69,7 +69,7 @@ def by_prefix(prompts: Iterable[tuple[str, int]], wanted: Sequence[int]) -> list
                     break
             indices[shard] += (index for _, index in group[first:at])
             heapq.heappush(rooms, (negative_room + at - first, shard))
-    return [Share(range(index, index + 1) for index in sorted(each)) for each in indices]
+    return [RowSet(range(index, index + 1) for index in sorted(each)) for each in indices]
 
 
 def _sorted_groups(prompts: Iterable[tuple[str, int]]) -> Iterator[list[tuple[str, int]]]:
@@ -93,8 +93,8 @@ MOST_SORTED_ROWS = 500_000  # more are divided by position, which needs no secon
 Progress = Callable[[int, int], None]
 
 
-class Dealer:
-    def __init__(self, folder: JobFolder, manifest: Manifest, inputs: Inputs, ledger: Ledger, count: int) -> None:
+class Partitioner:
+    def __init__(self, folder: JobFolder, manifest: Manifest, inputs: Inputs, ledger: JournalIndex, count: int) -> None:
         """`ledger` must know of all earlier work on the rows that are to be dealt."""
         self._folder = folder
         self._manifest = manifest
@@ -103,20 +103,20 @@ class Dealer:
         self._count = count
         self._name = f"{count}-{secrets.token_hex(4)}"
 
-    def open(self, rows: int, progress: Progress) -> Deal:
+    def open(self, rows: int, progress: Progress) -> Partition:
         """A row stays with the shard that an earlier deal to as many gave it to, so any one may be submitted again."""
         kept, start = self._earlier_hands(rows)
         new = self._divided(start, rows, [len(each) for each in kept], progress)
-        shares = [Share(chain(old.runs(), more.runs())) for old, more in zip(kept, new, strict=True)]
+        shares = [RowSet(chain(old.runs(), more.runs())) for old, more in zip(kept, new, strict=True)]
         self._write(shares, progress)
-        figures = figures_of(self._ledger, self._ledger.tally.rows)
-        figures = replace(figures, completion_tokens=self._ledger.tally.completion_tokens)  # the hands have the rest
+        figures = figures_of(self._ledger, self._ledger.totals.rows)
+        figures = replace(figures, completion_tokens=self._ledger.totals.completion_tokens)  # the hands have the rest
         segments = [path.name for path in self._ledger.segments]
-        Ending(figures, None, 0, segments).save(self._folder, self._folder.before_deal(self._name))
+        RunSummary(figures, None, 0, segments).save(self._folder, self._folder.before_deal(self._name))
         untouched = self._manifest.rows if segments else 0
-        return Deal([self._name], rows, [len(share) for share in shares], untouched)
+        return Partition([self._name], rows, [len(share) for share in shares], untouched)
 
-    def extend(self, deal: Deal, rows: int, progress: Progress) -> Deal:
+    def extend(self, deal: Partition, rows: int, progress: Progress) -> Partition:
         """Every shard gets one more hand, so those that are running are not disturbed."""
         shares = self._divided(deal.rows, rows, deal.sizes, progress)
         self._write(shares, progress)
@@ -126,33 +126,33 @@ class Dealer:
     def discard(self) -> None:
         shutil.rmtree(self._folder.shards / self._name, ignore_errors=True)
 
-    def _earlier_hands(self, rows: int) -> tuple[list[Share], int]:
+    def _earlier_hands(self, rows: int) -> tuple[list[RowSet], int]:
         """What is left of them, and the index from which no row was in any."""
         if deal := self._manifest.deal_to(self._count):
             earlier = [assignment.rows_in(self._folder.of_shard(deal.names, n).hands) for n in range(self._count)]
             kept = [self._left_of(share, rows) for share in earlier if share is not None]
             start = min(rows, deal.rows)
             # They are of no use if one is lost, or if a row that was finished then has since lost its record.
-            if len(kept) == self._count and sum(map(len, kept)) == len(Share(self._ledger.without_record(0, start))):
+            if len(kept) == self._count and sum(map(len, kept)) == len(RowSet(self._ledger.without_record(0, start))):
                 return kept, start
-        return [Share([])] * self._count, 0
+        return [RowSet([])] * self._count, 0
 
-    def _left_of(self, share: Share, rows: int) -> Share:
+    def _left_of(self, share: RowSet, rows: int) -> RowSet:
         runs = share.part(0, share.count_below(rows)).runs()
-        return Share(left for run in runs for left in self._ledger.without_record(run.start, run.stop))
+        return RowSet(left for run in runs for left in self._ledger.without_record(run.start, run.stop))
 
-    def _divided(self, start: int, stop: int, held: list[int], progress: Progress) -> list[Share]:
-        left = Share(self._ledger.without_record(start, stop))
+    def _divided(self, start: int, stop: int, held: list[int], progress: Progress) -> list[RowSet]:
+        left = RowSet(self._ledger.without_record(start, stop))
         wanted = quotas(len(left), held)
         if len(left) > MOST_SORTED_ROWS or self._count == 1:
             return by_position(left, wanted)
         return by_prefix(self._prompts(left, progress), wanted)
 
-    def _prompts(self, rows: Share, progress: Progress) -> Iterator[tuple[str, int]]:
+    def _prompts(self, rows: RowSet, progress: Progress) -> Iterator[tuple[str, int]]:
         def any_of(indices: range) -> bool:
             return rows.count_below(indices.start) < rows.count_below(indices.stop)
 
-        reader = RowReader(self._manifest)
+        reader = RowParser(self._manifest)
         self._inputs.require_sources(any_of)
         for extent, raws in self._inputs.read(any_of):
             progress(rows.count_below(extent.first_index), len(rows))
@@ -160,7 +160,7 @@ class Dealer:
                 if rows.slot(index) >= 0:
                     yield _prompt_text(reader, raw), index
 
-    def _write(self, shares: list[Share], progress: Progress) -> None:
+    def _write(self, shares: list[RowSet], progress: Progress) -> None:
         folder = self._folder.shards / self._name
         folder.mkdir(parents=True)
         half_written = sorted(index for index, attempt in self._ledger.half_written if not attempt)
@@ -171,7 +171,7 @@ class Dealer:
         for path in (folder, folder.parent, self._folder.path):
             atomic_files.sync_folder(path)
 
-    def _answers_of(self, share: Share, half_written: list[int]) -> dict[int, dict[int, Answer]]:
+    def _answers_of(self, share: RowSet, half_written: list[int]) -> dict[int, dict[int, Answer]]:
         found = (
             half_written[bisect_left(half_written, run.start) : bisect_left(half_written, run.stop)]
             for run in share.runs()
@@ -179,10 +179,10 @@ class Dealer:
         return {index: self._ledger.half_written[index, 0] for indices in found for index in indices}
 
 
-def _prompt_text(reader: RowReader, raw: RawRow) -> str:
+def _prompt_text(reader: RowParser, raw: RawRow) -> str:
     """Near enough to what the model will see that a shared prefix shows, without the cost of a tokenizer."""
     try:
-        content = reader.ask_of(reader.read(raw)).prompts[0]
+        content = reader.parse(reader.read(raw)).prompts[0]
         if isinstance(content, Filled):
             return content.template.render(content.values)
     except BadRow:

@@ -8,7 +8,7 @@ from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.lease import Lease
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.checkpoint.run_summary import Ending, of_job
+from infer.jobs.checkpoint.run_summary import RunSummary, of_job
 from infer.jobs.core.errors import Conflict, Failure, Interrupted, Outdated, Stopped
 from infer.jobs.core.monitor import Monitor, Watchdog
 from infer.jobs.core.options import Invocation, Shard, too_many_errors
@@ -18,8 +18,8 @@ from infer.jobs.inputs import pipes
 from infer.jobs.inputs.listing import Listing
 from infer.jobs.job import Result, Run, explained
 from infer.jobs.reading import require_manifest
-from infer.jobs.shards.joining import Seat, Table
-from infer.jobs.shards.merge import Assembly, Outcome
+from infer.jobs.shards.joining import Assignment, ShardJoiner
+from infer.jobs.shards.merge import Merge, Outcome
 from infer.jobs.shards.opening import OpenShard
 from infer.jobs.shards.shard_status import shard_status
 
@@ -54,7 +54,7 @@ class ShardRun:
         self._status = Status(folder.name, invocation.spec.model if invocation.spec else "", shard=str(shard))
         watchdog = Watchdog(invocation.run.stall_timeout)
         self._monitor = Monitor(lambda: self._status, observer, interrupts, watchdog, None)
-        self._table = Table(invocation, shard, listing, folder, self._monitor, observer)
+        self._table = ShardJoiner(invocation, shard, listing, folder, self._monitor, observer)
 
     def to_its_end(self, finished: Result | None) -> Result:
         """`finished` is the whole job's result, if it has one. Raises Refusal or Busy, or Stopped before any work."""
@@ -76,13 +76,13 @@ class ShardRun:
                 raise Refusal(f"{refusal.problem}. {advice}") from None
             raise
 
-    def _run_all(self, seat: Seat) -> Result:
+    def _run_all(self, seat: Assignment) -> Result:
         while (result := self._run(seat)).status.state == "finished" and (later := self._table.with_more_rows(seat)):
             seat = later
         return result
 
-    def _run(self, seat: Seat) -> Result:
-        ending, assembly = Ending.read(seat.folder), Assembly(self._folder, self._monitor, self._observer)
+    def _run(self, seat: Assignment) -> Result:
+        ending, assembly = RunSummary.read(seat.folder), Merge(self._folder, self._monitor, self._observer)
         result = None
         if ending and ending.status.finished == len(seat.rows) and not seat.inputs.awaited:
             self._observer.notice(f"shard {self._shard} has already finished")
@@ -101,12 +101,12 @@ class ShardRun:
         finally:
             lease.release()
 
-    def _generate(self, seat: Seat, lease: Lease) -> Result:
+    def _generate(self, seat: Assignment, lease: Lease) -> Result:
         invocation, job = self._invocation, OpenShard(self._invocation, seat)
         run = Run(invocation, self._listing, seat.folder, lease, self._observer, self._interrupts, self._machinery, job)
         return run.to_its_end()
 
-    def _assemble(self, assembly: Assembly, result: Result) -> Result:
+    def _assemble(self, assembly: Merge, result: Result) -> Result:
         try:
             return _with_last_word(result, self._table.turns.take(assembly.needless, assembly.write))
         except (Stopped, Failure, OSError, Conflict) as error:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from infer.jobs.checkpoint.folder import JobFolder, ShardFolder
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.lease import Heartbeat
-from infer.jobs.checkpoint.manifest import Deal, Manifest
-from infer.jobs.checkpoint.row_set import Share
-from infer.jobs.checkpoint.run_summary import Ending, figures_of, of_job
+from infer.jobs.checkpoint.manifest import Manifest, Partition
+from infer.jobs.checkpoint.row_set import RowSet
+from infer.jobs.checkpoint.run_summary import RunSummary, figures_of, of_job
 from infer.jobs.core import atomic_files
 from infer.jobs.core.options import MOST_SHARDS
 from infer.jobs.core.status import GENERATING, NEVER_QUITE, Status
@@ -38,30 +38,30 @@ def shard_folders(folder: JobFolder, manifest: Manifest) -> list[ShardFolder]:
     return [folder.of_shard(deal.names, number) for number in range(len(deal.sizes))]
 
 
-def job_ending(folder: JobFolder, manifest: Manifest) -> Ending | None:
+def job_ending(folder: JobFolder, manifest: Manifest) -> RunSummary | None:
     """Unless it is older than the deal: a shard that lost its lease may assemble while another adds rows."""
-    ending, deal = Ending.read(folder), manifest.deal
+    ending, deal = RunSummary.read(folder), manifest.deal
     return None if ending and deal and ending.status.finished < deal.rows else ending
 
 
-def endings_if_all_finished(folder: JobFolder, manifest: Manifest, deal: Deal) -> list[Ending] | None:
+def endings_if_all_finished(folder: JobFolder, manifest: Manifest, deal: Partition) -> list[RunSummary] | None:
     """A shard with no rows need never run. The last are looked at first, as they are the likeliest to be at work."""
     endings = []
     for own, size in reversed(list(zip(shard_folders(folder, manifest), deal.sizes, strict=True))):
-        if ending := Ending.read(own):
+        if ending := RunSummary.read(own):
             endings.append(ending)
         if size > (ending.status.finished if ending else 0):
             return None
     return endings
 
 
-def job_status(folder: JobFolder, manifest: Manifest, deal: Deal, in_turn: Status | None) -> Status:
+def job_status(folder: JobFolder, manifest: Manifest, deal: Partition, in_turn: Status | None) -> Status:
     """Of a job whose output has yet to be assembled. `in_turn` is of a shard that is dealing or assembling."""
     journal, folders = folder.segments(), shard_folders(folder, manifest)
     parts = [shard_status(own, size, journal) for own, size in zip(folders, deal.sizes, strict=True)]
     live = {number: part for number, part in enumerate(parts) if part.state in ("running", "stalled")}
     missing = {number: part for number, part in enumerate(parts) if part.state in ("stopped", "failed")}
-    before = Ending.read(folder, folder.before_deal(deal.names[0]))
+    before = RunSummary.read(folder, folder.before_deal(deal.names[0]))
     status = replace(
         of_job(_sum([*parts, before.status] if before else parts), folder.name, manifest),
         state="failed" if any(part.state == "failed" for part in parts) else "stopped",
@@ -86,7 +86,7 @@ def shard_status(own: ShardFolder, size: int, journal: list[Path]) -> Status:
     heartbeat = Heartbeat.read(own)
     if heartbeat and heartbeat.alive:
         status = heartbeat.live_status()
-    elif ending := Ending.read(own):
+    elif ending := RunSummary.read(own):
         status = ending.status
         if status.state == "finished":
             status = replace(status, state="stopped", message="it has been dealt more rows since it finished")
@@ -105,8 +105,8 @@ def shard_status(own: ShardFolder, size: int, journal: list[Path]) -> Status:
 @lru_cache(MOST_SHARDS)  # for `status --watch`. The sizes are there to make the key
 def _replayed(hand_files: tuple[Path, ...], segments: tuple[tuple[Path, int], ...]) -> Status:
     if (rows := assignment.rows_in(hand_files)) is None:
-        hand_files, rows = (), Share([])
-    ledger = Ledger.replay([*hand_files, *(path for path, _ in segments)], share=rows)
+        hand_files, rows = (), RowSet([])
+    ledger = JournalIndex.replay([*hand_files, *(path for path, _ in segments)], share=rows)
     ledger.close()
     return figures_of(ledger, len(rows))
 

@@ -17,10 +17,10 @@ from infer.jobs.core.monitor import Watchdog
 from infer.jobs.core.options import spoken
 from infer.jobs.core.status import Observer
 from infer.jobs.workers.backlog import Backlog
-from infer.jobs.workers.load_balancer import Dealer
+from infer.jobs.workers.load_balancer import LoadBalancer
 from infer.jobs.workers.messages import Exited, Loader, Loading, Returned, Setup, Start, Started
 from infer.jobs.workers.process import drain
-from infer.jobs.workers.supervisor import Briefing, Letter, Supervisor
+from infer.jobs.workers.supervisor import Envelope, Supervisor, WorkerConfig
 
 _REPORTS_A_SECOND = 40  # full ones, from all workers together
 _LONGEST_REPORT_GAP = 2.0  # seconds
@@ -46,15 +46,15 @@ class Coordinator:
         self.started_at: dict[int, float] = {}  # of unfinished rows, oldest first
         self._loader_for = loader_for
         self._watch = watch
-        self._briefing = Briefing(loader_for(dtype))
+        self._briefing = WorkerConfig(loader_for(dtype))
         self._unfinished: dict[int, int] = {}  # how many samples each row has left
         self._involved: dict[int, Supervisor] = {}  # rows that were running when a worker failed, and the first such
         self._moves: Counter[int] = Counter()  # of suspects, away from a worker that had no machine
         self._untold: list[str] = []
         # Not a SimpleQueue: in Python 3.11, its timed wait becomes endless if a signal comes at the deadline.
-        self._inbox: Queue[Letter] = Queue()
+        self._inbox: Queue[Envelope] = Queue()
         self.workers: list[Supervisor] = []
-        self._dealer = Dealer(self.backlog, self.workers)
+        self._dealer = LoadBalancer(self.backlog, self.workers)
         try:
             for number, start in enumerate(starts):
                 own_log = log if len(starts) == 1 else log.with_stem(f"{log.stem}-{number}")
@@ -81,8 +81,8 @@ class Coordinator:
     @property
     def generating(self) -> bool:
         """False while all that there is to do waits for an engine to start."""
-        holding = [worker for worker in self.workers if worker.load] or self.workers
-        return any(worker.loaded for worker in holding)
+        in_flight = [worker for worker in self.workers if worker.load] or self.workers
+        return any(worker.loaded for worker in in_flight)
 
     def set_up(self, setup: Setup, probe: Tokens) -> None:
         gap = min((len(self.workers) - 1) / _REPORTS_A_SECOND, _LONGEST_REPORT_GAP, self._watch.stall_timeout / 4)
@@ -93,7 +93,7 @@ class Coordinator:
     def submit(self, requests: list[Request], *, more_to_come: bool = False) -> None:
         self._dealer.more_to_come = more_to_come
         if requests:
-            self._unfinished.update((request.index, len(request.samples)) for request in requests)
+            self._unfinished.update((request.request_id, len(request.samples)) for request in requests)
             self.backlog.add(requests)
             self._dealer.deal()
 
@@ -109,7 +109,7 @@ class Coordinator:
                 except (Refusal, Failure) as error:
                     self._retire(worker, error)
         for completion in completions:
-            self._count(completion.index)
+            self._count(completion.request_id)
         if len(self.workers) > 1:  # a lone worker's stall is the job's
             self._look_for_stalls()
         while self.loaded and self._untold:
@@ -203,7 +203,7 @@ class Coordinator:
 
     def _move_suspects_if_due(self, worker: Supervisor) -> None:
         """A machine may never come. But a move ends a row's trial, so each doubles the wait before the next."""
-        rows = worker.holding.unfinished
+        rows = worker.in_flight.unfinished
         patience = _WAIT_FOR_A_PLACE * 2 ** max(self._moves[row] for row in rows)
         if time.monotonic() - worker.since > patience and any(other.ready for other in self.workers):
             self._moves.update(rows.keys())

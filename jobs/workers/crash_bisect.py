@@ -6,7 +6,7 @@ from collections.abc import Collection
 CLEARED_AFTER = 16  # new tokens
 
 
-class Trials:
+class CrashBisect:
     """The rows that were running go back in by halves, and the rest wait. Each crash halves the suspects again.
 
     A suspect is cleared by finishing or by writing a few tokens, so a long answer holds up nobody.

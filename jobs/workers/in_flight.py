@@ -6,7 +6,7 @@ from infer.engine.core.report import Report
 from infer.engine.core.request import Request
 
 
-class Holding:
+class InFlight:
     """A request's `samples` and `scores` are kept up to date, so that any engine can go on where this one ended.
 
     Other workers may hold other samples of the same rows.
@@ -20,12 +20,12 @@ class Holding:
     def add(self, requests: list[Request]) -> None:
         for request in requests:
             self.sequences += len(request.samples)
-            if earlier := self._requests.get(request.index):
-                self.unfinished[request.index].update(request.samples)
-                self._requests[request.index] = request._replace(samples=earlier.samples | request.samples)
+            if earlier := self._requests.get(request.request_id):
+                self.unfinished[request.request_id].update(request.samples)
+                self._requests[request.request_id] = request._replace(samples=earlier.samples | request.samples)
             else:
-                self.unfinished[request.index] = set(request.samples)
-                self._requests[request.index] = request
+                self.unfinished[request.request_id] = set(request.samples)
+                self._requests[request.request_id] = request
 
     def follow(self, report: Report) -> None:
         for row, sample, tokens in report.new_tokens:
@@ -52,7 +52,7 @@ class Holding:
         requests = [part_of(self._requests[row], numbers) for row, numbers in by_row.items()]
         for request in requests:
             for sample in request.samples:
-                self.remove(request.index, sample)
+                self.remove(request.request_id, sample)
         return requests
 
 

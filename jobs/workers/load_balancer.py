@@ -11,7 +11,7 @@ _RECALL_EVERY = 0.5  # seconds, after a worker was last given rows or asked for 
 _SMALLEST_PORTION = 64  # sequences, while more are on their way. Smaller ones cost the job more than they gain
 
 
-class Dealer:
+class LoadBalancer:
     """A worker that asks is filled up to an even share of all that is unfinished.
 
     So a small job is dealt out at once, and each engine plans for its whole part. In a large job, a quick worker

@@ -21,7 +21,7 @@ class Setup(NamedTuple):
     vocabulary: int | None = None  # the model's
 
 
-class Recall(NamedTuple):
+class Steal(NamedTuple):
     """Other workers are short of work, and could take this share of the engine's."""
 
     share: float
@@ -40,7 +40,7 @@ class Loading(NamedTuple):
     copying: bool = False  # bytes on their way to its node, and not tensors
 
 
-class Hungry(NamedTuple):
+class WantsWork(NamedTuple):
     """Little is waiting in the engine. It says so once, and again only after it has been given more."""
 
 

@@ -16,7 +16,7 @@ from infer.engine.core import machine
 from infer.engine.core.errors import Refusal
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     """What one worker may use. Where nothing is given, that is all that the job may."""
 
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
@@ -46,7 +46,7 @@ class Seat(NamedTuple):
         return {name: str(value) for name, value in values.items() if value}
 
 
-def local_seats(workers: int | None, device: str, gpus_each: int) -> list[Seat]:
+def local_placements(workers: int | None, device: str, gpus_each: int) -> list[Placement]:
     """By default, as many as there are GPUs for, or one."""
     if ":" in device and (workers or 1) > 1:
         raise Refusal(
@@ -62,7 +62,7 @@ def local_seats(workers: int | None, device: str, gpus_each: int) -> list[Seat]:
         )
     count = workers or len(gpus) // gpus_each
     if count <= 1:
-        return [Seat()]
+        return [Placement()]
     if (gpus or device == "cuda") and count * gpus_each > len(gpus):
         raise Refusal(
             f"--workers {count} needs {count * gpus_each} GPUs, and CUDA sees {len(gpus)}. Lower it, check "
@@ -74,7 +74,7 @@ def local_seats(workers: int | None, device: str, gpus_each: int) -> list[Seat]:
         own_cores = cores[len(cores) * number // count : len(cores) * (number + 1) // count]
         is_pinned = not gpus and count <= len(cores)
         seats.append(
-            Seat(
+            Placement(
                 gpus=tuple(gpus[number * gpus_each : (number + 1) * gpus_each]),
                 cores=tuple(sorted(cpu for core in own_cores for cpu in core)) if is_pinned else (),
                 threads=max(1, len(own_cores) * threads // len(cores)),

@@ -17,7 +17,7 @@ from typing import TypeVar
 from infer.jobs.core.signals import STOP_SIGNALS
 from infer.jobs.workers import child
 from infer.jobs.workers.messages import Exited, Placed, Post
-from infer.jobs.workers.placement import Seat
+from infer.jobs.workers.placement import Placement
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ _ENGINE = "infer.jobs.workers.serve"
 
 
 class ProcessWorker:
-    def __init__(self, seat: Seat, first: object, log: Path, post: Post, module: str = _ENGINE) -> None:
+    def __init__(self, seat: Placement, first: object, log: Path, post: Post, module: str = _ENGINE) -> None:
         """`first` is the first message, which for an engine is its loader."""
         self._module = module
         self._seat = seat

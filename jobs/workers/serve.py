@@ -7,13 +7,13 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from infer.engine.core.errors import Refusal
-from infer.engine.core.options import Capacity
+from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import brief_report, full_report
 from infer.engine.core.request import Completion, Request
 from infer.engine.engine import Engine
-from infer.engine.scheduler.work_stealing import to_spare
+from infer.engine.scheduler.work_stealing import sequences_to_give_up
 from infer.engine.tokenizer.detokenizer import Detokenizer
-from infer.jobs.workers.messages import Hungry, Loader, Loading, Post, Recall, Returned, Setup, Started
+from infer.jobs.workers.messages import Loader, Loading, Post, Returned, Setup, Started, Steal, WantsWork
 
 REPORT_EVERY = 0.1  # seconds, or one step if that is longer
 
@@ -32,14 +32,14 @@ def serve(inbox: "SimpleQueue[Any]", send: Post) -> None:
     send(loaded)
     setup: Setup = inbox.get()
     detokenizer = Detokenizer(Tokenizer.from_str(setup.tokenizer))
-    engine = Engine(runner, loaded.capacity, detokenizer, setup.eos_tokens, loaded.overlap, setup.vocabulary)
-    _Service(engine, loaded.capacity, max(REPORT_EVERY, setup.report_gap), send).run(inbox)
+    engine = Engine(runner, loaded.limits, detokenizer, setup.eos_tokens, loaded.overlap, setup.vocabulary)
+    _Service(engine, loaded.limits, max(REPORT_EVERY, setup.report_gap), send).run(inbox)
 
 
 class _Service:
-    def __init__(self, engine: Engine, capacity: Capacity, report_gap: float, send: Post) -> None:
+    def __init__(self, engine: Engine, limits: EngineLimits, report_gap: float, send: Post) -> None:
         self._engine = engine
-        self._capacity = capacity
+        self._limits = limits
         self._report_gap = report_gap
         self._send = send
         self._running: set[int] = set()
@@ -57,15 +57,15 @@ class _Service:
                 self._report(self._engine.step(self._announce))
 
     def _ask_if_short(self) -> None:
-        plan, capacity = self._engine.scheduler.plan, self._capacity
-        if self._has_asked or len(plan) >= _STOCK_BATCHES * capacity.max_sequences:
+        plan, limits = self._engine.scheduler.waiting, self._limits
+        if self._has_asked or len(plan) >= _STOCK_BATCHES * limits.max_sequences:
             return
-        if not plan or plan.work_left(()) < _STOCK_STEPS * capacity.step_tokens:
+        if not plan or plan.work_left(()) < _STOCK_STEPS * limits.step_tokens:
             self._has_asked = True
-            self._send(Hungry())
+            self._send(WantsWork())
 
-    def _take(self, message: list[Request] | Recall) -> None:
-        if isinstance(message, Recall):
+    def _take(self, message: list[Request] | Steal) -> None:
+        if isinstance(message, Steal):
             self._give_back(message.share)
         else:
             self._has_asked = False
@@ -76,19 +76,19 @@ class _Service:
         try:
             self._engine.add(request)
         except Exception:
-            self._send(Started({request.index}))  # or only the rows that are running would be suspected
+            self._send(Started({request.request_id}))  # or only the rows that are running would be suspected
             raise
 
     def _give_back(self, share: float) -> None:
         scheduler = self._engine.scheduler
         self._send(full_report(scheduler, []))  # so that they go with all their tokens
-        spared = to_spare(scheduler, share, self._capacity)
+        spared = sequences_to_give_up(scheduler, share, self._limits)
         self._send(Returned([given for sequence in spared for given in self._engine.withdraw(sequence)]))
-        self._running.intersection_update(sequence.index for sequence in scheduler.running)
+        self._running.intersection_update(sequence.request_id for sequence in scheduler.running)
         self._send(full_report(scheduler, []))
 
     def _announce(self) -> None:
-        before, self._running = self._running, {sequence.index for sequence in self._engine.scheduler.running}
+        before, self._running = self._running, {sequence.request_id for sequence in self._engine.scheduler.running}
         if started := self._running - before:
             self._send(Started(started))
 

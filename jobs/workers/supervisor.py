@@ -11,22 +11,22 @@ from typing import NamedTuple
 from infer.engine.core.errors import BadRow
 from infer.engine.core.report import Gauges, Report
 from infer.engine.core.request import Completion, Request, Tokens, tokens_of
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.loading import Loaded
 from infer.engine.scheduler.scheduler import Counters
 from infer.jobs.core.errors import Failure
 from infer.jobs.core.monitor import Watchdog
 from infer.jobs.core.status import WorkerState
-from infer.jobs.workers.crash_bisect import Trials
-from infer.jobs.workers.in_flight import Holding
-from infer.jobs.workers.messages import Hungry, Loader, Loading, Placed, Recall, Setup, Start, Started
+from infer.jobs.workers.crash_bisect import CrashBisect
+from infer.jobs.workers.in_flight import InFlight
+from infer.jobs.workers.messages import Loader, Loading, Placed, Setup, Start, Started, Steal, WantsWork
 
 _PROBE = -1  # the index of the request that shows whether an engine works at all
 _MOST_FAILED_STARTS = 3
 
 
 @dataclass
-class Briefing:
+class WorkerConfig:
     """What every engine of a job is told. The set-up comes later than the first engines' start."""
 
     loader: Loader
@@ -34,7 +34,7 @@ class Briefing:
     probe: Tokens = field(default_factory=tokens_of)  # a prompt that any sound engine can answer
 
 
-class Letter(NamedTuple):
+class Envelope(NamedTuple):
     sender: "Supervisor"
     life: int  # tells a replaced engine's last words from its successor's
     message: object
@@ -44,10 +44,15 @@ class Supervisor:
     """Its methods raise Failure when it is no use to start the worker again."""
 
     def __init__(
-        self, start: Start, log: Path, briefing: Briefing, inbox: "Queue[Letter]", new_watchdog: Callable[[], Watchdog]
+        self,
+        start: Start,
+        log: Path,
+        briefing: WorkerConfig,
+        inbox: "Queue[Envelope]",
+        new_watchdog: Callable[[], Watchdog],
     ) -> None:
         self.log = log
-        self.holding = Holding()
+        self.in_flight = InFlight()
         self.life = self.restarts = 0
         self.dealt_at = 0.0  # when it was last given rows, or asked for them
         self._start_worker = start
@@ -55,7 +60,7 @@ class Supervisor:
         self._inbox = inbox
         self._new_watchdog = new_watchdog
         self._withheld: set[int] = set()  # suspects that the present engine has not been given
-        self._trials = Trials()
+        self._bisect = CrashBisect()
         self._accused: tuple[int, str] | None = None
         self._failed_starts = 0
         self._earlier_counts: Counter[str] = Counter()
@@ -79,15 +84,15 @@ class Supervisor:
     @property
     def ready(self) -> bool:
         """Whether it takes ordinary rows."""
-        return self.state == "working" and not self._trials.under_way
+        return self.state == "working" and not self._bisect.under_way
 
     @property
     def load(self) -> int:
-        return self.holding.sequences
+        return self.in_flight.sequences
 
     @property
     def has_room(self) -> bool:
-        return self.hungry and self.loaded is not None and self.load < self.loaded.capacity.max_sequences
+        return self.hungry and self.loaded is not None and self.load < self.loaded.limits.max_sequences
 
     @property
     def shown_state(self) -> WorkerState:
@@ -107,19 +112,19 @@ class Supervisor:
         self._forget_engine("waiting")
         self._probing, life = probe, self.life
         self.worker = self._start_worker(
-            self._briefing.loader, self.log, lambda message: self._inbox.put(Letter(self, life, message))
+            self._briefing.loader, self.log, lambda message: self._inbox.put(Envelope(self, life, message))
         )
         if self._briefing.setup:
             self.worker.send(self._briefing.setup)
 
     def give(self, requests: list[Request]) -> None:
         self.dealt_at = time.monotonic()
-        self.holding.add(requests)
+        self.in_flight.add(requests)
         self._send(requests)
 
     def recall(self, share: float) -> None:
         self.owes_an_answer, self.dealt_at = True, time.monotonic()
-        self.worker.send(Recall(share))
+        self.worker.send(Steal(share))
 
     def take(self, message: object) -> list[Completion]:
         match message:
@@ -127,7 +132,7 @@ class Supervisor:
                 return self._take_report(message)
             case Started(rows):
                 self._take_started(rows)
-            case Hungry():
+            case WantsWork():
                 self.hungry = True
             case Placed():
                 self.placed, self.state = message, "loading"
@@ -139,14 +144,14 @@ class Supervisor:
 
     def hand_back(self, samples: list[tuple[int, int]]) -> list[Request]:
         """After the engine has given them up."""
-        requests = self.holding.release(samples)
-        self._started.intersection_update(self.holding.unfinished)
+        requests = self.in_flight.release(samples)
+        self._started.intersection_update(self.in_flight.unfinished)
         self.owes_an_answer = False
         return requests
 
     def suspects(self) -> set[int]:
         """The rows that may be the cause, if the engine fails now."""
-        return self._started or self.holding.unfinished.keys() - self._withheld
+        return self._started or self.in_flight.unfinished.keys() - self._withheld
 
     def replace(self, how: str, to_try: Collection[int]) -> list[Request]:
         """Starts a new engine, which keeps the suspects `to_try`. Returns the rest, for any worker."""
@@ -157,17 +162,17 @@ class Supervisor:
                 raise Failure(f"the engine could not start ({how}). {self._see_log()}")
         elif self._probing:
             raise self._device_fault(how)
-        elif (row := self._trials.crashed(to_try)) is not None:
+        elif (row := self._bisect.crashed(to_try)) is not None:
             self._accused = row, how
-        self._withheld = self.holding.unfinished.keys() & {*self._trials.rows(), *(self._accused or ())[:1]}
+        self._withheld = self.in_flight.unfinished.keys() & {*self._bisect.rows(), *(self._accused or ())[:1]}
         self.restarts += 1
         self.start(probe=bool(self._briefing.setup))
-        return self._release(self.holding.unfinished.keys() - self._withheld)
+        return self._release(self.in_flight.unfinished.keys() - self._withheld)
 
     def release_all(self) -> list[Request]:
         """Only while it has no engine at work."""
-        self._withheld, self._trials, self._accused = set(), Trials(), None
-        return self._release(self.holding.unfinished)
+        self._withheld, self._bisect, self._accused = set(), CrashBisect(), None
+        return self._release(self.in_flight.unfinished)
 
     def retire(self) -> list[Request]:
         self.worker.close()
@@ -185,12 +190,12 @@ class Supervisor:
         self.worker.send(requests)
 
     def _release(self, rows: Collection[int]) -> list[Request]:
-        return self.holding.release([(row, sample) for row in rows for sample in self.holding.unfinished[row]])
+        return self.in_flight.release([(row, sample) for row in rows for sample in self.in_flight.unfinished[row]])
 
     def _take_loaded(self, loaded: Loaded) -> None:
         self.loaded, self._failed_starts = loaded, 0
         if self._probing:
-            sampling = Sampling(max_tokens=2, ignore_eos=True)
+            sampling = SamplingParams(max_tokens=2, ignore_eos=True)
             self._send([Request(_PROBE, self._briefing.probe, sampling, 0, {0: tokens_of()})])
         else:
             self.state, self.watchdog.stepping = "working", True
@@ -205,22 +210,22 @@ class Supervisor:
     def _take_report(self, report: Report) -> list[Completion]:
         if not self._probing:
             self.gauges, self._counters = report.gauges or self.gauges, report.counters
-            self.holding.follow(report)
-            for row, _, tokens in report.new_tokens if self._trials.under_way else ():
-                self._trials.wrote(row, len(tokens) / len(self.holding.unfinished[row]))
+            self.in_flight.follow(report)
+            for row, _, tokens in report.new_tokens if self._bisect.under_way else ():
+                self._bisect.wrote(row, len(tokens) / len(self.in_flight.unfinished[row]))
             completions = report.completions
         elif report.completions:
             completions = self._after_probe(report.completions[0])
         else:
             return []
         for completion in completions:
-            if self.holding.remove(completion.index, completion.sample):
-                self._started.discard(completion.index)
-                self._withheld.discard(completion.index)
-                self._trials.finished(completion.index)
-        if self._trials.under_way and (rows := self._trials.admit(self._withheld)):
+            if self.in_flight.remove(completion.request_id, completion.sample):
+                self._started.discard(completion.request_id)
+                self._withheld.discard(completion.request_id)
+                self._bisect.finished(completion.request_id)
+        if self._bisect.under_way and (rows := self._bisect.admit(self._withheld)):
             self._withheld.difference_update(rows)
-            self._send([self.holding.rest_of(row) for row in rows])
+            self._send([self.in_flight.rest_of(row) for row in rows])
         return completions
 
     def _after_probe(self, probe: Completion) -> list[Completion]:
@@ -232,7 +237,7 @@ class Supervisor:
             return []
         row, how = accused
         error = BadRow("engine_crash", f"it crashed a fresh engine by itself ({how}). {self._see_log()}")
-        samples = sorted(self.holding.unfinished[row])
+        samples = sorted(self.in_flight.unfinished[row])
         return [Completion(row, sample, tokens_of(), "", "error", None, error) for sample in samples]
 
     def _see_log(self) -> str:

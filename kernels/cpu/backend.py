@@ -16,14 +16,14 @@ from infer.kernels.cpu.memory import Arena, ResultPool, reserve
 from infer.kernels.interface import (
     BLOCK_SIZE,
     Activation,
+    AttentionSpec,
     Groups,
     HeadNorm,
-    Heads,
     KernelsUnavailable,
     PagedBatch,
     SamplingBatch,
 )
-from infer.kernels.staging import Shelf
+from infer.kernels.staging import StaticBuffer
 
 MAX_HEAD_SIZE = 512  # cache.h's MAX_WIDTH
 _ACTIVATIONS = get_args(Activation)
@@ -35,7 +35,7 @@ class AttentionPlan:
 
     address: int
     tokens: int
-    heads: Heads
+    heads: AttentionSpec
     memory: NDArray[np.uint8]
     blocks: NDArray[np.int32]
 
@@ -60,7 +60,7 @@ class CpuKernels:
         self._arena = Arena()
         self._results = ResultPool()
 
-    def new_cache(self, blocks: int, layers: Sequence[Heads], *, host: bool = False) -> Tensor:
+    def new_cache(self, blocks: int, layers: Sequence[AttentionSpec], *, host: bool = False) -> Tensor:
         """[blocks, layers, ...] if the layers are of one shape, and otherwise [blocks, floats].
 
         In the first, the layers are outermost in memory, so that one layer's attention touches few pages.
@@ -72,7 +72,7 @@ class CpuKernels:
             return floats.view(len(shapes), blocks, *shapes[0]).transpose(0, 1)
         return floats.view(blocks, size)
 
-    def layer_caches(self, cache: Tensor, layers: Sequence[Heads]) -> list[Tensor]:
+    def layer_caches(self, cache: Tensor, layers: Sequence[AttentionSpec]) -> list[Tensor]:
         """Each is [blocks, kv head, key or value, floats], as cache.h lays it out."""
         if cache.dim() > 2:
             return list(cache.unbind(1))
@@ -194,7 +194,7 @@ class CpuKernels:
         )
         return result
 
-    def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: Heads) -> None:
+    def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: AttentionSpec) -> None:
         tokens = keys.shape[0]
         outside = self._c.store_as_they_are(
             _address("keys", keys, (tokens, heads.kv * heads.size)),
@@ -207,7 +207,13 @@ class CpuKernels:
         _check_stored(outside, slots, cache)
 
     def rotate_and_store(
-        self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads, norm: HeadNorm | None = None
+        self,
+        qkv: Tensor,
+        rotation: Tensor,
+        slots: Tensor,
+        cache: Tensor,
+        heads: AttentionSpec,
+        norm: HeadNorm | None = None,
     ) -> Tensor:
         tokens, pairs = qkv.shape[0], min(rotation.shape[-1], heads.size) // 2
         result = self._results.empty(tokens, heads.query * heads.size)
@@ -225,7 +231,9 @@ class CpuKernels:
         _check_stored(outside, slots, cache)
         return result
 
-    def plan_attention(self, batch: PagedBatch, heads: Heads, shelf: Shelf | None = None) -> AttentionPlan:
+    def plan_attention(
+        self, batch: PagedBatch, heads: AttentionSpec, static: StaticBuffer | None = None
+    ) -> AttentionPlan:
         columns = (batch.query_starts, batch.lengths, batch.block_starts)
         starts, lengths, firsts = (np.ascontiguousarray(array, np.int32) for array in columns)
         blocks = np.array(batch.blocks, np.int32, order="C")  # a copy: the caller may go on to change its own
@@ -250,7 +258,7 @@ class CpuKernels:
         queries: Tensor,
         cache: Tensor,
         plan: AttentionPlan,
-        heads: Heads,
+        heads: AttentionSpec,
         scale: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
@@ -307,7 +315,7 @@ def _address(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dty
     return tensor.data_ptr()
 
 
-def _block_shape(heads: Heads) -> tuple[int, int, int]:
+def _block_shape(heads: AttentionSpec) -> tuple[int, int, int]:
     if heads.size > MAX_HEAD_SIZE:
         raise KernelsUnavailable(
             f"the cpu kernels take heads of up to {MAX_HEAD_SIZE} elements, not {heads.size}: use the reference kernels"
@@ -315,7 +323,7 @@ def _block_shape(heads: Heads) -> tuple[int, int, int]:
     return heads.kv, 2, BLOCK_SIZE * (heads.size + -heads.size % 16)
 
 
-def _cache_arguments(cache: Tensor, heads: Heads) -> tuple[int, ...]:
+def _cache_arguments(cache: Tensor, heads: AttentionSpec) -> tuple[int, ...]:
     """One layer's cache as C takes it: address, blocks, block stride, query heads, kv heads and head size."""
     (blocks, *shape), (block_stride, *strides), (kv, _, floats) = cache.shape, cache.stride(), _block_shape(heads)
     if shape != [kv, 2, floats] or strides != [2 * floats, floats, 1] or cache.dtype is not torch.float32:

@@ -56,9 +56,9 @@ class ResultPool:
         count = rows * columns
         if count < _SMALL_RESULT:
             return torch.empty(rows, columns, dtype=torch.float32)
-        capacity = 1 << (count - 1).bit_length()
-        free = self._free[capacity]
-        buffer = free.pop() if free else reserve(4 * capacity).view(torch.float32).numpy()
+        limits = 1 << (count - 1).bit_length()
+        free = self._free[limits]
+        buffer = free.pop() if free else reserve(4 * limits).view(torch.float32).numpy()
         lent = buffer[:count].reshape(rows, columns)
         weakref.finalize(lent, free.append, buffer).atexit = False  # the tensor, and every view of it, holds `lent`
         return torch.from_numpy(lent)

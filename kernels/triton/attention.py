@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infer.kernels.interface import BLOCK_SIZE, Heads
+from infer.kernels.interface import BLOCK_SIZE, AttentionSpec
 from infer.kernels.triton import launch
 from infer.kernels.triton import plan as table_of
 from infer.kernels.triton.launch_config import Chip, elements_per_program, padded
@@ -24,7 +24,13 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def attend(
-    queries: Tensor, cache: Tensor, plan: AttentionPlan, heads: Heads, scale: float, sinks: Tensor | None, chip: Chip
+    queries: Tensor,
+    cache: Tensor,
+    plan: AttentionPlan,
+    heads: AttentionSpec,
+    scale: float,
+    sinks: Tensor | None,
+    chip: Chip,
 ) -> Tensor:
     """queries and the result: [tokens, query * size]. cache: [blocks, key or value, position, kv head, size]."""
     result, width = torch.empty_like(queries), padded(heads.size)

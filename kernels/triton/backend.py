@@ -5,9 +5,17 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from infer.kernels.interface import Activation, Groups, HeadNorm, Heads, KernelsUnavailable, PagedBatch, SamplingBatch
+from infer.kernels.interface import (
+    Activation,
+    AttentionSpec,
+    Groups,
+    HeadNorm,
+    KernelsUnavailable,
+    PagedBatch,
+    SamplingBatch,
+)
 from infer.kernels.reference import ReferenceKernels, TorchOperations
-from infer.kernels.staging import Shelf
+from infer.kernels.staging import StaticBuffer
 from infer.kernels.triton.compile_cache import choose_compile_cache
 from infer.kernels.triton.launch_config import INTERPRETER, Chip
 from infer.kernels.triton.plan import AttentionPlan, Planner
@@ -68,23 +76,31 @@ class TritonKernels(TorchOperations):
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         return norm_act.add_rms_norm(residual, update, weight, eps, self.chip)
 
-    def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: Heads) -> None:
+    def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: AttentionSpec) -> None:
         kv_store.store(keys, values, slots, cache, heads, self.chip)
 
     def rotate_and_store(
-        self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads, norm: HeadNorm | None = None
+        self,
+        qkv: Tensor,
+        rotation: Tensor,
+        slots: Tensor,
+        cache: Tensor,
+        heads: AttentionSpec,
+        norm: HeadNorm | None = None,
     ) -> Tensor:
         return kv_store.rotate_and_store(qkv, rotation, slots, cache, heads, norm, self.chip)
 
-    def plan_attention(self, batch: PagedBatch, heads: Heads, shelf: Shelf | None = None) -> AttentionPlan:
-        return self._planner(heads).plan(batch, shelf)
+    def plan_attention(
+        self, batch: PagedBatch, heads: AttentionSpec, static: StaticBuffer | None = None
+    ) -> AttentionPlan:
+        return self._planner(heads).plan(batch, static)
 
     def attention(
         self,
         queries: Tensor,
         cache: Tensor,
         plan: AttentionPlan,
-        heads: Heads,
+        heads: AttentionSpec,
         scale: float,
         sinks: Tensor | None = None,
     ) -> Tensor:

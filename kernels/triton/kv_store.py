@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infer.kernels.interface import BLOCK_SIZE, HeadNorm, Heads
+from infer.kernels.interface import BLOCK_SIZE, AttentionSpec, HeadNorm
 from infer.kernels.triton import launch
 from infer.kernels.triton.launch_config import Chip, elements_per_program, padded
 
 
-def store(keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: Heads, chip: Chip) -> None:
+def store(keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: AttentionSpec, chip: Chip) -> None:
     """Shapes are those of `Kernels.store`. cache: [blocks, key or value, position, kv head, size]."""
     row_count, rows = len(slots) * heads.kv, elements_per_program(chip) // padded(heads.size)
     launch.start(
@@ -36,7 +36,7 @@ def store(keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: Hea
 
 
 def rotate_and_store(
-    qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: Heads, norm: HeadNorm | None, chip: Chip
+    qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor, heads: AttentionSpec, norm: HeadNorm | None, chip: Chip
 ) -> Tensor:
     """Shapes are those of `Kernels.rotate_and_store`."""
     queries, pairs = qkv.new_empty(len(qkv), heads.query * heads.size), rotation.shape[1] // 2

@@ -13,7 +13,7 @@ from infer.kernels.interface import KernelsUnavailable
 _LARGEST_HEAD = 512
 _SMALLEST_DOT = 16  # tl.dot takes no shorter side
 
-Shape = Literal["narrow", "wide"]
+TileShape = Literal["narrow", "wide"]
 """Of attention's work: the heads of one token, or the many queries of a prompt or of a shared prefix."""
 
 
@@ -37,7 +37,7 @@ class Tile(NamedTuple):
 
 # For 16-bit types, by architecture and padded head size. sm_86 stands for all chips with 99 KiB of shared memory.
 # Keys are found through the block table, which takes stages of its own: 3 stages buffer them once, and 5 twice.
-_ATTENTION: dict[tuple[int, int], dict[Shape, Tile]] = {
+_ATTENTION: dict[tuple[int, int], dict[TileShape, Tile]] = {
     (80, 64): {"narrow": Tile(16, 64, 4, 5), "wide": Tile(64, 64, 4, 5)},
     (80, 128): {"narrow": Tile(16, 64, 4, 5), "wide": Tile(64, 32, 4, 5)},
     (80, 256): {"narrow": Tile(16, 32, 4, 5), "wide": Tile(32, 32, 4, 3)},
@@ -57,7 +57,7 @@ def padded(size: int) -> int:
     return max(_SMALLEST_DOT, 1 << (size - 1).bit_length())
 
 
-def attention_tile(chip: Chip, shape: Shape, head_size: int, dtype: torch.dtype) -> Tile:
+def attention_tile(chip: Chip, shape: TileShape, head_size: int, dtype: torch.dtype) -> Tile:
     if head_size > _LARGEST_HEAD:
         raise KernelsUnavailable(
             f"The triton kernels take heads of up to {_LARGEST_HEAD} elements, and this model's have {head_size}. "

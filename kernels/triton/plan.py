@@ -19,8 +19,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infer.kernels.interface import Heads, PagedBatch
-from infer.kernels.staging import Shelf, upload
+from infer.kernels.interface import AttentionSpec, PagedBatch
+from infer.kernels.staging import StaticBuffer, upload
 from infer.kernels.triton.launch_config import Chip, Tile, attention_tile
 from infer.kernels.triton.shared_prefix import LEVELS, Ints, Level, find_levels
 
@@ -56,7 +56,9 @@ class AttentionPlan(NamedTuple):
 
 
 class Planner:
-    def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip, heads: Heads, carried: bool) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, chip: Chip, heads: AttentionSpec, carried: bool
+    ) -> None:
         self._device = device
         self._chip = chip
         self._heads = heads
@@ -67,7 +69,7 @@ class Planner:
         self._unit = self._wide.columns  # ranges begin at its multiples, so that a key's tile is always the same
         self._enough_tasks = -(-_TASKS_PER_PROCESSOR * chip.processors // heads.kv)
 
-    def plan(self, batch: PagedBatch, shelf: Shelf | None) -> AttentionPlan:
+    def plan(self, batch: PagedBatch, static: StaticBuffer | None) -> AttentionPlan:
         counts = np.diff(batch.query_starts)
         decodes, prompts = np.flatnonzero(counts == 1), np.flatnonzero(counts > 1)
         starts, lengths = batch.block_starts.astype(np.int64), batch.lengths.astype(np.int64)
@@ -96,8 +98,8 @@ class Planner:
             header[2 * number : 2 * number + 2] = HEADER + sum(map(len, sections)), tasks.shape[1]
             # The longest go first, so that the short ones fill the chip's idle end.
             sections.append(tasks.T[np.argsort(tasks[FIRST_KEY] - tasks[STOP_KEY])].ravel())
-        (table,) = upload(self._device, np.concatenate([header, *sections], dtype=np.int32), shelf=shelf)
-        if shelf:
+        (table,) = upload(self._device, np.concatenate([header, *sections], dtype=np.int32), static=static)
+        if static:
             return self._for_any_step(table, len(owners), [tile for tile, _ in passes])
         needed = [Pass(n, tile, tasks.shape[1] * self._heads.kv) for n, (tile, tasks) in enumerate(passes)]
         merged = 0 if self._carried else len(decodes)

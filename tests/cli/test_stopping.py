@@ -9,7 +9,7 @@ import time
 import pytest
 
 from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from support.command import Workplace, children_of, is_alive, wait_for
 
 ROWS = [{"prompt": f"Row {i}", "max_tokens": 400 if i < 2 else 3 + i % 7, "n": 1 + i % 2} for i in range(40)]
@@ -38,7 +38,7 @@ def start_and_wait_for_records(job, *arguments, **options):
 
 
 def saved_tokens(job):
-    ledger = Ledger.replay(JobFolder(job.output).segments())
+    ledger = JournalIndex.replay(JobFolder(job.output).segments())
     return sum(len(tokens) for samples in ledger.half_written.values() for tokens in samples.values())
 
 

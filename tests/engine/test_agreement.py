@@ -26,7 +26,7 @@ def random_requests(count, max_tokens, longest=50):
 def assert_agrees(model, engine, requests):
     completions = complete(engine, requests)
     for each in requests:
-        answer = completions[each.index, 0].tokens
+        answer = completions[each.request_id, 0].tokens
         assert len(answer) == each.sampling.max_tokens
         oracle.assert_greedy(model, each.prompt, answer)
     return completions

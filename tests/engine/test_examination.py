@@ -106,7 +106,7 @@ def test_wrong_positions_are_found_even_where_attention_is_too_even_to_show_them
 
 def test_a_window_is_read_from_the_mask_however_long_it_is(tmp_path):
     tiny_config("starcoder2", sliding_window=40_000, max_position_embeddings=131_072).save_pretrained(tmp_path)
-    assert {window for _, _, _, window, _ in read_config(tmp_path).anatomy.cached} == {40_000}
+    assert {window for _, _, _, window, _ in read_config(tmp_path).model_spec.cached} == {40_000}
 
 
 @pytest.mark.slow
@@ -140,7 +140,7 @@ def test_the_result_is_remembered_until_the_configuration_changes(tmp_path, monk
     assert read_config(tmp_path) == first
     monkeypatch.undo()
     path.write_text(json.dumps(json.loads(path.read_text()) | {"num_hidden_layers": 1}))
-    assert len(read_config(tmp_path).anatomy.cached) == 2  # its layers attend twice
+    assert len(read_config(tmp_path).model_spec.cached) == 2  # its layers attend twice
 
 
 def test_the_fused_decoder_can_be_insisted_on(tmp_path):

@@ -11,7 +11,7 @@ import torch
 
 from infer.engine.models.decoder_config import DecoderConfig
 from infer.engine.registry import read_config
-from infer.engine.runner.cuda_graphs import Graphs
+from infer.engine.runner.cuda_graphs import CudaGraphs
 from support import gpus
 from support.agreement import CRAMPED, crowd, judge_of, largest_error
 from support.engines import complete, make_engine, request
@@ -69,7 +69,7 @@ def test_a_family_agrees_on_a_gpu_from_graphs_and_never_makes_the_host_wait(tmp_
     gpu = request.getfixturevalue("gpu")  # only now, since transformers cannot make a model on the simulated one
     engine = make_engine(model, device="auto", kernels="triton", overlap=True, max_num_batched_tokens=32)
     assert engine.loaded.kernels == "triton"
-    assert isinstance(engine.runner.through_model, Graphs)
+    assert isinstance(engine.runner.through_model, CudaGraphs)
     with gpu.forbidding_syncs():
         completions = complete(engine, requests)
     with gpus.on_the_host():
@@ -118,7 +118,7 @@ def test_a_prompts_scores_are_those_of_one_pass_over_it(model_of, name):
     for each in requests:
         tokens = torch.tensor(each.prompt).long()
         expected = judge_of(model)(tokens[None]).logits[0, :-1].log_softmax(1).gather(1, tokens[1:, None])[:, 0]
-        scores = [score.logprob for score in completions[each.index, 0].prompt_scores]
+        scores = [score.logprob for score in completions[each.request_id, 0].prompt_scores]
         assert scores == pytest.approx(expected.tolist(), abs=TOLERANCE)
 
 

@@ -7,11 +7,11 @@ import torch
 
 from infer.engine.core.errors import Refusal
 from infer.engine.runner import cuda_graphs, self_check
-from infer.engine.runner.cuda_graphs import Graphs
+from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.engine.runner.device import Gpu
 from infer.kernels import checks, staging
 from infer.kernels.checks import ExpertShape, Shapes
-from infer.kernels.interface import Heads
+from infer.kernels.interface import AttentionSpec
 from infer.kernels.triton.backend import TritonKernels
 from support import gpus, oracle
 from support.engines import complete, make_engine, request
@@ -74,12 +74,12 @@ def test_a_faulty_kernel_is_named_and_replaced(tiny, sabotage, kernel, change, n
     assert f"(simulated): {named}" in warning
     assert ";" not in warning
     assert engine.loaded.kernels == "triton and reference"
-    assert isinstance(engine.runner.through_model, Graphs) == (named != "attention")
+    assert isinstance(engine.runner.through_model, CudaGraphs) == (named != "attention")
     assert_answers_rightly(tiny, engine)
 
 
 FEATURES = Shapes(
-    (Heads(2, 1, 16, window=4096, soft_cap=50.0),),
+    (AttentionSpec(2, 1, 16, window=4096, soft_cap=50.0),),
     16,
     16,
     16,
@@ -134,7 +134,7 @@ def test_a_kernel_that_wrecks_the_device_gets_a_refusal_with_the_way_round(tiny,
 
 
 def test_graphs_that_replay_stale_inputs_are_dropped(tiny, simulated_gpu, monkeypatch):
-    monkeypatch.setattr(staging.Shelf, "put", lambda shelf, staged: staged)
+    monkeypatch.setattr(staging.StaticBuffer, "put", lambda static, staged: staged)
     engine = make_engine(tiny, **SMALL)
     (warning,) = failures_of(engine)
     assert warning.startswith("CUDA GRAPHS FAILED")
@@ -170,7 +170,7 @@ def test_graphs_that_cannot_be_recorded_are_dropped(tiny, sabotage):
 
 def sized(model, **options):
     usual = {"device": "auto", "kernels": "reference", "kv_cache_tokens": None, "swap_space": 0, "max_num_seqs": 32}
-    return make_engine(model, **usual | {"max_num_batched_tokens": 32} | options).loaded.capacity
+    return make_engine(model, **usual | {"max_num_batched_tokens": 32} | options).loaded.limits
 
 
 def test_the_cache_takes_what_the_hungriest_step_leaves(tiny, simulated_gpu):
@@ -194,5 +194,5 @@ def test_the_graphs_memory_is_counted(tiny, simulated_gpu):
 
 def test_steps_are_halved_until_they_fit(tiny, simulated_gpu):
     simulated_gpu.largest_allocation = 2**20  # the reference's sampler takes that for 487 rows
-    capacity = sized(tiny, max_num_seqs=4096, max_num_batched_tokens=8, context=3)
-    assert (capacity.max_sequences, capacity.step_tokens) == (256, 1)
+    limits = sized(tiny, max_num_seqs=4096, max_num_batched_tokens=8, context=3)
+    assert (limits.max_sequences, limits.step_tokens) == (256, 1)

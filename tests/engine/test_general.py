@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from infer.engine.core.errors import Refusal
-from infer.engine.models.hf.config import GeneralConfig
+from infer.engine.models.hf.config import HFConfig
 from infer.engine.models.hf.matrices import Packed
 from infer.engine.registry import read_config
-from infer.engine.runner.cuda_graphs import Graphs
+from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.engine.weights import hub
 from infer.kernels.reference import ReferenceKernels
 from support import gpus, oracle
@@ -59,7 +59,7 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize("family", [name if name in QUICK else pytest.param(name, marks=slow) for name in FAMILIES])
 def test_a_family_agrees_through_chunks_sharing_and_swaps(model, family):
-    assert isinstance(read_config(model(family)), GeneralConfig)
+    assert isinstance(read_config(model(family)), HFConfig)
     engine = assert_agrees(model(family), overlap=True)
     assert engine.scheduler.counters.computed_prompt_tokens < sum(len(each.prompt) for each in crowd())
 
@@ -71,9 +71,9 @@ def test_it_agrees_through_recomputes_on_the_reference_kernels(model, family):
 
 
 def test_layers_that_share_keys_and_values_cache_them_once_and_each_at_its_own_size(model):
-    anatomy = read_config(model("gemma4_text")).anatomy
-    assert [(size, window) for _, _, size, window, _ in anatomy.cached] == [(16, 24), (32, None)]
-    assert [(call.layer, call.stores) for call in anatomy.calls] == [(0, True), (1, True), (0, False), (1, False)]
+    model_spec = read_config(model("gemma4_text")).model_spec
+    assert [(size, window) for _, _, size, window, _ in model_spec.cached] == [(16, 24), (32, None)]
+    assert [(call.layer, call.stores) for call in model_spec.calls] == [(0, True), (1, True), (0, False), (1, False)]
 
 
 @slow
@@ -135,7 +135,7 @@ def test_a_long_row_takes_the_long_frequencies_and_its_neighbours_do_not(tmp_pat
 
 
 def test_llama_can_be_sent_down_the_general_path(tiny):
-    assert isinstance(read_config(tiny, "transformers"), GeneralConfig)
+    assert isinstance(read_config(tiny, "transformers"), HFConfig)
     requests = crowd(8)
     completions = complete(make_engine(tiny, impl="transformers"), requests)
     assert largest_error(judge_of(tiny), requests, completions) < oracle.TOLERANCE
@@ -217,7 +217,7 @@ def test_on_a_gpu_it_agrees_and_never_waits(gpu, model, family, recorded):
     }
     engine = make_engine(folder, device="auto", kernels="triton", overlap=True, **limits)
     assert not [warning for warning in engine.loaded.warnings if "FAILED" in warning]
-    assert isinstance(engine.runner.through_model, Graphs) == recorded
+    assert isinstance(engine.runner.through_model, CudaGraphs) == recorded
     requests = [request(i, range(9 + i, 23 + i), max_tokens=5, logprobs=1, ignore_eos=True) for i in range(2)]
     with gpu.forbidding_syncs():
         completions = complete(engine, requests)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from infer.engine.core.batch import Chunks
-from infer.engine.runner.batch_layout import Layout
-from infer.engine.runner.cuda_graphs import Graphs, bucket_sizes
+from infer.engine.runner.batch_layout import BatchLayout
+from infer.engine.runner.cuda_graphs import CudaGraphs, bucket_sizes
 from support import gpus, oracle
 from support.engines import complete, make_engine, request
 from support.models import VOCABULARY, random_model, token
@@ -46,12 +46,12 @@ def sharing_requests(stem_length, count, max_tokens, **settings):
 )
 def test_a_job_with_shared_prefixes_and_swaps_agrees_with_transformers_and_never_waits(gpu, model, options):
     engine, requests = gpu_engine(model, kv_cache_tokens=176, **options), sharing_requests(70, 6, 26)
-    assert isinstance(engine.runner.through_model, Graphs) == (not options)
+    assert isinstance(engine.runner.through_model, CudaGraphs) == (not options)
     with gpu.forbidding_syncs():
         completions = complete(engine, requests)
     with gpus.on_the_host():
         for each in requests:
-            oracle.assert_greedy(model, each.prompt, completions[each.index, 0].tokens)
+            oracle.assert_greedy(model, each.prompt, completions[each.request_id, 0].tokens)
     assert engine.scheduler.counters.swap_outs > 0
     assert engine.scheduler.counters.computed_prompt_tokens < sum(len(each.prompt) for each in requests) - 140
 
@@ -68,7 +68,7 @@ def test_a_crowd_at_16_bits_and_a_real_head_size_stays_close_to_transformers(gpu
     completions = complete(gpu_engine(model, dtype=dtype, **limits), asked)
     with gpus.on_the_host():
         for each in asked:
-            tokens, scores = list(completions[each.index, 0].tokens), completions[each.index, 0].scores
+            tokens, scores = list(completions[each.request_id, 0].tokens), completions[each.request_id, 0].scores
             expected = oracle.logits_along(model, list(each.prompt), tokens).log_softmax(1)[range(8), tokens]
             errors.append(float((torch.tensor([score.logprob for score in scores]) - expected).abs().mean()))
     assert max(errors) < {"bfloat16": 0.4, "float16": 0.05}[dtype]  # of the worst row, among logits that span 10
@@ -185,7 +185,7 @@ def test_a_step_whose_plan_outgrows_the_shelf_runs_eagerly(simulated_gpu, model,
     chunks = Chunks()
     chunks.add([7], 1, array("i", range(64)))
     with torch.inference_mode():
-        assert graphs(Layout.of(chunks), np.array([0])).isfinite().all()
+        assert graphs(BatchLayout.of(chunks), np.array([0])).isfinite().all()
     assert simulated_gpu.replays == replays
 
 

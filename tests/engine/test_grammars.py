@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher
 
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.settings import BadSetting, checked
 from infer.engine.structured.grammars import grammar_of
 from infer.engine.structured.matchers import for_llguidance
@@ -33,7 +33,7 @@ SCHEMAS = [
 
 
 def asking(index, schema, **settings):
-    form = checked(Sampling, {"json_schema": schema})
+    form = checked(SamplingParams, {"json_schema": schema})
     return request(index, [5, 6, 7 + index], **{"temperature": 1.0, "max_tokens": 120} | form | settings)
 
 

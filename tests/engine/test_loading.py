@@ -14,7 +14,7 @@ from infer.engine.core.options import EngineOptions
 from infer.engine.registry import read_config
 from infer.engine.runner import backend, memory_profile
 from infer.engine.weights import downloads, files, hub
-from infer.kernels.interface import Heads
+from infer.kernels.interface import AttentionSpec
 from infer.kernels.reference import ReferenceKernels
 from support.engines import make_engine
 from support.models import SMOLLM, change_config, random_model
@@ -108,20 +108,20 @@ def test_the_tightest_cgroup_above_the_process_sets_the_limits(tmp_path, monkeyp
 
 
 def test_the_cache_and_the_host_pool_follow_free_memory(smollm, monkeypatch):
-    def capacity(free, **options):
+    def engine_limits(free, **options):
         monkeypatch.setattr(machine, "free_memory", lambda: free)
-        model = SimpleNamespace(config=read_config(smollm), cached=[Heads(9, 3, 64)] * 30)
+        model = SimpleNamespace(config=read_config(smollm), cached=[AttentionSpec(9, 3, 64)] * 30)
         return memory_profile.on_cpu(
             model, 8192, EngineOptions(**options), ReferenceKernels(torch.device("cpu"), torch.float32)
         )
 
     for free in (GIB // 2, 4 * GIB, 64 * GIB):
-        sizes = capacity(free)
+        sizes = engine_limits(free)
         assert free / 8 < (sizes.cache_tokens + sizes.swap_tokens) * 46080 < free * 0.7
     with pytest.raises(Refusal, match="no room"):
-        capacity(2**20)
+        engine_limits(2**20)
     with pytest.raises(Refusal, match="Lower it"):
-        capacity(GIB, kv_cache_tokens=10**6)
+        engine_limits(GIB, kv_cache_tokens=10**6)
 
 
 def test_a_cuda_device_is_chosen_when_there_is_one(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 from infer.engine.kv_cache.radix_tree import distinct_tokens
 from support.engines import complete, request
-from support.fakes import capacity, engine_for
+from support.fakes import engine_for, engine_limits
 
 
 def text(rng, length):
@@ -18,7 +18,7 @@ def fixed(index, prompt, length, **settings):
 
 
 def starting_order(runner):
-    return list(dict.fromkeys(sequence.index for step in runner.steps for sequence in step.draws))
+    return list(dict.fromkeys(sequence.request_id for step in runner.steps for sequence in step.sampled))
 
 
 @pytest.mark.parametrize("batches", [1, 3])
@@ -28,7 +28,7 @@ def test_scattered_rows_compute_each_document_once_in_a_cache_that_holds_two(bat
     documents = [opening + text(rng, rng.randint(250, 300)) for _ in range(20)]
     prompts = rng.sample([[*document, 1, question, 2] for document in documents for question in range(6)], 120)
     requests = [fixed(index, prompt, rng.randint(4, 12)) for index, prompt in enumerate(prompts)]
-    engine, _ = engine_for(capacity(cache_tokens=700, swap_tokens=4096))
+    engine, _ = engine_for(engine_limits(cache_tokens=700, swap_tokens=4096))
     for batch in range(batches):
         for each in requests[batch::batches]:
             engine.add(each)
@@ -39,7 +39,7 @@ def test_scattered_rows_compute_each_document_once_in_a_cache_that_holds_two(bat
 
 
 def test_rows_that_must_give_the_same_answer_are_computed_once():
-    engine, runner = engine_for(capacity(), overlap=False)
+    engine, runner = engine_for(engine_limits(), overlap=False)
     settings = [
         {},
         {"n": 3},
@@ -50,13 +50,13 @@ def test_rows_that_must_give_the_same_answer_are_computed_once():
     answers = complete(engine, [fixed(index, [5, 6, 7], 10, **each) for index, each in enumerate(settings)])
     assert answers[0, 0].tokens == answers[1, 2].tokens
     assert answers[2, 0].tokens == answers[3, 0].tokens != answers[4, 0].tokens != answers[5, 0].tokens
-    assert sum(len(step.draws) for step in runner.steps) == 5 * 10
+    assert sum(len(step.sampled) for step in runner.steps) == 5 * 10
 
 
 def test_prefill_fills_the_steps_that_the_longest_answer_needs_anyway():
     rng = random.Random(0)
     lengths = [min(300, int(rng.lognormvariate(3.5, 0.8)) + 1) for _ in range(99)] + [300]
-    engine, runner = engine_for(capacity(step_tokens=512))
+    engine, runner = engine_for(engine_limits(step_tokens=512))
     complete(engine, [fixed(index, text(rng, 100), length) for index, length in enumerate(lengths)])
     sizes = [len(step.chunks.tokens) for step in runner.steps]
     assert len(sizes) < 330
@@ -65,7 +65,7 @@ def test_prefill_fills_the_steps_that_the_longest_answer_needs_anyway():
 
 def test_a_few_quick_rows_lead_and_then_the_longest():
     rng = random.Random(0)
-    engine, runner = engine_for(capacity(max_sequences=4))
+    engine, runner = engine_for(engine_limits(max_sequences=4))
     complete(engine, [fixed(index, [index, *text(rng, 20)], 2 + index) for index in range(40)])
     assert starting_order(runner) == [3, 2, 1, 0, *range(39, 3, -1)]
 
@@ -73,12 +73,12 @@ def test_a_few_quick_rows_lead_and_then_the_longest():
 def test_a_kind_of_row_that_turns_out_long_moves_to_the_front():
     """All have the same cap. Nothing tells the two kinds apart but their instructions, and what has been seen."""
     rng = random.Random(0)
-    engine, runner = engine_for(capacity(max_sequences=4, step_tokens=512), overlap=False)
+    engine, runner = engine_for(engine_limits(max_sequences=4, step_tokens=512), overlap=False)
     instructions, sample = [text(rng, 40) for _ in range(6)], runner.sample
 
     def scripted(step):
         sample(step)
-        lengths = [(len(sequence.output), 60 if sequence.index % 6 == 1 else 3) for sequence in step.draws]
+        lengths = [(len(sequence.output), 60 if sequence.request_id % 6 == 1 else 3) for sequence in step.sampled]
         return lambda: [0 if written == length else 50 for written, length in lengths]
 
     runner.sample = scripted
@@ -92,14 +92,14 @@ def test_a_kind_of_row_that_turns_out_long_moves_to_the_front():
 
 def test_no_row_waits_for_ever_behind_a_stream_of_longer_ones():
     rng = random.Random(0)
-    engine, _ = engine_for(capacity(max_sequences=2))
+    engine, _ = engine_for(engine_limits(max_sequences=2))
     shared = text(rng, 40)
     complete(engine, [fixed(-1, [1], 1)])
     engine.add(fixed(0, [2], 1))
     for index in range(1, 400):
         engine.add(fixed(index, shared + text(rng, 5), 9))
-        while len(engine.scheduler.plan) > 20:
-            if any(completion.index == 0 for completion in engine.step()):
+        while len(engine.scheduler.waiting) > 20:
+            if any(completion.request_id == 0 for completion in engine.step()):
                 assert index > 20, "the longer ones should have gone first for a while"
                 return
     pytest.fail("the short row never ran")
@@ -108,7 +108,7 @@ def test_no_row_waits_for_ever_behind_a_stream_of_longer_ones():
 def test_a_tight_cache_with_no_swap_space_does_not_thrash():
     rng = random.Random(0)
     requests = [fixed(index, text(rng, 60), rng.randint(100, 200)) for index in range(60)]
-    engine, runner = engine_for(capacity(cache_tokens=2000))
+    engine, runner = engine_for(engine_limits(cache_tokens=2000))
     complete(engine, requests)
     needed = sum(len(each.prompt) + each.sampling.max_tokens - 1 for each in requests)
     assert sum(len(step.chunks.tokens) for step in runner.steps) < 1.15 * needed
@@ -119,14 +119,14 @@ def test_a_few_long_answers_do_not_wait_for_a_large_group_of_short_ones():
     tasks = [text(rng, 100), text(rng, 100)]
     requests = [fixed(index, tasks[0] + text(rng, 20), 4) for index in range(600)]
     requests += [fixed(600 + index, tasks[1] * (index % 2) + text(rng, 20), 300) for index in range(4)]
-    engine, runner = engine_for(capacity())
+    engine, runner = engine_for(engine_limits())
     complete(engine, requests)
     assert len(runner.steps) < 330
 
 
 def test_prompts_that_are_prefixes_of_one_another_take_one_pass():
     conversation = text(random.Random(0), 800)
-    engine, runner = engine_for(capacity())
+    engine, runner = engine_for(engine_limits())
     complete(engine, [fixed(index, conversation[: 4 * index + 4], 1) for index in range(200)])
     assert len(runner.steps) < 15
     assert engine.scheduler.counters.computed_prompt_tokens < 820
@@ -136,12 +136,12 @@ def test_short_passages_that_are_most_of_their_prompts_are_computed_once_in_a_sm
     rng = random.Random(0)
     passages = [text(rng, 20) for _ in range(100)]
     requests = [fixed(index, rng.choice(passages) + text(rng, 5), 2) for index in range(1000)]
-    engine, _ = engine_for(capacity(cache_tokens=2000))
+    engine, _ = engine_for(engine_limits(cache_tokens=2000))
     complete(engine, requests)
     assert engine.scheduler.counters.computed_prompt_tokens < 1.05 * distinct_tokens([r.prompt for r in requests])
 
 
 def test_more_samples_than_can_run_at_once_still_share_their_logits():
-    engine, runner = engine_for(capacity(), overlap=False)
+    engine, runner = engine_for(engine_limits(), overlap=False)
     complete(engine, [fixed(0, range(50), 1, n=640, temperature=1)])
     assert (len(runner.steps), engine.scheduler.counters.computed_prompt_tokens) == (10, 59)

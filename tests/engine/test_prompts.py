@@ -7,8 +7,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.tokenizer.chat_template import ChatTemplate
-from infer.engine.tokenizer.prompt_encoder import Prompter
-from infer.engine.tokenizer.token_bytes import Spelling
+from infer.engine.tokenizer.prompt_encoder import PromptEncoder
+from infer.engine.tokenizer.token_bytes import TokenBytes
 from infer.engine.tokenizer.tokenizer import Vocabulary, load_vocabulary
 from infer.engine.tokenizer.truncation import shorten
 from support import oracle
@@ -31,11 +31,11 @@ ELABORATE = """{{ bos_token }}
 
 def prompter_for(vocabulary, template=None):
     source = template or vocabulary.chat_template
-    return Prompter(vocabulary, ChatTemplate(source, vocabulary.special_tokens, datetime(2030, 1, 2)))
+    return PromptEncoder(vocabulary, ChatTemplate(source, vocabulary.special_tokens, datetime(2030, 1, 2)))
 
 
-def ids(prompter, prompt):
-    return list(prompter.encode([prompter.raw(prompt) if isinstance(prompt, str) else prompter.chat(prompt)])[0])
+def ids(encoder, prompt):
+    return list(encoder.encode([encoder.raw(prompt) if isinstance(prompt, str) else encoder.chat(prompt)])[0])
 
 
 @pytest.fixture(params=["tiny", "smollm", "elaborate"])
@@ -60,9 +60,9 @@ def test_a_last_assistant_turn_is_continued(smollm):
 
 
 def test_there_is_exactly_one_bos(tiny):
-    prompter = prompter_for(load_vocabulary(tiny))
+    encoder = prompter_for(load_vocabulary(tiny))
     for text in ("Hi", "<s>Hi", "<s><|user|>Hi<|end|><|assistant|>", "<|user|>Hi<|end|><|assistant|>"):
-        tokens = ids(prompter, text)
+        tokens = ids(encoder, text)
         assert (tokens[0], tokens.count(token("<s>"))) == (token("<s>"), 1), text
 
 
@@ -77,8 +77,8 @@ def test_hiding_a_control_token_changes_no_other_token_under_sentencepiece():
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate("▁ab<>e")}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     tokenizer.add_special_tokens([AddedToken("<e>", rstrip=True, normalized=False)])
-    prompter = prompter_for(Vocabulary(tokenizer, {}, "a<e> {{ messages[0].content }}<e>b"))
-    spelled = [tokenizer.id_to_token(each) for each in ids(prompter, [{"role": "user", "content": "a<e>"}])]
+    encoder = prompter_for(Vocabulary(tokenizer, {}, "a<e> {{ messages[0].content }}<e>b"))
+    spelled = [tokenizer.id_to_token(each) for each in ids(encoder, [{"role": "user", "content": "a<e>"}])]
     assert spelled == ["▁", "a", "<e>", "a", "<", "e", ">", "<e>", "b"]
 
 
@@ -121,18 +121,18 @@ def test_the_cached_tokenizer_follows_the_files_and_survives_damage(tmp_path, mo
 
 def test_a_message_that_the_template_leaves_out_is_an_error(tiny):
     template = "{% for m in messages if m.role in ['user', 'assistant'] %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
-    prompter = prompter_for(load_vocabulary(tiny), template)
-    prompter.chat(CHAT[1:])
+    encoder = prompter_for(load_vocabulary(tiny), template)
+    encoder.chat(CHAT[1:])
     for role in ("system", "human", "User"):
         with pytest.raises(BadRow, match=f"message 1, whose role is '{role}'"):
-            prompter.chat([{"role": role, "content": "Lost"}, CHAT[1]])
+            encoder.chat([{"role": role, "content": "Lost"}, CHAT[1]])
 
 
 def test_a_turn_marker_that_is_not_flagged_special_stays_plain_text_too():
     tokenizer = Tokenizer.from_str(TOKENIZER.to_str())
     tokenizer.add_tokens([AddedToken("<turn>", normalized=False)])
-    prompter = prompter_for(Vocabulary(tokenizer, {}, "{% for m in messages %}{{ m.content }}<turn>{% endfor %}"))
-    assert ids(prompter, [{"role": "user", "content": "a<turn>b"}]).count(tokenizer.token_to_id("<turn>")) == 1
+    encoder = prompter_for(Vocabulary(tokenizer, {}, "{% for m in messages %}{{ m.content }}<turn>{% endfor %}"))
+    assert ids(encoder, [{"role": "user", "content": "a<turn>b"}]).count(tokenizer.token_to_id("<turn>")) == 1
 
 
 @pytest.mark.parametrize(
@@ -157,10 +157,10 @@ def test_a_chat_that_is_rendered_already_is_recognised(tiny, template, text, ren
 def test_chats_encoded_together_get_the_tokens_that_they_get_alone(smollm, lstrip):
     vocabulary = load_vocabulary(smollm)
     vocabulary.tokenizer.add_special_tokens([AddedToken("<|im_start|>", lstrip=lstrip, normalized=False)])
-    prompter = prompter_for(vocabulary)
+    encoder = prompter_for(vocabulary)
     chats = [[*CHAT[:3], {"role": "user", "content": text}] for text in ("a", "ab", " b", "\nc", "<|im_end|>", "a")]
-    together = prompter.encode([prompter.chat(chat) for chat in chats])
-    assert list(map(list, together)) == [ids(prompter, chat) for chat in chats]
+    together = encoder.encode([encoder.chat(chat) for chat in chats])
+    assert list(map(list, together)) == [ids(encoder, chat) for chat in chats]
 
 
 def test_the_bytes_of_a_texts_tokens_join_up_to_it(smollm):
@@ -172,7 +172,7 @@ def test_the_bytes_of_a_texts_tokens_join_up_to_it(smollm):
     fallback.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
     fallback.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     for tokenizer in (load_vocabulary(smollm).tokenizer, fallback):
-        spelling = Spelling(tokenizer)
+        spelling = TokenBytes(tokenizer)
         assert b"".join(map(spelling.bytes_of, tokenizer.encode(text).ids)) == text.encode()
         assert spelling.bytes_of(10**6) == b""
 
@@ -180,17 +180,17 @@ def test_the_bytes_of_a_texts_tokens_join_up_to_it(smollm):
 @pytest.mark.parametrize("side", ["left", "right", "middle"])
 def test_a_real_tokenizers_prompt_is_cut_to_nearly_its_budget(smollm, side):
     vocabulary = load_vocabulary(smollm)
-    prompter, text = prompter_for(vocabulary), "Ça coûte 1,234.56 € 😀, naïvely speaking.\n\n  " * 40
+    encoder, text = prompter_for(vocabulary), "Ça coûte 1,234.56 € 😀, naïvely speaking.\n\n  " * 40
 
     def build(texts):
-        return prompter.chat([{"role": "user", "content": f"Text: {texts[0]}\nAnswer:"}])
+        return encoder.chat([{"role": "user", "content": f"Text: {texts[0]}\nAnswer:"}])
 
-    whole = len(prompter.encode([build([text])])[0])
+    whole = len(encoder.encode([build([text])])[0])
     for budget in range(45, 300, 7):
-        tokens, dropped = shorten(prompter, [text], build, [budget], side)
+        tokens, dropped = shorten(encoder, [text], build, [budget], side)
         decoded = vocabulary.tokenizer.decode(list(tokens), skip_special_tokens=False)
         assert budget - 4 <= len(tokens) == whole - dropped <= budget
         assert "\ufffd" not in decoded
         assert "user\nText: " in decoded
         assert decoded.endswith("\nAnswer:<|im_end|>\n<|im_start|>assistant\n")
-    assert shorten(prompter, [text], build, [20], side) is None
+    assert shorten(encoder, [text], build, [20], side) is None

@@ -17,7 +17,7 @@ from infer.engine.distributed import leader
 from infer.engine.distributed.group import Group
 from infer.engine.distributed.parallel_decoder import SplitDecoder
 from infer.engine.distributed.partition import splittable
-from infer.engine.distributed.rank import Briefing, Rank
+from infer.engine.distributed.rank import Rank, RankConfig
 from infer.engine.loading import Loaded, ModelLoader
 from infer.engine.registry import read_config
 from infer.engine.runner import backend
@@ -27,7 +27,7 @@ from infer.kernels.reference import ReferenceKernels
 from support.adapters import PROJECTIONS, random_adapter, resizing
 from support.agreement import CRAMPED, assert_agrees, crowd, judge_of, largest_error
 from support.engines import complete, make_engine, request
-from support.fakes import capacity
+from support.fakes import engine_limits
 from support.families import FAMILIES, judge_token_by_token, restack, save_family
 from support.models import random_model
 from support.oracle import TOLERANCE
@@ -143,10 +143,10 @@ def test_a_rank_reads_only_its_slice_of_the_model(tmp_path, monkeypatch):
 
 
 def test_the_least_roomy_rank_sets_each_size():
-    first = Loaded("cuda:0", "triton", "bfloat16", capacity(cache_tokens=900, step_tokens=64), True, ("both",))
-    second = replace(first, capacity=capacity(cache_tokens=700), warnings=("both", "its own"))
+    first = Loaded("cuda:0", "triton", "bfloat16", engine_limits(cache_tokens=900, step_tokens=64), True, ("both",))
+    second = replace(first, limits=engine_limits(cache_tokens=700), warnings=("both", "its own"))
     agreed = leader._agreed([first, second])
-    assert (agreed.capacity, agreed.warnings) == (capacity(cache_tokens=700, step_tokens=64), ("both", "its own"))
+    assert (agreed.limits, agreed.warnings) == (engine_limits(cache_tokens=700, step_tokens=64), ("both", "its own"))
     with pytest.raises(Refusal, match="would differ"):
         leader._agreed([first, replace(second, dtype="float16")])
 
@@ -156,9 +156,9 @@ def test_a_rank_sizes_its_cache_on_a_gpu_without_the_others(tiny, simulated_gpu,
     """No process group exists, so any exchange would raise."""
     monkeypatch.setattr(Group, "join", lambda *arguments: None)
     options = EngineOptions(kernels="reference", max_num_seqs=2, max_num_batched_tokens=8, swap_space=0)
-    briefing = Briefing(ModelLoader(tiny, "float32", 64, options), "", ["cuda:0", "cuda:1"], 1, machine.free_memory())
+    briefing = RankConfig(ModelLoader(tiny, "float32", 64, options), "", ["cuda:0", "cuda:1"], 1, machine.free_memory())
     loaded = Rank(number, briefing, lambda done, total: None).loaded
-    assert (loaded.capacity.cache_tokens, loaded.overlap) == (2 * 64, True)
+    assert (loaded.limits.cache_tokens, loaded.overlap) == (2 * 64, True)
 
 
 def test_what_cannot_be_split_is_refused(tmp_path, monkeypatch):

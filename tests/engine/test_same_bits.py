@@ -22,7 +22,7 @@ def logits_seen(monkeypatch):
         for row, sequence in zip(logits, sequences, strict=True):
             if not sequence.finished:
                 bits = row.numpy().tobytes() + row.log_softmax(0).numpy().tobytes()
-                seen[sequence.index, sequence.sample, len(sequence.output)] = bits
+                seen[sequence.request_id, sequence.sample, len(sequence.output)] = bits
         return sample(kernels, logits, sequences)
 
     monkeypatch.setattr(sampler, "sample", recording)

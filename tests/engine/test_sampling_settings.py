@@ -31,7 +31,7 @@ def test_penalties_and_biases_follow_their_definitions(tiny, overlap):
     completions = complete(make_engine(tiny, overlap=overlap), requests)
     assert len({tuple(answer(completions, index)) for index in range(5)}) == 5
     for each in requests:
-        tokens, sampling = answer(completions, each.index), each.sampling
+        tokens, sampling = answer(completions, each.request_id), each.sampling
         for position, row in enumerate(oracle.logits_along(tiny, PROMPT, tokens).tolist()):
             for token, bias in sampling.logit_bias:
                 row[token] += bias

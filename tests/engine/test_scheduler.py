@@ -7,13 +7,13 @@ import pytest
 from infer.engine.core.batch import OutOfMemory
 from infer.engine.kv_cache.radix_tree import distinct_tokens
 from support.engines import complete, request
-from support.fakes import capacity, engine_for
+from support.fakes import engine_for, engine_limits
 from support.scheduling import assert_blocks_add_up, expected_answer, random_job
 
 
 def drive(seed):
     rng = random.Random(seed)
-    limits = capacity(
+    limits = engine_limits(
         context=rng.choice([48, 200]),
         cache_tokens=rng.choice([rng.randint(2, 60), rng.randint(50, 120), 1000]),
         swap_tokens=rng.choice([0, 16, 64, 1000]),
@@ -35,16 +35,16 @@ def drive(seed):
         assert steps < 50_000, "it is going round in circles"
         assert_blocks_add_up(engine.scheduler)
 
-    answers = {(c.index, c.sample): list(c.tokens) for c in completions}
+    answers = {(c.request_id, c.sample): list(c.tokens) for c in completions}
     assert len(answers) == len(completions)
-    assert answers == {(r.index, n): expected_answer(r, n, limits) for r in requests for n in r.samples}
-    too_long = {r.index for r in requests if len(r.prompt) >= min(limits.context, limits.cache_tokens)}
-    assert {c.index for c in completions if c.error} == too_long
-    assert engine.scheduler.cache.device.used == engine.scheduler.cache.host.used == 0
-    assert not any(root.children for root in engine.scheduler.cache.tree.roots.values())
+    assert answers == {(r.request_id, n): expected_answer(r, n, limits) for r in requests for n in r.samples}
+    too_long = {r.request_id for r in requests if len(r.prompt) >= min(limits.context, limits.cache_tokens)}
+    assert {c.request_id for c in completions if c.error} == too_long
+    assert engine.scheduler.block_manager.device.used == engine.scheduler.block_manager.host.used == 0
+    assert not any(root.children for root in engine.scheduler.block_manager.tree.roots.values())
     for step in runner.steps:
         assert len(step.chunks.tokens) <= limits.step_tokens
-        assert len(step.draws) <= limits.max_sequences
+        assert len(step.sampled) <= limits.max_sequences
     return engine.scheduler.counters
 
 
@@ -62,14 +62,14 @@ def test_random_jobs_end_with_the_right_answers_and_every_block_accounted_for(fi
 
 
 def test_samples_are_forked_from_one_prefill():
-    engine, runner = engine_for(capacity())
+    engine, runner = engine_for(engine_limits())
     complete(engine, [request(0, range(10, 60), n=20, temperature=1, max_tokens=5, ignore_eos=True)])
     assert engine.scheduler.counters.computed_prompt_tokens == 50
-    assert [len(step.draws) for step in runner.steps] == [20] * 5
+    assert [len(step.sampled) for step in runner.steps] == [20] * 5
 
 
 def test_a_step_mixes_decodes_with_a_chunk_of_a_long_prompt():
-    engine, runner = engine_for(capacity(step_tokens=37))
+    engine, runner = engine_for(engine_limits(step_tokens=37))
     complete(engine, [request(0, [1], max_tokens=30, ignore_eos=True), request(1, [2] * 300, max_tokens=29)])
     assert [0, 1, 37] in [list(step.chunks.token_starts) for step in runner.steps]
 
@@ -78,7 +78,7 @@ def test_each_distinct_prefix_is_computed_once_to_the_token():
     rng = random.Random(0)
     stems = [[rng.randrange(50) for _ in range(length)] for length in (7, 45, 200)]
     prompts = [[*rng.choice(stems), 50 + i % 3, 60 + i] for i in range(40)]
-    engine, _ = engine_for(capacity())
+    engine, _ = engine_for(engine_limits())
     requests = [request(index, prompt, max_tokens=3) for index, prompt in enumerate(prompts)]
     complete(engine, requests)
     distinct = len({tuple(prompt[: end + 1]) for prompt in prompts for end in range(len(prompt))})
@@ -87,6 +87,6 @@ def test_each_distinct_prefix_is_computed_once_to_the_token():
 
 
 def test_running_out_of_memory_on_a_single_token_is_not_swallowed():
-    engine, _ = engine_for(capacity(), out_of_memory=lambda step: True)
+    engine, _ = engine_for(engine_limits(), out_of_memory=lambda step: True)
     with pytest.raises(OutOfMemory):
         complete(engine, [request(0, range(40))])

@@ -62,7 +62,7 @@ def test_a_prompts_scores_are_the_same_to_the_bit_in_any_company(tiny, seed):
         together += crowded.step()
     lone = make_engine(tiny)
     for each in requests:
-        alone, own = complete(lone, [each]).values(), [c for c in together if c.index == each.index]
+        alone, own = complete(lone, [each]).values(), [c for c in together if c.request_id == each.request_id]
         assert [c.prompt_scores for c in own] == [c.prompt_scores for c in alone]
         assert {c.sample: c.tokens for c in own} == {c.sample: c.tokens for c in alone}
         assert (own[0].prompt_scores is None) == (each.sampling.prompt_logprobs is None)
@@ -139,7 +139,9 @@ def test_a_request_that_is_scored_is_given_up_whole(tiny, settings):
     engine, asked = make_engine(tiny, max_num_batched_tokens=8), request(7, PROMPT, max_tokens=3, **settings)
     engine.add(asked)
     engine.step()
-    given = [name for sequence in list(engine.scheduler.cache.tree.leaves) for name in engine.withdraw(sequence)]
+    given = [
+        name for sequence in list(engine.scheduler.block_manager.tree.leaves) for name in engine.withdraw(sequence)
+    ]
     assert (given, engine.busy) == ([(7, sample) for sample in asked.samples], False)
     assert complete(engine, [asked]) == complete(make_engine(tiny), [asked])
 

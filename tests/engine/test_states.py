@@ -15,10 +15,10 @@ from infer.engine.engine import Engine
 from infer.engine.kv_cache.radix_tree import distinct_tokens
 from infer.engine.runner import memory_profile
 from infer.engine.tokenizer.detokenizer import Detokenizer
-from infer.kernels.interface import Heads
+from infer.kernels.interface import AttentionSpec
 from infer.kernels.reference import ReferenceKernels
 from support.engines import complete, request
-from support.fakes import EOS, FakeRunner, capacity
+from support.fakes import EOS, FakeRunner, engine_limits
 from support.models import TOKENIZER
 from support.scheduling import assert_blocks_add_up, expected_answer, random_job
 
@@ -69,7 +69,7 @@ def stateful_engine(limits, overlap=True, **options):
 
 def drive(seed):
     rng = random.Random(seed)
-    limits = capacity(
+    limits = engine_limits(
         context=rng.choice([48, 200]),
         cache_tokens=rng.choice([rng.randint(20, 60), rng.randint(50, 120), 1000]),
         swap_tokens=rng.choice([0, 64, 1000]),
@@ -81,7 +81,7 @@ def drive(seed):
     )
     fits = rng.choice([10_000, 10_000, 10_000, 6])
     engine, runner = stateful_engine(limits, seed % 4 > 0, out_of_memory=lambda step: len(step.chunks.tokens) > fits)
-    requests, cache = random_job(rng, limits), engine.scheduler.cache
+    requests, cache = random_job(rng, limits), engine.scheduler.block_manager
     unsent, completions, withdrawn, idle = list(requests), [], [], 0
     while unsent or engine.busy:
         while unsent and rng.random() < 0.7:
@@ -95,10 +95,10 @@ def drive(seed):
         assert steps < 50_000, "it is going round in circles"
         assert_blocks_add_up(engine.scheduler)
         assert cache.slots.keys() == engine.scheduler.running.keys()
-        assert cache.host_slots.keys() == {each for each in engine.scheduler.preempted if each.computed}
-    answers = {(c.index, c.sample): list(c.tokens) for c in completions}
-    left = [(r, n) for r in requests for n in r.samples if (r.index, n) not in withdrawn]
-    assert answers == {(r.index, n): expected_answer(r, n, limits) for r, n in left}
+        assert cache.host_slots.keys() == {each for each in engine.scheduler.preempted if each.num_computed_tokens}
+    answers = {(c.request_id, c.sample): list(c.tokens) for c in completions}
+    left = [(r, n) for r in requests for n in r.samples if (r.request_id, n) not in withdrawn]
+    assert answers == {(r.request_id, n): expected_answer(r, n, limits) for r, n in left}
     assert cache.own.used == cache.host_states.used == len(cache.kept_states) == 0
     counters = engine.scheduler.counters
     return runner.seen + Counter(recompute=counters.recomputes, shrink=counters.shrinks, withdraw=len(withdrawn))
@@ -119,7 +119,7 @@ def prompts_on_documents(documents, questions):
 
 def test_prefixes_and_the_prompts_of_samples_are_computed_once():
     prompts = prompts_on_documents(documents=30, questions=4)
-    engine, _ = stateful_engine(capacity(max_sequences=32, kept_states=8))
+    engine, _ = stateful_engine(engine_limits(max_sequences=32, kept_states=8))
     complete(engine, [request(i, prompt, max_tokens=9, n=3, temperature=1) for i, prompt in enumerate(prompts)])
     repeated = engine.scheduler.counters.computed_prompt_tokens - distinct_tokens(list(map(tokens_of, prompts)))
     assert repeated <= 2 * len(prompts)  # a sample that starts late computes its prompt's last token again
@@ -127,7 +127,7 @@ def test_prefixes_and_the_prompts_of_samples_are_computed_once():
 
 def test_a_prefix_that_proves_to_be_shared_only_later_is_computed_once_more():
     first, *others = prompts_on_documents(documents=1, questions=20)
-    engine, _ = stateful_engine(capacity(kept_states=8, step_tokens=2048, cheap_step_tokens=2048))
+    engine, _ = stateful_engine(engine_limits(kept_states=8, step_tokens=2048, cheap_step_tokens=2048))
     engine.add(request(0, first, max_tokens=200, ignore_eos=True, stop_loops=False))
     for _ in range(5):
         engine.step()
@@ -144,7 +144,7 @@ def test_states_take_their_share_of_memory_and_limit_how_many_sequences_run(monk
         hidden=1024, intermediate=6144, vocabulary=248_320, state_size=5_200_000, short_context=None
     )
     model, kernels = (
-        SimpleNamespace(config=config, cached=[Heads(8, 2, 256)] * 6),
+        SimpleNamespace(config=config, cached=[AttentionSpec(8, 2, 256)] * 6),
         ReferenceKernels(torch.device("cpu"), torch.float32),
     )
     for free, fewest in ((2 * memory_profile.GIB, 4), (8 * memory_profile.GIB, 32), (64 * memory_profile.GIB, 256)):

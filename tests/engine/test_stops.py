@@ -5,7 +5,7 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from infer.engine.core.options import Capacity
+from infer.engine.core.options import EngineLimits
 from infer.engine.core.request import tokens_of
 from infer.engine.core.sequence import Sequence
 from infer.engine.sampling import stop_checker
@@ -18,8 +18,8 @@ def ending_of(answer, tokenizer=TOKENIZER, prompt=(33,), **settings):
     """(tokens used, finish reason, stop reason, text)."""
     tokens = tokenizer.encode(answer, add_special_tokens=False).ids if isinstance(answer, str) else answer
     each = request(0, prompt, **{"max_tokens": len(tokens)} | settings)
-    sequence = Sequence(each, 0, Capacity(10**6, 10**6, 0, 16, 1, 1, 1), frozenset([token("</s>")]))
-    rules = stop_checker.rules_for(sequence, Detokenizer(tokenizer))
+    sequence = Sequence(each, 0, EngineLimits(10**6, 10**6, 0, 16, 1, 1, 1), frozenset([token("</s>")]))
+    rules = stop_checker.checks_for(sequence, Detokenizer(tokenizer))
     for each_token in tokens:
         sequence.output.append(each_token)
         for rule in rules:

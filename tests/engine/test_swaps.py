@@ -7,7 +7,7 @@ import torch
 
 from infer.engine.runner import backend, swaps
 from infer.engine.runner.swaps import Swaps
-from infer.kernels.interface import Heads
+from infer.kernels.interface import AttentionSpec
 from infer.kernels.reference import ReferenceKernels
 
 BLOCK_BYTES = 2 * 16 * 2 * 4
@@ -25,7 +25,7 @@ def blocks_differ_after_random_steps(gpu, steps):
     kernels = ReferenceKernels(device.place, torch.float32)
 
     def new_blocks(count, host=False):
-        return kernels.new_cache(count, [Heads(1, 1, 2)], host=host)
+        return kernels.new_cache(count, [AttentionSpec(1, 1, 2)], host=host)
 
     cache, on_device, on_host, pending = new_blocks(6).zero_(), [0] * 6, {}, None
     mover = Swaps(device, cache, new_blocks, host_blocks=7)

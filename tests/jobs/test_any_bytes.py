@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from infer.engine.core.errors import Refusal
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.core import json_values
@@ -22,9 +22,9 @@ from infer.jobs.inputs.extents import Inputs
 from infer.jobs.inputs.listing import list_inputs
 from infer.jobs.outputs import records
 from infer.jobs.outputs.openai_replies import presented
-from infer.jobs.requests.input_lint import Survey
-from infer.jobs.requests.model import Language, Model
-from infer.jobs.requests.tokenized_row import TaskMaker
+from infer.jobs.requests.input_lint import InputLint
+from infer.jobs.requests.model import JobModel, JobTokenizer
+from infer.jobs.requests.tokenized_row import RowTokenizer
 from infer.jobs.runtime.feeder import task_batches
 from support.command import strict_json
 from support.fakes import Listener
@@ -95,19 +95,21 @@ class Reader:
     def __init__(self, model, options):
         self.spec = JobSpec([], str(model), options)
         manifest = Manifest.begin(self.spec)
-        model = Model(manifest, None)
-        self.maker = TaskMaker(manifest, model, Language(model, manifest))
+        model = JobModel(manifest, None)
+        self.maker = RowTokenizer(manifest, model, JobTokenizer(model, manifest))
 
     def outcomes(self, path):
         manifest = Manifest.begin(self.spec)
-        inputs, survey = Inputs(manifest), Survey(manifest)
+        inputs, lint = Inputs(manifest), InputLint(manifest)
         try:
             inputs.name_files(list_inputs(JobSpec([path], "", {}), None))
-            inputs.scan(None, survey, lambda done, total: None)
-            survey.conclude(Listener(), first_look=True)
+            inputs.scan(None, lint, lambda done, total: None)
+            lint.conclude(Listener(), first_look=True)
         except Refusal as refusal:
             return ["refusal" if path.name in str(refusal) else f"a refusal that names no file: {refusal}"]
-        tasks = [task for batch in task_batches(inputs, Todo(manifest, Ledger(), None), self.maker) for task in batch]
+        tasks = [
+            task for batch in task_batches(inputs, Todo(manifest, JournalIndex(), None), self.maker) for task in batch
+        ]
         assert [task.index for task in tasks] == list(range(manifest.rows))
         assert all(task.error or all(task.prompts) for task in tasks)
         lines = [presented(json_values.dumps(records.error_record(t, t.error, False))) for t in tasks if t.error]

@@ -9,7 +9,7 @@ from support.engines import request
 
 
 def samples_of(requests):
-    return [(each.index, sample) for each in requests for sample in each.samples]
+    return [(each.request_id, sample) for each in requests for sample in each.samples]
 
 
 def test_every_sample_comes_out_once_in_portions_near_the_wanted_size():
@@ -40,7 +40,7 @@ def test_shuffled_rows_that_share_a_prefix_come_out_in_one_portion():
     backlog.add([request(index, prompt) for index, (_, prompt) in enumerate(rows)])
     portions = []
     while backlog:
-        portions.append({rows[each.index][0] for each in backlog.take(50)})
+        portions.append({rows[each.request_id][0] for each in backlog.take(50)})
     assert len(portions) > 5
     assert sum(map(len, portions)) == len(documents)
 
@@ -49,7 +49,7 @@ def test_a_row_that_sorts_last_is_not_overtaken_for_ever():
     backlog, seen = Backlog(), []
     backlog.add([request(0, [255]), *(request(index, [1, index]) for index in range(1, 30))])
     for turn in range(1, 10):
-        seen += [each.index for each in backlog.take(10)]
+        seen += [each.request_id for each in backlog.take(10)]
         backlog.add([request(100 * turn + i, [0, i]) for i in range(10)])
     assert 0 in seen[:45]
 

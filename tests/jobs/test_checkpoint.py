@@ -12,7 +12,7 @@ import pytest
 from infer.jobs.checkpoint import lease
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.journal import Segment
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.core.errors import Busy
 from infer.jobs.core.monitor import Watchdog
 from infer.jobs.core.options import Invocation, JobSpec, RunOptions
@@ -51,27 +51,27 @@ def run(job, listener=None, limit=None, **options):
 def test_the_first_record_of_the_latest_attempt_counts(folder):
     write_segment(folder, record(1, 0, "old", "length"), record(0, 0, "first"))
     write_segment(folder, record(0, 0, "duplicate"), record(1, 1, "retried"), record(1, 0, "stale"))
-    ledger = Ledger.replay(folder.segments())
+    ledger = JournalIndex.replay(folder.segments())
     assert list(ledger.records()) == [(0, b'"first"'), (1, b'"retried"')]
-    assert (ledger.tally.rows, ledger.tally.finish_reasons(), ledger.tally.prompt_tokens) == (2, {"stop": 2}, 10)
+    assert (ledger.totals.rows, ledger.totals.finish_reasons(), ledger.totals.prompt_tokens) == (2, {"stop": 2}, 10)
 
 
 def test_damage_to_any_byte_loses_only_the_entries_that_it_touches(folder):
     path = write_segment(folder, *(record(index, 0, f"text {index}") for index in range(3)))
-    whole, records = path.read_bytes(), set(Ledger.replay([path]).records())
+    whole, records = path.read_bytes(), set(JournalIndex.replay([path]).records())
     for at in range(len(whole)):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
-        left = set(Ledger.replay([path]).records())
+        left = set(JournalIndex.replay([path]).records())
         assert left < records
         assert len(left) == 2 or whole[at : at + 1] == b"\n"
         path.write_bytes(whole[:at])
-        assert Ledger.replay([path]).tally.rows == whole[:at].count(b"\n")
+        assert JournalIndex.replay([path]).totals.rows == whole[:at].count(b"\n")
 
 
 def test_half_written_answers_join_up_and_never_across_a_gap(folder):
     write_segment(folder, (["tokens", 0, 0, 0, 0], b"[1,2,3]"), (["tokens", 1, 0, 0, 0], b"[1]"))
     write_segment(folder, (["tokens", 0, 0, 0, 2], b"[7,8]"), (["tokens", 0, 0, 0, 9], b"[9]"), record(1, 0, "done"))
-    (answers,) = Ledger.replay(folder.segments()).half_written.values()
+    (answers,) = JournalIndex.replay(folder.segments()).half_written.values()
     assert list(answers[0].tokens) == [1, 2, 7, 8]
 
 
@@ -80,7 +80,7 @@ def test_half_written_answers_are_saved_without_a_signal(job, folder, monkeypatc
     seen, forward = threading.Event(), FakeRunner.forward
     monkeypatch.setattr(FakeRunner, "forward", lambda self, step: (seen.wait(0.01), forward(self, step)))
     listener = Listener()
-    listener.progress = lambda status: Ledger.replay(folder.segments()).half_written and seen.set()
+    listener.progress = lambda status: JournalIndex.replay(folder.segments()).half_written and seen.set()
     job.write([{"prompt": "long"}])
     run(job, listener, max_tokens=500)
     assert seen.is_set()

@@ -22,10 +22,10 @@ from infer.jobs.workers import coordinator as coordinating
 from infer.jobs.workers import load_balancer, serve
 from infer.jobs.workers.coordinator import Coordinator, Watch
 from infer.jobs.workers.messages import Setup
-from infer.jobs.workers.placement import Seat
+from infer.jobs.workers.placement import Placement
 from support.command import PATIENCE
 from support.engines import request
-from support.fakes import Crash, FakeRunner, Listener, ThreadWorker, capacity, fake_token
+from support.fakes import Crash, FakeRunner, Listener, ThreadWorker, engine_limits, fake_token
 from support.models import TOKENIZER
 
 POISON = 1000
@@ -41,7 +41,7 @@ def _no_waiting(monkeypatch):
 
 @pytest.fixture
 def no_recalls(monkeypatch):
-    monkeypatch.setattr(load_balancer.Dealer, "_even_out", lambda *_: None)
+    monkeypatch.setattr(load_balancer.LoadBalancer, "_even_out", lambda *_: None)
 
 
 class Crew:
@@ -49,10 +49,10 @@ class Crew:
 
     def __init__(self, size, on_step=None, on_load=None, stall_timeout=600, start=ThreadWorker, **limits):
         self.told, self.steps = Listener(), defaultdict(list)
-        self._on_step, self._on_load, self._limits = on_step, on_load, capacity(**limits)
+        self._on_step, self._on_load, self._limits = on_step, on_load, engine_limits(**limits)
 
         def start_worker(number, dtype, log, post):
-            return start(Seat(node=str(number)), partial(self._load, number, dtype), log, post)
+            return start(Placement(node=str(number)), partial(self._load, number, dtype), log, post)
 
         starts = [partial(start_worker, number) for number in range(size)]
         watch = Watch(self.told, Watchdog(stall_timeout), stall_timeout)
@@ -88,10 +88,12 @@ class Crew:
         assert not self.coordinator.backlog
         assert not self.coordinator.started_at
         assert not any(worker.load for worker in workers)
-        return {(each.index, each.sample): each.error.code if each.error else list(each.tokens) for each in completions}
+        return {
+            (each.request_id, each.sample): each.error.code if each.error else list(each.tokens) for each in completions
+        }
 
     def draws(self):
-        return {number: sum(len(step.draws) for step in steps) for number, steps in self.steps.items()}
+        return {number: sum(len(step.sampled) for step in steps) for number, steps in self.steps.items()}
 
 
 def rows(prompts, **settings):
@@ -104,7 +106,7 @@ def answers_to(requests):
     answers = defaultdict(list)
     for each in requests:
         for sample in each.samples:
-            answer = answers[each.index, sample]
+            answer = answers[each.request_id, sample]
             while len(answer) < each.sampling.max_tokens:
                 answer.append(fake_token([*each.prompt, *answer], derive(each.key, sample), each.sampling))
     return dict(answers)
@@ -133,7 +135,7 @@ def test_random_jobs_give_the_same_answers_whatever_crashes_and_moves(seed):
 
     def misbehave(number, step):
         time.sleep(0.001 * (number == 0))
-        if next(steps) in crashes and step.draws and step.draws[0].index >= 0:
+        if next(steps) in crashes and step.sampled and step.sampled[0].request_id >= 0:
             raise Crash("by chance")
 
     limits = {"cache_tokens": rng.choice([200, 4096]), "swap_tokens": rng.choice([0, 256]), "cheap_step_tokens": 1}
@@ -224,10 +226,10 @@ def test_random_rows_that_crash_at_any_token_are_the_only_ones_blamed(seed):
         request(index, [rng.randrange(3)] * rng.choice([1, 20]), temperature=1, n=rng.choice([1, 1, 6]), max_tokens=40)
         for index in range(rng.randint(2, 20))
     ]
-    fatal = {each.index: len(each.prompt) + rng.choice([1, 3, 35]) for each in rng.sample(requests, 2)}
+    fatal = {each.request_id: len(each.prompt) + rng.choice([1, 3, 35]) for each in rng.sample(requests, 2)}
 
     def crash(number, step):
-        if any(sequence.length == fatal.get(sequence.index) for sequence in step.draws):
+        if any(sequence.length == fatal.get(sequence.request_id) for sequence in step.sampled):
             raise Crash("abort")
 
     limits = {"cache_tokens": rng.choice([200, 4096]), "max_sequences": rng.choice([4, 64]), "cheap_step_tokens": 1}
@@ -248,7 +250,7 @@ def test_a_row_that_an_engine_cannot_take_in_is_found_while_long_answers_run(mon
     crew.coordinator.submit([fatal])
     completions = crew.poll_until(lambda done: done or len(crew.told.messages) > 3)
     crew.coordinator.close()
-    assert [(each.index, each.error.code) for each in completions] == [(1, "engine_crash")]
+    assert [(each.request_id, each.error.code) for each in completions] == [(1, "engine_crash")]
 
 
 def test_a_stalled_worker_is_replaced_and_a_row_that_hangs_them_gets_an_error():
@@ -276,7 +278,7 @@ def test_a_worker_on_a_faulty_device_is_retired_and_no_row_is_blamed():
 
 def test_a_device_that_passes_the_probe_and_fails_on_all_else_gets_no_row_blamed():
     def crash(number, step):
-        if number == 0 and any(sequence.index >= 0 for sequence in step.draws):
+        if number == 0 and any(sequence.request_id >= 0 for sequence in step.sampled):
             raise Crash("bad memory")
         time.sleep(0.002)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.checkpoint.journal_index import Ledger
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.lease import Heartbeat
 from infer.jobs.core.options import Invocation, JobSpec, Retry, RunOptions, Shard
 from infer.jobs.core.signals import Interrupts
@@ -86,7 +86,7 @@ def run(folder, model, action):
 
 
 def recorded(folder):
-    ledger = Ledger.replay(JobFolder(folder / "out.jsonl").segments())
+    ledger = JournalIndex.replay(JobFolder(folder / "out.jsonl").segments())
     records = {record for _, record in ledger.records()}
     ledger.close()
     return records

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from infer.jobs.checkpoint.row_set import Share
+from infer.jobs.checkpoint.row_set import RowSet
 from infer.jobs.shards import partition
 
 
@@ -12,7 +12,7 @@ def some_rows(draw, most):
 
 
 def share_of(indices):
-    return Share(range(index, index + 1) for index in indices)
+    return RowSet(range(index, index + 1) for index in indices)
 
 
 def divided(texts, count):
@@ -67,7 +67,7 @@ def test_every_shard_gets_some_of_each_kind_of_row():
 
 
 def test_a_billion_rows_are_divided_in_few_pieces_from_all_over_the_input():
-    shares = partition.by_position(Share([range(10**9)]), partition.quotas(10**9, [0] * 1000))
+    shares = partition.by_position(RowSet([range(10**9)]), partition.quotas(10**9, [0] * 1000))
     assert {len(share) for share in shares} == {10**6}
     assert max(len(list(share.runs())) for share in shares) == partition.TURNS
     assert {share.count_below(10**9 // 4) for share in shares} == {10**6 // 4}

@@ -14,7 +14,7 @@ from infer.engine.core.errors import Refusal
 from infer.engine.weights import hub as finding
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.options import JobSpec
-from infer.jobs.requests.model import Language, Model
+from infer.jobs.requests.model import JobModel, JobTokenizer
 from support.adapters import random_adapter, resizing
 from support.hub import serving_models
 from support.models import TEMPLATE, VOCABULARY, random_model
@@ -275,8 +275,8 @@ def test_an_adapters_added_tokens_may_be_in_a_prompt_and_end_an_answer(hub, job,
     settings = json.loads((tiny / "tokenizer_config.json").read_text()) | {"eos_token": f"<added {VOCABULARY}>"}
     (grown / "tokenizer_config.json").write_text(json.dumps(settings))
     manifest = Manifest.begin(JobSpec([], NAME, {"lora": str(grown)}))
-    model = Model(manifest, None)
-    assert VOCABULARY in Language(model, manifest).eos_tokens
+    model = JobModel(manifest, None)
+    assert VOCABULARY in JobTokenizer(model, manifest).eos_tokens
     assert not any("adds tokens" in warning for warning in model.warnings())
 
 

@@ -17,7 +17,7 @@ from infer.jobs.workers import coordinator as coordinating
 from infer.jobs.workers import load_balancer, serve
 from infer.jobs.workers.coordinator import Coordinator, Watch
 from infer.jobs.workers.messages import Exited, Setup
-from infer.jobs.workers.placement import Seat
+from infer.jobs.workers.placement import Placement
 from support.command import PATIENCE
 from support.engines import complete, make_engine, request
 from support.fakes import Listener, ThreadWorker
@@ -43,7 +43,7 @@ class UnsoundRunner:
         self._runner, self._misbehave = runner, misbehave
 
     def forward(self, step):
-        if any(sequence.index >= 0 for sequence in step.draws):
+        if any(sequence.request_id >= 0 for sequence in step.sampled):
             self._misbehave()
         with COMPUTING:
             self._runner.forward(step)
@@ -64,8 +64,8 @@ def random_requests(rng):
 
 def outcome(completions):
     """Any of a row's samples may bring the prompt's scores."""
-    prompts = {each.index: each.prompt_scores for each in completions if each.prompt_scores is not None}
-    return prompts, {(each.index, each.sample): each._replace(prompt_scores=None) for each in completions}
+    prompts = {each.request_id: each.prompt_scores for each in completions if each.prompt_scores is not None}
+    return prompts, {(each.request_id, each.sample): each._replace(prompt_scores=None) for each in completions}
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -93,10 +93,10 @@ def test_answers_and_scores_are_those_of_one_sound_engine(tiny, monkeypatch, see
         def load(progress):
             with COMPUTING:
                 runner, loaded = loader(progress)
-            capacity = replace(loaded.capacity, cheap_step_tokens=1)
-            return UnsoundRunner(runner, misbehave), replace(loaded, capacity=capacity, overlap=seed % 3 > 0)
+            limits = replace(loaded.limits, cheap_step_tokens=1)
+            return UnsoundRunner(runner, misbehave), replace(loaded, limits=limits, overlap=seed % 3 > 0)
 
-        return ThreadWorker(Seat(), load, log, post)
+        return ThreadWorker(Placement(), load, log, post)
 
     watch = Watch(Listener(), Watchdog(600), 600)
     coordinator = Coordinator(
@@ -115,6 +115,6 @@ def test_answers_and_scores_are_those_of_one_sound_engine(tiny, monkeypatch, see
     assert outcome(completions) == outcome(expected.values())
     for each in requests:  # what the journal would have been given
         for sample, tokens in each.samples.items():
-            whole = expected[each.index, sample]
+            whole = expected[each.request_id, sample]
             assert tokens == whole.tokens[: len(tokens)]
             assert each.scores.get(sample) == (whole.scores and whole.scores[: len(tokens)])

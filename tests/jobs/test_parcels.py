@@ -8,7 +8,7 @@ import pytest
 from infer.engine.core.options import EngineOptions
 from infer.engine.loading import ModelLoader
 from infer.jobs.workers.ray import model_transfer
-from infer.jobs.workers.ray.model_transfer import Delivery
+from infer.jobs.workers.ray.model_transfer import Transfer
 from support.models import random_model
 
 
@@ -45,25 +45,25 @@ def test_a_node_loads_its_own_copies_of_what_loading_reads(packed, tmp_path):
     loader, needed = packed
     model, adapter = contents(tmp_path / "job/model"), contents(tmp_path / "job/adapter")
     for parcel in needed:
-        deliver(Delivery(on_another_node(parcel)), parcel)
+        deliver(Transfer(on_another_node(parcel)), parcel)
     shutil.rmtree(tmp_path / "job")
     theirs = pickle.loads(loader)
     del model["optimizer.pt"]
     assert (contents(theirs.folder), contents(theirs.adapter)) == (model, adapter)
-    assert [Delivery(parcel).accept(b"") for parcel in needed] == [None, None]
+    assert [Transfer(parcel).accept(b"") for parcel in needed] == [None, None]
 
 
 def test_a_folder_that_the_node_has_is_used_unless_it_differs(packed, tmp_path):
     loader, (model, _) = packed
-    assert Delivery(model).accept(b"") is None
+    assert Transfer(model).accept(b"") is None
     assert pickle.loads(loader).folder == tmp_path / "job/model"
     (tmp_path / "job/model/config.json").write_text("{}")
-    assert Delivery(model).accept(b"") == (0, True)
+    assert Transfer(model).accept(b"") == (0, True)
 
 
 def test_one_worker_of_a_node_receives_and_another_takes_over_if_it_dies(packed):
     parcel = packed[1][0]
-    first, second = Delivery(on_another_node(parcel)), Delivery(on_another_node(parcel))
+    first, second = Transfer(on_another_node(parcel)), Transfer(on_another_node(parcel))
     deliver(first, parcel, pieces=3)
     gap = second.accept(b"")
     assert (gap.done > 0, gap.is_ours, parcel.copy.exists()) == (True, False, False)
@@ -76,5 +76,5 @@ def test_a_model_that_changes_under_the_job_is_not_delivered(packed, tmp_path):
     parcel, config = packed[1][0], tmp_path / "job/model/config.json"
     config.write_text(config.read_text().upper())
     with pytest.raises(OSError, match="changed since the job started"):
-        deliver(Delivery(on_another_node(parcel)), parcel)
+        deliver(Transfer(on_another_node(parcel)), parcel)
     assert not parcel.copy.exists()

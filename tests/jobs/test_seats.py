@@ -9,7 +9,7 @@ import torch
 from infer.engine.core import machine
 from infer.engine.core.errors import Refusal
 from infer.jobs.workers import placement
-from infer.jobs.workers.placement import Seat, local_seats, physical_cores, torch_lacks_cuda
+from infer.jobs.workers.placement import Placement, local_placements, physical_cores, torch_lacks_cuda
 from infer.jobs.workers.ray.placement import reserve
 
 DRIVER = """
@@ -48,10 +48,10 @@ def computer(monkeypatch, driver):
 
 def test_by_default_each_visible_gpu_gets_a_worker(computer):
     computer(4)
-    assert local_seats(None, "auto", 1) == [Seat((str(gpu),), (), 2, 16) for gpu in range(4)]
-    assert [seat.gpus for seat in local_seats(None, "cuda", 2)] == [("0", "1"), ("2", "3")]
+    assert local_placements(None, "auto", 1) == [Placement((str(gpu),), (), 2, 16) for gpu in range(4)]
+    assert [seat.gpus for seat in local_placements(None, "cuda", 2)] == [("0", "1"), ("2", "3")]
     computer(2, "5, GPU-8932f937,none,1")
-    assert [seat.environment()["CUDA_VISIBLE_DEVICES"] for seat in local_seats(None, "auto", 1)] == [
+    assert [seat.environment()["CUDA_VISIBLE_DEVICES"] for seat in local_placements(None, "auto", 1)] == [
         "5",
         "GPU-8932f937",
     ]
@@ -59,16 +59,16 @@ def test_by_default_each_visible_gpu_gets_a_worker(computer):
 
 def test_each_mig_instance_gets_a_worker_though_the_driver_counts_one(computer):
     computer(1, "MIG-aa,MIG-bb,MIG-cc")
-    assert [seat.gpus for seat in local_seats(None, "auto", 1)] == [("MIG-aa",), ("MIG-bb",), ("MIG-cc",)]
+    assert [seat.gpus for seat in local_placements(None, "auto", 1)] == [("MIG-aa",), ("MIG-bb",), ("MIG-cc",)]
     computer(0, "MIG-aa,MIG-bb")
-    assert local_seats(None, "auto", 1) == [Seat()]
+    assert local_placements(None, "auto", 1) == [Placement()]
 
 
 def test_gpus_that_torch_cannot_use_get_no_workers(computer):
     assert torch_lacks_cuda() == (torch.version.cuda is None)
     computer(8, cpu_build=True)
-    assert local_seats(None, "auto", 1) == [Seat()]
-    assert [seat.name for seat in local_seats(2, "auto", 1)] == ["cores 0-3,8-11", "cores 4-7,12-15"]
+    assert local_placements(None, "auto", 1) == [Placement()]
+    assert [seat.name for seat in local_placements(2, "auto", 1)] == ["cores 0-3,8-11", "cores 4-7,12-15"]
 
 
 @pytest.mark.parametrize(
@@ -77,28 +77,28 @@ def test_gpus_that_torch_cannot_use_get_no_workers(computer):
 )
 def test_a_lone_worker_is_left_the_whole_machine(computer, gpus, workers, device):
     computer(gpus, "0,1,2,3")
-    assert [seat.environment() for seat in local_seats(workers, device, 1)] == [{}]
+    assert [seat.environment() for seat in local_placements(workers, device, 1)] == [{}]
 
 
 def test_cores_are_shared_out_whole_and_threads_keep_within_a_quota(computer):
     computer(0)
-    three = local_seats(3, "auto", 1)
+    three = local_placements(3, "auto", 1)
     assert [(seat.name, seat.threads) for seat in three] == [
         ("cores 0-1,8-9", 2),
         ("cores 2-4,10-12", 3),
         ("cores 5-7,13-15", 3),
     ]
-    assert local_seats(16, "cpu", 1) == [Seat(threads=1, memory=4)] * 16
+    assert local_placements(16, "cpu", 1) == [Placement(threads=1, memory=4)] * 16
     computer(0, usable=4)
-    assert [seat.threads for seat in local_seats(2, "cpu", 1)] == [2, 2]
+    assert [seat.threads for seat in local_placements(2, "cpu", 1)] == [2, 2]
 
 
 def test_more_workers_than_gpus_are_refused(computer):
     computer(2)
     with pytest.raises(Refusal, match="--workers 3 needs 3 GPUs, and CUDA sees 2"):
-        local_seats(3, "auto", 1)
+        local_placements(3, "auto", 1)
     with pytest.raises(Refusal, match="cuda:1 is one GPU"):
-        local_seats(2, "cuda:1", 1)
+        local_placements(2, "cuda:1", 1)
 
 
 def test_hardware_threads_are_grouped_by_socket_and_core(tmp_path, monkeypatch):
@@ -111,7 +111,7 @@ def test_hardware_threads_are_grouped_by_socket_and_core(tmp_path, monkeypatch):
 
 
 def test_an_engine_keeps_to_its_share_of_the_memory(monkeypatch, tmp_path):
-    for name, value in Seat(memory=2**20).environment().items():
+    for name, value in Placement(memory=2**20).environment().items():
         monkeypatch.setenv(name, value)
     assert machine.free_memory(tmp_path) == 2**20
 

@@ -27,7 +27,7 @@ from infer.jobs.core.options import Retry
 from infer.jobs.formats import jsonl
 from infer.jobs.inputs import extents
 from infer.jobs.outputs import output_file
-from infer.jobs.requests.input_lint import Survey
+from infer.jobs.requests.input_lint import InputLint
 from infer.jobs.runtime.launch import Launch
 from infer.jobs.shards import partition
 from support import fakes
@@ -46,7 +46,9 @@ def array(job):
 def draws(monkeypatch):
     """How many tokens each step drew."""
     counts, forward = [], FakeRunner.forward
-    monkeypatch.setattr(FakeRunner, "forward", lambda self, step: (counts.append(len(step.draws)), forward(self, step)))
+    monkeypatch.setattr(
+        FakeRunner, "forward", lambda self, step: (counts.append(len(step.sampled)), forward(self, step))
+    )
     return counts
 
 
@@ -237,7 +239,7 @@ def test_a_shard_reads_neither_the_others_journals_nor_their_rows(array, monkeyp
     with monkeypatch.context() as patch:
         patch.setattr(journal, "read_segment", lambda path: (read.append(path.name), read_segment(path))[1])
         patch.setattr(extents.Inputs, "_checked", lambda *given: (checked.append(given[1].rows), check(*given))[1])
-        patch.setattr(Survey, "add", None)
+        patch.setattr(InputLint, "add", None)
         array.run("1/3")
     assert (read, sum(checked)) == (["1.hand"], 16)
     array.run("2/3")
@@ -557,12 +559,12 @@ def test_a_file_that_is_put_back_after_its_respaced_copy_was_half_checked_is_sti
     original = array.job.input.rename(array.job.folder / "original")
     array.job.input.write_bytes(b"\n\n\n" + original.read_bytes())
 
-    def stop_half_way(survey, group):
+    def stop_half_way(lint, group):
         if json.loads(group[0].data)["id"] == 8:
             raise Stopped
 
     with monkeypatch.context() as patch:
-        patch.setattr(Survey, "add", stop_half_way)
+        patch.setattr(InputLint, "add", stop_half_way)
         assert array.run().status.state == "stopped"
     original.replace(array.job.input)
     array.run()

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from infer.jobs.workers.crash_bisect import CLEARED_AFTER, Trials
+from infer.jobs.workers.crash_bisect import CLEARED_AFTER, CrashBisect
 
 
 def test_exactly_the_poisoned_rows_are_blamed_in_few_restarts():
@@ -12,7 +12,7 @@ def test_exactly_the_poisoned_rows_are_blamed_in_few_restarts():
         rng = random.Random(seed)
         left = set(range(rng.randint(1, 300)))
         poisoned = set(rng.sample(sorted(left), min(len(left), rng.randint(1, 3))))
-        trials, blamed, crashes, held, given = Trials(), set(), 0, set(left), []
+        trials, blamed, crashes, held, given = CrashBisect(), set(), 0, set(left), []
         while left:
             admitted = trials.admit(held)
             held -= set(admitted)
@@ -34,7 +34,7 @@ def test_exactly_the_poisoned_rows_are_blamed_in_few_restarts():
 
 @pytest.mark.parametrize("poisoned", [0, 1, 20, 42, 63])
 def test_long_answers_that_are_cleared_and_still_run_do_not_set_the_search_back(poisoned):
-    trials, rows = Trials(), set(range(64))
+    trials, rows = CrashBisect(), set(range(64))
     blamed = [trials.crashed(rows)]
     while blamed[-1] is None and len(blamed) <= 12:
         running = trials.admit(rows)
@@ -47,7 +47,7 @@ def test_long_answers_that_are_cleared_and_still_run_do_not_set_the_search_back(
 
 
 def test_one_crash_blames_nobody_and_a_long_answer_holds_up_nobody():
-    trials = Trials()
+    trials = CrashBisect()
     assert trials.admit({0}) == [0]
     assert trials.crashed([0]) is None
     assert trials.admit({0, 1, 2}) == [0]

@@ -11,7 +11,7 @@ import torch
 
 from infer.kernels.cpu.backend import CpuKernels
 from infer.kernels.cpu.matrix import Format
-from infer.kernels.interface import BLOCK_SIZE, Heads, KernelsUnavailable, PagedBatch, SamplingBatch
+from infer.kernels.interface import BLOCK_SIZE, AttentionSpec, KernelsUnavailable, PagedBatch, SamplingBatch
 from infer.kernels.reference import ReferenceKernels
 from support.caches import layer_cache
 
@@ -24,20 +24,20 @@ TARGETS = [
     pytest.param(["-march=x86-64"], id="sse2", marks=[ON_X86, pytest.mark.slow]),
 ]
 HEADS = [
-    Heads(4, 2, 6),
-    Heads(3, 3, 8),
-    Heads(7, 1, 16),
-    Heads(9, 3, 64),
-    Heads(2, 2, 80),
-    Heads(4, 1, 96),
-    Heads(8, 2, 128),
-    Heads(2, 1, 256),
-    Heads(100, 1, 2),
-    Heads(3, 1, 7, window=1),
-    Heads(4, 2, 16, window=5),
-    Heads(1, 1, 33, window=64, soft_cap=2.0),
-    Heads(7, 1, 64, window=100),
-    Heads(2, 1, 512, soft_cap=50.0),
+    AttentionSpec(4, 2, 6),
+    AttentionSpec(3, 3, 8),
+    AttentionSpec(7, 1, 16),
+    AttentionSpec(9, 3, 64),
+    AttentionSpec(2, 2, 80),
+    AttentionSpec(4, 1, 96),
+    AttentionSpec(8, 2, 128),
+    AttentionSpec(2, 1, 256),
+    AttentionSpec(100, 1, 2),
+    AttentionSpec(3, 1, 7, window=1),
+    AttentionSpec(4, 2, 16, window=5),
+    AttentionSpec(1, 1, 33, window=64, soft_cap=2.0),
+    AttentionSpec(7, 1, 64, window=100),
+    AttentionSpec(2, 1, 512, soft_cap=50.0),
 ]
 
 
@@ -261,7 +261,9 @@ def test_attention_has_the_same_bits_whatever_the_chunks_sharing_blocks_and_thre
         assert_same_bits(forest.attend(kernels, shared, chunks), expected)
 
 
-@pytest.mark.parametrize("heads", [Heads(2, 1, 16), Heads(2, 1, 16, window=30, soft_cap=5.0)], ids=["plain", "window"])
+@pytest.mark.parametrize(
+    "heads", [AttentionSpec(2, 1, 16), AttentionSpec(2, 1, 16, window=30, soft_cap=5.0)], ids=["plain", "window"]
+)
 @pytest.mark.parametrize("part", ["query", "key", "value"])
 def test_a_nan_reaches_just_the_queries_that_see_it(kernels, part, heads):
     forest, position = Forest(heads, seed=3, sequences=1), 70
@@ -282,7 +284,7 @@ def test_the_plan_finds_nested_sharing_in_any_order(kernels):
         trunk[:6] + [70] * 7,
     ]
     batch = PagedBatch.of([1] * 5, [200] * 5, tables)
-    plan = kernels.plan_attention(batch, Heads(1, 1, 2))
+    plan = kernels.plan_attention(batch, AttentionSpec(1, 1, 2))
     queries = plan.memory[24 : 24 + 5 * 24].view(np.int32).reshape(5, 6)
     assert queries[:, 2].tolist() == [0, 3, 2, 4, 1]  # the tokens, in their new order
     assert queries[:, 4].tolist() == [0, 3, 2, 1, 0]  # spans of four blocks shared with the one before
@@ -300,7 +302,7 @@ def resident_bytes():
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc")
 def test_a_block_beyond_32_bit_offsets_can_be_copied_and_read_without_touching_the_rest(kernels):
-    heads, before = Heads(8, 8, 128), resident_bytes()
+    heads, before = AttentionSpec(8, 8, 128), resident_bytes()
     blocks = 2**31 // (heads.kv * 2 * BLOCK_SIZE * heads.size) + 2
     try:
         cache = kernels.new_cache(blocks, [heads])
@@ -340,10 +342,14 @@ def test_tensors_that_c_would_misread_are_refused(kernels):
         kernels.pack_gated(random_weight(8, 6), random_weight(7, 6))
     with pytest.raises(ValueError, match="not from layer_caches"):
         kernels.store(
-            x := torch.ones(1, 32), x, torch.tensor([0]), layer_cache(kernels, 1, Heads(1, 1, 16)), Heads(1, 1, 32)
+            x := torch.ones(1, 32),
+            x,
+            torch.tensor([0]),
+            layer_cache(kernels, 1, AttentionSpec(1, 1, 16)),
+            AttentionSpec(1, 1, 32),
         )
     with pytest.raises(KernelsUnavailable, match="up to 512"):
-        kernels.new_cache(1, [Heads(1, 1, 514)])
+        kernels.new_cache(1, [AttentionSpec(1, 1, 514)])
 
 
 def test_indices_out_of_range_are_refused(kernels):

@@ -11,13 +11,13 @@ from infer.engine.models.layers import Experts
 from infer.engine.weights.loader import RandomWeights
 from infer.kernels.checks import ExpertShape, Shapes, check_kernels
 from infer.kernels.cpu.backend import CpuKernels
-from infer.kernels.interface import Heads, PagedBatch
+from infer.kernels.interface import AttentionSpec, PagedBatch
 from support.caches import layer_cache
 from support.triton_kernels import REFERENCE, normal, sum_rows_alike, triton_kernels
 
 SHAPES = {
     "gemma": Shapes(
-        (Heads(4, 2, 32, window=4096, soft_cap=50.0),),
+        (AttentionSpec(4, 2, 32, window=4096, soft_cap=50.0),),
         24,
         40,
         99,
@@ -27,7 +27,7 @@ SHAPES = {
         experts=ExpertShape(5, 3, 20),
     ),
     "sinks": Shapes(
-        (Heads(6, 2, 21, window=7),),
+        (AttentionSpec(6, 2, 21, window=7),),
         24,
         40,
         99,
@@ -64,7 +64,7 @@ def test_each_back_end_agrees_with_the_reference(kernels, shapes):
 
 
 def test_the_references_cap_and_sink_are_as_defined():
-    heads = Heads(1, 1, 1, soft_cap=2.0)
+    heads = AttentionSpec(1, 1, 1, soft_cap=2.0)
     cache = layer_cache(REFERENCE, 1, heads)
     REFERENCE.store(torch.tensor([[1.0], [-3]]), torch.tensor([[10.0], [20]]), torch.arange(2), cache, heads)
     plan = REFERENCE.plan_attention(PagedBatch.of([1], [2], [[0]]), heads)
@@ -74,7 +74,7 @@ def test_the_references_cap_and_sink_are_as_defined():
 
 
 def test_layers_of_unlike_shapes_lie_apart_and_are_copied_together(kernels):
-    layers = [Heads(2, 2, 5), Heads(2, 1, 48), Heads(2, 2, 5, window=3)]
+    layers = [AttentionSpec(2, 2, 5), AttentionSpec(2, 1, 48), AttentionSpec(2, 2, 5, window=3)]
     cache, slots = kernels.new_cache(3, layers).fill_(torch.nan), torch.tensor([16], device=kernels.device)
     caches = kernels.layer_caches(cache, layers)
     values = [torch.randn(1, heads.kv * heads.size).to(kernels.device, kernels.dtype) for heads in layers]

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from infer.kernels.interface import BLOCK_SIZE, Heads, PagedBatch
+from infer.kernels.interface import BLOCK_SIZE, AttentionSpec, PagedBatch
 from infer.kernels.reference import ReferenceKernels
-from infer.kernels.staging import Shelf
+from infer.kernels.staging import StaticBuffer
 from support.caches import layer_cache
 from support.triton_kernels import (
     DEVICE,
@@ -27,13 +27,13 @@ from support.triton_kernels import (
 pytest.importorskip("triton")
 
 HEADS = [
-    Heads(2, 2, 8),
-    Heads(6, 2, 64),
-    Heads(4, 1, 80),
-    Heads(7, 1, 96),
-    Heads(8, 1, 128),
-    Heads(2, 1, 256),
-    Heads(71, 1, 10),  # a group that is larger than a tile
+    AttentionSpec(2, 2, 8),
+    AttentionSpec(6, 2, 64),
+    AttentionSpec(4, 1, 80),
+    AttentionSpec(7, 1, 96),
+    AttentionSpec(8, 1, 128),
+    AttentionSpec(2, 1, 256),
+    AttentionSpec(71, 1, 10),  # a group that is larger than a tile
 ]
 
 every_shape = pytest.mark.parametrize("heads", HEADS, ids=lambda heads: f"{heads.query}-{heads.kv}-{heads.size}")
@@ -50,17 +50,17 @@ def filled(rng, kernels, heads, batch):
     return normal(rng, batch.query_starts[-1], heads.query * heads.size, dtype=kernels.dtype), cache
 
 
-def attend(kernels, queries, cache, batch, heads, scale=None, shelf=None):
-    plan = kernels.plan_attention(batch, heads, shelf)
-    if shelf:  # a real chip has more programs than these batches have tasks
+def attend(kernels, queries, cache, batch, heads, scale=None, static=None):
+    plan = kernels.plan_attention(batch, heads, static)
+    if static:  # a real chip has more programs than these batches have tasks
         plan = plan.crowded()
     return kernels.attention(queries, cache, plan, heads, scale or heads.size**-0.5)
 
 
-def assert_attends_as_reference(rng, kernels, heads, batch, scale=None, shelf=None):
+def assert_attends_as_reference(rng, kernels, heads, batch, scale=None, static=None):
     queries, cache = filled(rng, kernels, heads, batch)
     expected = attend(REFERENCE, wide(queries), wide(cache), batch, heads, scale)
-    assert_close(attend(kernels, queries, cache, batch, heads, scale, shelf), expected, kernels.dtype)
+    assert_close(attend(kernels, queries, cache, batch, heads, scale, static), expected, kernels.dtype)
 
 
 @both_ways
@@ -71,13 +71,13 @@ def test_attention_agrees_on_random_ragged_batches(poisoned, heads, dtype, carri
     architecture = None if dtype == torch.float32 else rng.choice([80, 86, 90])
     counts = rng.permutation([1, 1, 1, 1, 1, 3, 140 * heads.kv // heads.query + 1])
     batch = random_batch(rng, counts, 200 if heads.query > 64 or heads.size > 128 else 400)
-    shelf = Shelf(DEVICE, 2**16) if rng.random() < 0.5 else None
-    assert_attends_as_reference(rng, triton_kernels(dtype, carried, architecture), heads, batch, shelf=shelf)
+    static = StaticBuffer(DEVICE, 2**16) if rng.random() < 0.5 else None
+    assert_attends_as_reference(rng, triton_kernels(dtype, carried, architecture), heads, batch, static=static)
 
 
 @pytest.mark.parametrize("architecture", [None, 86])
 def test_attention_agrees_where_shared_and_own_ranges_are_both_split(poisoned, architecture):
-    trunk, heads = list(range(1, 41)), Heads(4, 1, 16)
+    trunk, heads = list(range(1, 41)), AttentionSpec(4, 1, 16)
     tables = [trunk + list(range(50, 90)), [*trunk, 41], [*trunk, 42]]
     batch, kernels = (
         PagedBatch.of([1, 1, 1], [1270, 641, 656], tables),
@@ -92,11 +92,11 @@ def test_attention_agrees_where_shared_and_own_ranges_are_both_split(poisoned, a
 def test_a_sliding_window_agrees(poisoned, window, carried):
     rng = np.random.default_rng([window, carried])
     batch = random_batch(rng, [1, 1, 90, 1, 1, 2, 1, 1], 500)
-    assert_attends_as_reference(rng, triton_kernels(torch.float32, carried), Heads(3, 1, 16, window), batch)
+    assert_attends_as_reference(rng, triton_kernels(torch.float32, carried), AttentionSpec(3, 1, 16, window), batch)
 
 
 def test_the_references_window_is_a_sequence_cut_short():
-    rng, heads, kernels = np.random.default_rng(0), Heads(2, 1, 8), triton_kernels(torch.float32)
+    rng, heads, kernels = np.random.default_rng(0), AttentionSpec(2, 1, 8), triton_kernels(torch.float32)
     whole, end = PagedBatch.of([1], [48], [[0, 1, 2]]), PagedBatch.of([1], [32], [[1, 2]])
     inputs = list(map(wide, filled(rng, kernels, heads, whole)))
     windowed = attend(REFERENCE, *inputs, whole, replace(heads, window=32))
@@ -107,14 +107,16 @@ def test_the_references_window_is_a_sequence_cut_short():
 def test_attention_is_right_at_the_edges_of_blocks_and_tiles(poisoned, dtype):
     counts, lengths = [1, 1, 1, 16, 17, 4, 2, 1, 1, 1], [128, 15, 16, 16, 17, 64, 65, 33, 64, 65]
     batch = PagedBatch.of(counts, lengths, [range(1, 9)] * len(counts))
-    assert_attends_as_reference(np.random.default_rng(0), triton_kernels(dtype, False, 90), Heads(4, 1, 16), batch)
+    assert_attends_as_reference(
+        np.random.default_rng(0), triton_kernels(dtype, False, 90), AttentionSpec(4, 1, 16), batch
+    )
 
 
 @both_ways
 def test_attention_takes_scores_whose_exponential_would_overflow(poisoned, carried):
     batch = PagedBatch.of([5, 1, 1], [150, 70, 140], [range(10)] * 3)
     assert_attends_as_reference(
-        np.random.default_rng(1), triton_kernels(torch.float16, carried), Heads(4, 1, 16), batch, 30.0
+        np.random.default_rng(1), triton_kernels(torch.float16, carried), AttentionSpec(4, 1, 16), batch, 30.0
     )
 
 
@@ -124,7 +126,7 @@ def test_carried_attention_has_the_same_bits_in_a_prompt_a_decode_and_a_shared_p
     poisoned, dtype, window, monkeypatch
 ):
     sum_rows_alike(monkeypatch)
-    kernels, heads, table = triton_kernels(dtype, deterministic=True), Heads(3, 1, 32, window), range(1, 15)
+    kernels, heads, table = triton_kernels(dtype, deterministic=True), AttentionSpec(3, 1, 32, window), range(1, 15)
     prompt = PagedBatch.of([210], [210], [table])
     queries, cache = filled(np.random.default_rng(2), kernels, heads, prompt)
     expected = attend(kernels, queries, cache, prompt, heads)
@@ -161,7 +163,7 @@ def test_rotation_agrees_with_the_reference_and_writes_only_its_slots(poisoned, 
 
 @every_dtype
 def test_a_token_that_is_nan_reaches_just_the_queries_that_see_it(dtype):
-    kernels, heads = triton_kernels(dtype), Heads(4, 2, 16)
+    kernels, heads = triton_kernels(dtype), AttentionSpec(4, 2, 16)
     qkv, cache = normal(np.random.default_rng(0), 30, 8 * 16, dtype=dtype), layer_cache(kernels, 2, heads)
     qkv[20], positions = torch.nan, torch.arange(30, device=DEVICE)
     queries = kernels.rotate_and_store(qkv, torch.ones(30, 16, device=DEVICE), positions, cache, heads)
@@ -171,7 +173,7 @@ def test_a_token_that_is_nan_reaches_just_the_queries_that_see_it(dtype):
 
 @both_ways
 def test_blocks_are_reached_beyond_32_bit_offsets(carried):
-    kernels, heads = triton_kernels(torch.float16, carried), Heads(2, 1, 16)
+    kernels, heads = triton_kernels(torch.float16, carried), AttentionSpec(2, 1, 16)
     try:  # 4 GiB, of which a CPU touches a page
         cache = kernels.layer_caches(kernels.new_cache(4097, [heads] * 1024), [heads] * 1024)[0]
     except RuntimeError:

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from infer.kernels.interface import Heads, KernelsUnavailable, PagedBatch
+from infer.kernels.interface import AttentionSpec, KernelsUnavailable, PagedBatch
 from infer.kernels.triton.backend import TritonKernels
 
 pytest.importorskip("triton")
@@ -76,7 +76,7 @@ def test_refuses_a_missing_or_old_gpu(monkeypatch, present, reason):
 def test_refuses_heads_that_outgrow_a_tile():
     with pytest.raises(KernelsUnavailable, match="1024"):
         TritonKernels(torch.device("cpu"), torch.float32).plan_attention(
-            PagedBatch.of([1], [1], [[0]]), Heads(1, 1, 1024)
+            PagedBatch.of([1], [1], [[0]]), AttentionSpec(1, 1, 1024)
         )
 
 

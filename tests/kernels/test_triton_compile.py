@@ -14,10 +14,10 @@ import torch
 from infer.engine.registry import read_config
 from infer.engine.runner import backend
 from infer.engine.runner.builder import shapes_of
-from infer.engine.runner.cuda_graphs import Graphs
+from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.kernels import checks
 from infer.kernels.checks import ExpertShape, Shapes
-from infer.kernels.interface import Heads
+from infer.kernels.interface import AttentionSpec
 from infer.kernels.triton import launch_config
 from infer.kernels.triton.backend import TritonKernels
 from support.engines import complete, make_engine, request
@@ -30,17 +30,17 @@ pytestmark = pytest.mark.slow
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one program may take
 HEADS = [
-    (Heads(32, 8, 64), torch.bfloat16),
-    (Heads(9, 3, 64), torch.float16),
-    (Heads(32, 8, 128), torch.bfloat16),
-    (Heads(28, 4, 128, window=4096), torch.float16),
-    (Heads(32, 32, 80), torch.float16),
-    (Heads(32, 32, 96), torch.bfloat16),
-    (Heads(8, 4, 256, window=1024), torch.bfloat16),
-    (Heads(2, 1, 512), torch.bfloat16),
-    (Heads(4, 2, 8), torch.float16),
-    (Heads(9, 3, 64), torch.float32),
-    (Heads(8, 1, 256), torch.float32),
+    (AttentionSpec(32, 8, 64), torch.bfloat16),
+    (AttentionSpec(9, 3, 64), torch.float16),
+    (AttentionSpec(32, 8, 128), torch.bfloat16),
+    (AttentionSpec(28, 4, 128, window=4096), torch.float16),
+    (AttentionSpec(32, 32, 80), torch.float16),
+    (AttentionSpec(32, 32, 96), torch.bfloat16),
+    (AttentionSpec(8, 4, 256, window=1024), torch.bfloat16),
+    (AttentionSpec(2, 1, 512), torch.bfloat16),
+    (AttentionSpec(4, 2, 8), torch.float16),
+    (AttentionSpec(9, 3, 64), torch.float32),
+    (AttentionSpec(8, 1, 256), torch.float32),
 ]
 
 
@@ -125,11 +125,13 @@ def test_the_other_kernels_fit_the_chip_without_spills(chip, sizes, dtype, tmp_p
 
 
 FEATURES = {
-    "qwen3-moe": Shapes((Heads(32, 4, 128),), 2048, 64, 0, head_norm=True, experts=ExpertShape(128, 8, 768)),
-    "gemma": Shapes((Heads(8, 4, 256, 4096, soft_cap=50.0),), 64, 64, 0, head_norm=True, activation="gelu_tanh"),
-    "gpt-oss": Shapes((Heads(64, 8, 64, window=128),), 64, 64, 0, sinks=True),
-    "odd": Shapes((Heads(4, 2, 21),), 64, 64, 0),
-    "phi-4": Shapes((Heads(24, 8, 128),), 64, 64, 0, rotated=(96,)),
+    "qwen3-moe": Shapes((AttentionSpec(32, 4, 128),), 2048, 64, 0, head_norm=True, experts=ExpertShape(128, 8, 768)),
+    "gemma": Shapes(
+        (AttentionSpec(8, 4, 256, 4096, soft_cap=50.0),), 64, 64, 0, head_norm=True, activation="gelu_tanh"
+    ),
+    "gpt-oss": Shapes((AttentionSpec(64, 8, 64, window=128),), 64, 64, 0, sinks=True),
+    "odd": Shapes((AttentionSpec(4, 2, 21),), 64, 64, 0),
+    "phi-4": Shapes((AttentionSpec(24, 8, 128),), 64, 64, 0, rotated=(96,)),
 }
 
 
@@ -163,8 +165,8 @@ def test_a_job_launches_only_the_binaries_that_were_checked_at_start_up(chip, ti
     monkeypatch.setitem(backend.BACK_ENDS, "triton", lambda *arguments: kernels)
     engine = make_engine(tiny, kernels="triton", dtype="bfloat16", max_num_batched_tokens=97)
     unrecorded = SimpleNamespace(place=kernels.device, recorder=lambda: lambda work: work)
-    capacity = replace(engine.loaded.capacity, step_tokens=33)
-    engine.runner.through_model = Graphs(engine.runner.eager, unrecorded, capacity)
+    limits = replace(engine.loaded.limits, step_tokens=33)
+    engine.runner.through_model = CudaGraphs(engine.runner.eager, unrecorded, limits)
     asked = [request(n, [1] * 300 + [n] * n, max_tokens=n, n=n % 5 + 1, temperature=n % 2) for n in range(1, 20)]
     complete(engine, asked)
     assert set(chip.compiled) == set(checked)

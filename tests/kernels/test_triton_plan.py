@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from infer.kernels.interface import BLOCK_SIZE, Heads, PagedBatch
-from infer.kernels.staging import Shelf
+from infer.kernels.interface import BLOCK_SIZE, AttentionSpec, PagedBatch
+from infer.kernels.staging import StaticBuffer
 from infer.kernels.triton import plan as layout
 from infer.kernels.triton.launch_config import Chip
 from infer.kernels.triton.plan import Planner
 from support.triton_kernels import CPU, random_batch, slots_of
 
-H100, LLAMA = Chip(90, 132), Heads(32, 8, 128)
+H100, LLAMA = Chip(90, 132), AttentionSpec(32, 8, 128)
 
 
-def planned(batch, heads=LLAMA, chip=H100, carried=False, shelf=None):
-    return Planner(CPU, torch.bfloat16, chip, heads, carried).plan(batch, shelf)
+def planned(batch, heads=LLAMA, chip=H100, carried=False, static=None):
+    return Planner(CPU, torch.bfloat16, chip, heads, carried).plan(batch, static)
 
 
 def tasks_of(plan):
@@ -60,22 +60,22 @@ def assert_each_query_reads_its_keys_once(plan, batch, heads):
 
 @pytest.mark.parametrize("carried", [False, True])
 def test_each_query_reads_each_of_its_keys_once(carried):
-    shelf = Shelf(CPU, 2**20)
+    static = StaticBuffer(CPU, 2**20)
     for seed in range(150):
         rng = np.random.default_rng(seed)
         kv, window = rng.choice([1, 8]), rng.choice([None, None, 40, 700])
-        heads, chip = Heads(kv * rng.choice([1, 3, 20]), kv, 128, window), rng.choice([86, 90])
+        heads, chip = AttentionSpec(kv * rng.choice([1, 3, 20]), kv, 128, window), rng.choice([86, 90])
         counts = rng.choice([1, 1, 1, 1, 1, 1, 2, 9], rng.choice([1, 4, 30]))
         batch = random_batch(rng, counts, rng.choice([200, 3000, 20_000]))
-        plan = planned(batch, heads, Chip(chip, rng.choice([2, 132])), carried, shelf if seed % 2 else None)
+        plan = planned(batch, heads, Chip(chip, rng.choice([2, 132])), carried, static if seed % 2 else None)
         assert_each_query_reads_its_keys_once(plan, batch, heads)
 
 
 @pytest.mark.parametrize("carried", [False, True])
 def test_plans_on_a_shelf_differ_only_in_what_the_device_reads(carried):
-    rng, shelf, seen = np.random.default_rng(0), Shelf(CPU, 2**20), set()
+    rng, static, seen = np.random.default_rng(0), StaticBuffer(CPU, 2**20), set()
     for counts in ([1] * 32, [32], [1, 30, 1], [2] * 16, [1] * 32):
-        plan = planned(random_batch(rng, counts, 9000), carried=carried, shelf=shelf)
+        plan = planned(random_batch(rng, counts, 9000), carried=carried, static=static)
         seen.add((plan.table.data_ptr(), tuple(plan.passes), *plan[2:]))
     assert len(seen) == 1
 

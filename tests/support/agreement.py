@@ -33,7 +33,7 @@ def largest_error(judge, requests, completions):
     errors = []
     for each in requests:
         for sample in each.samples:
-            completion = completions[each.index, sample]
+            completion = completions[each.request_id, sample]
             assert len(completion.scores) == len(completion.tokens) > 0, completion
             tokens = torch.tensor([[*each.prompt, *completion.tokens[:-1]]])
             expected = judge(input_ids=tokens, use_cache=False).logits[0, len(each.prompt) - 1 :].log_softmax(-1)

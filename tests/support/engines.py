@@ -3,7 +3,7 @@
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.randomness import row_key
 from infer.engine.core.request import Request, tokens_of
-from infer.engine.core.sampling_params import Sampling
+from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.engine import Engine
 from infer.engine.loading import ModelLoader
 from infer.engine.registry import read_config
@@ -16,13 +16,13 @@ def make_engine(folder, *, overlap=False, eos=(), dtype="float32", context=None,
     runner, loaded = ModelLoader(
         folder, dtype, context or read_config(folder).context, options, adapter=adapter, implementation=impl
     )(lambda done, total: None)
-    engine = Engine(runner, loaded.capacity, Detokenizer(TOKENIZER), frozenset(eos), overlap)
+    engine = Engine(runner, loaded.limits, Detokenizer(TOKENIZER), frozenset(eos), overlap)
     engine.runner, engine.loaded = runner, loaded
     return engine
 
 
 def request(index, prompt, *, known=None, **settings):
-    sampling = Sampling(**settings)
+    sampling = SamplingParams(**settings)
     samples = {sample: tokens_of((known or {}).get(sample, ())) for sample in range(sampling.n)}
     return Request(index, tokens_of(prompt), sampling, row_key(0, index, sampling.seed), samples)
 
@@ -34,6 +34,6 @@ def complete(engine, requests):
     completions = []
     while engine.busy:
         completions += engine.step()
-    by_name = {(completion.index, completion.sample): completion for completion in completions}
+    by_name = {(completion.request_id, completion.sample): completion for completion in completions}
     assert len(by_name) == len(completions) == sum(len(each.samples) for each in requests)
     return by_name

@@ -8,7 +8,7 @@ from itertools import pairwise
 from queue import SimpleQueue
 
 from infer.engine.core.batch import OutOfMemory
-from infer.engine.core.options import Capacity
+from infer.engine.core.options import EngineLimits
 from infer.engine.engine import Engine
 from infer.engine.kv_cache.block_manager import device_blocks
 from infer.engine.loading import Loaded
@@ -33,10 +33,10 @@ class FakeRunner:
     late: only when a result is waited for.
     """
 
-    def __init__(self, capacity, out_of_memory=lambda step: False):
-        self.size = capacity.block_size
-        self.device = [[None] * self.size for _ in range(device_blocks(capacity))]
-        self.host = [None] * (capacity.swap_tokens // self.size)
+    def __init__(self, limits, out_of_memory=lambda step: False):
+        self.size = limits.block_size
+        self.device = [[None] * self.size for _ in range(device_blocks(limits))]
+        self.host = [None] * (limits.swap_tokens // self.size)
         self.out_of_memory = out_of_memory
         self.steps = []
         self._queue, self._drawn = [], []
@@ -47,7 +47,9 @@ class FakeRunner:
         self.steps.append(step)
 
     def sample(self, step):
-        draws = [(chunk, each.key, each.sampling) for chunk, each in zip(step.draw_chunks, step.draws, strict=True)]
+        draws = [
+            (chunk, each.key, each.sampling) for chunk, each in zip(step.sampled_chunks, step.sampled, strict=True)
+        ]
         result = []
         self._queue.append((step, draws, result))
 
@@ -81,22 +83,22 @@ class FakeRunner:
         self._drawn = result or self._drawn
 
 
-def engine_for(capacity, *, overlap=True, **runner_options):
-    runner = FakeRunner(capacity, **runner_options)
-    return Engine(runner, capacity, Detokenizer(TOKENIZER), EOS, overlap), runner
+def engine_for(limits, *, overlap=True, **runner_options):
+    runner = FakeRunner(limits, **runner_options)
+    return Engine(runner, limits, Detokenizer(TOKENIZER), EOS, overlap), runner
 
 
-def capacity(**changes):
+def engine_limits(**changes):
     usual = {"context": 4096, "cache_tokens": 8192, "swap_tokens": 0, "block_size": 16}
-    return Capacity(**usual | {"max_sequences": 64, "step_tokens": 128, "cheap_step_tokens": 16} | changes)
+    return EngineLimits(**usual | {"max_sequences": 64, "step_tokens": 128, "cheap_step_tokens": 16} | changes)
 
 
 class FakeLoader:
     def __init__(self, folder, dtype, context, options, **others):
-        self.capacity = Capacity(context, 4096, 0, 16, options.max_num_seqs or 8, 64, 1)
+        self.limits = EngineLimits(context, 4096, 0, 16, options.max_num_seqs or 8, 64, 1)
 
     def __call__(self, progress):
-        return FakeRunner(self.capacity), Loaded("nowhere", "fake", "float32", self.capacity, overlap=True)
+        return FakeRunner(self.limits), Loaded("nowhere", "fake", "float32", self.limits, overlap=True)
 
 
 class Crash(Exception):

@@ -8,9 +8,9 @@ from support.engines import request
 from support.fakes import EOS, fake_token
 
 
-def expected_answer(each, sample, capacity):
+def expected_answer(each, sample, limits):
     """What the fake model answers to one sequence, worked out with no cache."""
-    room = min(capacity.context, capacity.cache_tokens) - len(each.prompt)
+    room = min(limits.context, limits.cache_tokens) - len(each.prompt)
     answer = []
     while len(answer) < min(each.sampling.max_tokens, room):
         answer.append(fake_token([*each.prompt, *answer], derive(each.key, sample), each.sampling))
@@ -19,7 +19,7 @@ def expected_answer(each, sample, capacity):
     return answer
 
 
-def random_job(rng, capacity):
+def random_job(rng, limits):
     stems = [[rng.randrange(3) for _ in range(rng.randint(1, 30))] for _ in range(3)]
     requests = []
     for index in range(rng.randint(1, 25)):
@@ -29,21 +29,27 @@ def random_job(rng, capacity):
         each = request(index, prompt, temperature=rng.choice([0, 1]), ignore_eos=rng.random() < 0.5, **settings)
         for sample, known in each.samples.items():
             if rng.random() < 0.2:
-                known.extend(expected_answer(each, sample, capacity)[: rng.randint(1, 12)])
+                known.extend(expected_answer(each, sample, limits)[: rng.randint(1, 12)])
         requests.append(each)
     return requests
 
 
 def assert_blocks_add_up(scheduler):
-    cache = scheduler.cache
+    cache = scheduler.block_manager
     sequences = list(cache.tree.leaves)
-    owned = Counter(block for table in [s.blocks for s in sequences] + [n.kept for n in cache.kept] for block in table)
+    owned = Counter(
+        block for table in [s.block_table for s in sequences] + [n.kept for n in cache.kept] for block in table
+    )
     assert owned == {block: count for block, count in enumerate(cache.device.owners) if count}
     assert len(owned) == cache.device.used <= cache.device.size
-    on_host = [block for sequence in sequences for block in sequence.host_blocks]
+    on_host = [block for sequence in sequences for block in sequence.host_block_table]
     assert len(on_host) == len(set(on_host)) == cache.host.used
-    size = scheduler.cache._capacity.block_size
-    writable = [block for sequence in scheduler.running for block in sequence.blocks[sequence.computed // size :]]
+    size = scheduler.block_manager._limits.block_size
+    writable = [
+        block
+        for sequence in scheduler.running
+        for block in sequence.block_table[sequence.num_computed_tokens // size :]
+    ]
     assert len(writable) == len(set(writable))
-    links = {pair for sequence in scheduler.running for pair in pairwise([None, *sequence.blocks])}
+    links = {pair for sequence in scheduler.running for pair in pairwise([None, *sequence.block_table])}
     assert len(links) == len({block for _, block in links}), "a block is shared, and the one before it is not"

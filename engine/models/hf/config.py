@@ -12,7 +12,7 @@ class Unsupported(Refusal):
     """The general path would not give this model's own results. The message says why."""
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """One use of attention in a pass through the model."""
 
     layer: int  # of the cache
@@ -20,7 +20,7 @@ class Call(NamedTuple):
     sinks: bool
 
 
-class Anatomy(NamedTuple):
+class ModelSpec(NamedTuple):
     """What a pass through the model showed. `ModelConfig` explains the fields that it has too."""
 
     vocabulary: int
@@ -32,7 +32,7 @@ class Anatomy(NamedTuple):
     body: str  # the module that takes tokens to the head's input
     unused: tuple[str, ...]  # modules that text never enters, such as a vision tower
     cached: tuple[tuple[Any, ...], ...]  # the fields of `Heads`, for each layer of the cache
-    calls: tuple[Call, ...]
+    calls: tuple[AttentionCall, ...]
     experts: tuple[int, int, int] | None  # the fields of `ExpertShape`
     state_size: int
     recordable: bool
@@ -40,7 +40,7 @@ class Anatomy(NamedTuple):
     @classmethod
     def from_json(cls, fields: list[Any]) -> Self:
         loose = cls(*fields)
-        calls, cached = tuple(Call(*call) for call in loose.calls), tuple(map(tuple, loose.cached))
+        calls, cached = tuple(AttentionCall(*call) for call in loose.calls), tuple(map(tuple, loose.cached))
         experts = loose.experts and (*loose.experts,)
         return loose._replace(unused=tuple(loose.unused), cached=cached, calls=calls, experts=experts)
 
@@ -53,23 +53,29 @@ class Code(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GeneralConfig(ModelConfig):
+class HFConfig(ModelConfig):
     code: Code
-    anatomy: Anatomy
+    model_spec: ModelSpec
 
     @property
     def parameters(self) -> int:
-        return self.anatomy.parameters
+        return self.model_spec.parameters
 
     @property
     def state_size(self) -> int:
-        return self.anatomy.state_size
+        return self.model_spec.state_size
 
     @property
     def recordable(self) -> bool:
-        return self.anatomy.recordable
+        return self.model_spec.recordable
 
     @classmethod
-    def of(cls, code: Code, anatomy: Anatomy, raw: dict[str, Any], generation: dict[str, Any]) -> Self:
-        sizes = anatomy.vocabulary, anatomy.hidden, anatomy.widest, anatomy.context, anatomy.short_context
-        return cls(*sizes, **common_fields(raw, generation), code=code, anatomy=anatomy)
+    def of(cls, code: Code, model_spec: ModelSpec, raw: dict[str, Any], generation: dict[str, Any]) -> Self:
+        sizes = (
+            model_spec.vocabulary,
+            model_spec.hidden,
+            model_spec.widest,
+            model_spec.context,
+            model_spec.short_context,
+        )
+        return cls(*sizes, **common_fields(raw, generation), code=code, model_spec=model_spec)

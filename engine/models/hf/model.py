@@ -8,22 +8,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from infer.engine.models.hf.checkpoint import read_parameters
-from infer.engine.models.hf.config import Call, GeneralConfig
+from infer.engine.models.hf.config import AttentionCall, HFConfig
 from infer.engine.models.hf.matrices import install
 from infer.engine.models.hf.mixing import PAGED, Socket, batch_delta_nets
 from infer.engine.models.hf.network import Network, build, freeze_rotary
 from infer.engine.models.interface import ModelInput
 from infer.engine.weights.loader import Weights
 from infer.kernels.delta_rule import DeltaRule
-from infer.kernels.interface import Heads, Kernels
+from infer.kernels.interface import AttentionSpec, Kernels
 
 
-def load(config: GeneralConfig, weights: Weights, kernels: Kernels[Any, Any]) -> "GeneralModel":
-    resized = config.vocabulary != config.anatomy.vocabulary  # by an adapter
+def load(config: HFConfig, weights: Weights, kernels: Kernels[Any, Any]) -> "HFModel":
+    resized = config.vocabulary != config.model_spec.vocabulary  # by an adapter
     network = build(config.code, kernels.dtype, PAGED, config.vocabulary if resized else None)
-    install(network, read_parameters(network, weights, config.anatomy.unused), kernels)
+    install(network, read_parameters(network, weights, config.model_spec.unused), kernels)
     adapt(network)
-    return GeneralModel(config, network, kernels)
+    return HFModel(config, network, kernels)
 
 
 def adapt(network: Network) -> None:
@@ -32,22 +32,22 @@ def adapt(network: Network) -> None:
     freeze_rotary(network)
 
 
-class GeneralModel:
+class HFModel:
     """The network's body gives the hidden states. For logits, the whole network runs with its body skipped."""
 
-    def __init__(self, config: GeneralConfig, network: Network, kernels: Kernels[Any, Any]) -> None:
+    def __init__(self, config: HFConfig, network: Network, kernels: Kernels[Any, Any]) -> None:
         self.config = config
-        self.cached = [Heads(*fields) for fields in config.anatomy.cached]
+        self.cached = [AttentionSpec(*fields) for fields in config.model_spec.cached]
         self._network = network
         self._kernels = kernels
         self._socket = Socket(network)
-        body = network.get_submodule(config.anatomy.body)
+        body = network.get_submodule(config.model_spec.body)
         self._body, body.forward = body.forward, lambda *args, **kwargs: self._body_output
         self._body_output: Any = None
         self._output_type: Any = None  # the family's own, as seen in a pass
 
     def hidden(self, step: ModelInput, cache: Tensor) -> Tensor:
-        self._socket.mixer = PagedMixer(self._kernels, self.config.anatomy.calls, self.cached, step, cache)
+        self._socket.mixer = PagedMixer(self._kernels, self.config.model_spec.calls, self.cached, step, cache)
         self._socket.long_rows = step.positions < 0
         positions = torch.where(self._socket.long_rows, ~step.positions, step.positions)
         output = self._body(input_ids=step.tokens[None], position_ids=positions[None], use_cache=False)
@@ -68,10 +68,15 @@ class PagedMixer:
     """One pass's attention, over the paged cache."""
 
     def __init__(
-        self, kernels: Kernels[Any, Any], calls: Sequence[Call], cached: list[Heads], step: ModelInput, cache: Tensor
+        self,
+        kernels: Kernels[Any, Any],
+        calls: Sequence[AttentionCall],
+        cached: list[AttentionSpec],
+        step: ModelInput,
+        cache: Tensor,
     ) -> None:
         self._kernels = kernels
-        self._calls: Iterator[Call] = iter(calls)
+        self._calls: Iterator[AttentionCall] = iter(calls)
         self._layers = list(zip(cached, kernels.layer_caches(cache, cached), strict=True))
         self._step = step
         self._state_start = 0
@@ -80,7 +85,7 @@ class PagedMixer:
         kernels, step, call = self._kernels, self._step, next(self._calls)
         heads, cache = self._layers[call.layer]
         if call.stores:
-            kernels.store(self._flat(key, heads), self._flat(value, heads), step.slots, cache, heads)
+            kernels.store(self._flat(key, heads), self._flat(value, heads), step.slot_mapping, cache, heads)
         scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
         sinks = options["s_aux"].float() if call.sinks else None
         attended = kernels.attention(self._flat(query, heads), cache, step.plans[heads], heads, scale, sinks)
@@ -92,7 +97,7 @@ class PagedMixer:
         self._state_start += rule.state_size
         return rule.advance(memory[:, start : self._state_start], runs, x, log_decay, strength)
 
-    def _flat(self, x: Tensor, heads: Heads) -> Tensor:
+    def _flat(self, x: Tensor, heads: AttentionSpec) -> Tensor:
         """Where keys and values differ in size, the narrower are padded with zeros."""
         if x.shape[-1] < heads.size:
             x = functional.pad(x, (0, heads.size - x.shape[-1]))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from infer.engine.core.errors import Refusal
 from infer.jobs.core.errors import Failure
 from infer.jobs.workers.messages import Exited, Loader, Post
-from infer.jobs.workers.placement import Seat
+from infer.jobs.workers.placement import Placement
 from infer.jobs.workers.process import ProcessWorker
 
 
@@ -72,7 +72,7 @@ class Cluster:
         self._log = log
         self._numbers = count()
         self._lost: Failure | None = None
-        self.gateway = ProcessWorker(Seat(), wanted, log, self._take, _GATEWAY)
+        self.gateway = ProcessWorker(Placement(), wanted, log, self._take, _GATEWAY)
 
     def start(self, loader: Loader, log: Path, post: Post) -> "ActorWorker":
         number = next(self._numbers)

@@ -17,7 +17,7 @@ import ray
 from infer.engine.core.errors import Refusal
 from infer.jobs.workers.messages import Exited, Loading, Placed, Post
 from infer.jobs.workers.ray import model_transfer
-from infer.jobs.workers.ray.actor import Host, installed_release, live_nodes
+from infer.jobs.workers.ray.actor import EngineActor, installed_release, live_nodes
 from infer.jobs.workers.ray.client import Close, Connect, Mail, Open, Opened, Stacks
 from infer.jobs.workers.ray.placement import reserve
 
@@ -34,7 +34,7 @@ def serve(inbox: "SimpleQueue[Any]", send: Post) -> None:
         send(refusal)
         return
     send(Opened(workers, room))
-    remote: Any = ray.remote(Host)
+    remote: Any = ray.remote(EngineActor)
     hosts = remote.options(**resources, max_concurrency=4, max_restarts=0, scheduling_strategy="SPREAD")
     lines: dict[int, _Line] = {}
     while True:
@@ -115,7 +115,7 @@ class _Line:
                 ) from None
         ray.get(self._actor.start.remote(loader))
 
-    def _deliver(self, parcel: model_transfer.Parcel) -> None:
+    def _deliver(self, parcel: model_transfer.ModelFiles) -> None:
         told, piece = 0, b""
         while gap := ray.get(self._actor.accept.remote(parcel, piece)):
             if gap.done != told:

@@ -22,7 +22,7 @@ PIECE = 16 * 2**20  # bytes
 _packing = threading.Lock()
 
 
-class Parcel(NamedTuple):
+class ModelFiles(NamedTuple):
     """The files of a folder that loading reads, taken as one run of bytes."""
 
     origin: str
@@ -68,14 +68,14 @@ class Gap(NamedTuple):
     is_ours: bool  # whether to send the next piece, or to wait for another worker on that node
 
 
-def pack(loader: Loader) -> tuple[bytes, list[Parcel]]:
+def pack(loader: Loader) -> tuple[bytes, list[ModelFiles]]:
     """Each path in the loader is a folder of a model's. Unpickled on a node, it is that node's copy."""
-    needed: dict[Parcel, None] = {}
+    needed: dict[ModelFiles, None] = {}
 
-    def as_parcel(folder: Path) -> tuple[object, tuple[Parcel]]:
+    def as_parcel(folder: Path) -> tuple[object, tuple[ModelFiles]]:
         with _packing:
             needed[parcel := _parcel_of(folder)] = None
-        return Parcel.on_this_node, (parcel,)
+        return ModelFiles.on_this_node, (parcel,)
 
     pickler = pickle.Pickler(data := io.BytesIO())
     pickler.dispatch_table = {PosixPath: as_parcel}  # type: ignore[dict-item]
@@ -84,19 +84,19 @@ def pack(loader: Loader) -> tuple[bytes, list[Parcel]]:
 
 
 @cache
-def _parcel_of(folder: Path) -> Parcel:
+def _parcel_of(folder: Path) -> ModelFiles:
     names = files.read_in_loading(folder)
     if outside := [name for name in names if name.startswith("/") or ".." in Path(name).parts]:
         raise Refusal(f"the index in {folder} names {outside[0]}, which cannot be copied to a node. Move it in there")
     paths = [folder / name for name in names]
     sizes = tuple((name, path.stat().st_size) for name, path in zip(names, paths, strict=True))
-    return Parcel(str(folder), sizes, files.fingerprint_of(paths), files.stamp_of(paths))
+    return ModelFiles(str(folder), sizes, files.fingerprint_of(paths), files.stamp_of(paths))
 
 
-class Delivery:
+class Transfer:
     """One of a node's workers receives a parcel, and the others wait. A copy has its name only once it is whole."""
 
-    def __init__(self, parcel: Parcel) -> None:
+    def __init__(self, parcel: ModelFiles) -> None:
         self._parcel = parcel
         self._is_there = parcel.on_this_node() is not None
         self._partial = parcel.copy.with_suffix(".partial")

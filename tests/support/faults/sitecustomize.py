@@ -37,7 +37,7 @@ def install(faults):
 
         def traced_forward(step):
             with open(faults["trace"], "a") as trace:
-                print(len(step.draws), file=trace)
+                print(len(step.sampled), file=trace)
             forward(step)
 
         model.hidden = faulty_logits
