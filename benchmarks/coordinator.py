@@ -25,7 +25,7 @@ from typing import Any
 
 from infer.engine.core.batch import Runner, ScheduledBatch
 from infer.engine.core.options import EngineLimits, EngineOptions
-from infer.engine.loading import Loaded, Progress
+from infer.engine.core.report import Loaded, Progress
 from infer.jobs import invocations
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import GENERATING, Status

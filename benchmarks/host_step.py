@@ -18,6 +18,7 @@ import torch
 from tokenizers import Tokenizer, models
 from torch import Tensor
 
+from infer.engine.core.machine import collecting_seldom
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.request import Request, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
@@ -30,7 +31,6 @@ from infer.engine.runner.device import Device, Work
 from infer.engine.runner.model_runner import ModelRunner
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.engine.weights.loader import RandomWeights
-from infer.jobs.collector import collecting_seldom
 from infer.kernels.interface import SamplingBatch
 from infer.kernels.triton.backend import TritonKernels
 from infer.kernels.triton.launch_config import Chip

@@ -24,7 +24,7 @@ import workloads
 
 from infer.engine.core.batch import Runner, ScheduledBatch
 from infer.engine.core.options import EngineLimits, EngineOptions
-from infer.engine.loading import Loaded, Progress
+from infer.engine.core.report import Loaded, Progress
 from infer.jobs.core.options import Invocation, JobSpec
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import Status

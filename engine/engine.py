@@ -1,11 +1,14 @@
 """The engine's loop: requests go in, and each step gives the completions that it ended."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from infer.engine.core.batch import OutOfMemory, Runner
-from infer.engine.core.errors import BadRow
+from infer.engine.core.errors import BadRow, prompt_too_long
 from infer.engine.core.options import EngineLimits
+from infer.engine.core.report import Gauges, Report
 from infer.engine.core.request import Completion, Request, Tokens
 from infer.engine.core.sequence import Sequence
 from infer.engine.sampling import stop_checker
@@ -186,13 +189,6 @@ class Engine:
             self._completions += self._scoring.pass_on(each, completion)
 
 
-def prompt_too_long(tokens: str, context: int) -> BadRow:
-    return BadRow(
-        "prompt_too_long",
-        f"the prompt has {tokens} tokens, and the context holds {context} with the answer. Shorten the prompt",
-    )
-
-
 def _too_long(sequence: Sequence, limits: EngineLimits) -> BadRow:
     if len(sequence.prompt) >= limits.context:
         return prompt_too_long(str(len(sequence.prompt)), limits.context)
@@ -201,3 +197,32 @@ def _too_long(sequence: Sequence, limits: EngineLimits) -> BadRow:
         f"the prompt has {len(sequence.prompt)} tokens, and the whole KV cache holds {limits.cache_tokens} with "
         "the answer. Retry it with a larger --kv-cache-tokens, or on a machine with more memory",
     )
+
+
+def brief_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
+    """Cheap enough for every step."""
+    return Report(completions, replace(scheduler.counters))
+
+
+def full_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
+    started = list(chain(scheduler.running, scheduler.preempted))
+    new_tokens, new_scores = [], []
+    for sequence in started:
+        if sequence.reported < len(sequence.output):
+            new_tokens.append((sequence.request_id, sequence.sample, sequence.output[sequence.reported :]))
+            if sequence.sampling.logprobs is not None:
+                new_scores.append((sequence.request_id, sequence.sample, sequence.scores[sequence.reported :]))
+            sequence.reported = len(sequence.output)
+    running = frozenset(sequence.request_id for sequence in scheduler.running)
+    gauges = Gauges(
+        running_rows=running,
+        swapped_rows=frozenset(sequence.request_id for sequence in scheduler.preempted if sequence.num_computed_tokens)
+        - running,
+        running_sequences=len(scheduler.running),
+        waiting_sequences=len(scheduler.waiting) + len(scheduler.preempted),
+        used_blocks=scheduler.block_manager.device.used,
+        used_host_blocks=scheduler.block_manager.host.used,
+        short_of_blocks=scheduler.short_of_blocks,
+        work_left=scheduler.waiting.work_left(started),
+    )
+    return Report(completions, replace(scheduler.counters), tuple(new_tokens), gauges, tuple(new_scores))

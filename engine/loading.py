@@ -1,31 +1,18 @@
 """What is asked for when a model is loaded, and what is reported of it. Neither needs torch."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from infer.engine.core.batch import Runner
 from infer.engine.core.model_config import ModelConfig
-from infer.engine.core.options import EngineLimits, EngineOptions
+from infer.engine.core.options import EngineOptions
+from infer.engine.core.report import Loaded, Progress
 from infer.engine.registry import read_config
 from infer.engine.weights.lora import Adapter
 
 if TYPE_CHECKING:
     from infer.engine.weights.loader import Weights
-
-Progress = Callable[[int, int], None]
-"""Called with how much is done, and of how much."""
-
-
-@dataclass(frozen=True)
-class Loaded:
-    device: str
-    kernels: str
-    dtype: str
-    limits: EngineLimits
-    overlap: bool  # whether the device works while the host plans
-    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from infer.engine.api import distinct_tokens
 from infer.engine.core.request import Tokens
 from infer.engine.core.sampling_params import SamplingParams
-from infer.engine.kv_cache.radix_tree import distinct_tokens
 from infer.engine.tokenizer.token_bytes import TokenBytes
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.journal_index import JournalIndex

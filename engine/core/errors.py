@@ -12,3 +12,10 @@ class BadRow(Exception):
         super().__init__(code, message)
         self.code = code
         self.message = message
+
+
+def prompt_too_long(tokens: str, context: int) -> BadRow:
+    return BadRow(
+        "prompt_too_long",
+        f"the prompt has {tokens} tokens, and the context holds {context} with the answer. Shorten the prompt",
+    )

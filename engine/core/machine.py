@@ -1,12 +1,14 @@
 """The memory and cores that this process may really use. Under SLURM or Docker that is less than the machine has."""
 
 import ctypes
+import gc
 import math
 import os
 import resource
 import signal
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -80,3 +82,14 @@ def _numbers(path: Path) -> list[int]:
 def _table(path: Path) -> dict[str, int]:
     rows = (line.split() for line in _lines(path))
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """A window's rows live just long enough to be traversed again and again, and they form no cycles."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)

@@ -7,6 +7,14 @@ from typing import Any
 
 from infer.engine.core.errors import Refusal
 
+INDEX = "model.safetensors.index.json"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+SMALL_FILES = (
+    *("config.json", "generation_config.json", INDEX),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja"),
+)
+
 _GENERATION_FIELDS = {
     "max_new_tokens": "max_tokens",
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")},

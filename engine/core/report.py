@@ -1,11 +1,21 @@
 """What an engine tells its caller now and then."""
 
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from infer.engine.core.options import EngineLimits
 from infer.engine.core.request import Completion, Score, Tokens
-from infer.engine.scheduler.scheduler import Counters, Scheduler
+
+
+@dataclass
+class Counters:
+    steps: int = 0
+    computed_prompt_tokens: int = 0
+    drawn_tokens: int = 0
+    swap_outs: int = 0
+    recomputes: int = 0
+    shrinks: int = 0
 
 
 class Gauges(NamedTuple):
@@ -27,30 +37,15 @@ class Report(NamedTuple):
     new_scores: tuple[tuple[int, int, list[Score]], ...] = ()  # of those tokens, under `logprobs`
 
 
-def brief_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
-    """Cheap enough for every step."""
-    return Report(completions, replace(scheduler.counters))
+Progress = Callable[[int, int], None]
+"""Called with how much is done, and of how much."""
 
 
-def full_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
-    started = list(chain(scheduler.running, scheduler.preempted))
-    new_tokens, new_scores = [], []
-    for sequence in started:
-        if sequence.reported < len(sequence.output):
-            new_tokens.append((sequence.request_id, sequence.sample, sequence.output[sequence.reported :]))
-            if sequence.sampling.logprobs is not None:
-                new_scores.append((sequence.request_id, sequence.sample, sequence.scores[sequence.reported :]))
-            sequence.reported = len(sequence.output)
-    running = frozenset(sequence.request_id for sequence in scheduler.running)
-    gauges = Gauges(
-        running_rows=running,
-        swapped_rows=frozenset(sequence.request_id for sequence in scheduler.preempted if sequence.num_computed_tokens)
-        - running,
-        running_sequences=len(scheduler.running),
-        waiting_sequences=len(scheduler.waiting) + len(scheduler.preempted),
-        used_blocks=scheduler.block_manager.device.used,
-        used_host_blocks=scheduler.block_manager.host.used,
-        short_of_blocks=scheduler.short_of_blocks,
-        work_left=scheduler.waiting.work_left(started),
-    )
-    return Report(completions, replace(scheduler.counters), tuple(new_tokens), gauges, tuple(new_scores))
+@dataclass(frozen=True)
+class Loaded:
+    device: str
+    kernels: str
+    dtype: str
+    limits: EngineLimits
+    overlap: bool  # whether the device works while the host plans
+    warnings: tuple[str, ...] = ()

@@ -14,9 +14,10 @@ from infer.engine.core import machine
 from infer.engine.core.batch import Chunks, ScheduledBatch
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineLimits
+from infer.engine.core.report import Loaded, Progress
 from infer.engine.distributed.processes import Followers
 from infer.engine.distributed.rank import Logits, Pass, Rank, RankConfig
-from infer.engine.loading import Loaded, ModelLoader, Progress
+from infer.engine.loading import ModelLoader
 from infer.engine.models.interface import Model
 from infer.engine.runner import backend
 from infer.engine.runner.batch_layout import BatchLayout

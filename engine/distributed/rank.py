@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from infer.engine.core import machine
 from infer.engine.core.batch import ScheduledBatch
 from infer.engine.core.options import EngineLimits
+from infer.engine.core.report import Loaded, Progress
 from infer.engine.distributed.group import Group
 from infer.engine.distributed.parallel_decoder import SplitDecoder
 from infer.engine.distributed.partition import RankPartition, splittable
-from infer.engine.loading import Loaded, ModelLoader, Progress
+from infer.engine.loading import ModelLoader
 from infer.engine.models.interface import Model
 from infer.engine.runner import backend, memory_profile, self_check
 from infer.engine.runner.batch_layout import BatchLayout

@@ -5,7 +5,7 @@ from typing import Any
 
 from infer.engine.core.model_config import ModelConfig
 from infer.engine.core.options import EngineLimits, EngineOptions
-from infer.engine.loading import Loaded
+from infer.engine.core.report import Loaded
 from infer.engine.models.decoder import Decoder, decoder_shapes
 from infer.engine.models.decoder_config import DecoderConfig
 from infer.engine.models.hf.config import HFConfig

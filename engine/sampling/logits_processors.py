@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from infer.engine.core.request import Tokens, tokens_of
 from infer.engine.core.sequence import Sequence
-from infer.engine.structured.state import masks_of
+from infer.engine.structured.state import StructuredState
 from infer.kernels.staging import upload
 
 LogitsProcessor = Callable[[Tensor, list[Sequence]], None]
@@ -98,3 +99,28 @@ def _cells(logits: Tensor, tokens: dict[int, Tokens], *numbers: list[float]) -> 
     )
     rows = rows.repeat_interleave(counts, output_size=len(columns))
     return [rows * logits.shape[1] + sent, rows, *floats]
+
+
+def masks_of(guides: list[StructuredState], vocabulary: int) -> NDArray[np.int32]:
+    """[guides, at least vocabulary / 32]. A set bit allows a token, and the lowest bit comes first."""
+    allowed = [guide.allowed() for guide in guides]
+    masks = np.zeros((len(guides), -(-vocabulary // 32)), np.uint32)
+    if matching := [(each.matcher, row) for row, each in enumerate(allowed) if each.matcher]:
+        matchers = guides[0].guides.matchers
+        words = -(-matchers.tokenizer.vocab_size // 32)  # the model may have more tokens, or fewer
+        made = masks if words == masks.shape[1] else np.zeros((len(guides), words), np.uint32)
+        matchers.executor.unsafe_compute_mask_ptr(matching, made.ctypes.data, made.strides[0], len(made))
+        if made is not masks:
+            masks[:, :words] = made[:, : masks.shape[1]]
+        if (eos := matchers.tokenizer.eos_token) < vocabulary:
+            masks[:, eos // 32] &= ~np.uint32(1 << eos % 32)
+    for mask, guide, (matcher, tokens) in zip(masks, guides, allowed, strict=True):
+        is_whole = matcher and matcher.is_accepting()
+        if matcher and (matcher.is_stopped() or (is_whole and not mask.any())):
+            guide.overran, mask[:] = True, 2**32 - 1
+        elif is_whole:
+            tokens = [*tokens, *guide.stop_tokens]
+        for token in tokens:
+            if token < vocabulary:
+                mask[token // 32] |= 1 << token % 32
+    return masks.view(np.int32)

@@ -2,11 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 
 from infer.engine.core.batch import Chunks, ScheduledBatch
 from infer.engine.core.options import EngineLimits
+from infer.engine.core.report import Counters
 from infer.engine.core.sequence import Sequence
 from infer.engine.kv_cache.block_manager import Admission, BlockManager
 from infer.engine.kv_cache.recurrent_states import HybridBlockManager
@@ -15,16 +15,6 @@ from infer.engine.scheduler.length_predictor import steps_left
 from infer.engine.scheduler.waiting_queue import WaitingQueue
 
 _MOST_PASSED_OVER = 64  # waiting sequences, in one step, whose prefix is still being computed
-
-
-@dataclass
-class Counters:
-    steps: int = 0
-    computed_prompt_tokens: int = 0
-    drawn_tokens: int = 0
-    swap_outs: int = 0
-    recomputes: int = 0
-    shrinks: int = 0
 
 
 class Scheduler:

@@ -13,7 +13,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from infer.engine.core.errors import Refusal
-from infer.engine.weights.files import SMALL_FILES
+from infer.engine.core.model_config import SMALL_FILES
 from infer.kernels.cache_folder import cache_folder
 
 _CACHE_FORM = 2  # raised when the same files are read in another way

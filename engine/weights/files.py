@@ -15,20 +15,13 @@ from typing import NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from infer.engine.core.errors import Refusal
-from infer.engine.core.model_config import read_json
+from infer.engine.core.model_config import INDEX, SMALL_FILES, VOCABULARIES, read_json
 from infer.kernels.cache_folder import cache_folder
 
-INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PROCESSOR_TEMPLATE = "chat_template.json"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-SMALL_FILES = (
-    *("config.json", "generation_config.json", INDEX),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja"),
-)
 _STRIPES, _STRIPE_BYTES = 512, 1 << 16
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from infer.engine.core.errors import Refusal
-from infer.engine.core.model_config import read_json
+from infer.engine.core.model_config import INDEX, SMALL_FILES, VOCABULARIES, read_json
 from infer.engine.weights import downloads, files
 
-_SMALL = (*files.SMALL_FILES, files.ADAPTER_CONFIG)
+_SMALL = (*SMALL_FILES, files.ADAPTER_CONFIG)
 _SELDOM = (files.PROCESSOR_TEMPLATE, "hf_quant_config.json")  # a cache that transformers filled lacks them
 
 
@@ -105,7 +105,7 @@ def _has(source: ModelSource, patterns: tuple[str, ...]) -> bool:
         wanted = [name for name in listed if any(fnmatch(name, pattern) for pattern in patterns)]
         return all((source.folder / name).exists() for name in wanted)
     present = set(source.names)
-    has_tokenizer = "tokenizer_config.json" in present and not present.isdisjoint(files.VOCABULARIES)
+    has_tokenizer = "tokenizer_config.json" in present and not present.isdisjoint(VOCABULARIES)
     has_code = "*.py" not in patterns or any(name.endswith(".py") for name in present)
     return source.kind == ADAPTER or (has_tokenizer and has_code)
 
@@ -113,7 +113,7 @@ def _has(source: ModelSource, patterns: tuple[str, ...]) -> bool:
 def _require_config(source: ModelSource) -> None:
     """Says what the thing is, if it is not what its option calls for."""
     names, kind = source.names, source.kind
-    has_model = files.SINGLE in names or files.INDEX in names
+    has_model = files.SINGLE in names or INDEX in names
     if kind == MODEL and files.ADAPTER_CONFIG in names and not (has_model and kind.config in names):
         base = "BASE"
         with suppress(Refusal):

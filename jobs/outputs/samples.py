@@ -7,8 +7,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from infer.engine.api import log_of_sum
 from infer.engine.core.request import Completion, LabelScores, PromptScore, Score, Tokens
-from infer.engine.sampling.label_scoring import log_of_sum
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.engine.tokenizer.token_bytes import TokenBytes
 from infer.jobs.checkpoint.journal import finite

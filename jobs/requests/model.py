@@ -7,14 +7,13 @@ from datetime import datetime
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
+from infer.engine.api import HFConfig, check_grammar, read_config
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.model_config import read_json
 from infer.engine.core.options import EngineOptions
+from infer.engine.core.report import Progress
 from infer.engine.core.sampling_params import SamplingParams, overlaid
 from infer.engine.core.settings import BadSetting, checked, option_name
-from infer.engine.loading import Progress
-from infer.engine.models.hf.config import HFConfig
-from infer.engine.registry import read_config
 from infer.engine.tokenizer.chat_template import ChatTemplate
 from infer.engine.tokenizer.prompt_encoder import PromptEncoder
 from infer.engine.tokenizer.tokenizer import Vocabulary, load_vocabulary
@@ -62,9 +61,7 @@ class JobModel:
                 **overlaid(manifest.sampling, checked(SamplingParams, retry.options if retry else {}))
             )
             if sampling.has_grammar:
-                from infer.engine.structured.grammars import grammar_of
-
-                grammar_of(sampling)
+                check_grammar(sampling)
         except BadSetting as error:
             raise Refusal(f"{option_name(error.name)} {error.problem}") from None
 

@@ -5,12 +5,11 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from infer.engine.api import USUAL_TAGS, Path, check_grammar, check_tokenizer_for_grammars, questions_for, tags_of
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.randomness import row_key
 from infer.engine.core.sampling_params import SamplingParams, overlaid
 from infer.engine.core.settings import BadSetting, checked, group_from, option_name
-from infer.engine.sampling.label_scoring import Path, questions_for
-from infer.engine.structured.reasoning import USUAL_TAGS, tags_of
 from infer.engine.tokenizer.token_bytes import TokenBytes
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.tool_spec import ToolSpec
@@ -117,11 +116,9 @@ class ParamResolver:
         return paths
 
     def _try_grammar(self, sampling: SamplingParams) -> None:
-        from infer.engine.structured import grammars, matchers
-
-        grammars.grammar_of(sampling)
+        check_grammar(sampling)
         if not self._has_tried_the_tokenizer:
-            matchers.for_llguidance(self._language.vocabulary.tokenizer, self._vocabulary_size)
+            check_tokenizer_for_grammars(self._language.vocabulary.tokenizer, self._vocabulary_size)
             self._has_tried_the_tokenizer = True
 
     def _try_tools(self) -> None:

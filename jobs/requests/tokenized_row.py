@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from infer.engine.core.errors import BadRow
+from infer.engine.core.errors import BadRow, prompt_too_long
 from infer.engine.core.request import Tokens, tokens_of
 from infer.engine.core.sampling_params import MOST_SAMPLES, SamplingParams
-from infer.engine.engine import prompt_too_long
 from infer.engine.tokenizer.prompt_encoder import TOKENIZED_AT_ONCE, Prompt
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.column_names import Columns, Names

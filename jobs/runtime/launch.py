@@ -6,13 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from infer.engine.api import HFConfig, ModelLoader, splittable
 from infer.engine.core import machine
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
+from infer.engine.core.report import Loaded
 from infer.engine.core.request import tokens_of
-from infer.engine.distributed.partition import splittable
-from infer.engine.loading import Loaded, ModelLoader
-from infer.engine.models.hf.config import HFConfig
 from infer.engine.tokenizer.prompt_encoder import Form, Prompt
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.monitor import TICK, Monitor

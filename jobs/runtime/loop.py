@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterator
 
+from infer.engine.core.machine import collecting_seldom
 from infer.engine.core.request import Request
 from infer.jobs.checkpoint.checkpoint import Checkpoint
 from infer.jobs.checkpoint.todo import Todo
-from infer.jobs.collector import collecting_seldom
 from infer.jobs.core.monitor import TICK, Monitor
 from infer.jobs.core.status import GENERATING, Observer, Status
 from infer.jobs.outputs.output_file import Results

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable
 
+from infer.engine.api import USUAL_TAGS
+from infer.engine.core.report import Loaded
 from infer.engine.core.sampling_params import SamplingParams, overlaid
 from infer.engine.core.settings import checked, option_name
-from infer.engine.loading import Loaded
-from infer.engine.structured.reasoning import USUAL_TAGS
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.options import Retry
 from infer.jobs.core.status import Observer

@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from infer.engine.core import machine
-from infer.jobs.collector import collecting_seldom
+from infer.engine.core.machine import collecting_seldom
 from infer.jobs.core.signals import STOP_SIGNALS
 
 STACKS_SIGNAL = signal.SIGUSR2

@@ -9,9 +9,8 @@ from queue import Queue
 from threading import Thread
 
 from infer.engine.core.errors import Refusal
-from infer.engine.core.report import Report
+from infer.engine.core.report import Loaded, Report
 from infer.engine.core.request import Completion, Request, Tokens
-from infer.engine.loading import Loaded
 from infer.jobs.core.errors import Failure
 from infer.jobs.core.monitor import Watchdog
 from infer.jobs.core.options import spoken

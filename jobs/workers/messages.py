@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from infer.engine.core.batch import Runner
-from infer.engine.loading import Loaded, Progress
+from infer.engine.core.report import Loaded, Progress
 
 Loader = Callable[[Progress], tuple[Runner, Loaded]]
 

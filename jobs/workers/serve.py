@@ -6,12 +6,10 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from infer.engine.api import Engine, brief_report, full_report, sequences_to_give_up
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineLimits
-from infer.engine.core.report import brief_report, full_report
 from infer.engine.core.request import Completion, Request
-from infer.engine.engine import Engine
-from infer.engine.scheduler.work_stealing import sequences_to_give_up
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.jobs.workers.messages import Loader, Loading, Post, Returned, Setup, Started, Steal, WantsWork
 

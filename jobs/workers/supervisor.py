@@ -9,11 +9,9 @@ from queue import Queue
 from typing import NamedTuple
 
 from infer.engine.core.errors import BadRow
-from infer.engine.core.report import Gauges, Report
+from infer.engine.core.report import Counters, Gauges, Loaded, Report
 from infer.engine.core.request import Completion, Request, Tokens, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
-from infer.engine.loading import Loaded
-from infer.engine.scheduler.scheduler import Counters
 from infer.jobs.core.errors import Failure
 from infer.jobs.core.monitor import Watchdog
 from infer.jobs.core.status import WorkerState

@@ -2,7 +2,7 @@
 
 import pytest
 
-from infer.engine.core.report import full_report
+from infer.engine.engine import full_report
 from support import oracle
 from support.engines import complete, make_engine, request
 from support.models import scripted_model

@@ -13,12 +13,13 @@ import torch
 from infer.engine.core import machine
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
+from infer.engine.core.report import Loaded
 from infer.engine.distributed import leader
 from infer.engine.distributed.group import Group
 from infer.engine.distributed.parallel_decoder import SplitDecoder
 from infer.engine.distributed.partition import splittable
 from infer.engine.distributed.rank import Rank, RankConfig
-from infer.engine.loading import Loaded, ModelLoader
+from infer.engine.loading import ModelLoader
 from infer.engine.registry import read_config
 from infer.engine.runner import backend
 from infer.engine.weights.loader import Weights

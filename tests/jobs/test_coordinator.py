@@ -13,9 +13,9 @@ import pytest
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.randomness import derive
+from infer.engine.core.report import Loaded
 from infer.engine.engine import Engine
 from infer.engine.kv_cache.radix_tree import distinct_tokens
-from infer.engine.loading import Loaded
 from infer.jobs.core.errors import Failure
 from infer.jobs.core.monitor import Watchdog
 from infer.jobs.workers import coordinator as coordinating

@@ -9,9 +9,9 @@ from queue import SimpleQueue
 
 from infer.engine.core.batch import OutOfMemory
 from infer.engine.core.options import EngineLimits
+from infer.engine.core.report import Loaded
 from infer.engine.engine import Engine
 from infer.engine.kv_cache.block_manager import device_blocks
-from infer.engine.loading import Loaded
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.jobs.runtime.launch import Machinery
 from infer.jobs.workers.messages import Exited, Placed

@@ -1,0 +1,50 @@
+"""The engine's front door. Beside it, `jobs/` imports only `core/`, `tokenizer/` and the finding of `weights/`.
+
+It imports no torch, so the job's process can ask about a model that it will never load.
+"""
+
+from tokenizers import Tokenizer
+
+from infer.engine.core.sampling_params import SamplingParams
+from infer.engine.distributed.partition import splittable
+from infer.engine.engine import Engine, brief_report, full_report
+from infer.engine.kv_cache.radix_tree import distinct_tokens
+from infer.engine.loading import ModelLoader
+from infer.engine.models.hf.config import HFConfig
+from infer.engine.registry import read_config
+from infer.engine.sampling.label_scoring import Path, log_of_sum, questions_for
+from infer.engine.scheduler.work_stealing import sequences_to_give_up
+from infer.engine.structured.reasoning import USUAL_TAGS, tags_of
+
+__all__ = [
+    "USUAL_TAGS",
+    "Engine",
+    "HFConfig",
+    "ModelLoader",
+    "Path",
+    "brief_report",
+    "check_grammar",
+    "check_tokenizer_for_grammars",
+    "distinct_tokens",
+    "full_report",
+    "log_of_sum",
+    "questions_for",
+    "read_config",
+    "sequences_to_give_up",
+    "splittable",
+    "tags_of",
+]
+
+
+def check_grammar(sampling: SamplingParams) -> None:
+    """Raises BadSetting if its schema, regex or grammar cannot be enforced in full."""
+    from infer.engine.structured.grammars import grammar_of
+
+    grammar_of(sampling)
+
+
+def check_tokenizer_for_grammars(tokenizer: Tokenizer, vocabulary: int) -> None:
+    """Raises BadRow if no grammar can be enforced with it."""
+    from infer.engine.structured.matchers import for_llguidance
+
+    for_llguidance(tokenizer, vocabulary)
