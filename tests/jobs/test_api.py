@@ -20,7 +20,8 @@ from infer.jobs import api
 from infer.jobs.core import options
 from infer.jobs.runtime import launch, window
 from support.command import children_of, is_alive, wait_for
-from support.fakes import FAKE_MACHINERY, FakeRunner
+from support.fake_runner import FakeRunner
+from support.fakes import FAKE_MACHINERY
 from support.openai import chat, validated
 
 OPTIONS = {"max_tokens": 4, "ignore_eos": True, "seed": 1, "temperature": 1}

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from infer.engine.core.randomness import derive
 from support.engines import request
-from support.fakes import EOS, fake_token
+from support.fake_runner import EOS, fake_token
 
 
 def expected_answer(each, sample, limits):

@@ -133,5 +133,5 @@ for folder in sys.argv[1:]:
 print("transformers" in sys.modules)
 """
     folders = [model_of(name) for name in (*FAMILIES, "gemma3 in its wrapper")]
-    tests = Path(__file__).parents[1]
+    tests = Path(__file__).parents[2]
     assert subprocess.check_output([sys.executable, "-c", program, *folders], cwd=tests, text=True) == "False\n"

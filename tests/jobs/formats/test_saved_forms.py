@@ -23,7 +23,7 @@ from infer.jobs.formats.interface import InputFile
 from infer.jobs.inputs import extents
 from support.command import Workplace
 
-SAMPLES = Path(__file__).parents[2] / "sample_data"
+SAMPLES = Path(__file__).parents[3] / "sample_data"
 ROWS = [
     {"id": "007", "prompt": 'Say "hi", then; stop | go\tnow', "max_tokens": 3},
     {"id": "1e3", "prompt": "Two lines,\nof café 😀 {[", "max_tokens": 5},

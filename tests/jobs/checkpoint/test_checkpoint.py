@@ -22,7 +22,8 @@ from infer.jobs.inputs import extents
 from infer.jobs.job import run_job
 from infer.jobs.reading import read_status
 from infer.jobs.runtime import recorder, window
-from support.fakes import FAKE_MACHINERY, FakeRunner, Listener
+from support.fake_runner import FakeRunner
+from support.fakes import FAKE_MACHINERY, Listener
 
 
 @pytest.fixture

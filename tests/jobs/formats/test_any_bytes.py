@@ -29,7 +29,7 @@ from infer.jobs.runtime.feeder import task_batches
 from support.command import strict_json
 from support.fakes import Listener
 
-SAMPLES = Path(__file__).parents[2] / "sample_data"
+SAMPLES = Path(__file__).parents[3] / "sample_data"
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))
 TEMPLATE = {"template": "{{ product }}: {{ review }}", "truncate": "middle", "max_model_len": 64}
 FILES = {

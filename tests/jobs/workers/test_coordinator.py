@@ -25,7 +25,8 @@ from infer.jobs.workers.messages import Setup
 from infer.jobs.workers.placement import Placement
 from support.command import PATIENCE
 from support.engines import request
-from support.fakes import Crash, FakeRunner, Listener, ThreadWorker, engine_limits, fake_token
+from support.fake_runner import FakeRunner, engine_limits, fake_token, sampled_in, tokens_in
+from support.fakes import Crash, Listener, ThreadWorker
 from support.models import TOKENIZER
 
 POISON = 1000
@@ -93,7 +94,7 @@ class Crew:
         }
 
     def draws(self):
-        return {number: sum(len(step.sampled) for step in steps) for number, steps in self.steps.items()}
+        return {number: sum(len(sampled_in(step)) for step in steps) for number, steps in self.steps.items()}
 
 
 def rows(prompts, **settings):
@@ -135,7 +136,7 @@ def test_random_jobs_give_the_same_answers_whatever_crashes_and_moves(seed):
 
     def misbehave(number, step):
         time.sleep(0.001 * (number == 0))
-        if next(steps) in crashes and step.sampled and step.sampled[0].request_id >= 0:
+        if next(steps) in crashes and any(request >= 0 for request, _ in sampled_in(step)[:1]):
             raise Crash("by chance")
 
     limits = {"cache_tokens": rng.choice([200, 4096]), "swap_tokens": rng.choice([0, 256]), "cheap_step_tokens": 1}
@@ -208,7 +209,7 @@ def test_the_others_finish_a_dead_workers_answers_without_waiting_for_it():
 @pytest.mark.parametrize("workers", [1, 3])
 def test_only_the_rows_that_kill_workers_get_errors(workers):
     def crash(number, step):
-        if POISON in step.chunks.tokens:
+        if POISON in tokens_in(step):
             raise Crash("abort")
 
     def job():
@@ -229,7 +230,7 @@ def test_random_rows_that_crash_at_any_token_are_the_only_ones_blamed(seed):
     fatal = {each.request_id: len(each.prompt) + rng.choice([1, 3, 35]) for each in rng.sample(requests, 2)}
 
     def crash(number, step):
-        if any(sequence.length == fatal.get(sequence.request_id) for sequence in step.sampled):
+        if any(length == fatal.get(request) for request, length in sampled_in(step)):
             raise Crash("abort")
 
     limits = {"cache_tokens": rng.choice([200, 4096]), "max_sequences": rng.choice([4, 64]), "cheap_step_tokens": 1}
@@ -255,7 +256,7 @@ def test_a_row_that_an_engine_cannot_take_in_is_found_while_long_answers_run(mon
 
 def test_a_stalled_worker_is_replaced_and_a_row_that_hangs_them_gets_an_error():
     def hang(number, step):
-        if POISON in step.chunks.tokens:
+        if POISON in tokens_in(step):
             threading.Event().wait()
 
     crew = Crew(2, hang, stall_timeout=1)
@@ -278,7 +279,7 @@ def test_a_worker_on_a_faulty_device_is_retired_and_no_row_is_blamed():
 
 def test_a_device_that_passes_the_probe_and_fails_on_all_else_gets_no_row_blamed():
     def crash(number, step):
-        if number == 0 and any(sequence.request_id >= 0 for sequence in step.sampled):
+        if number == 0 and any(request >= 0 for request, _ in sampled_in(step)):
             raise Crash("bad memory")
         time.sleep(0.002)
 
@@ -339,7 +340,7 @@ def test_a_row_is_blamed_even_if_a_new_worker_always_waits_long_for_its_machine(
         return ThreadWorker(seat, loader, log, mail.put)
 
     def crash(number, step):
-        if POISON in step.chunks.tokens:
+        if POISON in tokens_in(step):
             raise Crash("abort")
 
     assert Crew(3, crash, start=start).run(rows([[POISON]])) == {(0, 0): "engine_crash"}

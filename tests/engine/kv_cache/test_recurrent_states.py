@@ -18,7 +18,7 @@ from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.kernels.interface import AttentionSpec
 from infer.kernels.reference import ReferenceKernels
 from support.engines import complete, request
-from support.fakes import EOS, FakeRunner, engine_limits
+from support.fake_runner import EOS, FakeRunner, engine_limits
 from support.models import TOKENIZER
 from support.scheduling import assert_blocks_add_up, expected_answer, random_job
 

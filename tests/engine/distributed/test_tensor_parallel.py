@@ -28,7 +28,7 @@ from infer.kernels.reference import ReferenceKernels
 from support.adapters import PROJECTIONS, random_adapter, resizing
 from support.agreement import CRAMPED, assert_agrees, crowd, judge_of, largest_error
 from support.engines import complete, make_engine, request
-from support.fakes import engine_limits
+from support.fake_runner import engine_limits
 from support.families import FAMILIES, judge_token_by_token, restack, save_family
 from support.models import random_model
 from support.oracle import TOLERANCE

@@ -7,7 +7,7 @@ import pytest
 from infer.engine.core.batch import OutOfMemory
 from infer.engine.kv_cache.radix_tree import distinct_tokens
 from support.engines import complete, request
-from support.fakes import engine_for, engine_limits
+from support.fake_runner import engine_for, engine_limits
 from support.scheduling import assert_blocks_add_up, expected_answer, random_job
 
 

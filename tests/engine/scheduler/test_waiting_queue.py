@@ -6,7 +6,7 @@ import pytest
 
 from infer.engine.kv_cache.radix_tree import distinct_tokens
 from support.engines import complete, request
-from support.fakes import engine_for, engine_limits
+from support.fake_runner import engine_for, engine_limits
 
 
 def text(rng, length):

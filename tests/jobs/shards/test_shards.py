@@ -32,7 +32,8 @@ from infer.jobs.runtime.launch import Launch
 from infer.jobs.shards import partition
 from support import fakes
 from support.command import PATIENCE
-from support.fakes import FakeRunner, Listener
+from support.fake_runner import FakeRunner, sampled_in
+from support.fakes import Listener
 from support.shards import Array
 
 
@@ -47,7 +48,7 @@ def draws(monkeypatch):
     """How many tokens each step drew."""
     counts, forward = [], FakeRunner.forward
     monkeypatch.setattr(
-        FakeRunner, "forward", lambda self, step: (counts.append(len(step.sampled)), forward(self, step))
+        FakeRunner, "forward", lambda self, step: (counts.append(len(sampled_in(step))), forward(self, step))
     )
     return counts
 

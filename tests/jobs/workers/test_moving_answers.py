@@ -20,6 +20,7 @@ from infer.jobs.workers.messages import Exited, Setup
 from infer.jobs.workers.placement import Placement
 from support.command import PATIENCE
 from support.engines import complete, make_engine, request
+from support.fake_runner import sampled_in
 from support.fakes import Listener, ThreadWorker
 from support.models import TOKENIZER
 
@@ -43,7 +44,7 @@ class UnsoundRunner:
         self._runner, self._misbehave = runner, misbehave
 
     def forward(self, step):
-        if any(sequence.request_id >= 0 for sequence in step.sampled):
+        if any(request >= 0 for request, _ in sampled_in(step)):
             self._misbehave()
         with COMPUTING:
             self._runner.forward(step)
