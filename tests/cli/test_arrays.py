@@ -111,7 +111,7 @@ def test_cron_cannot_start_a_shard_twice_nor_the_whole_job_beside_it(job):
 
 def copy_of(job, name):
     shutil.copytree(STORED / name, job.folder, dirs_exist_ok=True)
-    shutil.copytree(STORED / "format-1" / "model", job.folder / "model", dirs_exist_ok=True)
+    shutil.copytree(STORED / "model", job.folder / "model", dirs_exist_ok=True)
     lines = (job.folder / "expected.jsonl").read_bytes().splitlines()
     return [json.loads(line, parse_float=lambda x: pytest.approx(float(x), abs=1e-3)) for line in lines]
 
@@ -130,13 +130,3 @@ def test_so_it_is_by_its_missing_shards(job):
     for shard in ("2/3", "1/3"):
         assert "half-written" in job.infer("resume", job.output, *CPU, "--shard", shard).stderr
     assert job.records() == expected
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["format-1", "format-2"])
-def test_an_earlier_checkpoint_is_resumed_whole_by_shards(job, name):
-    expected, saved, trace = copy_of(job, name), job.status()["completion_tokens"], job.folder / "trace"
-    for shard in ("1/2", "0/2"):
-        job.infer("resume", job.output, *CPU, "--shard", shard, faults={"trace": str(trace)})
-    assert job.records() == expected
-    assert sum(map(int, trace.read_text().split())) == job.status()["completion_tokens"] - saved

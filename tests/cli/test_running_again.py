@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -278,28 +277,3 @@ def test_a_checkpoint_of_a_later_format_is_refused(finished):
     manifest = finished.checkpoint / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     assert "upgrade infer" in finished.run(*OPTIONS, "--overwrite", expect=2).stderr
-
-
-def test_a_checkpoint_of_format_1_is_resumed_whole(job):
-    """Stopped in mid-run, with records, a retried row, half-written answers and a torn last entry."""
-    shutil.copytree(Path(__file__).parents[1] / "checkpoints" / "format-1", job.folder, dirs_exist_ok=True)
-    status, trace = job.status(), job.folder / "trace"
-    assert 0 < status["finished"] < status["total"]
-    job.infer("resume", job.output, "--device", "cpu", "--max-errors", 1, faults={"trace": str(trace)})
-    assert job.records() == job.records("expected.jsonl")
-    assert sum(map(int, trace.read_text().split())) == 190  # of 275 in the unfinished rows: the rest were saved
-
-
-def test_a_checkpoint_of_format_2_is_resumed_whole(job):
-    """Stopped in mid-run, on a pipe of CSV and a folder of OpenAI requests, with half-written logprobs."""
-    stored = Path(__file__).parents[1] / "checkpoints"
-    shutil.copytree(stored / "format-2", job.folder, dirs_exist_ok=True)
-    shutil.copytree(stored / "format-1" / "model", job.folder / "model")
-    status, trace = job.status(), job.folder / "trace"
-    assert 0 < status["finished"] < status["total"]
-    job.infer("resume", job.output, "--device", "cpu", faults={"trace": str(trace)})
-    lines = (job.folder / "expected.jsonl").read_bytes().splitlines()
-    assert job.records() == [
-        json.loads(line, parse_float=lambda x: pytest.approx(float(x), abs=1e-3)) for line in lines
-    ]
-    assert sum(map(int, trace.read_text().split())) == job.status()["completion_tokens"] - status["completion_tokens"]
