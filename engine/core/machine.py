@@ -1,17 +1,13 @@
 """The memory and cores that this process may really use. Under SLURM or Docker that is less than the machine has."""
 
-import ctypes
 import gc
 import math
 import os
 import resource
-import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-_PR_SET_PDEATHSIG = 1
 MEMORY_VARIABLE = "INFER_MEMORY_BYTES"  # a worker's share of the machine's memory
 
 
@@ -48,14 +44,6 @@ def usable_cores(root: Path = Path("/")) -> int:
     if (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
         limits.append(int(granted))
     return max(1, min(limits))
-
-
-def die_with(parent: int) -> None:
-    """The kernel does it, so it works even while this process is stuck in a device call."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

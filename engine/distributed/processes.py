@@ -1,21 +1,18 @@
-"""The followers' processes. They die with the leader's, and it with any of them."""
+"""The processes of the tensor-parallel ranks after the first. They die with the leader, and it with any of them."""
 
 import os
 import pickle
-import signal
-import subprocess
-import sys
 import tempfile
-import threading
 import time
-from concurrent.futures import Future
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
+from functools import partial
 from typing import Any, NoReturn
 
+from infer.engine.core.child_process import Channel, ChildProcess, describe_exit
 from infer.engine.core.errors import Refusal
+from infer.engine.distributed.rank import Rank
 
-_LAST_WORDS = 2.0  # seconds that a broken exchange waits to learn whether a rank's death was the cause
+_WAIT_FOR_THE_CAUSE = 2.0  # seconds
 
 
 class RankFailure(Exception):
@@ -23,30 +20,34 @@ class RankFailure(Exception):
 
 
 class Followers:
-    def __init__(self, count: int) -> None:
-        self._meeting = tempfile.TemporaryFile()  # noqa: SIM115  (it has no name, so nothing is left behind)
-        self.meeting_file = f"/proc/self/fd/{self._meeting.fileno()}"  # in every rank
-        self._closed = False
-        self._lines: list[Connection] = []
-        self._processes: list[subprocess.Popen[bytes]] = []
-        for rank in range(1, count + 1):
-            started: Future[None] = Future()
-            threading.Thread(target=self._keep, args=(rank, started), name=f"rank {rank}", daemon=True).start()
-            started.result()
+    """The leader's handle on ranks 1 to `count`."""
 
-    def tell(self, order: object) -> None:
-        pickled = pickle.dumps(order)
+    def __init__(self, count: int) -> None:
+        # The ranks' rendezvous. It has no name, so nothing is left behind, and the same descriptor in every rank.
+        self._rendezvous = tempfile.TemporaryFile()  # noqa: SIM115
+        self.meeting_file = f"/proc/self/fd/{self._rendezvous.fileno()}"
+        self._closed = False
+        self._children: list[ChildProcess] = []
+        for rank in range(1, count + 1):
+            on_exit = partial(self._on_exit, rank)
+            child = ChildProcess(f"{__name__}:run_follower", pass_fds=[self._rendezvous.fileno()], on_exit=on_exit)
+            child.channel.send(rank)
+            self._children.append(child)
+
+    def tell(self, message: object) -> None:
+        """Broadcasts it. This is on every step's path, so it is pickled once and no thread comes between."""
+        pickled = pickle.dumps(message)
         try:
-            for line in self._lines:
-                line.send_bytes(pickled)
+            for child in self._children:
+                child.channel.send_pickled(pickled)
         except OSError as error:
             self.fail(error)
 
     def hear(self) -> list[Any]:
-        """An answer from each, unless one of them refuses."""
+        """Gathers an answer from each, and raises any that is a Refusal."""
         try:
-            answers = [line.recv() for line in self._lines]
-        except (EOFError, OSError) as error:
+            answers = [child.channel.receive() for child in self._children]
+        except EOFError as error:
             self.fail(error)
         for answer in answers:
             if isinstance(answer, Refusal):
@@ -54,42 +55,35 @@ class Followers:
         return answers
 
     def fail(self, error: Exception) -> NoReturn:
-        time.sleep(_LAST_WORDS)
+        """If a rank's death caused the error, `_on_exit` ends this process during the wait, and names the rank."""
+        time.sleep(_WAIT_FOR_THE_CAUSE)
         raise RankFailure(f"rank 0 failed: {' '.join(str(error).split())}") from error
 
     def close(self) -> None:
         self._closed = True
-        for process in self._processes:
-            process.kill()
-            process.wait()
-        for line in self._lines:
-            line.close()
-        self._meeting.close()
+        for child in self._children:
+            child.kill()
+            child.channel.close()
+        self._rendezvous.close()
 
-    def _keep(self, rank: int, started: Future[None]) -> None:
-        """A child dies with the thread that starts it, so this one stays."""
-        try:
-            process = self._start(rank)
-        except Exception as error:
-            started.set_exception(error)
-            return
-        started.set_result(None)
-        code = process.wait()
-        if not self._closed:  # the leader may be waiting for it inside NCCL, where no exception would reach
-            how = f"exit code {code}" if code >= 0 else signal.strsignal(-code)
+    def _on_exit(self, rank: int, code: int) -> None:
+        if not self._closed:  # the leader may be waiting for the rank inside NCCL, where no exception would reach it
             with suppress(OSError):
-                os.write(2, f"\nrank {rank} died: {how}\n".encode())
+                os.write(2, f"\nrank {rank} died: {describe_exit(code)}\n".encode())
             os._exit(1)
 
-    def _start(self, rank: int) -> "subprocess.Popen[bytes]":
-        ours, theirs = Pipe()
-        arguments = map(str, (rank, theirs.fileno(), os.getpid()))
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.follower", *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), self._meeting.fileno()],
-            )
-        self._lines.append(ours)
-        self._processes.append(process)
-        return process
+
+def run_follower(leader: Channel) -> None:
+    """A follower's process: loads its slice, makes a cache of the agreed size, and then mirrors the leader's steps."""
+    number, config = leader.receive(), leader.receive()
+    try:
+        rank = Rank(number, config, lambda done, total: None)
+        leader.send(rank.loaded)
+        runner = rank.new_runner(leader.receive())
+        leader.send(None)
+    except Refusal as refusal:
+        leader.send(refusal)
+        leader.receive()  # stays until the leader kills it, since an exit would be reported as a crash
+        return
+    while True:
+        rank.follow(leader.receive(), runner)

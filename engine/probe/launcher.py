@@ -3,14 +3,13 @@
 import hashlib
 import json
 import os
-import subprocess
 import sys
 import tempfile
-import threading
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from infer.engine.core.child_process import Channel, ChildProcess
 from infer.engine.core.errors import Refusal
 from infer.engine.models.hf.config import Code, ModelSpec, Unsupported
 from infer.kernels.cache_folder import cache_folder
@@ -49,43 +48,30 @@ def _examine_here(code: Code) -> ModelSpec:
 
 
 def _examine_elsewhere(code: Code) -> ModelSpec:
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "CUDA_VISIBLE_DEVICES": ""}
-    with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as output:
-        command = [sys.executable, "-P", "-m", __name__, str(code.folder), str(code.trusted), str(answer.fileno())]
-        with subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            env=environment,
-            pass_fds=[answer.fileno()],
-            process_group=0,  # Ctrl-C is for the job to handle
-        ) as process:
-            status = process.wait()
-        answer.seek(0)
-        output.seek(0)
-        if status:
-            last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2][:200]
-            raise Refusal(f"the model's trial run ended with status {status}. Is memory short? {last_line}".strip())
-        found = json.load(answer)
-    if isinstance(found, str):
-        raise Unsupported(found)
-    return ModelSpec.from_json(found)
-
-
-def _answer(folder: str, trusted: str, descriptor: str) -> None:
-    def end_with_the_job() -> None:
-        os.read(0, 1)
-        os._exit(1)
-
-    threading.Thread(target=end_with_the_job, daemon=True).start()
-    with open(int(descriptor), "w") as answer:
+    with tempfile.TemporaryFile() as output:
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        child = ChildProcess(f"{__name__}:run_probe", output=output, environment=environment)
         try:
-            json.dump(_examine_here(Code(Path(folder), trusted == "True")), answer)
-        except Refusal as refusal:
-            json.dump(str(refusal), answer)
-    os._exit(0)  # unloading torch takes a second
+            child.channel.send(code)
+            answer = child.channel.receive()
+        except (EOFError, OSError):
+            status = child.wait()
+            output.seek(0)
+            printed = output.read().decode(errors="replace").partition("Fatal Python error")[0]  # less the stacks
+            last_line = printed.strip().rpartition("\n")[2][:200]
+            problem = f"the model's trial run ended with status {status}. Is memory short? {last_line}"
+            raise Refusal(problem.strip()) from None
+        finally:
+            child.kill()
+            child.channel.close()
+    if isinstance(answer, Unsupported):
+        raise answer
+    return ModelSpec.from_json(json.loads(answer))
 
 
-if __name__ == "__main__":
-    _answer(*sys.argv[1:])
+def run_probe(job: Channel) -> None:
+    """The probe's process. It answers in JSON, since unpickling a class of the model's could import torch."""
+    try:
+        job.send(json.dumps(_examine_here(job.receive_in_background().get())))
+    except Refusal as refusal:
+        job.send(Unsupported(str(refusal)))

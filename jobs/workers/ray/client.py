@@ -53,7 +53,7 @@ class Close(NamedTuple):
     actor: int
 
 
-_GATEWAY = "infer.jobs.workers.ray.driver"
+_GATEWAY = "infer.jobs.workers.ray.driver:run_driver"
 _STACKS_WITHIN = 3.0  # seconds
 
 

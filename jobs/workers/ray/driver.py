@@ -14,6 +14,7 @@ from typing import Any
 
 import ray
 
+from infer.engine.core.child_process import Channel
 from infer.engine.core.errors import Refusal
 from infer.jobs.workers.messages import Exited, Loading, Placed, Post
 from infer.jobs.workers.ray import model_transfer
@@ -24,7 +25,8 @@ from infer.jobs.workers.ray.placement import reserve
 _CONNECT_WITHIN = 10.0  # seconds
 
 
-def serve(inbox: "SimpleQueue[Any]", send: Post) -> None:
+def run_driver(job: Channel) -> None:
+    inbox, send = job.receive_in_background(), job.send
     wanted: Connect = inbox.get()
     try:
         _connect(wanted.address)
