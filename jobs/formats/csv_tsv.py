@@ -25,7 +25,7 @@ def column_types(file: InputFile) -> None:
 
 
 def _rows(file: InputFile) -> Iterator[RawRow]:
-    with streams.utf8(file) as stream:
+    with streams.utf8(file) as (stream, _):
         lines = _lines(file, stream)
         head = _head(lines)
         header = find_header(head, file.prompt_columns, "\t" if file.format == "tsv" else ",")

@@ -27,7 +27,7 @@ def format_of(file: InputFile) -> str:
     """`file.format` is what the user has said, if anything."""
     extension = extension_of(file.name)
     said = file.format or EXTENSIONS.get(extension)
-    with streams.unpacked(file) as stream:
+    with streams.decompressed(file) as stream:
         stored = stream.peek(streams.BUFFER)[:_HEAD]
         refuse_other_kinds(file, stored)
         if said == "parquet" or stored.startswith(b"PAR1\x15"):

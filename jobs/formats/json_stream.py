@@ -28,7 +28,7 @@ class Damage(Exception):
 
 
 def read(file: InputFile, skip: int) -> Iterator[RawRow]:
-    with streams.utf8(file) as stream:
+    with streams.utf8(file) as (stream, _):
         try:
             yield from islice(Splitter(stream.read).rows(), skip, None)
         except Damage as damage:

@@ -39,7 +39,7 @@ def read_lines(file: InputFile, trim: Callable[[bytes], bytes], skip: int) -> It
 
 def _lines(file: InputFile, trim: Callable[[bytes], bytes]) -> Iterator[RawRow]:
     offset, number = file.bookmark or (0, 1)
-    with streams.utf8_from(file, offset) as (stream, as_stored):
+    with streams.utf8(file, offset) as (stream, as_stored):
         while line := stream.readline(LONGEST_ROW + 1):
             ended = line.endswith(b"\n")
             if not ended and len(line) > LONGEST_ROW:

@@ -8,6 +8,7 @@ import json
 import lzma
 import os
 import random
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -52,6 +53,11 @@ def zstd(data):
     return pa.compress(data, "zstd", asbytes=True)
 
 
+def pzstd(data):
+    """pzstd puts a skippable frame, which holds the size, before each frame."""
+    return struct.pack("<3I", 0x184D2A50, 4, len(zstd(data))) + zstd(data)
+
+
 def run(job, name, content, **options):
     (job.folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     os.utime(job.folder / name, (0, 0))
@@ -94,6 +100,7 @@ VARIANTS = {
     "in.jsonl.gz": gzip.compress(JSONL.encode()),
     "joined.jsonl.GZ": b"".join(map(gzip.compress, HALVES)),
     "joined.jsonl.zst": b"".join(map(zstd, HALVES)),
+    "pzstd.jsonl": b"".join(map(pzstd, HALVES)),
     "in.jsonl.bz2": bz2.compress(JSONL.encode()),
     "in.csv.xz": lzma.compress(CSV.encode("utf-16")),
     "packed.jsonl": gzip.compress(JSONL.encode()),
@@ -163,6 +170,19 @@ def test_text_has_a_prompt_on_each_line(job, save):
     lines = ["Be clear, prompt, and kind", '"Quoted"', "  indented é", "null", "[1] A note, on this"]
     records = run(job, "in.txt", save("\n".join(lines) + "\n"))
     assert [record["input"] for record in records] == [{"prompt": line} for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "prompt"),
+    [
+        (b"BZh9 opens like bzip2", None, "BZh9 opens like bzip2"),
+        (b"\x28\xb5\x2f\xfd\x00\xa8\x09\0\0a", None, "a"),  # zstd --long=31
+        ("一个问题".encode("utf-16-le"), "utf-16-le", "一个问题"),  # its first byte is zero, as in big-endian Latin
+        ("Hello".encode("utf-16-be"), "utf-16", "Hello"),
+    ],
+)
+def test_a_files_first_bytes_do_not_mislead(job, content, encoding, prompt):
+    assert [record["input"] for record in run(job, "in.txt", content, encoding=encoding)] == [{"prompt": prompt}]
 
 
 def test_cells_come_back_as_typed(job):
@@ -260,7 +280,9 @@ def test_a_bad_row_of_an_array_spoils_only_itself(job):
     assert problems(records) == [None, "in.json line 3", "in.json line 4", "in.json line 7", None]
 
 
-@pytest.mark.parametrize("first", ['{"prompt": "torn', "[1]", '["a", "b"]', "[", "{", "// exported", "```jsonl"])
+@pytest.mark.parametrize(
+    "first", ['{"prompt": "torn', "[1]", '["a", "b"]', "[", "{", "// exported", "```jsonl", "\0" * 8]
+)
 def test_json_lines_outlast_a_bad_first_line(job, clean, first):
     records = run(job, "in.jsonl", f"{first}\n{JSONL}")
     assert problems(records)[0] == "in.jsonl line 1"
@@ -304,10 +326,12 @@ def test_a_first_row_longer_than_what_is_looked_at_changes_nothing(job, form):
         pytest.param("in.json", json.dumps({"prompt": dict.fromkeys(range(50_000), "a")}), "orient=", id="long"),
         ("in.txt", "\n<!DOCTYPE html>\n<title>Sign in</title>\n", "a web page"),
         ("in.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ("in.jsonl.zst", b"\x28\xb5\x2f\xfd\x00\xa8\x09\0\0a", "--long=31"),
         ("in.md", "A line\n", "cannot tell the format"),
-        ("in.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "gzip data is cut short"),
-        ("in.jsonl.zst", zstd(JSONL.encode())[:-5], "zstd data is cut short"),
+        ("in.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "compressed data is cut short"),
+        ("in.jsonl.zst", zstd(JSONL.encode())[:-5], "compressed data is cut short"),
+        ("in.jsonl.zst", b"".join(map(zstd, HALVES))[:-5], "compressed data is cut short"),
+        ("in.jsonl.bz2", bz2.compress(JSONL.encode())[:-5], "compressed data is cut short"),
+        ("in.jsonl.xz", lzma.compress(JSONL.encode())[:-5], "compressed data is cut short"),
     ],
 )
 def test_a_file_that_cannot_be_read_for_sure_is_refused_with_the_cause(job, name, content, message):
