@@ -1,17 +1,29 @@
-"""Runs `infer` as a user does: in a process of its own, on files in a folder."""
+"""Runs `infer` on files in a folder, in one of three ways.
+
+- In a process of its own, as a user does: `infer`, `run`, `start` and `spawn`. The engine's process takes seconds to
+  import torch, so these are for tests that are about processes: signals, kills, crashes, terminals and the like.
+- In the test's process, with the real engine in a thread: `infer_inline`, `run_inline` and `running_inline`.
+- In the test's process, with a fake engine and no command line: `fake_run`.
+"""
 
 import contextlib
+import io
 import json
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from infer.cli.main import main
 from infer.jobs import invocations
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.job import run_job
 from infer.jobs.reading import read_status
+from support import inline
 from support.fakes import FAKE_MACHINERY, Listener
 
 COMMAND = [sys.executable, "-m", "infer.cli"]
@@ -58,6 +70,21 @@ def strict_json(line):
     return json.loads(line, parse_constant=refuse)
 
 
+def sampled_tokens(trace):
+    """How many tokens the engines drew, by the file that the fault `trace` wrote."""
+    return sum(map(int, trace.read_text().split()))
+
+
+@contextlib.contextmanager
+def _stopped_if_it_hangs():
+    timer = threading.Timer(PATIENCE, signal.raise_signal, [signal.SIGTERM])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 class Workplace:
     """A folder with `in.jsonl`, and a job that writes `in.results.jsonl`."""
 
@@ -82,6 +109,38 @@ class Workplace:
 
     def run(self, *arguments, **options):
         return self.infer("run", self.input.name, "--model", self.model, *arguments, **options)
+
+    def infer_inline(self, *arguments, expect=0, input="", cwd=None, env=None, **engine):
+        """`engine` is the `faults` or the `machinery` of `inline.engines`."""
+        stdout, stderr = io.StringIO(), io.StringIO()
+        with (
+            contextlib.chdir(cwd or self.folder),
+            inline.environment(env or {}),
+            inline.standard_input(input),
+            inline.engines(**engine),
+            contextlib.redirect_stdout(stdout),
+            contextlib.redirect_stderr(stderr),
+            _stopped_if_it_hangs(),
+        ):
+            code = main([*map(str, arguments)])
+        assert code == expect, stderr.getvalue()
+        assert "Traceback" not in stderr.getvalue()
+        return subprocess.CompletedProcess(arguments, code, stdout.getvalue(), stderr.getvalue())
+
+    def run_inline(self, *arguments, **options):
+        return self.infer_inline("run", self.input.name, "--model", self.model, *arguments, **options)
+
+    @contextlib.contextmanager
+    def running_inline(self, faults, **options):
+        """A run in a thread, which is stopped when the block ends. `options` are named as in the Python API."""
+        invocation = invocations.for_run([str(self.input)], str(self.model), None, options)
+        with inline.engines(faults), Interrupts() as interrupts, ThreadPoolExecutor(1) as pool:
+            run = pool.submit(run_job, invocation, Listener(), interrupts)
+            try:
+                yield
+            finally:
+                signal.raise_signal(signal.SIGTERM)
+                run.result(PATIENCE)
 
     def fake_run(self, *inputs, output="out.jsonl", **options):
         """The job layer alone, in this process. The fake engine's answer is a hash of the prompt's tokens."""
@@ -109,7 +168,7 @@ class Workplace:
         return [strict_json(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
     def status(self):
-        return json.loads(self.infer("status", self.output.name, "--json").stdout)
+        return json.loads(self.infer_inline("status", self.output.name, "--json").stdout)
 
     def wait_for_status(self, condition):
         def look():
