@@ -1,10 +1,7 @@
 """`--shard` as its users meet it: separate processes, on a real model, some of which are killed."""
 
-import json
-import shutil
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -14,7 +11,6 @@ from support.command import PATIENCE, wait_for
 OPTIONS = ("--temperature", 1, "--seed", 5, "--ignore-eos", "--max-num-seqs", 2)
 ROWS = [{"prompt": f"Row {i}", "max_tokens": 10 + 4 * i, "n": 1 + i % 2} for i in range(18)]
 CPU = ("--device", "cpu")
-STORED = Path(__file__).parents[1] / "checkpoints"
 
 
 def start(job, shard, *options, **spawning):
@@ -107,26 +103,3 @@ def test_cron_cannot_start_a_shard_twice_nor_the_whole_job_beside_it(job):
         assert "shard 0/2 of in.results.jsonl is being run" in job.run(*OPTIONS, *arguments, expect=75).stderr
     running.kill()
     wait_for(lambda: read_status(job.output).missing_shards == [0, 1])
-
-
-def copy_of(job, name):
-    shutil.copytree(STORED / name, job.folder, dirs_exist_ok=True)
-    shutil.copytree(STORED / "model", job.folder / "model", dirs_exist_ok=True)
-    lines = (job.folder / "expected.jsonl").read_bytes().splitlines()
-    return [json.loads(line, parse_float=lambda x: pytest.approx(float(x), abs=1e-3)) for line in lines]
-
-
-def test_a_checkpoint_of_format_3_is_resumed_whole(job):
-    """Begun unsharded and then dealt to three shards, of which one finished, one was stopped and one never ran."""
-    expected, status = copy_of(job, "format-3"), job.status()
-    assert (status["finished"], status["total"], status["missing_shards"]) == (4, 8, [1, 2])
-    assert "4 of 8 rows are finished, and 5 answers are half-written" in job.infer("resume", job.output, *CPU).stderr
-    assert job.records() == expected
-
-
-@pytest.mark.slow
-def test_so_it_is_by_its_missing_shards(job):
-    expected = copy_of(job, "format-3")
-    for shard in ("2/3", "1/3"):
-        assert "half-written" in job.infer("resume", job.output, *CPU, "--shard", shard).stderr
-    assert job.records() == expected

@@ -1,0 +1,65 @@
+"""Jobs that a released version stopped in mid-run resume, and give the records of that version's unbroken run.
+
+tests/checkpoints/ has them as the release wrote them, but for their folder, which is given as /data/batch.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.command import sampled_tokens
+
+STORED = Path(__file__).parents[1] / "checkpoints"
+CPU = ("--device", "cpu")
+
+
+def restore(job, name):
+    """Returns the expected records. Logprobs may differ in their last digits from one processor to another."""
+    shutil.copytree(STORED / "format-3" / name, job.folder, dirs_exist_ok=True)
+    shutil.copytree(STORED / "model", job.folder / "model")
+    lines = (job.folder / "expected.jsonl").read_bytes().splitlines()
+    return [json.loads(line, parse_float=lambda x: pytest.approx(float(x), abs=1e-3)) for line in lines]
+
+
+def test_a_sharded_job_is_resumed_whole(job):
+    """Begun unsharded and then split into three shards, of which one finished, one was stopped and one never ran."""
+    expected, status = restore(job, "shards"), job.status()
+    assert (status["finished"], status["total"], status["missing_shards"]) == (4, 8, [1, 2])
+    log = job.infer_inline("resume", job.output, *CPU).stderr
+    assert "4 of 8 rows are finished, and 5 answers are half-written" in log
+    assert job.records() == expected
+
+
+def test_a_sharded_job_is_resumed_by_its_missing_shards(job):
+    expected = restore(job, "shards")
+    for shard in ("2/3", "1/3"):
+        assert "half-written" in job.infer_inline("resume", job.output, *CPU, "--shard", shard).stderr
+    assert job.records() == expected
+
+
+@pytest.mark.parametrize("runs", [[()], [("--shard", "1/2"), ("--shard", "0/2")]], ids=["unsharded", "sharded"])
+def test_a_job_on_a_pipe_and_a_batch_file_is_resumed_and_nothing_is_drawn_twice(job, runs):
+    """A pipe of CSV and a folder with a gzipped OpenAI batch file, with half-written answers that have logprobs."""
+    expected, status, trace = restore(job, "pipe"), job.status(), job.folder / "trace"
+    assert (status["finished"], status["total"]) == (2, 4)
+    for options in runs:
+        job.infer_inline("resume", job.output, *CPU, *options, faults={"trace": str(trace)})
+    assert job.records() == expected
+    assert sampled_tokens(trace) == job.status()["completion_tokens"] - status["completion_tokens"] == 37
+
+
+@pytest.mark.parametrize("killed", [False, True], ids=["stopped", "killed"])
+def test_a_retry_that_was_cut_off_is_resumed_and_nothing_is_drawn_twice(job, killed):
+    """A job with an error record, one retry that finished, and a second with half-written answers."""
+    expected, trace = restore(job, "retry"), job.folder / "trace"
+    assert (job.status()["finished"], job.status()["total"]) == (3, 6)
+    if killed:  # which leaves no ending, and may tear the last entry
+        (job.checkpoint / "ending.json").unlink()
+        segment = max(job.checkpoint.glob("journal/*.log"))
+        segment.write_bytes(segment.read_bytes()[:-20])
+    assert job.status()["state"] == "stopped"
+    job.infer_inline("resume", job.output, *CPU, faults={"trace": str(trace)})
+    assert job.records() == expected
+    assert sampled_tokens(trace) == 39  # of 56 in the unfinished rows: the rest were saved
