@@ -1,23 +1,40 @@
-"""The job's end of the line to its workers."""
+"""The job's wait for a worker that says nothing."""
 
 import signal
 import threading
 import time
-from queue import Queue
+from types import SimpleNamespace
 
-from infer.jobs.workers.process import drain
+from infer.jobs.core.monitor import Watchdog
+from infer.jobs.workers.coordinator import Coordinator, Watch
+from infer.jobs.workers.messages import WantsWork
+from support.fakes import Listener
 
 
-def test_a_wait_for_a_silent_engine_ends_even_if_a_signal_is_handled_at_its_deadline():
-    inbox = Queue()
-    usual = signal.signal(signal.SIGUSR1, lambda *_: time.sleep(0.3))
+def test_a_wait_for_a_silent_engine_ends_even_if_a_signal_is_handled_at_its_deadline(tmp_path):
+    """In Python 3.11, SimpleQueue.get(timeout) then waits for ever, and the job would ignore its signals."""
+    posts, rescued = [], threading.Event()
+
+    def start_silent_worker(loader, log, post):
+        posts.append(post)
+        return SimpleNamespace(send=lambda message: None, close=lambda: None)
+
+    def end_the_wait():
+        rescued.set()
+        posts[0](WantsWork())
+
+    watch = Watch(Listener(), Watchdog(600), 600)
+    coordinator = Coordinator([start_silent_worker], lambda dtype: None, "auto", tmp_path / "engine.log", watch)
+    usual = signal.signal(signal.SIGUSR1, lambda *_: time.sleep(0.3))  # it returns after the deadline
     interruption = threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
-    rescue = threading.Timer(20, inbox.put, ["it would have waited for ever"])
+    rescue = threading.Timer(20, end_the_wait)
     try:
-        interruption.start()
         rescue.start()
-        assert drain(inbox, 0.2) == []
+        interruption.start()
+        coordinator.poll(0.2)
+        assert not rescued.is_set()
     finally:
         interruption.join()
         rescue.cancel()
         signal.signal(signal.SIGUSR1, usual)
+        coordinator.close()
