@@ -9,8 +9,7 @@ import torch
 from infer.engine.core import machine
 from infer.engine.core.errors import Refusal
 from infer.jobs.workers import placement
-from infer.jobs.workers.placement import Placement, local_placements, physical_cores, torch_lacks_cuda
-from infer.jobs.workers.ray.placement import reserve
+from infer.jobs.workers.placement import Placement, local_placements, physical_cores, reserve, torch_lacks_cuda
 
 DRIVER = """
 #include <stdlib.h>
