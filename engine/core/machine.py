@@ -74,7 +74,7 @@ def _table(path: Path) -> dict[str, int]:
 
 @contextmanager
 def collecting_seldom() -> Iterator[None]:
-    """A window's rows live just long enough to be traversed again and again, and they form no cycles."""
+    """Makes the garbage collector run rarely. It would traverse the rows in flight many times, and find no cycles."""
     usual = gc.get_threshold()
     gc.set_threshold(200_000)
     try:

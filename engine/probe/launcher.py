@@ -1,4 +1,4 @@
-"""Has a model examined by a process of its own, so that the job's stays free of torch, and remembers the result."""
+"""Probes a model in a child process, so that the job's own stays free of torch, and caches the result on disk."""
 
 import hashlib
 import json
@@ -16,20 +16,20 @@ from infer.kernels.cache_folder import cache_folder
 
 
 def model_spec_of(code: Code) -> ModelSpec:
-    note = _note_for(code)
+    cached = _cache_file(code)
     with suppress(OSError, ValueError, TypeError):
-        if note:
-            return ModelSpec.from_json(json.loads(note.read_bytes()))
-    model_spec = _examine_here(code) if "torch" in sys.modules else _examine_elsewhere(code)
+        if cached:
+            return ModelSpec.from_json(json.loads(cached.read_bytes()))
+    model_spec = _probe_here(code) if "torch" in sys.modules else _probe_in_a_child(code)
     with suppress(OSError):
-        if note:
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(json.dumps(model_spec))  # a torn one does not parse
+        if cached:
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            cached.write_text(json.dumps(model_spec))  # need not be atomic: a partial file does not parse
     return model_spec
 
 
-def _note_for(code: Code) -> Path | None:
-    """It is named for all that the result depends on. A model's own code may depend on anything."""
+def _cache_file(code: Code) -> Path | None:
+    """Its name hashes all that the result depends on. Remote code may depend on anything, so it is not cached."""
     if code.trusted or not (folder := cache_folder()):
         return None
     digest = hashlib.sha256(metadata.version("transformers").encode())
@@ -41,13 +41,13 @@ def _note_for(code: Code) -> Path | None:
     return folder / "models" / f"{digest.hexdigest()[:32]}.json"
 
 
-def _examine_here(code: Code) -> ModelSpec:
+def _probe_here(code: Code) -> ModelSpec:
     from infer.engine.probe.probe import examine
 
     return examine(code)
 
 
-def _examine_elsewhere(code: Code) -> ModelSpec:
+def _probe_in_a_child(code: Code) -> ModelSpec:
     with tempfile.TemporaryFile() as output:
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
         child = ChildProcess(f"{__name__}:run_probe", output=output, environment=environment)
@@ -72,6 +72,6 @@ def _examine_elsewhere(code: Code) -> ModelSpec:
 def run_probe(job: Channel) -> None:
     """The probe's process. It answers in JSON, since unpickling a class of the model's could import torch."""
     try:
-        job.send(json.dumps(_examine_here(job.receive_in_background().get())))
+        job.send(json.dumps(_probe_here(job.receive_in_background().get())))
     except Refusal as refusal:
         job.send(Unsupported(str(refusal)))

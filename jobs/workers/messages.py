@@ -1,7 +1,7 @@
-"""What a job and its workers say to each other, and what a transport must do to carry it.
+"""The messages between a job and its workers, and the interface of a transport: a child process, or Ray.
 
-A worker is started with a Loader. To it go a Setup, and then lists of requests and Recalls. Back come Placed and
-Loading, then Loaded or a Refusal, then Hungry, Started, Report and Returned, and in the end Exited.
+A worker is started with a Loader. It is sent a Setup, and then lists of requests and Steals. Back come Placed and
+Loading, then Loaded or a Refusal, then WantsWork, Started, Report and Returned, and in the end Exited.
 """
 
 from collections.abc import Callable
@@ -18,17 +18,17 @@ class Setup(NamedTuple):
     tokenizer: str  # as JSON
     eos_tokens: frozenset[int]
     report_gap: float = 0.0  # the least seconds between full reports, so that many workers do not swamp the job
-    vocabulary: int | None = None  # the model's
+    vocabulary: int | None = None  # the model's size, which may differ from the tokenizer's
 
 
 class Steal(NamedTuple):
-    """Other workers are short of work, and could take this share of the engine's."""
+    """Work stealing: asks the engine to give up this share of its work, for workers that are short of it."""
 
     share: float
 
 
 class Placed(NamedTuple):
-    """The first message, made up by the transport. A cluster may keep a worker waiting for it."""
+    """The worker has a machine. The transport sends this first, and on a cluster it may be long in coming."""
 
     place: str
     pid: int | None  # None until the engine is started, and then it is sent again
@@ -37,11 +37,11 @@ class Placed(NamedTuple):
 class Loading(NamedTuple):
     done: int
     total: int
-    copying: bool = False  # bytes on their way to its node, and not tensors
+    copying: bool = False  # whether it counts bytes copied to the node, and not tensors loaded
 
 
 class WantsWork(NamedTuple):
-    """Little is waiting in the engine. It says so once, and again only after it has been given more."""
+    """The engine's waiting queue is short. It says so once, and again only after it has been given more."""
 
 
 class Started(NamedTuple):
@@ -51,19 +51,19 @@ class Started(NamedTuple):
 
 
 class Returned(NamedTuple):
-    """The answer to a Recall: the (row, sample) of those that the engine has given up."""
+    """The answer to a Steal: the (row, sample) of those that the engine has given up."""
 
     samples: list[tuple[int, int]]
 
 
 class Exited(NamedTuple):
-    """The last message, made up by the transport."""
+    """The engine's process has ended. The transport sends this last."""
 
     how: str
 
 
 class Worker(Protocol):
-    """An engine somewhere else. No method waits for it for more than a moment."""
+    """A handle on an engine in another process. No method waits for it for more than a moment."""
 
     def send(self, message: object) -> None: ...
 

@@ -1,7 +1,4 @@
-"""Divides one machine among workers: its GPUs, its cores and its memory.
-
-Finds the GPUs that this process's engines can use, without importing torch.
-"""
+"""Divides the GPUs, cores and memory of a machine or a Ray cluster among workers, without importing torch."""
 
 import os
 import subprocess
@@ -17,7 +14,7 @@ from infer.engine.core.errors import Refusal
 
 
 class Placement(NamedTuple):
-    """What one worker may use. Where nothing is given, that is all that the job may."""
+    """What one worker may use. A field that is left empty sets no limit beyond the job's own."""
 
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
     cores: tuple[int, ...] = ()
@@ -40,21 +37,21 @@ class Placement(NamedTuple):
         values = {
             "CUDA_VISIBLE_DEVICES": ",".join(self.gpus),
             "OMP_NUM_THREADS": self.threads,
-            "MKL_NUM_THREADS": self.threads,  # torch heeds it before the other
+            "MKL_NUM_THREADS": self.threads,  # in torch, it overrides OMP_NUM_THREADS
             machine.MEMORY_VARIABLE: self.memory,
         }
         return {name: str(value) for name, value in values.items() if value}
 
 
 def local_placements(workers: int | None, device: str, gpus_each: int) -> list[Placement]:
-    """By default, as many as there are GPUs for, or one."""
+    """One for each worker on this machine. By default there are as many workers as the GPUs allow, or else one."""
     if ":" in device and (workers or 1) > 1:
         raise Refusal(
             f"--device {device} is one GPU, and --workers is {workers}. Leave --device out, and choose the GPUs "
             "with CUDA_VISIBLE_DEVICES"
         )
     on_gpus = device == "cuda" or (device == "auto" and not torch_lacks_cuda())
-    gpus = visible_gpus() if workers != 1 and on_gpus else []
+    gpus = _visible_gpus() if workers != 1 and on_gpus else []
     if 0 < len(gpus) < gpus_each:
         raise Refusal(
             f"--tensor-parallel-size {gpus_each} needs {gpus_each} GPUs, and CUDA sees {len(gpus)}. Lower it, or "
@@ -69,11 +66,11 @@ def local_placements(workers: int | None, device: str, gpus_each: int) -> list[P
             "CUDA_VISIBLE_DEVICES, or add --device cpu"
         )
     cores, memory = physical_cores(), max(1, machine.free_memory() // count)
-    threads, seats = usable_threads(len(cores)), []
+    threads, placements = _usable_threads(len(cores)), []
     for number in range(count):
         own_cores = cores[len(cores) * number // count : len(cores) * (number + 1) // count]
         is_pinned = not gpus and count <= len(cores)
-        seats.append(
+        placements.append(
             Placement(
                 gpus=tuple(gpus[number * gpus_each : (number + 1) * gpus_each]),
                 cores=tuple(sorted(cpu for core in own_cores for cpu in core)) if is_pinned else (),
@@ -81,40 +78,39 @@ def local_placements(workers: int | None, device: str, gpus_each: int) -> list[P
                 memory=memory,
             )
         )
-    return seats
+    return placements
 
 
 class Reservation(NamedTuple):
     workers: int
     room: int  # for how many there is room now. The rest wait, which is what makes a cluster scale up
-    resources: dict[str, int]  # of each
+    resources: dict[str, int]  # what each asks of Ray
 
 
 def reserve(nodes: list[dict[str, float]], workers: int | None, device: str, gpus_each: int) -> Reservation:
-    """One to a GPU. Without GPUs, one to a node, or `workers` with as many cores each as there is room for."""
+    """On a cluster: a worker to a GPU. Without GPUs, one to a node, or `workers` with as many cores each as fit."""
 
-    def room(resource: str, each: int) -> int:
+    def room_for(resource: str, each: int) -> int:
         return sum(int(node.get(resource, 0)) // each for node in nodes)
 
     if ":" in device:
         raise Refusal(f"--device {device} cannot be used with --ray, which chooses the GPUs. Leave it out")
-    if device == "cuda" or (device == "auto" and room("GPU", 1)):
-        reservation = Reservation(0, room("GPU", gpus_each), {"num_gpus": gpus_each, "num_cpus": 0})
-        lack = f"{gpus_each} GPUs" if gpus_each > 1 else "a GPU"
-        usual = reservation.room
+    if device == "cuda" or (device == "auto" and room_for("GPU", 1)):
+        room, resources = room_for("GPU", gpus_each), {"num_gpus": gpus_each, "num_cpus": 0}
+        needed = f"{gpus_each} GPUs" if gpus_each > 1 else "a GPU"
     else:
         sizes = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
-        fitting = [each for each in range(1, max(sizes, default=0) + 1) if room("CPU", each) >= (workers or len(sizes))]
-        cores = max(fitting, default=1)
-        reservation = Reservation(0, room("CPU", cores), {"num_cpus": cores})
-        lack, usual = "a core", reservation.room
-    if not (workers or usual):
-        raise Refusal(f"no node of the Ray cluster has {lack}. Add one, or give --workers N to wait for them")
-    return reservation._replace(workers=workers or usual)
+        choices = range(1, max(sizes, default=0) + 1)
+        cores = max((each for each in choices if room_for("CPU", each) >= (workers or len(sizes))), default=1)
+        room, resources = room_for("CPU", cores), {"num_cpus": cores}
+        needed = "a core"
+    if not (workers or room):
+        raise Refusal(f"no node of the Ray cluster has {needed}. Add one, or give --workers N to wait for them")
+    return Reservation(workers or room, room, resources)
 
 
-def usable_threads(cores: int) -> int:
-    """Of all workers together."""
+def _usable_threads(cores: int) -> int:
+    """The threads of all workers together."""
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     return int(chosen) if chosen.isdigit() and int(chosen) else min(cores, machine.usable_cores())
 
@@ -136,20 +132,20 @@ def _ranges(numbers: tuple[int, ...]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-# The driver knows best what CUDA_VISIBLE_DEVICES, a container and MIG leave. It is asked in a process of its own,
-# because a process that has started it can no longer fork safely, and a faulty driver may hang.
-_COUNT = """
+# CUDA's driver knows best which GPUs CUDA_VISIBLE_DEVICES, a container and MIG leave. A bare interpreter asks it,
+# because a process that has initialised CUDA can no longer fork safely, and a faulty driver may hang.
+_COUNT_GPUS = """
 import ctypes
 ctypes.CDLL(None).prctl(1, 9)  # PR_SET_PDEATHSIG, SIGKILL
 cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
 print(0 if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)) else count.value)
 """
-_PATIENCE = 60  # seconds
+_COUNT_WITHIN = 60  # seconds
 
 
-def visible_gpus() -> list[str]:
-    """Each by a name that CUDA_VISIBLE_DEVICES takes."""
-    count = _count()
+def _visible_gpus() -> list[str]:
+    """Their names, as CUDA_VISIBLE_DEVICES takes them."""
+    count = _count_gpus()
     if not (count and (chosen := os.environ.get("CUDA_VISIBLE_DEVICES"))):
         return [str(gpu) for gpu in range(count)]
     names = [name.strip() for name in chosen.split(",")]
@@ -158,7 +154,7 @@ def visible_gpus() -> list[str]:
 
 
 def torch_lacks_cuda() -> bool:
-    """Whether it is a build for CPUs alone."""
+    """Whether the installed torch is a CPU-only build, judged from its files."""
     with suppress(OSError):
         if (torch := find_spec("torch")) and torch.origin:
             lines = Path(torch.origin).with_name("version.py").read_text().splitlines()
@@ -166,8 +162,8 @@ def torch_lacks_cuda() -> bool:
     return False
 
 
-def _count() -> int:
+def _count_gpus() -> int:
     with suppress(OSError, ValueError, subprocess.SubprocessError):
-        command = [sys.executable, "-I", "-S", "-c", _COUNT]
-        return int(subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE).stdout)
+        command = [sys.executable, "-I", "-S", "-c", _COUNT_GPUS]
+        return int(subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COUNT_WITHIN).stdout)
     return 0

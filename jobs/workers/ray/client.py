@@ -1,6 +1,6 @@
-"""What a job tells its gateway. It answers with an Opened or a Refusal, and then with Mail and Stacks.
+"""The job's side of a Ray cluster: workers whose messages go through Ray's driver process.
 
-The job's end of the line to a Ray cluster.
+The driver is sent a Connect, and answers with a Reservation or a Refusal. Every later message names an actor.
 """
 
 import pickle
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from infer.engine.core.errors import Refusal
 from infer.jobs.core.errors import Failure
 from infer.jobs.workers.messages import Exited, Loader, Post
-from infer.jobs.workers.placement import Placement
+from infer.jobs.workers.placement import Placement, Reservation
 from infer.jobs.workers.process import ProcessWorker
 
 
@@ -26,39 +26,35 @@ class Connect(NamedTuple):
     gpus_each: int
 
 
-class Opened(NamedTuple):
-    workers: int
-    room: int  # for how many the cluster has room now
-
-
-class Open(NamedTuple):
+class StartActor(NamedTuple):
     actor: int  # a number that is never used twice
     loader: Loader
     log: Path
 
 
-class Mail(NamedTuple):
-    """Pickled, so that the gateway need not read it: one message for an engine, or a list of them from it."""
+class Relay(NamedTuple):
+    """One message for an engine, or a list of them from it. It is pickled, so that the driver need not read it."""
 
     actor: int
     data: bytes
 
 
 class Stacks(NamedTuple):
+    """Asks for an engine's stack traces, and comes back with them."""
+
     actor: int
     text: str = ""
 
 
-class Close(NamedTuple):
+class KillActor(NamedTuple):
     actor: int
 
 
-_GATEWAY = "infer.jobs.workers.ray.driver:run_driver"
 _STACKS_WITHIN = 3.0  # seconds
 
 
 class Cluster:
-    """Closing it ends the gateway, and Ray ends the actors of an owner that has gone."""
+    """Closing it kills the driver, and Ray then kills the actors that the driver owned."""
 
     def __init__(self, wanted: Connect, log: Path) -> None:
         if find_spec("ray") is None:
@@ -66,34 +62,34 @@ class Cluster:
                 "--ray needs Ray, which is an optional extra. Install it here and on the cluster's nodes: "
                 "pip install 'infer-batch[ray]', or pip install '.[ray]' in a checkout"
             )
-        self.opened: Future[Opened] = Future()
+        self.opened: Future[tuple[int, int]] = Future()  # how many workers, and how many there is room for now
         self.actors: dict[int, ActorWorker] = {}
         self._address = wanted.address
         self._log = log
         self._numbers = count()
         self._lost: Failure | None = None
-        self.gateway = ProcessWorker(Placement(), wanted, log, self._take, _GATEWAY)
+        self.driver = ProcessWorker(Placement(), wanted, log, self._take, "infer.jobs.workers.ray.driver:run_driver")
 
     def start(self, loader: Loader, log: Path, post: Post) -> "ActorWorker":
         number = next(self._numbers)
         actor = self.actors[number] = ActorWorker(self, number, post)
-        self.gateway.send(Open(number, loader, log))
+        self.driver.send(StartActor(number, loader, log))
         if self._lost:
             post(self._lost)
         return actor
 
     def close(self) -> None:
-        self.gateway.close()
+        self.driver.close()
 
     def _take(self, message: object) -> None:
         match message:
-            case Mail(number, data) if actor := self.actors.get(number):
+            case Relay(number, data) if actor := self.actors.get(number):
                 for each in pickle.loads(data):
                     actor.post(each)
             case Stacks(number, text) if actor := self.actors.get(number):
-                actor.dumps.put(text)
-            case Opened():
-                self.opened.set_result(message)
+                actor.stack_traces.put(text)
+            case Reservation(workers, room):
+                self.opened.set_result((workers, room))
             case Refusal():
                 self.opened.set_exception(message)
             case Exited(how) if not self.opened.done():
@@ -110,19 +106,19 @@ class Cluster:
 class ActorWorker:
     def __init__(self, cluster: Cluster, number: int, post: Post) -> None:
         self.post = post
-        self.dumps: Queue[str] = Queue()
+        self.stack_traces: Queue[str] = Queue()
         self._cluster = cluster
         self._number = number
 
     def send(self, message: object) -> None:
-        self._cluster.gateway.send(Mail(self._number, pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))
+        self._cluster.driver.send(Relay(self._number, pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))
 
     def stacks(self) -> str:
-        self._cluster.gateway.send(Stacks(self._number))
+        self._cluster.driver.send(Stacks(self._number))
         with suppress(Empty):
-            return self.dumps.get(timeout=_STACKS_WITHIN)
+            return self.stack_traces.get(timeout=_STACKS_WITHIN)
         return "The engine's node did not answer.\n"
 
     def close(self) -> None:
         if self._cluster.actors.pop(self._number, None):
-            self._cluster.gateway.send(Close(self._number))
+            self._cluster.driver.send(KillActor(self._number))

@@ -1,4 +1,4 @@
-"""Ray's driver: it makes an actor for each worker, brings it the model, and carries its mail."""
+"""All that calls Ray: the driver, which starts an actor for each worker and relays its messages, and the actor."""
 
 import logging
 import pickle
@@ -23,38 +23,40 @@ from infer.engine.core.errors import Refusal
 from infer.jobs.workers.messages import Exited, Loading, Placed, Post
 from infer.jobs.workers.placement import Placement, physical_cores, reserve
 from infer.jobs.workers.process import ProcessWorker, drain
-from infer.jobs.workers.ray import model_transfer
-from infer.jobs.workers.ray.client import Close, Connect, Mail, Open, Opened, Stacks
-from infer.jobs.workers.ray.model_transfer import Gap, ModelFiles, Transfer
+from infer.jobs.workers.ray.client import Connect, KillActor, Relay, Stacks, StartActor
+from infer.jobs.workers.ray.model_transfer import Gap, ModelFiles, Transfer, pack
 
 _CONNECT_WITHIN = 10.0  # seconds
 _LONGEST_WAIT = 0.25  # seconds, so that the engine's output is passed on even while it says nothing
 
 
 def run_driver(job: Channel) -> None:
+    """The driver's process."""
     inbox, send = job.receive_in_background(), job.send
     wanted: Connect = inbox.get()
     try:
         _connect(wanted.address)
-        nodes = [node["Resources"] for node in live_nodes()]
-        workers, room, resources = reserve(nodes, wanted.workers, wanted.device, wanted.gpus_each)
+        nodes = [node["Resources"] for node in _live_nodes()]
+        reservation = reserve(nodes, wanted.workers, wanted.device, wanted.gpus_each)
     except Refusal as refusal:
         send(refusal)
         return
-    send(Opened(workers, room))
+    send(reservation)
     remote: Any = ray.remote(EngineActor)
-    hosts = remote.options(**resources, max_concurrency=4, max_restarts=0, scheduling_strategy="SPREAD")
-    lines: dict[int, _Line] = {}
+    actor_class = remote.options(
+        **reservation.resources, max_concurrency=4, max_restarts=0, scheduling_strategy="SPREAD"
+    )
+    links: dict[int, _ActorLink] = {}
     while True:
-        match order := inbox.get():
-            case Open(actor):
-                lines[actor] = _Line(hosts.remote(), order, send)
-            case Mail(actor, data) if actor in lines:
-                lines[actor].outbox.put(data)
-            case Stacks(actor) if actor in lines:
-                _in_a_thread(lines[actor].send_stacks)
-            case Close(actor):
-                _in_a_thread(lines.pop(actor).close)
+        match message := inbox.get():
+            case StartActor(actor):
+                links[actor] = _ActorLink(actor_class.remote(), message, send)
+            case Relay(actor, data) if actor in links:
+                links[actor].outbox.put(data)
+            case Stacks(actor) if actor in links:
+                _in_a_thread(links[actor].send_stacks)
+            case KillActor(actor):
+                _in_a_thread(links.pop(actor).close)
 
 
 def _connect(address: str) -> None:
@@ -69,22 +71,22 @@ def _connect(address: str) -> None:
             f"cannot reach a Ray cluster at {address}: {' '.join(str(error).split())[:300].rstrip('.')}. Give the "
             "address that `ray start --head` printed, and run the job on one of the cluster's machines"
         ) from None
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which Ray has taken, and which is for the job to act on
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Ray has installed a handler, but only the job may act on it
 
 
-class _Line:
-    """To one actor. Each way has one call under way at a time, which keeps the messages in order."""
+class _ActorLink:
+    """The driver's link to one actor. Each direction has one call in flight at a time, so messages keep their order."""
 
-    def __init__(self, actor: Any, order: Open, send: Post) -> None:
+    def __init__(self, actor: Any, request: StartActor, send: Post) -> None:
         self.outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._actor = actor
-        self._order = order
+        self._request = request
         self._send = send
         _in_a_thread(self._run)
 
     def send_stacks(self) -> None:
         with suppress(ray.exceptions.RayError):
-            self._send(Stacks(self._order.actor, ray.get(self._actor.stacks.remote())))
+            self._send(Stacks(self._request.actor, ray.get(self._actor.stacks.remote())))
 
     def close(self) -> None:
         self.outbox.put(None)
@@ -98,42 +100,42 @@ class _Line:
                 data, output = ray.get(self._actor.receive.remote())
                 self._log(output)
                 if data:
-                    self._send(Mail(self._order.actor, data))
+                    self._send(Relay(self._request.actor, data))
         except Refusal as refusal:
             self._post(refusal)
         except Exception as error:
             self._log(traceback.format_exc().encode())
-            self._post(Exited(_how(error)))
+            self._post(Exited(_how_it_ended(error)))
 
     def _start(self) -> None:
-        node, release = ray.get(self._actor.introduce.remote())
+        node, release = ray.get(self._actor.address_and_release.remote())
         self._post(Placed(node, None))
-        if release != installed_release():
+        if release != _installed_release():
             raise Refusal(
-                f"{node} has infer {release}, and this is {installed_release()}. Install the same on every node"
+                f"{node} has infer {release}, and this is {_installed_release()}. Install the same on every node"
             )
-        loader, needed = model_transfer.pack(self._order.loader)
-        for parcel in needed:
+        loader, needed = pack(self._request.loader)
+        for files in needed:
             try:
-                self._deliver(parcel)
+                self._copy_to_node(files)
             except OSError as error:
                 problem = getattr(error, "cause", error)
                 raise Refusal(
-                    f"cannot copy {parcel.origin} to {node}: {problem}. INFER_CACHE_DIR on the node says where it goes"
+                    f"cannot copy {files.origin} to {node}: {problem}. INFER_CACHE_DIR on the node says where it goes"
                 ) from None
         ray.get(self._actor.start.remote(loader))
 
-    def _deliver(self, parcel: model_transfer.ModelFiles) -> None:
-        told, piece = 0, b""
-        while gap := ray.get(self._actor.accept.remote(parcel, piece)):
-            if gap.done != told:
-                self._post(Loading(told := gap.done, parcel.size, copying=True))
-            piece = parcel.piece_at(gap.done) if gap.is_ours else b""
+    def _copy_to_node(self, files: ModelFiles) -> None:
+        reported, piece = 0, b""
+        while gap := ray.get(self._actor.accept.remote(files, piece)):
+            if gap.done != reported:
+                self._post(Loading(reported := gap.done, files.size, copying=True))
+            piece = files.piece_at(gap.done) if gap.is_ours else b""
             time.sleep(0 if gap.is_ours else 0.2)
         self._post(Loading(0, 0))
 
     def _send_all(self) -> None:
-        """A call that has failed may have run, so it cannot be repeated. The actor goes, and that is reported."""
+        """A call that failed may have run, so it cannot be retried. The actor is killed, and `_run` reports that."""
         try:
             while (data := self.outbox.get()) is not None:
                 ray.get(self._actor.send.remote(data))
@@ -141,15 +143,15 @@ class _Line:
             ray.kill(self._actor)
 
     def _post(self, message: object) -> None:
-        self._send(Mail(self._order.actor, pickle.dumps([message])))
+        self._send(Relay(self._request.actor, pickle.dumps([message])))
 
     def _log(self, output: bytes) -> None:
         if output:
-            with suppress(OSError), self._order.log.open("ab") as file:
+            with suppress(OSError), self._request.log.open("ab") as file:
                 file.write(output)
 
 
-def _how(error: Exception) -> str:
+def _how_it_ended(error: Exception) -> str:
     if "ModuleNotFoundError" in str(error):
         return "its node cannot import infer: install it on every node"
     if isinstance(error, ray.exceptions.RayActorError):
@@ -162,24 +164,26 @@ def _in_a_thread(work: Callable[[], None]) -> None:
 
 
 class EngineActor:
+    """Holds a worker's share of a node, and runs the same engine process there that a local worker would."""
+
     def __init__(self) -> None:
         self._inbox: Queue[object] = Queue()
-        self._deliveries: dict[ModelFiles, Transfer] = {}
+        self._transfers: dict[ModelFiles, Transfer] = {}
         # It has no name, so nothing is left behind however the actor ends.
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def introduce(self) -> tuple[str, str]:
-        return _node()["NodeManagerAddress"], installed_release()
+    def address_and_release(self) -> tuple[str, str]:
+        return _node()["NodeManagerAddress"], _installed_release()
 
-    def accept(self, parcel: ModelFiles, piece: bytes) -> Gap | None:
-        """Takes the piece that was last asked for, and says what is still lacking."""
-        if parcel not in self._deliveries:
-            self._deliveries[parcel] = Transfer(parcel)
-        return self._deliveries[parcel].accept(piece)
+    def accept(self, files: ModelFiles, piece: bytes) -> Gap | None:
+        """Stores the piece that was last asked for. Returns None once the node has all the files."""
+        if files not in self._transfers:
+            self._transfers[files] = Transfer(files)
+        return self._transfers[files].accept(piece)
 
     def start(self, loader: bytes) -> None:
         log = Path(f"/proc/self/fd/{self._output.fileno()}")
-        self._worker = ProcessWorker(_seat(), pickle.loads(loader), log, self._inbox.put)
+        self._worker = ProcessWorker(_own_placement(), pickle.loads(loader), log, self._inbox.put)
 
     def send(self, data: bytes) -> None:
         self._worker.send_pickled(data)
@@ -193,23 +197,23 @@ class EngineActor:
         return self._worker.stacks()
 
 
-def installed_release() -> str:
+def _installed_release() -> str:
     try:
         return metadata.version("infer-batch")
     except metadata.PackageNotFoundError:
         return "from a checkout"
 
 
-def live_nodes() -> list[dict[str, Any]]:
+def _live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
 
 
 def _node() -> dict[str, Any]:
-    return next(node for node in live_nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
+    return next(node for node in _live_nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
 
 
-def _seat() -> Placement:
-    """Its share of the node's cores and memory is its share of what Ray was asked for."""
+def _own_placement() -> Placement:
+    """The actor's share of the node's cores and memory is its share of the node's GPUs, or else of its CPUs."""
     context: Any = ray.get_runtime_context()
     own, gpus = context.get_assigned_resources(), tuple(context.get_accelerator_ids().get("GPU", ()))
     node, resource = _node(), "GPU" if gpus else "CPU"

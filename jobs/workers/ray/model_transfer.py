@@ -1,4 +1,4 @@
-"""Brings the job's model and adapter to a node that may share no file system with it.
+"""Copies the job's model and adapter to a node that may share no file system with it.
 
 The node gets the very files that the job has pinned. So it needs no network and no token, and cannot end up with
 another commit.
@@ -19,11 +19,11 @@ from infer.engine.weights import files
 from infer.jobs.workers.messages import Loader
 
 PIECE = 16 * 2**20  # bytes
-_packing = threading.Lock()
+_packing = threading.Lock()  # so that workers which start together fingerprint a folder only once
 
 
 class ModelFiles(NamedTuple):
-    """The files of a folder that loading reads, taken as one run of bytes."""
+    """The files that loading reads from a model's or an adapter's folder, addressed as if they were concatenated."""
 
     origin: str
     sizes: tuple[tuple[str, int], ...]  # by name
@@ -64,27 +64,29 @@ class ModelFiles(NamedTuple):
 
 
 class Gap(NamedTuple):
+    """Where an unfinished copy ends."""
+
     done: int  # bytes
     is_ours: bool  # whether to send the next piece, or to wait for another worker on that node
 
 
 def pack(loader: Loader) -> tuple[bytes, list[ModelFiles]]:
-    """Each path in the loader is a folder of a model's. Unpickled on a node, it is that node's copy."""
+    """Pickles the loader so that each folder in it unpickles as the node's own copy, and lists what must be copied."""
     needed: dict[ModelFiles, None] = {}
 
-    def as_parcel(folder: Path) -> tuple[object, tuple[ModelFiles]]:
+    def reduce_folder(folder: Path) -> tuple[object, tuple[ModelFiles]]:
         with _packing:
-            needed[parcel := _parcel_of(folder)] = None
-        return ModelFiles.on_this_node, (parcel,)
+            needed[model := _files_in(folder)] = None
+        return ModelFiles.on_this_node, (model,)
 
     pickler = pickle.Pickler(data := io.BytesIO())
-    pickler.dispatch_table = {PosixPath: as_parcel}  # type: ignore[dict-item]
+    pickler.dispatch_table = {PosixPath: reduce_folder}  # type: ignore[dict-item]
     pickler.dump(loader)
     return data.getvalue(), list(needed)
 
 
 @cache
-def _parcel_of(folder: Path) -> ModelFiles:
+def _files_in(folder: Path) -> ModelFiles:
     names = files.read_in_loading(folder)
     if outside := [name for name in names if name.startswith("/") or ".." in Path(name).parts]:
         raise Refusal(f"the index in {folder} names {outside[0]}, which cannot be copied to a node. Move it in there")
@@ -94,59 +96,59 @@ def _parcel_of(folder: Path) -> ModelFiles:
 
 
 class Transfer:
-    """One of a node's workers receives a parcel, and the others wait. A copy has its name only once it is whole."""
+    """One of a node's workers receives the files, and the others wait. The copy is renamed into place once whole."""
 
-    def __init__(self, parcel: ModelFiles) -> None:
-        self._parcel = parcel
-        self._is_there = parcel.on_this_node() is not None
-        self._partial = parcel.copy.with_suffix(".partial")
+    def __init__(self, model: ModelFiles) -> None:
+        self._model = model
+        self._is_there = model.on_this_node() is not None
+        self._partial = model.copy.with_suffix(".partial")
         self._lock: BinaryIO | None = None
         self._done = 0
 
     def accept(self, piece: bytes) -> Gap | None:
-        if self._is_there or self._parcel.copy.exists():
+        if self._is_there or self._model.copy.exists():
             return None
         if piece:
-            with (self._partial / self._parcel.locate(self._done)[0]).open("ab") as file:
+            with (self._partial / self._model.locate(self._done)[0]).open("ab") as file:
                 file.write(piece)
             self._done += len(piece)
         elif not self._begin():
             return Gap(self._received(), is_ours=False)
-        if self._done < self._parcel.size:
+        if self._done < self._model.size:
             return Gap(self._done, is_ours=True)
         self._finish()
         return None
 
     def _begin(self) -> bool:
-        """The lock goes with its process, so a copy that was cut off is begun again by the next worker."""
+        """Takes the node's lock. It is released if its process dies, and the next worker then starts the copy again."""
         self._partial.parent.mkdir(parents=True, exist_ok=True)
-        lock = self._parcel.copy.with_suffix(".lock").open("ab")
+        lock = self._model.copy.with_suffix(".lock").open("ab")
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             lock.close()
             return False
-        if self._parcel.copy.exists():
+        if self._model.copy.exists():
             lock.close()
             return False
         self._lock = lock
-        for name, _ in self._parcel.sizes:
+        for name, _ in self._model.sizes:
             (self._partial / name).parent.mkdir(parents=True, exist_ok=True)
             (self._partial / name).write_bytes(b"")
         return True
 
     def _received(self) -> int:
         with suppress(OSError):
-            return sum((self._partial / name).stat().st_size for name, _ in self._parcel.sizes)
+            return sum((self._partial / name).stat().st_size for name, _ in self._model.sizes)
         return 0
 
     def _finish(self) -> None:
-        paths = [self._partial / name for name, _ in self._parcel.sizes]
-        if files.fingerprint_of(paths) != self._parcel.fingerprint:
+        paths = [self._partial / name for name, _ in self._model.sizes]
+        if files.fingerprint_of(paths) != self._model.fingerprint:
             raise OSError("its files have changed since the job started")
         for path in paths:
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-        self._partial.rename(self._parcel.copy)
+        self._partial.rename(self._model.copy)
         if self._lock:
             self._lock.close()

@@ -28,7 +28,7 @@ def driver(tmp_path_factory):
 
 @pytest.fixture
 def computer(monkeypatch, driver):
-    """Eight cores of two threads, 64 bytes of memory, and a stand-in for CUDA's driver."""
+    """Eight cores of two threads, 64 bytes of memory, and a fake CUDA driver."""
 
     def have(gpus, visible=None, usable=16, cpu_build=False):
         monkeypatch.setenv("LD_LIBRARY_PATH", str(driver))
@@ -48,9 +48,9 @@ def computer(monkeypatch, driver):
 def test_by_default_each_visible_gpu_gets_a_worker(computer):
     computer(4)
     assert local_placements(None, "auto", 1) == [Placement((str(gpu),), (), 2, 16) for gpu in range(4)]
-    assert [seat.gpus for seat in local_placements(None, "cuda", 2)] == [("0", "1"), ("2", "3")]
+    assert [worker.gpus for worker in local_placements(None, "cuda", 2)] == [("0", "1"), ("2", "3")]
     computer(2, "5, GPU-8932f937,none,1")
-    assert [seat.environment()["CUDA_VISIBLE_DEVICES"] for seat in local_placements(None, "auto", 1)] == [
+    assert [worker.environment()["CUDA_VISIBLE_DEVICES"] for worker in local_placements(None, "auto", 1)] == [
         "5",
         "GPU-8932f937",
     ]
@@ -58,7 +58,7 @@ def test_by_default_each_visible_gpu_gets_a_worker(computer):
 
 def test_each_mig_instance_gets_a_worker_though_the_driver_counts_one(computer):
     computer(1, "MIG-aa,MIG-bb,MIG-cc")
-    assert [seat.gpus for seat in local_placements(None, "auto", 1)] == [("MIG-aa",), ("MIG-bb",), ("MIG-cc",)]
+    assert [worker.gpus for worker in local_placements(None, "auto", 1)] == [("MIG-aa",), ("MIG-bb",), ("MIG-cc",)]
     computer(0, "MIG-aa,MIG-bb")
     assert local_placements(None, "auto", 1) == [Placement()]
 
@@ -67,7 +67,7 @@ def test_gpus_that_torch_cannot_use_get_no_workers(computer):
     assert torch_lacks_cuda() == (torch.version.cuda is None)
     computer(8, cpu_build=True)
     assert local_placements(None, "auto", 1) == [Placement()]
-    assert [seat.name for seat in local_placements(2, "auto", 1)] == ["cores 0-3,8-11", "cores 4-7,12-15"]
+    assert [worker.name for worker in local_placements(2, "auto", 1)] == ["cores 0-3,8-11", "cores 4-7,12-15"]
 
 
 @pytest.mark.parametrize(
@@ -76,20 +76,20 @@ def test_gpus_that_torch_cannot_use_get_no_workers(computer):
 )
 def test_a_lone_worker_is_left_the_whole_machine(computer, gpus, workers, device):
     computer(gpus, "0,1,2,3")
-    assert [seat.environment() for seat in local_placements(workers, device, 1)] == [{}]
+    assert [worker.environment() for worker in local_placements(workers, device, 1)] == [{}]
 
 
 def test_cores_are_shared_out_whole_and_threads_keep_within_a_quota(computer):
     computer(0)
     three = local_placements(3, "auto", 1)
-    assert [(seat.name, seat.threads) for seat in three] == [
+    assert [(worker.name, worker.threads) for worker in three] == [
         ("cores 0-1,8-9", 2),
         ("cores 2-4,10-12", 3),
         ("cores 5-7,13-15", 3),
     ]
     assert local_placements(16, "cpu", 1) == [Placement(threads=1, memory=4)] * 16
     computer(0, usable=4)
-    assert [seat.threads for seat in local_placements(2, "cpu", 1)] == [2, 2]
+    assert [worker.threads for worker in local_placements(2, "cpu", 1)] == [2, 2]
 
 
 def test_more_workers_than_gpus_are_refused(computer):

@@ -2,7 +2,7 @@
 
 delay: seconds added to each step             crash_on, hang_on: a token that does so when it is computed
 oom_above: the most tokens in a step          broken_once: a file whose existence breaks every step
-load_delay: seconds added to loading          trace: a file that gets a line for each step's draws
+load_delay: seconds added to loading          trace: a file that gets each step's count of samples
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Bringing a model to a node that has no file system in common with the job."""
+"""Copying a model to a node that has no file system in common with the job."""
 
 import pickle
 import shutil
@@ -30,27 +30,27 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def on_another_node(parcel):
-    """The parcel as a node sees it, where its origin is not to be found."""
-    return parcel._replace(origin="/nowhere")
+def on_another_node(files):
+    """The files as they are seen by a node that lacks their original folder."""
+    return files._replace(origin="/nowhere")
 
 
-def deliver(delivery, parcel, pieces=10**6):
+def copy(transfer, files, pieces=10**6):
     piece = b""
-    while (gap := delivery.accept(piece)) and (pieces := pieces - 1):
-        piece = parcel.piece_at(gap.done)
+    while (gap := transfer.accept(piece)) and (pieces := pieces - 1):
+        piece = files.piece_at(gap.done)
 
 
 def test_a_node_loads_its_own_copies_of_what_loading_reads(packed, tmp_path):
     loader, needed = packed
     model, adapter = contents(tmp_path / "job/model"), contents(tmp_path / "job/adapter")
-    for parcel in needed:
-        deliver(Transfer(on_another_node(parcel)), parcel)
+    for files in needed:
+        copy(Transfer(on_another_node(files)), files)
     shutil.rmtree(tmp_path / "job")
     theirs = pickle.loads(loader)
     del model["optimizer.pt"]
     assert (contents(theirs.folder), contents(theirs.adapter)) == (model, adapter)
-    assert [Transfer(parcel).accept(b"") for parcel in needed] == [None, None]
+    assert [Transfer(files).accept(b"") for files in needed] == [None, None]
 
 
 def test_a_folder_that_the_node_has_is_used_unless_it_differs(packed, tmp_path):
@@ -62,19 +62,19 @@ def test_a_folder_that_the_node_has_is_used_unless_it_differs(packed, tmp_path):
 
 
 def test_one_worker_of_a_node_receives_and_another_takes_over_if_it_dies(packed):
-    parcel = packed[1][0]
-    first, second = Transfer(on_another_node(parcel)), Transfer(on_another_node(parcel))
-    deliver(first, parcel, pieces=3)
+    files = packed[1][0]
+    first, second = Transfer(on_another_node(files)), Transfer(on_another_node(files))
+    copy(first, files, pieces=3)
     gap = second.accept(b"")
-    assert (gap.done > 0, gap.is_ours, parcel.copy.exists()) == (True, False, False)
+    assert (gap.done > 0, gap.is_ours, files.copy.exists()) == (True, False, False)
     first._lock.close()
-    deliver(second, parcel)
-    assert {name: len(data) for name, data in contents(parcel.copy).items()} == dict(parcel.sizes)
+    copy(second, files)
+    assert {name: len(data) for name, data in contents(files.copy).items()} == dict(files.sizes)
 
 
-def test_a_model_that_changes_under_the_job_is_not_delivered(packed, tmp_path):
-    parcel, config = packed[1][0], tmp_path / "job/model/config.json"
+def test_a_model_that_changes_under_the_job_is_not_copied(packed, tmp_path):
+    files, config = packed[1][0], tmp_path / "job/model/config.json"
     config.write_text(config.read_text().upper())
     with pytest.raises(OSError, match="changed since the job started"):
-        deliver(Transfer(on_another_node(parcel)), parcel)
-    assert not parcel.copy.exists()
+        copy(Transfer(on_another_node(files)), files)
+    assert not files.copy.exists()
