@@ -7,6 +7,7 @@ import base64
 import json
 import math
 from collections.abc import Callable
+from datetime import date
 from decimal import Decimal
 from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
@@ -17,7 +18,6 @@ import pyarrow as pa
 
 from infer.engine.core.errors import BadRow
 from infer.jobs.core import json_values
-from infer.jobs.formats import parquet_times
 from infer.jobs.formats.parquet_types import is_bytes, is_list, is_string
 
 
@@ -60,7 +60,7 @@ def to_json(array: pa.Array, text: bool = False) -> list[Any]:
         return _each(lambda data: base64.b64encode(data).decode(), _bytes(array))
     if pa.types.is_temporal(type_):
         ticks = array.view(pa.int32() if type_.bit_width == 32 else pa.int64()).to_pylist()
-        return _each(lambda count: parquet_times.to_text(count, type_), ticks)
+        return _each(lambda count: _iso_text(count, type_), ticks)
     if pa.types.is_decimal(type_):
         return _each(lambda number: f"{number:f}", array.to_pylist())
     if pa.types.is_floating(type_):
@@ -151,7 +151,7 @@ def from_json(values: list[Any], type_: pa.DataType) -> pa.Array:
         return _array(base64.b64decode, values, type_)
     if pa.types.is_temporal(type_):
         ticks = pa.int32() if type_.bit_width == 32 else pa.int64()
-        return _array(lambda text: parquet_times.to_ticks(text, type_), values, ticks).view(type_)
+        return _array(lambda text: _iso_ticks(text, type_), values, ticks).view(type_)
     if pa.types.is_decimal(type_):
         return _array(Decimal, values, type_)
     if pa.types.is_float16(type_):
@@ -190,3 +190,72 @@ def _map_array(values: list[Any], type_: pa.MapType) -> pa.Array:
     keys = from_json([int(key) if pa.types.is_integer(type_.key_type) else key for key, _ in pairs], type_.key_type)
     items = from_json([item for _, item in pairs], type_.item_type)
     return pa.MapArray.from_arrays(_offsets(values), keys, items, type=type_, mask=_nulls(values))
+
+
+_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
+_DAY = 86_400  # seconds
+_EPOCH = date(1970, 1, 1).toordinal()
+_CYCLE_YEARS, _CYCLE_DAYS = 400, 146_097  # after which the calendar repeats
+
+
+def _iso_text(ticks: int, type_: pa.DataType) -> str:
+    if pa.types.is_date(type_):
+        return _date_text(ticks // _ticks_a_day(type_))
+    digits = _DIGITS[type_.unit]
+    if pa.types.is_time(type_):
+        return _time_text(ticks, digits)
+    if pa.types.is_duration(type_):
+        seconds, rest = divmod(abs(ticks), 10**digits)
+        return f"{'-' if ticks < 0 else ''}PT{seconds}{_fraction_text(rest, digits)}S"
+    days, rest = divmod(ticks, _ticks_a_day(type_))
+    return f"{_date_text(days)}T{_time_text(rest, digits)}{'Z' if type_.tz else ''}"
+
+
+def _iso_ticks(text: str, type_: pa.DataType) -> int:
+    if pa.types.is_date(type_):
+        return _days(text) * _ticks_a_day(type_)
+    digits = _DIGITS[type_.unit]
+    if pa.types.is_time(type_):
+        return _time_ticks(text, digits)
+    if pa.types.is_duration(type_):
+        return (-1 if text.startswith("-") else 1) * _second_ticks(text.strip("-PTS"), digits)
+    day, time = text.removesuffix("Z").split("T")
+    return _days(day) * _ticks_a_day(type_) + _time_ticks(time, digits)
+
+
+def _ticks_a_day(type_: pa.DataType) -> int:
+    if pa.types.is_date(type_):
+        return 1 if pa.types.is_date32(type_) else _DAY * 1000
+    return int(_DAY * 10 ** _DIGITS[type_.unit])
+
+
+def _date_text(days: int) -> str:
+    cycles, rest = divmod(days + _EPOCH - 1, _CYCLE_DAYS)
+    day = date.fromordinal(rest + 1)
+    year = day.year + cycles * _CYCLE_YEARS
+    return (f"{year:04}" if 0 <= year <= 9999 else f"{year:+07}") + f"-{day.month:02}-{day.day:02}"
+
+
+def _days(text: str) -> int:
+    year, month, day = map(int, text.rsplit("-", 2))
+    cycles, rest = divmod(year - 1, _CYCLE_YEARS)
+    return date(rest + 1, month, day).toordinal() + cycles * _CYCLE_DAYS - _EPOCH
+
+
+def _time_text(ticks: int, digits: int) -> str:
+    seconds, rest = divmod(ticks, 10**digits)
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{_fraction_text(rest, digits)}"
+
+
+def _time_ticks(text: str, digits: int) -> int:
+    hours, minutes, seconds = text.split(":")
+    return int((int(hours) * 3600 + int(minutes) * 60) * 10**digits + _second_ticks(seconds, digits))
+
+
+def _fraction_text(ticks: int, digits: int) -> str:
+    return f".{ticks:0{digits}}".rstrip("0") if ticks else ""
+
+
+def _second_ticks(text: str, digits: int) -> int:
+    whole, _, fraction = text.partition(".")
+    return int(whole + fraction.ljust(digits, "0"))

@@ -2,23 +2,103 @@
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from infer.jobs.core import json_values
+from infer.jobs.core.column_names import folded
+from infer.jobs.formats import EXTENSIONS, extension_of
 from infer.jobs.formats.interface import Records, Sink
-from infer.jobs.formats.parquet_schema import IDS, Record, choose_schema
-from infer.jobs.formats.parquet_types import is_string
-from infer.jobs.formats.parquet_values import from_json, members_of
+from infer.jobs.formats.parquet_types import JSON_TEXT, TypeInference, declared_types, is_bytes, is_string, nested_types
+from infer.jobs.formats.parquet_values import fits, from_json, members_of
 
 APPENDS = False
 OPENING = b"PAR1"
 
 GROUP_ROWS = 8192
 GROUP_BYTES = 16 * 2**20  # of JSON. A larger record gets a row group to itself
+
+
+_KEYED = JSON_TEXT  # a map would suit, but `datasets` cannot open a file that has one
+_REPLY_TOKEN = {"token": pa.string(), "logprob": pa.float64(), "bytes": pa.list_(pa.int64())}
+_TOKENS = pa.list_(pa.struct({**_REPLY_TOKEN, "top_logprobs": pa.list_(pa.struct(_REPLY_TOKEN))}))
+_TEXTS = pa.list_(pa.string())
+
+_FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
+TOOL_CALLS = pa.list_(pa.struct({"id": pa.string(), "type": pa.string(), "function": _FUNCTION}))
+_SCORES = {"label_probs": _KEYED, "label_logprobs": _KEYED, "prompt_logprobs": pa.list_(_KEYED)}
+
+_REPLY_LOGPROBS = {
+    "content": _TOKENS,
+    "refusal": _TOKENS,
+    "tokens": _TEXTS,
+    "token_logprobs": pa.list_(pa.float64()),
+    "top_logprobs": pa.list_(_KEYED),
+    "text_offset": pa.list_(pa.int64()),
+}
+_CHOICE = {
+    "message": pa.struct({"content": pa.string(), "refusal": pa.string(), "reasoning": pa.string()}),
+    "reasoning": pa.string(),
+    **_SCORES,
+    "logprobs": pa.struct(_REPLY_LOGPROBS),
+    "stop_reason": pa.string(),
+    "token_ids": pa.list_(pa.int64()),
+}
+_OUTPUT = {"summary": _TEXTS, "content": pa.list_(pa.struct({"annotations": _TEXTS, "logprobs": _TOKENS}))}
+_BODY = {
+    "choices": pa.list_(pa.struct(_CHOICE)),
+    "output": pa.list_(pa.struct(_OUTPUT)),
+    "incomplete_details": pa.struct({"reason": pa.string()}),
+    "instructions": pa.string(),
+    "metadata": _KEYED,
+    "tools": pa.list_(_KEYED),
+    **_SCORES,
+    "error": pa.struct({"message": pa.string(), "type": pa.string(), "param": pa.string(), "code": pa.string()}),
+}
+RESPONSE = pa.struct({"body": pa.struct(_BODY)})
+
+
+Record = dict[str, Any]
+
+_ANSWER = {"text": pa.string(), "finish_reason": pa.string(), "stop_reason": pa.string()}
+_TOKEN = {"token": pa.string(), "id": pa.int64(), "logprob": pa.float64()}
+_LOGPROBS = pa.list_(pa.struct({**_TOKEN, "top": pa.list_(pa.struct(_TOKEN))}))
+_BY_LABEL = pa.map_(pa.string(), pa.float64())
+_OPTIONAL = {
+    "reasoning": pa.string(),
+    "tool_calls": TOOL_CALLS,
+    "label": pa.string(),
+    "label_probs": _BY_LABEL,
+    "label_logprobs": _BY_LABEL,
+    "token_ids": pa.list_(pa.int64()),
+    "logprobs": _LOGPROBS,
+    "prompt_logprobs": _LOGPROBS,
+}
+
+# In the order of the columns. A field that is not here, or whose values are of another kind, has its type inferred.
+FIELDS: dict[str, pa.DataType] = {
+    "index": pa.int64(),
+    "sample": pa.int64(),
+    "id": pa.string(),
+    **_ANSWER,
+    "prompt_tokens": pa.int64(),
+    "completion_tokens": pa.int64(),
+    **_OPTIONAL,
+    "truncated_tokens": pa.int64(),
+    "samples": pa.list_(pa.struct({**_ANSWER, "completion_tokens": pa.int64(), **_OPTIONAL})),
+    "custom_id": pa.string(),
+    "response": RESPONSE,
+    "error": pa.struct({"code": pa.string(), "message": pa.string()}),
+    "source": pa.struct({"file": pa.string(), "row": pa.int64()}),
+    "input": pa.null(),
+}
+ALWAYS = ("index", "id", *_ANSWER, "prompt_tokens", "completion_tokens", "error", "input")  # but in OpenAI's form
+IDS = ("id", "custom_id")
+
+WIDEST_INPUT = 4096  # Parquet columns, beyond those that the input files declare
 
 
 def write(sink: Sink, records: Records, column_types: list[str | None]) -> None:
@@ -29,6 +109,66 @@ def write(sink: Sink, records: Records, column_types: list[str | None]) -> None:
             writer.write_table(pa.Table.from_arrays([_column(group, field) for field in schema], schema=schema))
             pending.move_to(sink)
     pending.move_to(sink)
+
+
+def choose_schema(groups: Iterable[list[Record]], column_types: list[str | None]) -> pa.Schema:
+    declared = _Declared(column_types)
+    shapes = {name: TypeInference(type_) for name, type_ in FIELDS.items()}
+    shapes["input"] = TypeInference(widest=WIDEST_INPUT + declared.width)
+    seen: set[str] = set()
+    for records in groups:
+        declared.observe(records)
+        for name in dict.fromkeys(name for record in records for name in record):
+            shapes.setdefault(name, TypeInference()).observe(members_of(records, name))
+            seen.add(name)
+    types = {name: shape.arrow_type() for name, shape in shapes.items() if name in (seen or ALWAYS)}
+    types |= {name: _id_type(shapes[name]) for name in IDS if name in types}
+    if declared.id is not None:
+        types["id"] = declared.id
+    if pa.types.is_struct(types.get("input", pa.null())):
+        types["input"] = pa.struct([(f.name, declared.columns.get(f.name, f.type)) for f in types["input"]])
+    return pa.schema(types)
+
+
+def _id_type(shape: TypeInference) -> pa.DataType:
+    if shape.has_surrogates:
+        return JSON_TEXT
+    return pa.string() if shape.needs_json or len(shape.kinds) > 1 else shape.arrow_type()
+
+
+class _Declared:
+    """The input files' own types. Each is dropped when a record shows that it cannot be kept."""
+
+    def __init__(self, column_types: list[str | None]) -> None:
+        self.columns = declared_types(column_types)
+        self.width = sum(1 for type_ in self.columns.values() for _ in nested_types(type_))
+        by_name = {folded(name): type_ for name, type_ in reversed(self.columns.items())}
+        self.id = by_name.get("id", by_name.get("customid"))
+        # Ids may come from another column, and a string can pass for base64 by chance.
+        if self.id is not None and (self.id.num_fields or any(map(is_bytes, nested_types(self.id)))):
+            self.id = None
+        self._all_parquet = None not in column_types
+
+    def observe(self, records: list[Record]) -> None:
+        if self.id is not None and not _all_fit(members_of(records, "id"), self.id):
+            self.id = None
+        with_input = [record for record in records if isinstance(record.get("input"), dict)]
+        rows = members_of(with_input, "input")
+        untyped = [record["input"] for record in with_input if not self._from_parquet(record)]
+        for name, type_ in list(self.columns.items()):
+            if any(row.get(name) is not None for row in untyped) or not _all_fit(members_of(rows, name), type_):
+                del self.columns[name]
+
+    def _from_parquet(self, record: Record) -> bool:
+        file = str((record.get("source") or {}).get("file"))
+        return self._all_parquet or EXTENSIONS.get(extension_of(file)) == "parquet"
+
+
+def _all_fit(values: list[Any], type_: pa.DataType) -> bool:
+    # Python takes True for 1, so the round trip alone would let a boolean into a column of numbers.
+    if any(type(value) is bool for value in values) and (pa.types.is_integer(type_) or pa.types.is_floating(type_)):
+        return False
+    return fits(values, type_)
 
 
 class _Pending(io.RawIOBase):

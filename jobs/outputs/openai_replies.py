@@ -12,7 +12,6 @@ from typing import Any
 
 from infer.jobs.core import json_values
 from infer.jobs.outputs.records import LABEL_FIELDS, REPLY, Record, Sample, samples_in
-from infer.jobs.requests import openai_tools
 from infer.jobs.requests.openai_fields import CHAT, COMPLETIONS, RESPONSES
 
 Json = dict[str, Any]
@@ -112,7 +111,12 @@ def _output_items(index: int, sample: Sample, status: str) -> Iterator[Json]:
         scores = for_a_chat(sample.get("logprobs") or [])
         content = [{"type": "output_text", "text": sample["text"], "annotations": [], "logprobs": scores}]
         yield {"type": "message", "id": f"msg_{index}", "status": status, "role": "assistant", "content": content}
-    yield from map(openai_tools.call_item, sample.get("tool_calls") or [])
+    yield from map(_call_item, sample.get("tool_calls") or [])
+
+
+def _call_item(call: Json) -> Json:
+    own = {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], "status": "completed"}
+    return own | dict(call["function"])
 
 
 _BODIES: dict[str, Callable[[Record, Json], Json]] = {CHAT: _chat, COMPLETIONS: _completion, RESPONSES: _response}

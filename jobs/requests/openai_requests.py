@@ -8,7 +8,7 @@ from infer.engine.core.errors import BadRow
 from infer.engine.core.settings import FLAG, BadSetting, checked, one_of, setting, whole
 from infer.jobs.core.column_names import Columns
 from infer.jobs.core.tool_spec import ToolSpec
-from infer.jobs.requests import cells, native, openai_fields, openai_tools
+from infer.jobs.requests import cells, native, openai_fields
 from infer.jobs.requests.messages import is_chat, messages_of
 from infer.jobs.requests.openai_fields import CHAT, COMPLETIONS, RESPONSES
 from infer.jobs.requests.parsed_row import Chat, Content, Extras, ParsedRow, Verbatim
@@ -91,7 +91,7 @@ def parse(columns: Columns, ignored: Collection[str]) -> ParsedRow:
     if url == RESPONSES:
         metadata = {name: value for name, value in body.get("metadata", {}).items() if value is not None}
         reply["repeated"] = {"instructions": body.get("instructions"), "metadata": metadata or None}
-        reply["repeated"] |= openai_tools.as_repeated(ToolSpec(**tool_spec))
+        reply["repeated"] |= _as_repeated(ToolSpec(**tool_spec))
     return ParsedRow(prompts, settings, _extras(switches), reply, tool_spec)
 
 
@@ -162,7 +162,7 @@ def _responses(body: Body, switches: _Switches) -> tuple[list[Content], Body]:
     settings = {"n": 1, "max_completion_tokens": body.get("max_output_tokens", body.get("max_completion_tokens"))}
     if text.get("format") is not None:
         settings["response_format"] = text["format"]
-    chat = Chat(system + messages_of(openai_tools.messages_of_items(items)), "new turn", _template_variables(body))
+    chat = Chat(system + messages_of(_messages_of_items(items)), "new turn", _template_variables(body))
     return [chat], settings | ({"logprobs": True} if include else {})
 
 
@@ -187,3 +187,41 @@ def _template_variables(body: Body) -> dict[str, Any] | None:
     if not isinstance(variables, dict):
         raise BadSetting("chat_template_kwargs", f"must be an object, not {repr(variables)[:60]}")
     return {name: value for name, value in variables.items() if value is not None} or None
+
+
+def _messages_of_items(items: list[Body]) -> list[Body]:
+    """Calls that follow each other are one turn of the assistant's. Earlier thinking is left out."""
+    messages: list[Body] = []
+    for number, item in enumerate(items, 1):
+        kind = item.get("type") or "message"
+        if kind == "message":
+            messages.append(dict(item))
+        elif kind == "function_call":
+            if not messages or messages[-1].get("role") != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+            function = {"name": item.get("name"), "arguments": item.get("arguments")}
+            call = {"id": item.get("call_id"), "type": "function", "function": function}
+            earlier = messages[-1].get("tool_calls")
+            messages[-1]["tool_calls"] = [*(earlier if isinstance(earlier, list) else []), call]
+        elif kind == "function_call_output":
+            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
+        elif kind != "reasoning":
+            problem = f"item {number} is a {repr(kind)[:40]}"
+            raise BadRow("invalid_prompt", f"{problem}. Only messages, function calls and their outputs can be run")
+    if not messages:
+        raise BadRow("empty_prompt", "`input` has no message. Add one, or drop the row")
+    return messages
+
+
+def _as_repeated(tool_spec: ToolSpec) -> Body:
+    """What a response says of the request's tools."""
+    if not tool_spec.tools:
+        return {}
+    choice = tool_spec.tool_choice
+    return {
+        "parallel_tool_calls": tool_spec.parallel_tool_calls,
+        "tool_choice": choice if choice in ("auto", "none", "required") else {"type": "function", "name": choice},
+        "tools": [
+            {"type": "function", "parameters": None, "strict": None} | tool["function"] for tool in tool_spec.tools
+        ],
+    }
