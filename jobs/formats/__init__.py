@@ -1,55 +1,60 @@
-"""The file formats that rows come from and records go to. Each is imported when it is needed."""
+"""The file formats that rows are read from and records are written to.
+
+To add one, write a module with a `READER`, a `WRITER` or both (see interface.py), and give it a line in `FORMATS`.
+"""
 
 from importlib import import_module
 from pathlib import Path, PurePosixPath
-from typing import cast
+from typing import NamedTuple, cast
 
 from infer.engine.core.errors import Refusal
 from infer.jobs.formats.interface import Reader, Writer
 from infer.jobs.formats.locations import base_name
 
-READERS = {
-    "jsonl": "jsonl",
-    "json": "json_stream",
-    "parquet": "parquet_reader",
-    "csv": "csv_tsv",
-    "tsv": "csv_tsv",
-    "text": "text",
+
+class Format(NamedTuple):
+    """Modules are given by name, so that a job imports only those that it uses."""
+
+    extensions: tuple[str, ...]  # an output must have the first. For an input, detect.py has the last word
+    reader: str | None
+    writer: str | None = None
+
+
+# The keys are the values of --input-format, and manifests store them.
+FORMATS = {
+    "jsonl": Format((".jsonl", ".ndjson"), reader="jsonl", writer="jsonl"),
+    "json": Format((".json",), reader="json_stream"),
+    "parquet": Format((".parquet", ".pq"), reader="parquet_reader", writer="parquet_writer"),
+    "csv": Format((".csv",), reader="csv_tsv"),
+    "tsv": Format((".tsv", ".tab"), reader="csv_tsv"),
+    "text": Format((".txt",), reader="text"),
 }
-# What an extension says of a file. `detect` has the last word.
-EXTENSIONS = {
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".txt": "text",
-}
-PACKED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-WRITERS = {".jsonl": "jsonl", ".parquet": "parquet_writer"}
+
+READERS = {name: format.reader for name, format in FORMATS.items() if format.reader}
+EXTENSIONS = {extension: name for name in READERS for extension in FORMATS[name].extensions}
+_WRITERS = {format.extensions[0]: format.writer for format in FORMATS.values() if format.writer}
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 
 def reader_for(format: str) -> Reader:
-    return cast(Reader, import_module(f"{__name__}.{READERS[format]}"))
+    return cast(Reader, import_module(f"{__name__}.{READERS[format]}").READER)
 
 
 def writer_for(path: Path) -> Writer:
     require_writable_format(path)
-    return cast(Writer, import_module(f"{__name__}.{WRITERS[path.suffix.lower()]}"))
+    return cast(Writer, import_module(f"{__name__}.{_WRITERS[path.suffix.lower()]}").WRITER)
 
 
 def require_writable_format(path: Path) -> None:
-    if path.suffix.lower() not in WRITERS:
-        raise Refusal(f"cannot write {path}: the extension chooses the format, and must be one of {', '.join(WRITERS)}")
+    if path.suffix.lower() not in _WRITERS:
+        known = ", ".join(_WRITERS)
+        raise Refusal(f"cannot write {path}: the extension chooses the format, and must be one of {known}")
 
 
 def unpacked_name(name: str) -> PurePosixPath:
-    """a.jsonl, for data/a.jsonl.gz."""
+    """The file's name less any compression suffix: a.jsonl for data/a.jsonl.gz."""
     path = PurePosixPath(base_name(name))
-    return path.with_suffix("") if path.suffix.lower() in PACKED else path
+    return path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
 
 
 def extension_of(name: str) -> str:

@@ -9,19 +9,13 @@ from infer.engine.core.errors import BadRow, Refusal
 from infer.jobs.core.json_values import as_row, not_utf8
 from infer.jobs.formats import streams
 from infer.jobs.formats.csv_header import NO_SEPARATOR, Header, Split, find_header, split_lines
-from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, bad_row
-
-PLACE = "line"
+from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Reader, bad_row
 
 _QUOTING = 'Put a cell that holds a separator, a quote or a line break in quotes, and write each " in it as ""'
 
 
 def read(file: InputFile, skip: int) -> Iterator[RawRow]:
     return islice(_rows(file), skip, None)
-
-
-def column_types(file: InputFile) -> None:
-    return None
 
 
 def _rows(file: InputFile) -> Iterator[RawRow]:
@@ -162,3 +156,6 @@ class _Table:
 
 def _unused(name: str, taken: list[str]) -> str:
     return _unused(f"{name}_", taken) if name in taken else name
+
+
+READER = Reader(read)

@@ -36,7 +36,7 @@ def format_of(file: InputFile) -> str:
         head = streams.as_utf8(stream, file.encoding).read(_HEAD)
     whole, head = len(head) < _HEAD, head.removeprefix(codecs.BOM_UTF8).lstrip()
     refuse_if_by_column(file, head, whole)
-    if said == "json":
+    if said == "json" or (said == "jsonl" and not file.format):  # people use either extension for either layout
         return _json_layout(head, whole)
     if said and (file.format or said != "text"):
         return said

@@ -1,4 +1,4 @@
-"""What a file format offers. Every format hands over its rows as JSON, and takes its records as JSON."""
+"""What a file format must provide. Rows leave every reader as JSON, and records reach every writer as JSON."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -10,25 +10,25 @@ LONGEST_ROW = 64 * 2**20  # bytes
 
 
 class InputFile(NamedTuple):
-    """A file, and what the job knows that helps to read it."""
+    """A file to read, with the hints that the job can give its reader."""
 
     name: str  # for messages
-    location: str
+    location: str  # a path or a URL
     format: str = ""
     encoding: str | None = None
-    prompt_columns: tuple[str, ...] = ()  # those that prompts may be made from, by which a table's header is known
-    text_columns: frozenset[str] = frozenset()  # those whose bytes are UTF-8, by folded name
-    tell: Callable[[str], None] = lambda message: None  # of whatever was guessed or left out
-    bookmark: tuple[int, int] | None = None  # the offset and the place of the first row that is not to be skipped
+    prompt_columns: tuple[str, ...] = ()  # a table's header is the line that names one of them
+    text_columns: frozenset[str] = frozenset()  # folded names of binary columns to be read as UTF-8
+    tell: Callable[[str], None] = lambda message: None  # notifies the user of what was guessed or skipped
+    bookmark: tuple[int, int] | None = None  # the first wanted row's offset and place, to seek rather than skip
 
 
 class RawRow(NamedTuple):
-    place: int  # its line or row in the file, counted from 1
-    data: bytes  # JSON. The input's digests are of these bytes, so equal rows must always give equal bytes
-    problem: BadRow | None = None  # where there is one, `data` only stands in for the row
+    place: int  # its line or row number in the file, from 1
+    data: bytes  # JSON. Checkpoints hold digests of it, so a row must give the same bytes in every release
+    problem: BadRow | None = None  # if set, `data` is only a digest of the row
     unterminated: bool = False  # a last line with no newline, which may still be being written
     untyped: bool = False  # from a format whose every value is text
-    offset: int | None = None  # of its first byte, in a file where reading can begin there
+    offset: int | None = None  # of its first byte, if the reader can seek there
 
 
 def bad_row(place: int, content: bytes, problem: BadRow, unterminated: bool = False) -> RawRow:
@@ -36,16 +36,12 @@ def bad_row(place: int, content: bytes, problem: BadRow, unterminated: bool = Fa
     return RawRow(place, hashlib.sha256(content).hexdigest().encode(), problem, unterminated)
 
 
-class Reader(Protocol):
-    """A module. Both functions raise Refusal where the file as a whole cannot be read."""
+class Reader(NamedTuple):
+    """Both functions raise Refusal if the file as a whole cannot be read."""
 
-    PLACE: str  # what messages call a place: "line" or "row"
-
-    def read(self, file: InputFile, skip: int) -> Iterator[RawRow]:
-        """The rows after the first `skip`, in bounded memory."""
-
-    def column_types(self, file: InputFile) -> str | None:
-        """The types that the file declares, as text that the manifest keeps for a writer."""
+    read: Callable[[InputFile, int], Iterator[RawRow]]  # skips so many rows, and streams the rest in bounded memory
+    PLACE: str = "line"  # what messages call a RawRow's place
+    column_types: Callable[[InputFile], str | None] = lambda file: None  # kept in the manifest, for a Writer
 
 
 class Sink(Protocol):
@@ -53,14 +49,10 @@ class Sink(Protocol):
 
 
 Records = Callable[[], Iterator[bytes]]
-"""Gives the records as JSON, from the first, each time it is called."""
+"""Each call starts a new pass over the records."""
 
 
-class Writer(Protocol):
-    """A module."""
-
+class Writer(NamedTuple):
+    write: Callable[[Sink, Records, list[str | None]], None]  # in bounded memory. Takes each input's `column_types`
     APPENDS: bool  # whether records can be added to a finished file
-    OPENING: bytes  # what every file that it writes with a record in it begins with
-
-    def write(self, sink: Sink, records: Records, column_types: list[str | None]) -> None:
-        """Write a whole file in bounded memory. `column_types` has an entry for each input file."""
+    OPENING: bytes  # the first bytes of every file of its that holds a record

@@ -10,9 +10,7 @@ from itertools import islice
 
 from infer.engine.core.errors import Refusal
 from infer.jobs.formats import streams
-from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow
-
-PLACE = "line"
+from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Reader
 
 _STRING = rb'"(?:[^"\\\n]++|\\.)*+"'
 _UP_TO_A_BRACKET = re.compile(rb'(?:[^"{}\[\]]++|%s)*+' % _STRING)
@@ -37,10 +35,6 @@ def read(file: InputFile, skip: int) -> Iterator[RawRow]:
                 f"{file.name} {damage}, so its rows cannot be told apart. {advice}. "
                 "If it has one row on each line, --input-format jsonl runs the good ones"
             ) from None
-
-
-def column_types(file: InputFile) -> None:
-    return None
 
 
 class Splitter:
@@ -113,3 +107,6 @@ class Splitter:
 def _end_of(pattern: re.Pattern[bytes], data: bytes, at: int) -> int:
     found = pattern.match(data, at)
     return found.end() if found else at
+
+
+READER = Reader(read)

@@ -10,19 +10,11 @@ from itertools import islice
 
 from infer.engine.core.errors import BadRow
 from infer.jobs.formats import streams
-from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Records, Sink
-
-PLACE = "line"
-APPENDS = True
-OPENING = b'{"i'  # of `index`, or in OpenAI's form of `id`
+from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Reader, Records, Sink, Writer
 
 
 def read(file: InputFile, skip: int) -> Iterator[RawRow]:
     return read_lines(file, bytes.strip, skip)
-
-
-def column_types(file: InputFile) -> None:
-    return None
 
 
 def write(sink: Sink, records: Records, column_types: list[str | None]) -> None:
@@ -60,3 +52,7 @@ def _digest_of_line(start: bytes, stream: streams.Stream) -> tuple[bytes, int]:
         digest.update(start)
         rest += len(start)
     return digest.hexdigest().encode(), rest
+
+
+READER = Reader(read)
+WRITER = Writer(write, APPENDS=True, OPENING=b'{"i')  # a record opens with `index`, and an OpenAI reply with `id`

@@ -12,10 +12,8 @@ import pyarrow.parquet as pq
 from infer.engine.core.errors import BadRow, Refusal
 from infer.jobs.core.column_names import folded
 from infer.jobs.formats import parquet_types, streams
-from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow
+from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Reader
 from infer.jobs.formats.parquet_values import encode, to_json
-
-PLACE = "row"
 
 BATCH_ROWS = 64  # few, because a row group's stated size hides how large its repeated values are once decoded
 BATCH_BYTES = 4 * 2**20
@@ -98,3 +96,6 @@ def _raw_row(place: int, row: dict[str, Any]) -> RawRow:
         return RawRow(place, data)
     # A digest stands in for the row, so that a resumed job still notices a change to it.
     return RawRow(place, encode(hashlib.sha256(data).hexdigest()).data, problem)
+
+
+READER = Reader(read, PLACE="row", column_types=column_types)

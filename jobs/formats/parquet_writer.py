@@ -11,12 +11,9 @@ import pyarrow.parquet as pq
 from infer.jobs.core import json_values
 from infer.jobs.core.column_names import folded
 from infer.jobs.formats import EXTENSIONS, extension_of
-from infer.jobs.formats.interface import Records, Sink
+from infer.jobs.formats.interface import Records, Sink, Writer
 from infer.jobs.formats.parquet_types import JSON_TEXT, TypeInference, declared_types, is_bytes, is_string, nested_types
 from infer.jobs.formats.parquet_values import fits, from_json, members_of
-
-APPENDS = False
-OPENING = b"PAR1"
 
 GROUP_ROWS = 8192
 GROUP_BYTES = 16 * 2**20  # of JSON. A larger record gets a row group to itself
@@ -210,3 +207,6 @@ def _column(records: list[Record], field: pa.Field) -> pa.Array:
     if field.name in IDS and is_string(field.type):
         values = [id_ if id_ is None or isinstance(id_, str) else json_values.dumps(id_).decode() for id_ in values]
     return from_json(values, field.type)
+
+
+WRITER = Writer(write, APPENDS=False, OPENING=b"PAR1")

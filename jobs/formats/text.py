@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 
 from infer.jobs.core.json_values import as_row, not_utf8
-from infer.jobs.formats.interface import InputFile, RawRow, bad_row
+from infer.jobs.formats.interface import InputFile, RawRow, Reader, bad_row
 from infer.jobs.formats.jsonl import read_lines
-
-PLACE = "line"
 
 
 def read(file: InputFile, skip: int) -> Iterator[RawRow]:
@@ -17,5 +15,4 @@ def read(file: InputFile, skip: int) -> Iterator[RawRow]:
             yield bad_row(line.place, line.data, not_utf8(error), line.unterminated)
 
 
-def column_types(file: InputFile) -> None:
-    return None
+READER = Reader(read)
