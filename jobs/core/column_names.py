@@ -1,4 +1,4 @@
-"""Finds columns by name as people spell them: `Prompt`, `Max Tokens` and `maxTokens` are the usual ones."""
+"""Matches column names loosely, so that `Prompt`, `Max Tokens` and `maxTokens` are found."""
 
 import re
 from collections.abc import Iterable
@@ -13,19 +13,19 @@ _BETWEEN_WORDS = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W_])")
 
 
 def folded(name: str) -> str:
-    """The same for all spellings of a name."""
+    """The name without its case and word separators, for comparing."""
     return _BETWEEN_WORDS.sub("", name.strip()).casefold()
 
 
 class Names:
-    """The names that a job looks for. A column that is spelled exactly so beats any other."""
+    """The column names that a job looks for. An exact match beats a loose one."""
 
     def __init__(self, wanted: Iterable[str]) -> None:
         self._wanted = {name: folded(name) for name in wanted}
         self.spellings = lru_cache(256)(self._spellings)  # a file's rows mostly have the same columns
 
     def view(self, columns: Columns) -> Columns:
-        """The columns, and those that are spelled another way under the wanted name too."""
+        """The columns, plus an alias under the wanted name for each loose match."""
         spellings = self.spellings(tuple(columns))
         if not spellings:
             return columns
@@ -35,7 +35,7 @@ class Names:
         return columns | {name: columns[first] for name, (first,) in spellings.items()}
 
     def _spellings(self, columns: tuple[str, ...]) -> dict[str, list[str]]:
-        """For each wanted name that is no column, the columns that spell it another way."""
+        """The loose matches of each wanted name that has no exact one."""
         found: dict[str, list[str]] = {}
         for column in columns:
             found.setdefault(folded(column), []).append(column)

@@ -1,4 +1,4 @@
-"""Strict JSON that gives values back unchanged: orjson, and the standard library where orjson would lose something."""
+"""Strict, lossless JSON: orjson for speed, and the standard library for values that orjson would change or refuse."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell is text, as typed, and an empty one is null."""
+"""Reads CSV and TSV. Every cell is text, exactly as typed, and an empty one is null."""
 
 import io
 from collections import Counter
@@ -8,7 +8,7 @@ from itertools import chain, islice
 from infer.engine.core.errors import BadRow, Refusal
 from infer.jobs.core.json_values import as_row, not_utf8
 from infer.jobs.formats import streams
-from infer.jobs.formats.csv_header import NO_SEPARATOR, Header, Split, find_header, split_lines
+from infer.jobs.formats.csv_header import NO_SEPARATOR, CsvRow, Header, find_header, split_lines
 from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Reader, bad_row
 
 _QUOTING = 'Put a cell that holds a separator, a quote or a line break in quotes, and write each " in it as ""'
@@ -25,7 +25,7 @@ def _rows(file: InputFile) -> Iterator[RawRow]:
         header = find_header(head, file.prompt_columns, "\t" if file.format == "tsv" else ",")
         if header is None and not "".join(head).strip("\ufeff,;\t\n "):
             return
-        table = _Table(file, _required(file, header))
+        table = _Table(file, _checked_header(file, header))
         below = chain(["\n"] * (table.header.line - 1), head[table.header.line - 1 :], lines)
         for split in split_lines(below, table.header.separator, table.header.padded):
             if split.line > table.header.line and (row := table.row(split)):
@@ -51,7 +51,7 @@ def _head(lines: Iterator[str]) -> list[str]:
     return head
 
 
-def _required(file: InputFile, header: Header | None) -> Header:
+def _checked_header(file: InputFile, header: Header | None) -> Header:
     if header is None:
         raise Refusal(f"{file.name} has no header whose quotes are closed. {_QUOTING}")
     try:
@@ -79,12 +79,12 @@ class _Table:
         self._file = file
         self._width = len(header.cells)
         self._named_width = max(at for at, name in enumerate(header.cells, 1) if name)
-        self._names = [name or _unused(f"column_{at}", header.cells) for at, name in enumerate(header.cells, 1)]
+        self._names = [name or _unused_name(f"column_{at}", header.cells) for at, name in enumerate(header.cells, 1)]
         self._unnamed = [name for name in self._names if name not in header.cells]
         self._names_given = frozenset(filter(None, header.cells))
         self._told: set[str] = set()
 
-    def row(self, split: Split) -> RawRow | None:
+    def row(self, split: CsvRow) -> RawRow | None:
         unterminated = not split.text.endswith("\n")
         content = split.text.removesuffix("\n").encode(errors="surrogateescape")
         try:
@@ -96,9 +96,9 @@ class _Table:
             return bad_row(split.line, content, problem.with_traceback(None), unterminated)
         return RawRow(split.line, as_row(columns), None, unterminated, untyped=True) if columns else None
 
-    def _columns(self, split: Split) -> dict[str, str | None] | None:
+    def _columns(self, split: CsvRow) -> dict[str, str | None] | None:
         cells = self._cells(split)
-        if self._is_no_row(split, cells):
+        if self._is_skipped(split, cells):
             return None
         if "".join(cells[self._named_width :]).strip() and len(cells) > self._width:
             raise BadRow("invalid_csv", f"it has {len(cells)} cells, and the header has {self._width}. {_QUOTING}")
@@ -110,7 +110,7 @@ class _Table:
                 del columns[name]
         return columns
 
-    def _is_no_row(self, split: Split, cells: list[str]) -> bool:
+    def _is_skipped(self, split: CsvRow, cells: list[str]) -> bool:
         if not "".join(cells).strip():
             if len(cells) > 1:
                 self._tell_once(split, "has only empty cells, and is not counted as a row")
@@ -127,35 +127,35 @@ class _Table:
             )
         return False
 
-    def _cells(self, split: Split) -> list[str]:
+    def _cells(self, split: CsvRow) -> list[str]:
         """Many programs write tabs, or a single column, with no quoting at all, so a quote there may be plain text."""
         separator = self.header.separator
-        ran_over = separator == "\t" and split.reach == 1 and len(split.cells or ()) < self._width
-        if split.cells is not None and not (ran_over and self._is_whole(split.text)):
-            if separator == "\t" and split.reach > 1 and all(map(self._is_whole, split.text.splitlines())):
+        ran_over = separator == "\t" and split.lines_read == 1 and len(split.cells or ()) < self._width
+        if split.cells is not None and not (ran_over and self._is_full_width(split.text)):
+            if separator == "\t" and split.lines_read > 1 and all(map(self._is_full_width, split.text.splitlines())):
                 self._tell_once(split, "opens a quote that takes in the next lines, though each looks like a row")
             return split.cells
-        if separator in ("\t", NO_SEPARATOR) and self._is_whole(split.text):
+        if separator in ("\t", NO_SEPARATOR) and self._is_full_width(split.text):
             self._tell_once(split, "has quotes that do not enclose a cell. They are kept as text")
             return split.text.removesuffix("\n").split(separator)
-        if split.reach > 1:
+        if split.lines_read > 1:
             raise Refusal(
                 f"{self._file.name} line {split.line} opens a quote that is not properly closed, so the rows after it "
                 f"cannot be told apart. {_QUOTING}"
             )
         raise BadRow("invalid_csv", f"its quotes do not enclose whole cells. {_QUOTING}")
 
-    def _is_whole(self, line: str) -> bool:
+    def _is_full_width(self, line: str) -> bool:
         return line.count(self.header.separator) == self._width - 1
 
-    def _tell_once(self, split: Split, what: str) -> None:
+    def _tell_once(self, split: CsvRow, what: str) -> None:
         if what not in self._told:
             self._told.add(what)
             self._file.tell(f"{self._file.name} line {split.line} {what}. Later such lines are not listed")
 
 
-def _unused(name: str, taken: list[str]) -> str:
-    return _unused(f"{name}_", taken) if name in taken else name
+def _unused_name(name: str, taken: list[str]) -> str:
+    return _unused_name(f"{name}_", taken) if name in taken else name
 
 
 READER = Reader(read)

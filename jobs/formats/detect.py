@@ -1,6 +1,6 @@
-"""Tells a file's format from its name and its first bytes. The manifest keeps the answer.
+"""Detects a file's format from its extension and first bytes, and refuses files that hold no rows.
 
-Files that are easily named by mistake, and that would otherwise be misread or get a puzzling message.
+The manifest stores the result, so it is decided once for each file.
 """
 
 import codecs
@@ -21,32 +21,42 @@ _HEAD = 1 << 18  # bytes
 _OPENS_AS_JSON = re.compile(rb'{\s*"|\[\s*({\s*"|"|]\s*$)')
 _PLAIN_NAME = re.compile(r"[\w.-]{0,40}")
 _CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1a]")
+_NOT_ROWS = {
+    rb"PK\x03\x04": "a zip file or a spreadsheet. Unpack it, or save it as CSV",
+    rb"\xd0\xcf\x11\xe0": "an old Office file. Save it as CSV",
+    rb"%PDF-": "a PDF file. Put its text in a file of rows",
+    rb"ARROW1|\xff{4}....\x10\0\0\0": "an Arrow file. Save it as Parquet",
+    rb".{257}ustar[\0 ]": "a tar archive. Unpack it",
+    rb"\s*(?i:<!doctype html|<html)": "a web page. Use the address that downloads the file, and check your login",
+    rb"version https://git-lfs": "only a Git LFS pointer. Fetch the file with `git lfs pull`",
+}
+_OPENS_BY_COLUMN = re.compile(rb'{\s*"[^"]*"\s*:\s*{\s*"\d+"\s*:')
 
 
 def format_of(file: InputFile) -> str:
-    """`file.format` is what the user has said, if anything."""
+    """`file.format` is --input-format, if it was given."""
     extension = extension_of(file.name)
-    said = file.format or EXTENSIONS.get(extension)
+    declared = file.format or EXTENSIONS.get(extension)
     with streams.decompressed(file) as stream:
-        stored = stream.peek(streams.BUFFER)[:_HEAD]
-        refuse_other_kinds(file, stored)
-        if said == "parquet" or stored.startswith(b"PAR1\x15"):
+        raw = stream.peek(streams.BUFFER)[:_HEAD]
+        _refuse_other_kinds(file, raw)
+        if declared == "parquet" or raw.startswith(b"PAR1\x15"):
             return "parquet"
-        tell_if_utf8(file, stored)
+        _warn_if_utf8(file, raw)
         head = streams.as_utf8(stream, file.encoding).read(_HEAD)
     whole, head = len(head) < _HEAD, head.removeprefix(codecs.BOM_UTF8).lstrip()
-    refuse_if_by_column(file, head, whole)
-    if said == "json" or (said == "jsonl" and not file.format):  # people use either extension for either layout
+    _refuse_pandas_columns(file, head, whole)
+    if declared == "json" or (declared == "jsonl" and not file.format):  # people use either extension for either layout
         return _json_layout(head, whole)
-    if said and (file.format or said != "text"):
-        return said
-    found = _by_content(file, head, whole, named_text=bool(said))
-    if found == "text" and extension and not said:
+    if declared and (file.format or declared != "text"):
+        return declared
+    found = _by_content(file, head, whole, named_text=bool(declared))
+    if found == "text" and extension and not declared:
         raise Refusal(
             f"cannot tell the format of {file.name}. Name it with --input-format, or use one of these extensions: "
             + ", ".join(EXTENSIONS)
         )
-    if found != said and head:
+    if found != declared and head:
         file.tell(
             f"{file.name} is read as {'a prompt on each line' if found == 'text' else found} (see --input-format)"
         )
@@ -58,7 +68,7 @@ def _by_content(file: InputFile, head: bytes, whole: bool, *, named_text: bool) 
         return _json_layout(head, whole)
     lines = io.StringIO(head.decode(errors="replace"), newline=None).readlines()
     header = find_header(lines, file.prompt_columns, ",")
-    if header and _heads_a_table(header):
+    if header and _is_table_header(header):
         return "tsv" if header.separator == "\t" else "csv"
     if not named_text and head.startswith(b'"') and all(map(_is_row, _lines(head, whole))):
         return "jsonl"
@@ -68,7 +78,7 @@ def _by_content(file: InputFile, head: bytes, whole: bool, *, named_text: bool) 
 
 
 def _is_prose(head: bytes) -> bool:
-    """A prompt may open with JSON, but goes on with words."""
+    """Whether the first line only opens with JSON and goes on in words, as a prompt may."""
     first = head.partition(b"\n")[0].decode(errors="replace")
     try:
         rest = first[json.JSONDecoder().raw_decode(first)[1] :]
@@ -77,19 +87,19 @@ def _is_prose(head: bytes) -> bool:
     return rest.strip(", \t\r")[:1] not in ("", "{")
 
 
-def _heads_a_table(header: Header) -> bool:
-    """Or is it merely the first of some prompts?"""
+def _is_table_header(header: Header) -> bool:
+    """Tells a real header from the first line of a text file of prompts."""
     if header.titles or not header.fits:
-        return header.is_beyond_doubt
+        return header.is_certain
     if header.named:
         return header.has_rows or not header.padded
-    # Plain names with nothing between them but separators are no sentence. The reader will say what they lack.
+    # Bare names between separators are no sentence. The CSV reader will then say that the prompt's column is missing.
     plain = len(header.cells) > 1 and not header.padded and all(map(_PLAIN_NAME.fullmatch, header.cells))
     return plain and header.has_rows
 
 
 def _json_layout(head: bytes, whole: bool) -> str:
-    """Lines, unless going by the brackets makes more sense of it: only lines can outlast a torn row."""
+    """jsonl, unless splitting by brackets finds fewer bad rows. Only jsonl can read on past a truncated row."""
     lines = _lines(head, whole)
     bad_lines = sum(not _is_row(line) for line in lines)
     if lines and not bad_lines:
@@ -98,10 +108,10 @@ def _json_layout(head: bytes, whole: bool) -> str:
     try:
         for row in Splitter(io.BytesIO(head).read).rows():
             bad_values += not _is_row(row.data)
-    except Damage as damage:
-        if whole or not damage.cut_short:
-            spread_out = head.startswith(b"[") or lines[:1] == [b"{"]
-            return "json" if spread_out and not any(line[:1] == b"{" and _is_row(line) for line in lines) else "jsonl"
+    except Damage as error:
+        if whole or not error.cut_short:
+            indented = head.startswith(b"[") or lines[:1] == [b"{"]
+            return "json" if indented and not any(line[:1] == b"{" and _is_row(line) for line in lines) else "jsonl"
     return "json" if head.startswith(b"[") or bad_values < bad_lines else "jsonl"
 
 
@@ -117,35 +127,23 @@ def _is_row(data: bytes) -> bool:
         return False
 
 
-_NOT_ROWS = {
-    rb"PK\x03\x04": "a zip file or a spreadsheet. Unpack it, or save it as CSV",
-    rb"\xd0\xcf\x11\xe0": "an old Office file. Save it as CSV",
-    rb"%PDF-": "a PDF file. Put its text in a file of rows",
-    rb"ARROW1|\xff{4}....\x10\0\0\0": "an Arrow file. Save it as Parquet",
-    rb".{257}ustar[\0 ]": "a tar archive. Unpack it",
-    rb"\s*(?i:<!doctype html|<html)": "a web page. Use the address that downloads the file, and check your login",
-    rb"version https://git-lfs": "only a Git LFS pointer. Fetch the file with `git lfs pull`",
-}
-_OPENS_BY_COLUMN = re.compile(rb'{\s*"[^"]*"\s*:\s*{\s*"\d+"\s*:')
-
-
-def refuse_other_kinds(file: InputFile, stored: bytes) -> None:
-    """`stored` is how the file begins, unpacked. Text is read as text if the user says so."""
+def _refuse_other_kinds(file: InputFile, raw: bytes) -> None:
+    """`raw` is the start of the file, not yet decoded. --input-format text lets through whatever is not binary."""
     for mark, what in _NOT_ROWS.items():
-        if re.match(mark, stored, re.DOTALL) and (file.format != "text" or b"\0" in stored):
+        if re.match(mark, raw, re.DOTALL) and (file.format != "text" or b"\0" in raw):
             raise Refusal(f"{file.name} is {what}")
 
 
-def tell_if_utf8(file: InputFile, stored: bytes) -> None:
+def _warn_if_utf8(file: InputFile, raw: bytes) -> None:
     """Text in another encoding is hardly ever valid UTF-8 by chance."""
-    if file.encoding not in (None, "utf-8") and not stored.startswith(codecs.BOM_UTF8):
+    if file.encoding not in (None, "utf-8") and not raw.startswith(codecs.BOM_UTF8):
         with suppress(UnicodeDecodeError):
-            if not codecs.getincrementaldecoder("utf-8")().decode(stored).isascii():
+            if not codecs.getincrementaldecoder("utf-8")().decode(raw).isascii():
                 file.tell(f"{file.name} looks like UTF-8, but is read as {file.encoding}, as --encoding says")
 
 
-def refuse_if_by_column(file: InputFile, head: bytes, whole: bool) -> None:
-    """A template would make one prompt of the whole table."""
+def _refuse_pandas_columns(file: InputFile, head: bytes, whole: bool) -> None:
+    """Such a file would be a single row, so a template would make one prompt of the whole table."""
     if not file.format and _OPENS_BY_COLUMN.match(head) and _is_one_object_of_objects(head, whole):
         raise Refusal(
             f"{file.name} has an object for each column, as pandas writes by default, and no rows. Save it with "
@@ -157,7 +155,7 @@ def _is_one_object_of_objects(head: bytes, whole: bool) -> bool:
     try:
         first = next(Splitter(io.BytesIO(head).read).rows()).data
         return first == head.rstrip() and all(isinstance(column, dict) for column in orjson.loads(first).values())
-    except Damage as damage:  # it is too long to see its end, unless it is a torn line with others after it
-        return damage.cut_short and not whole and b"\n{" not in head
+    except Damage as error:  # it runs past the head, unless it is a truncated line with rows after it
+        return error.cut_short and not whole and b"\n{" not in head
     except ValueError:
         return False

@@ -1,7 +1,7 @@
-"""JSON that takes no notice of lines: one array of rows, or indented objects one after another.
+"""Streams JSON that is not one row to a line: an array of rows, or a series of indented objects.
 
-Rows are told apart by their brackets, and parsed later. So a fault inside a row spoils only that row. But past a
-bracket or a quote that is never closed, nobody can tell where the next row begins, and the file is refused.
+Rows are split by matching brackets and parsed later, so a syntax error inside a row spoils only that row. After a
+bracket or a quote that is never closed there is no telling where the next row begins, and the file is refused.
 """
 
 import re
@@ -20,6 +20,8 @@ _CLOSERS = {ord("{"): ord("}"), ord("["): ord("]")}
 
 
 class Damage(Exception):
+    """The rows cannot be told apart from this line on."""
+
     def __init__(self, line: int, problem: str, *, cut_short: bool = False) -> None:
         super().__init__(f"line {line}: {problem}")
         self.cut_short = cut_short
@@ -29,10 +31,10 @@ def read(file: InputFile, skip: int) -> Iterator[RawRow]:
     with streams.utf8(file) as (stream, _):
         try:
             yield from islice(Splitter(stream.read).rows(), skip, None)
-        except Damage as damage:
-            advice = "If it is still being written, wait; otherwise mend it" if damage.cut_short else "Mend it"
+        except Damage as error:
+            advice = "If it is still being written, wait; otherwise mend it" if error.cut_short else "Mend it"
             raise Refusal(
-                f"{file.name} {damage}, so its rows cannot be told apart. {advice}. "
+                f"{file.name} {error}, so its rows cannot be told apart. {advice}. "
                 "If it has one row on each line, --input-format jsonl runs the good ones"
             ) from None
 
@@ -64,7 +66,7 @@ class Splitter:
             raise Damage(self._line, "there is more after the array's end")
 
     def _next_byte(self) -> bytes:
-        """The first that is not between rows. None is left at the file's end."""
+        """Skips the spaces, commas and BOMs between rows. Returns b"" at the end of the file."""
         while True:
             self._move_to(_end_of(_GAP, self._data, self._at))
             if self._ended or len(self._data) - self._at >= 3:  # fewer may be part of a BOM
@@ -72,27 +74,27 @@ class Splitter:
             self._read_more()
 
     def _end_of_value(self) -> int | None:
-        """None if it may go on past what has been read."""
+        """None if the value may go on past the buffer."""
         data, at = self._data, self._at
         if data[at] not in b"{}[]" and (scalar := _SCALAR.match(data, at)):
             return scalar.end() if self._ended or scalar.end() < len(data) else None
-        awaited: list[int] = []
+        closers: list[int] = []
         while at < len(data):
             if data[at] in _CLOSERS:
-                awaited.append(_CLOSERS[data[at]])
+                closers.append(_CLOSERS[data[at]])
             elif data[at] == ord('"'):
                 if data.find(b"\n", at) < 0:
                     return None
                 raise Damage(self._line_of(at), "a string is not closed on its line")
-            elif not awaited or awaited.pop() != data[at]:
+            elif not closers or closers.pop() != data[at]:
                 raise Damage(self._line_of(at), f"a {chr(data[at])} closes nothing")
-            if not awaited:
+            if not closers:
                 return at + 1
             at = _end_of(_UP_TO_A_BRACKET, data, at + 1)
         return None
 
     def _read_more(self) -> None:
-        """As much again, so that a long row is scanned only a few times."""
+        """Doubles the buffer, so that a long row is rescanned only a few times."""
         rest = self._data[self._at :]
         more = self._read(max(streams.BUFFER, len(rest)))
         self._data, self._at, self._ended = rest + more, 0, not more

@@ -1,7 +1,4 @@
-"""JSON Lines, in and out.
-
-The lines of a file that are not blank, for the formats that have a row on each.
-"""
+"""Reads and writes JSON Lines, and splits lines for the text format too."""
 
 import codecs
 import hashlib
@@ -11,6 +8,8 @@ from itertools import islice
 from infer.engine.core.errors import BadRow
 from infer.jobs.formats import streams
 from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Reader, Records, Sink, Writer
+
+_TOO_LONG = BadRow("row_too_long", f"it is longer than {LONGEST_ROW >> 20} MiB. Put one row on each line")
 
 
 def read(file: InputFile, skip: int) -> Iterator[RawRow]:
@@ -22,10 +21,8 @@ def write(sink: Sink, records: Records, column_types: list[str | None]) -> None:
         sink.write(record + b"\n")
 
 
-_TOO_LONG = BadRow("row_too_long", f"it is longer than {LONGEST_ROW >> 20} MiB. Put one row on each line")
-
-
 def read_lines(file: InputFile, trim: Callable[[bytes], bytes], skip: int) -> Iterator[RawRow]:
+    """The lines that are not blank after `trim`."""
     return islice(_lines(file, trim), 0 if file.bookmark else skip, None)
 
 
@@ -46,7 +43,7 @@ def _lines(file: InputFile, trim: Callable[[bytes], bytes]) -> Iterator[RawRow]:
 
 
 def _digest_of_line(start: bytes, stream: streams.Stream) -> tuple[bytes, int]:
-    """And the size of the rest of it."""
+    """Reads to the end of an overlong line. Returns its digest, and how many bytes followed `start`."""
     digest, rest = hashlib.sha256(start), 0
     while not start.endswith(b"\n") and (start := stream.readline(streams.BUFFER)):
         digest.update(start)

@@ -1,4 +1,4 @@
-"""A location is a file's path or its URL. Only a URL costs the import of fsspec."""
+"""Names, stamps and opens a location, which is a path or a URL. fsspec is imported only for a URL."""
 
 import os
 import re
@@ -23,13 +23,13 @@ def shown_name(typed: str) -> str:
 
 
 def base_name(name: str) -> str:
-    """Of a chain such as zip://a.csv::https://host/all.zip, that of the innermost file."""
+    """The last part of a path or URL. For a chain such as zip://a.csv::https://host/all.zip, it is a.csv."""
     links = [link for link in name.split("::") if "://" in link] if is_url(name) else [name]
     return links[0].rstrip("/").rpartition("/")[2]
 
 
 def stamp(location: str) -> list[int] | None:
-    """What stands for the content for as long as it stays the same. None if there is no such file."""
+    """A cheap fingerprint that changes when the file does. None if there is no such file."""
     if not is_url(location):
         return stamp_of(Path(location))
     from infer.jobs.formats import remote
@@ -38,7 +38,7 @@ def stamp(location: str) -> list[int] | None:
 
 
 def opened(location: str) -> AbstractContextManager[BinaryIO]:
-    """A file that can seek. Whatever goes wrong with it is an OSError."""
+    """A seekable file. Every failure, in opening or reading, is an OSError."""
     if not is_url(location):
         return open(location, "rb")
     from infer.jobs.formats import remote

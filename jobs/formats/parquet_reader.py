@@ -33,7 +33,7 @@ def read(file: InputFile, skip: int) -> Iterator[RawRow]:
 
 def column_types(file: InputFile) -> str | None:
     with _opened(file) as parquet:
-        return parquet_types.describe(parquet.schema_arrow, _text_columns(file, parquet.schema_arrow))
+        return parquet_types.serialize(parquet.schema_arrow, _text_columns(file, parquet.schema_arrow))
 
 
 def _text_columns(file: InputFile, schema: pa.Schema) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""The column types that Parquet inputs declare, carried as text from the reader to the writer."""
+"""Arrow types for a Parquet output: those that Parquet inputs declare, and those inferred from JSON values."""
 
 import base64
 import re
@@ -8,19 +8,25 @@ from typing import Any
 import pyarrow as pa
 
 DEEPEST_TYPE = 24  # levels. Arrow's readers stop at 64, and Parquet spends two levels of its own on each list
+WIDEST_OBJECT = 256  # Parquet columns. An object that needs more has keys that are data, not names
 JSON_TEXT = pa.json_()
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+_UNKNOWN = pa.null()
 
-def describe(schema: pa.Schema, text_columns: frozenset[str]) -> str:
+
+def serialize(schema: pa.Schema, text_columns: frozenset[str]) -> str:
+    """An input's schema as text, which the manifest carries from the reader to the writer."""
     columns = pa.schema([(field.name, _writable(field.type, field.name in text_columns)) for field in schema])
     return base64.b64encode(columns.serialize()).decode()
 
 
-def declared_types(descriptions: list[str | None]) -> dict[str, pa.DataType]:
-    """A type for each column, but for those on which the files cannot agree."""
+def declared_types(schemas: list[str | None]) -> dict[str, pa.DataType]:
+    """Each column's common type across the serialized schemas. A column that has none is left out."""
     found: dict[str, list[pa.DataType]] = {}
-    for description in dict.fromkeys(filter(None, descriptions)):
-        for field in pa.ipc.read_schema(pa.py_buffer(base64.b64decode(description))):
+    for schema in dict.fromkeys(filter(None, schemas)):
+        for field in pa.ipc.read_schema(pa.py_buffer(base64.b64decode(schema))):
             found.setdefault(field.name, []).append(field.type)
     return {name: common for name, types in found.items() if (common := _common(types)) is not None}
 
@@ -82,15 +88,11 @@ def _writable(type_: pa.DataType, text: bool, depth: int = 0) -> pa.DataType:
     return pa.binary() if pa.types.is_binary_view(type_) else type_
 
 
-WIDEST_OBJECT = 256  # Parquet columns. An object that needs more has keys that are data, not names
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
-_UNKNOWN = pa.null()
-
-
 class TypeInference:
-    """What has been seen at one place in the records. `expected` settles whatever the values leave open."""
+    """Infers the one type that holds every value at one path in the records without loss, or else JSON text.
+
+    `expected` decides what the values leave open, such as the type of nulls or of an empty list's items.
+    """
 
     def __init__(self, expected: pa.DataType = _UNKNOWN, depth: int = 0, widest: int = WIDEST_OBJECT) -> None:
         self.kinds: set[type] = set()
@@ -99,7 +101,7 @@ class TypeInference:
         self._expected = expected
         self._depth = depth
         self._widest = widest
-        self._least = self._greatest = 0  # of the integers
+        self._min = self._max = 0  # of the integers seen
         self._members: dict[str, TypeInference] = {}
         self._items: TypeInference | None = None  # of a list or a map
 
@@ -120,7 +122,7 @@ class TypeInference:
             items = self._items.arrow_type()
             return pa.map_(pa.string(), items) if dict in self.kinds else pa.list_(items)
         if dict in self.kinds:
-            members = [(name, shape.arrow_type()) for name, shape in self._members.items()]
+            members = [(name, member.arrow_type()) for name, member in self._members.items()]
             return pa.struct(members) if members else JSON_TEXT  # Parquet has no empty struct
         return pa.float64() if self._is_floating() else _SCALARS[next(iter(self.kinds))]
 
@@ -141,10 +143,10 @@ class TypeInference:
         return True
 
     def _absorb_numbers(self, values: list[Any]) -> bool:
-        integers = [self._least, self._greatest, *(value for value in values if type(value) is int)]
-        self._least, self._greatest = min(integers), max(integers)
+        integers = [self._min, self._max, *(value for value in values if type(value) is int)]
+        self._min, self._max = min(integers), max(integers)
         bound = 2**53 if self._is_floating() else 2**63
-        return -bound <= self._least and self._greatest < bound
+        return -bound <= self._min and self._max < bound
 
     def _absorb_objects(self, values: list[dict[str, Any]]) -> bool:
         members: dict[str, list[Any]] = {}
@@ -173,7 +175,7 @@ class TypeInference:
         return float in self.kinds or (int in self.kinds and pa.types.is_floating(self._expected))
 
     def _width(self) -> int:
-        return self._items._width() if self._items else sum(shape._width() for shape in self._members.values()) or 1
+        return self._items._width() if self._items else sum(member._width() for member in self._members.values()) or 1
 
 
 def _is_utf8(text: str) -> bool:

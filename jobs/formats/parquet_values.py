@@ -1,12 +1,14 @@
-"""The JSON form of every Arrow value. Checkpoints hold digests of these forms, so they must never change.
+"""Converts Arrow arrays to JSON values and back.
 
-Arrow arrays from JSON values: the way back from `parquet_to_json`.
+Checkpoints hold digests of the JSON, so no value's form may ever change. Dates and times are ISO 8601, computed here
+from their ticks: the text depends on neither the unit nor a time zone database, and covers years that `datetime` lacks.
 """
 
 import base64
 import json
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
 from itertools import accumulate, islice, pairwise
@@ -20,15 +22,19 @@ from infer.engine.core.errors import BadRow
 from infer.jobs.core import json_values
 from infer.jobs.formats.parquet_types import is_bytes, is_list, is_string
 
+_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
+_DAY = 86_400  # seconds
+_EPOCH = date(1970, 1, 1).toordinal()
+_CYCLE_YEARS, _CYCLE_DAYS = 400, 146_097  # after which the calendar repeats
 
-class BadCell(Exception):
+
+@dataclass
+class BadCell:
     """Takes the place of a value that has no JSON form, so that the values around it are not lost."""
 
-    def __init__(self, code: str, reason: str, content: bytes) -> None:
-        super().__init__(code, reason, content)
-        self.code = code
-        self.reason = reason
-        self.content = content
+    code: str
+    reason: str
+    content: bytes
 
 
 class Encoded(NamedTuple):
@@ -69,7 +75,7 @@ def to_json(array: pa.Array, text: bool = False) -> list[Any]:
 
 
 def encode(value: Any) -> Encoded:
-    """By the standard library, because orjson's spelling of floats differs between its releases."""
+    """Uses the standard library, because orjson's spelling of floats differs between its releases."""
     bad_cells: list[BadCell] = []
 
     def stand_in(cell: BadCell) -> str:
@@ -133,7 +139,7 @@ def _map(pairs: list[tuple[Any, Any]]) -> Any:
 
 
 def from_json(values: list[Any], type_: pa.DataType) -> pa.Array:
-    """The values must suit the type, as `fits` or a `Shape` has found."""
+    """The values must suit the type, as `fits` or a `TypeInference` has found."""
     if isinstance(type_, pa.JsonType):
         return type_.wrap_array(_array(json_values.dumps, values, type_.storage_type))
     if isinstance(type_, pa.UuidType):
@@ -172,7 +178,7 @@ def members_of(objects: list[Any], name: str) -> list[Any]:
 
 
 def _array(convert: Callable[[Any], Any], values: list[Any], type_: pa.DataType) -> pa.Array:
-    return pa.array([None if value is None else convert(value) for value in values], type_)
+    return pa.array(_each(convert, values), type_)
 
 
 def _nulls(values: list[Any]) -> pa.Array:
@@ -190,12 +196,6 @@ def _map_array(values: list[Any], type_: pa.MapType) -> pa.Array:
     keys = from_json([int(key) if pa.types.is_integer(type_.key_type) else key for key, _ in pairs], type_.key_type)
     items = from_json([item for _, item in pairs], type_.item_type)
     return pa.MapArray.from_arrays(_offsets(values), keys, items, type=type_, mask=_nulls(values))
-
-
-_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
-_DAY = 86_400  # seconds
-_EPOCH = date(1970, 1, 1).toordinal()
-_CYCLE_YEARS, _CYCLE_DAYS = 400, 146_097  # after which the calendar repeats
 
 
 def _iso_text(ticks: int, type_: pa.DataType) -> str:

@@ -15,17 +15,21 @@ from infer.jobs.formats.interface import Records, Sink, Writer
 from infer.jobs.formats.parquet_types import JSON_TEXT, TypeInference, declared_types, is_bytes, is_string, nested_types
 from infer.jobs.formats.parquet_values import fits, from_json, members_of
 
+Record = dict[str, Any]
+
 GROUP_ROWS = 8192
 GROUP_BYTES = 16 * 2**20  # of JSON. A larger record gets a row group to itself
+WIDEST_INPUT = 4096  # Parquet columns, beyond those that the input files declare
 
 
+# The types in an OpenAI reply that its values may leave open: empty lists, nulls, and objects whose keys are data.
 _KEYED = JSON_TEXT  # a map would suit, but `datasets` cannot open a file that has one
 _REPLY_TOKEN = {"token": pa.string(), "logprob": pa.float64(), "bytes": pa.list_(pa.int64())}
 _TOKENS = pa.list_(pa.struct({**_REPLY_TOKEN, "top_logprobs": pa.list_(pa.struct(_REPLY_TOKEN))}))
 _TEXTS = pa.list_(pa.string())
 
 _FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
-TOOL_CALLS = pa.list_(pa.struct({"id": pa.string(), "type": pa.string(), "function": _FUNCTION}))
+_TOOL_CALLS = pa.list_(pa.struct({"id": pa.string(), "type": pa.string(), "function": _FUNCTION}))
 _SCORES = {"label_probs": _KEYED, "label_logprobs": _KEYED, "prompt_logprobs": pa.list_(_KEYED)}
 
 _REPLY_LOGPROBS = {
@@ -55,18 +59,17 @@ _BODY = {
     **_SCORES,
     "error": pa.struct({"message": pa.string(), "type": pa.string(), "param": pa.string(), "code": pa.string()}),
 }
-RESPONSE = pa.struct({"body": pa.struct(_BODY)})
+_RESPONSE = pa.struct({"body": pa.struct(_BODY)})
 
 
-Record = dict[str, Any]
-
+# The types in a native record.
 _ANSWER = {"text": pa.string(), "finish_reason": pa.string(), "stop_reason": pa.string()}
 _TOKEN = {"token": pa.string(), "id": pa.int64(), "logprob": pa.float64()}
 _LOGPROBS = pa.list_(pa.struct({**_TOKEN, "top": pa.list_(pa.struct(_TOKEN))}))
 _BY_LABEL = pa.map_(pa.string(), pa.float64())
 _OPTIONAL = {
     "reasoning": pa.string(),
-    "tool_calls": TOOL_CALLS,
+    "tool_calls": _TOOL_CALLS,
     "label": pa.string(),
     "label_probs": _BY_LABEL,
     "label_logprobs": _BY_LABEL,
@@ -76,7 +79,7 @@ _OPTIONAL = {
 }
 
 # In the order of the columns. A field that is not here, or whose values are of another kind, has its type inferred.
-FIELDS: dict[str, pa.DataType] = {
+_FIELDS: dict[str, pa.DataType] = {
     "index": pa.int64(),
     "sample": pa.int64(),
     "id": pa.string(),
@@ -87,20 +90,18 @@ FIELDS: dict[str, pa.DataType] = {
     "truncated_tokens": pa.int64(),
     "samples": pa.list_(pa.struct({**_ANSWER, "completion_tokens": pa.int64(), **_OPTIONAL})),
     "custom_id": pa.string(),
-    "response": RESPONSE,
+    "response": _RESPONSE,
     "error": pa.struct({"code": pa.string(), "message": pa.string()}),
     "source": pa.struct({"file": pa.string(), "row": pa.int64()}),
     "input": pa.null(),
 }
-ALWAYS = ("index", "id", *_ANSWER, "prompt_tokens", "completion_tokens", "error", "input")  # but in OpenAI's form
-IDS = ("id", "custom_id")
-
-WIDEST_INPUT = 4096  # Parquet columns, beyond those that the input files declare
+_MINIMAL = ("index", "id", *_ANSWER, "prompt_tokens", "completion_tokens", "error", "input")  # with no records
+_IDS = ("id", "custom_id")
 
 
 def write(sink: Sink, records: Records, column_types: list[str | None]) -> None:
-    schema = choose_schema(_groups(records), column_types)
-    pending = _Pending()
+    schema = _choose_schema(_groups(records), column_types)
+    pending = _PendingBytes()
     with pq.ParquetWriter(pending, schema, compression="zstd", write_page_checksum=True) as writer:
         for group in _groups(records):
             writer.write_table(pa.Table.from_arrays([_column(group, field) for field in schema], schema=schema))
@@ -108,18 +109,18 @@ def write(sink: Sink, records: Records, column_types: list[str | None]) -> None:
     pending.move_to(sink)
 
 
-def choose_schema(groups: Iterable[list[Record]], column_types: list[str | None]) -> pa.Schema:
-    declared = _Declared(column_types)
-    shapes = {name: TypeInference(type_) for name, type_ in FIELDS.items()}
-    shapes["input"] = TypeInference(widest=WIDEST_INPUT + declared.width)
+def _choose_schema(groups: Iterable[list[Record]], column_types: list[str | None]) -> pa.Schema:
+    declared = _DeclaredTypes(column_types)
+    inferred = {name: TypeInference(type_) for name, type_ in _FIELDS.items()}
+    inferred["input"] = TypeInference(widest=WIDEST_INPUT + declared.width)
     seen: set[str] = set()
     for records in groups:
         declared.observe(records)
         for name in dict.fromkeys(name for record in records for name in record):
-            shapes.setdefault(name, TypeInference()).observe(members_of(records, name))
+            inferred.setdefault(name, TypeInference()).observe(members_of(records, name))
             seen.add(name)
-    types = {name: shape.arrow_type() for name, shape in shapes.items() if name in (seen or ALWAYS)}
-    types |= {name: _id_type(shapes[name]) for name in IDS if name in types}
+    types = {name: inference.arrow_type() for name, inference in inferred.items() if name in (seen or _MINIMAL)}
+    types |= {name: _id_type(inferred[name]) for name in _IDS if name in types}
     if declared.id is not None:
         types["id"] = declared.id
     if pa.types.is_struct(types.get("input", pa.null())):
@@ -127,13 +128,13 @@ def choose_schema(groups: Iterable[list[Record]], column_types: list[str | None]
     return pa.schema(types)
 
 
-def _id_type(shape: TypeInference) -> pa.DataType:
-    if shape.has_surrogates:
+def _id_type(inference: TypeInference) -> pa.DataType:
+    if inference.has_surrogates:
         return JSON_TEXT
-    return pa.string() if shape.needs_json or len(shape.kinds) > 1 else shape.arrow_type()
+    return pa.string() if inference.needs_json or len(inference.kinds) > 1 else inference.arrow_type()
 
 
-class _Declared:
+class _DeclaredTypes:
     """The input files' own types. Each is dropped when a record shows that it cannot be kept."""
 
     def __init__(self, column_types: list[str | None]) -> None:
@@ -168,8 +169,8 @@ def _all_fit(values: list[Any], type_: pa.DataType) -> bool:
     return fits(values, type_)
 
 
-class _Pending(io.RawIOBase):
-    """What pyarrow has written and the sink has yet to take.
+class _PendingBytes(io.RawIOBase):
+    """A buffer between pyarrow and the sink.
 
     As pyarrow never calls the sink, it cannot disguise the sink's errors, nor give a failed file a valid footer.
     """
@@ -204,7 +205,7 @@ def _groups(records: Records) -> Iterator[list[Record]]:
 
 def _column(records: list[Record], field: pa.Field) -> pa.Array:
     values = members_of(records, field.name)
-    if field.name in IDS and is_string(field.type):
+    if field.name in _IDS and is_string(field.type):
         values = [id_ if id_ is None or isinstance(id_, str) else json_values.dumps(id_).decode() for id_ in values]
     return from_json(values, field.type)
 

@@ -1,4 +1,4 @@
-"""Files at URLs, through fsspec. They are read a range at a time, so no connection idles while the engine works."""
+"""Reads files at URLs through fsspec, by range requests, so that no connection idles while the engine works."""
 
 import errno
 import io
@@ -15,30 +15,30 @@ from infer.engine.core.errors import Refusal
 from infer.jobs.formats.locations import shown_name
 
 BLOCK_BYTES = 4 * 2**20
-_MOST_BLOCKS = 32
+_MAX_BLOCKS = 32
 _ATTEMPTS = 3
 RETRY_PAUSE = 1.0  # seconds, and longer each time
-_PATIENCE = 120  # seconds without a byte from a web server
-# What the file systems call the things that change when a file does.
+_TIMEOUT = 120  # seconds without a byte from a web server
+# The keys of fsspec's `info` that change when a file does. Each file system has its own.
 _VERSIONS = ("etag", "blob_id", "xet_hash", "generation", "lastmodified", "last-modified", "last_modified", "mtime")
 
 
 def stamp(url: str) -> list[int] | None:
-    with _refusing(url):
+    with _as_refusal(url):
         system, path = _system(url)
         try:
             info = system.info(path)
         except FileNotFoundError:
             return None
     versions = [value for name, value in sorted(info.items()) if name.lower() in _VERSIONS and value]
-    # A file that tells nothing of its version is taken to have changed, and is checked row by row.
+    # A file with no version is taken to have changed, and is checked row by row.
     return [info.get("size") or 0, zlib.crc32(repr(versions).encode()) if versions else time.time_ns()]
 
 
 def files_at(url: str) -> tuple[list[str], str | None]:
     """The files that a URL stands for, and its path if it is a folder. Raises FileNotFoundError."""
     inner, chained, outer = url.partition("::") if "://" in url.partition("::")[0] else (url, "", "")
-    with _refusing(url):
+    with _as_refusal(url):
         system, path = _system(url)
         system.invalidate_cache()
         if _is_web(inner):  # a web server has no listings, only pages of links
@@ -63,7 +63,7 @@ def opened(url: str) -> Iterator[BinaryIO]:
         file = system.open(path, "rb", cache_type="none") if ranges else None
     if file is not None:
         with file:
-            yield io.BufferedReader(_Ranges(file, size))
+            yield io.BufferedReader(_BlockCache(file, size))
         return
     with tempfile.TemporaryFile() as copy:
         with _as_os_error(), system.open(path, "rb", block_size=0) as stream:
@@ -74,20 +74,20 @@ def opened(url: str) -> Iterator[BinaryIO]:
 
 
 def why_missing(error: FileNotFoundError) -> str:
-    """A web server's refusals and a dead network are all reported as a missing file, with the truth as its cause."""
+    """fsspec reports HTTP errors and a dead network as a missing file, with the real error as its cause."""
     cause = error.__cause__
     status = getattr(cause, "status", None)
     return f"HTTP {status}" if status else type(cause).__name__ if cause else "not found"
 
 
-class _Ranges(io.RawIOBase):
-    """Keeps a block for each place that is being read from: Parquet is read at all of its columns in turn."""
+class _BlockCache(io.RawIOBase):
+    """An LRU cache with one block for each position being read, since a Parquet file's columns are read in turn."""
 
     def __init__(self, file: BinaryIO, size: int) -> None:
         self._file = file
         self._size = size
         self._position = 0
-        self._blocks: dict[int, bytes] = {}  # by where they start, the longest unused first
+        self._blocks: dict[int, bytes] = {}  # by start offset, least recently used first
 
     def readable(self) -> bool:
         return True
@@ -111,9 +111,9 @@ class _Ranges(io.RawIOBase):
     def _block(self, start: int) -> bytes:
         block = self._blocks.pop(start, None)
         if block is None:
-            if start == self._position:  # the reader has come to the end of the one before
+            if start == self._position:  # a sequential read has finished with the block before
                 self._blocks.pop(start - BLOCK_BYTES, None)
-            if len(self._blocks) == _MOST_BLOCKS:
+            if len(self._blocks) == _MAX_BLOCKS:
                 del self._blocks[next(iter(self._blocks))]
             block = self._fetch(start, min(start + BLOCK_BYTES, self._size))
         self._blocks[start] = block
@@ -144,8 +144,8 @@ def _system(url: str) -> tuple[Any, str]:
         import aiohttp
 
         # By default it would ignore the proxy variables, and give up on any download after five minutes.
-        timeout = aiohttp.ClientTimeout(total=None, sock_connect=_PATIENCE, sock_read=_PATIENCE)
-        # It would also accept gzip, and a server's ranges are then of the packed bytes.
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=_TIMEOUT, sock_read=_TIMEOUT)
+        # It would also accept gzip, and a server's ranges are then of the compressed bytes.
         options["client_kwargs"] = {"trust_env": True, "timeout": timeout, "headers": {"Accept-Encoding": "identity"}}
     system, path = fsspec.core.url_to_fs(url, **options)
     return system, path
@@ -176,10 +176,10 @@ def _as_os_error() -> Iterator[None]:
 
 
 @contextmanager
-def _refusing(url: str) -> Iterator[None]:
+def _as_refusal(url: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
         raise
-    except Exception as error:  # a missing package for the protocol among them, which fsspec names
+    except Exception as error:  # among them a missing package for the protocol, which fsspec names
         raise Refusal(f"cannot reach {shown_name(url)}: {' '.join(str(error).split()) or repr(error)}") from None

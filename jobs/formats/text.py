@@ -1,4 +1,4 @@
-"""Plain text, with a prompt on each line."""
+"""Reads plain text, with a prompt on each line."""
 
 from collections.abc import Iterator
 

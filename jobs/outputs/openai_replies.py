@@ -1,9 +1,7 @@
-"""Records in OpenAI's batch form.
+"""Builds the lines of an OpenAI batch output file from records.
 
-The journal holds every record in infer's own form, which is all that totals, retries and exports know. That of a
-request begins with the little else that its reply needs, and becomes the reply on its way out.
-
-Logprobs in the forms of OpenAI's replies, and of vLLM's.
+The journal holds only native records, so totals, retries and exports deal with one kind. A request's record opens
+with a `reply` field, which holds what else its reply needs, and it is converted on its way to the output.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,20 +15,20 @@ from infer.jobs.requests.openai_fields import CHAT, COMPLETIONS, RESPONSES
 Json = dict[str, Any]
 
 _STORED_OPENING = b'{"%s":' % REPLY.encode()
-_OUR_FAULTS = ("nan_logits", "engine_crash")
+_SERVER_ERRORS = ("nan_logits", "engine_crash")
 _CREATED = 0  # records hold no clock times, so that equal jobs give equal records
 
 
 def presented(stored: bytes) -> bytes:
-    """A record of either form, as the output has it."""
+    """A journalled record as the output shows it: a request's becomes its reply, and any other is unchanged."""
     return json_values.dumps(reply_to(json_values.loads(stored))) if stored.startswith(_STORED_OPENING) else stored
 
 
 def reply_to(record: Record) -> Json:
-    """A failure is told twice: OpenAI's readers look for it in the status code, and vLLM's in `error`."""
+    """A failure is reported twice: OpenAI's readers look for it in the status code, and vLLM's in `error`."""
     index, error = record["index"], record["error"]
     if error:
-        status = 500 if error["code"] in _OUR_FAULTS else 400
+        status = 500 if error["code"] in _SERVER_ERRORS else 400
         kind = "server_error" if status == 500 else "invalid_request_error"
         body = {"error": {"message": error["message"], "type": kind, "param": None, "code": error["code"]}}
     else:
@@ -39,51 +37,51 @@ def reply_to(record: Record) -> Json:
     return {"id": f"batch_req_{index}", "custom_id": record["id"], "response": response, "error": error}
 
 
-def _chat(record: Record, asked: Json) -> Json:
+def _chat(record: Record, request: Json) -> Json:
     def choice(number: int, sample: Sample) -> Json:
-        message = {"role": "assistant", "content": asked.get("echo", [""])[0] + sample["text"], "refusal": None}
+        message = {"role": "assistant", "content": request.get("echo", [""])[0] + sample["text"], "refusal": None}
         message |= _picked(sample, "reasoning")
-        entries, ending = sample.get("logprobs"), _ending(sample)
+        entries, finish = sample.get("logprobs"), _finish_fields(sample)
         if calls := sample.get("tool_calls"):
             message |= {"content": message["content"] or None, "tool_calls": calls}
-            ending["finish_reason"] = "tool_calls" if sample["finish_reason"] == "stop" else "length"
-        scores = None if entries is None else {"content": for_a_chat(entries), "refusal": None}
-        return {"index": number, "message": message, "logprobs": scores} | ending
+            finish["finish_reason"] = "tool_calls" if sample["finish_reason"] == "stop" else "length"
+        logprobs = None if entries is None else {"content": _chat_logprobs(entries), "refusal": None}
+        return {"index": number, "message": message, "logprobs": logprobs} | finish
 
     choices = [choice(*each) for each in enumerate(samples_in(record))]
     body = _with_choices(record, f"chatcmpl-{record['index']}", "chat.completion", choices)
     if "prompt_logprobs" in record:
-        body["prompt_logprobs"] = for_a_prompt(record["prompt_logprobs"])
-    return body | {"prompt_token_ids": asked["prompt_token_ids"][0]} if "prompt_token_ids" in asked else body
+        body["prompt_logprobs"] = _prompt_logprobs(record["prompt_logprobs"])
+    return body | {"prompt_token_ids": request["prompt_token_ids"][0]} if "prompt_token_ids" in request else body
 
 
-def _completion(record: Record, asked: Json) -> Json:
+def _completion(record: Record, request: Json) -> Json:
     samples, choices = samples_in(record), []
     for number, sample in enumerate(samples):
         echo, prompt = (
-            asked[name][number * len(asked[name]) // len(samples)] if name in asked else None
+            request[name][number * len(request[name]) // len(samples)] if name in request else None
             for name in ("echo", "prompt_token_ids")
         )
         entries, prompt_entries = sample.get("logprobs"), sample.get("prompt_logprobs")
-        scores = None if entries is None else for_a_completion(entries, len(echo or ""))
-        if scores and prompt_entries and "echo_logprobs" in asked:
-            scores = echoed(prompt_entries, echo or "", asked["echo_logprobs"], scores)
-        choice = {"index": number, "text": (echo or "") + sample["text"], "logprobs": scores} | _ending(sample)
-        if prompt_entries and not asked.get("hides_prompt_logprobs"):
-            choice["prompt_logprobs"] = for_a_prompt(prompt_entries)
+        logprobs = None if entries is None else _completion_logprobs(entries, len(echo or ""))
+        if logprobs and prompt_entries and "echo_logprobs" in request:
+            logprobs = _echo_logprobs(prompt_entries, echo or "", request["echo_logprobs"], logprobs)
+        choice = {"index": number, "text": (echo or "") + sample["text"], "logprobs": logprobs} | _finish_fields(sample)
+        if prompt_entries and not request.get("hides_prompt_logprobs"):
+            choice["prompt_logprobs"] = _prompt_logprobs(prompt_entries)
         choice |= _picked(sample, "reasoning")
         choices.append(choice if prompt is None else choice | {"prompt_token_ids": prompt})
     return _with_choices(record, f"cmpl-{record['index']}", "text_completion", choices)
 
 
-def _response(record: Record, asked: Json) -> Json:
+def _response(record: Record, request: Json) -> Json:
     index, sample = record["index"], samples_in(record)[0]
     status = "completed" if sample["finish_reason"] == "stop" else "incomplete"
     return {
         "id": f"resp_{index}",
         "object": "response",
         "created_at": _CREATED,
-        "model": asked["model"],
+        "model": request["model"],
         "status": status,
         "error": None,
         "incomplete_details": None if status == "completed" else {"reason": "max_output_tokens"},
@@ -91,7 +89,7 @@ def _response(record: Record, asked: Json) -> Json:
         "parallel_tool_calls": False,
         "tool_choice": "none",
         "tools": [],
-        **asked["repeated"],
+        **request["repeated"],
         **_picked(sample, *LABEL_FIELDS),
         "usage": {
             "input_tokens": record["prompt_tokens"],
@@ -108,8 +106,8 @@ def _output_items(index: int, sample: Sample, status: str) -> Iterator[Json]:
         content = [{"type": "reasoning_text", "text": thinking}]
         yield {"type": "reasoning", "id": f"rs_{index}", "summary": [], "content": content}
     if sample["text"] or not sample.get("tool_calls"):
-        scores = for_a_chat(sample.get("logprobs") or [])
-        content = [{"type": "output_text", "text": sample["text"], "annotations": [], "logprobs": scores}]
+        logprobs = _chat_logprobs(sample.get("logprobs") or [])
+        content = [{"type": "output_text", "text": sample["text"], "annotations": [], "logprobs": logprobs}]
         yield {"type": "message", "id": f"msg_{index}", "status": status, "role": "assistant", "content": content}
     yield from map(_call_item, sample.get("tool_calls") or [])
 
@@ -128,45 +126,45 @@ def _with_choices(record: Record, id_: str, kind: str, choices: list[Json]) -> J
     return head | {"choices": choices, "usage": counts | {"total_tokens": sum(counts.values())}}
 
 
-def _ending(sample: Sample) -> Json:
+def _finish_fields(sample: Sample) -> Json:
     """OpenAI has no word for a loop that was cut short, so vLLM's `stop_reason` tells of it."""
     reason = sample["finish_reason"]
-    ending = {"finish_reason": "stop" if reason == "stop" else "length", "stop_reason": sample["stop_reason"] or reason}
-    return ending | _picked(sample, "token_ids", *LABEL_FIELDS)
+    finish = {"finish_reason": "stop" if reason == "stop" else "length", "stop_reason": sample["stop_reason"] or reason}
+    return finish | _picked(sample, "token_ids", *LABEL_FIELDS)
 
 
 def _picked(sample: Sample, *names: str) -> Json:
     return {name: sample[name] for name in names if name in sample}
 
 
-def for_a_chat(entries: list[Json]) -> list[Json]:
+def _chat_logprobs(entries: list[Json]) -> list[Json]:
     def token(entry: Json) -> Json:
         return {"token": entry["token"], "logprob": entry["logprob"], "bytes": entry["bytes"]}
 
     return [token(entry) | {"top_logprobs": list(map(token, entry["top"]))} for entry in entries]
 
 
-def for_a_completion(entries: list[Json], offset: int) -> Json:
-    """Each position's alternatives include the token that was drawn."""
-    tokens = [_key(entry) for entry in entries]
+def _completion_logprobs(entries: list[Json], offset: int) -> Json:
+    """Each position's alternatives include the sampled token."""
+    tokens = [_token_key(entry) for entry in entries]
     return {
         "tokens": tokens,
         "token_logprobs": [entry["logprob"] for entry in entries],
-        "top_logprobs": [{_key(each): each["logprob"] for each in (*entry["top"], entry)} for entry in entries],
+        "top_logprobs": [{_token_key(each): each["logprob"] for each in (*entry["top"], entry)} for entry in entries],
         "text_offset": list(accumulate((_characters(entry) for entry in entries), initial=offset))[:-1],
     }
 
 
-def echoed(prompt_entries: list[Json], echo: str, count: int, answer: Json) -> Json:
-    """The prompt's tokens before those of a completion. A first token that the echo lacks is a BOS, of no width."""
+def _echo_logprobs(prompt_entries: list[Json], echo: str, count: int, answer: Json) -> Json:
+    """Prepends the prompt's logprobs, for `echo`. A first token that the echo lacks is a BOS, of no width."""
     first, *rest = prompt_entries
     width = _characters(first) if echo.encode().startswith(bytes(first["bytes"])) else 0
-    prompt = for_a_completion([entry | {"top": entry["top"][:count]} for entry in rest], width)
-    opening = {"tokens": _key(first), "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
+    prompt = _completion_logprobs([entry | {"top": entry["top"][:count]} for entry in rest], width)
+    opening = {"tokens": _token_key(first), "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
     return {name: [value, *prompt[name], *answer[name]] for name, value in opening.items()}
 
 
-def for_a_prompt(entries: list[Json]) -> list[Json | None]:
+def _prompt_logprobs(entries: list[Json]) -> list[Json | None]:
     """vLLM's form: for each position but the first, its own token and the likeliest, by id."""
 
     def position(entry: Json) -> Json:
@@ -179,8 +177,8 @@ def for_a_prompt(entries: list[Json]) -> list[Json | None]:
     return [None, *map(position, entries[1:])]
 
 
-def _key(entry: Json) -> str:
-    """Parts of characters would all be one replacement character, and overwrite each other as keys."""
+def _token_key(entry: Json) -> str:
+    """Partial UTF-8 tokens are spelled as bytes. They would all decode to U+FFFD, and collide as keys."""
     token: str = entry["token"]
     if "\ufffd" not in token or list(token.encode()) == entry["bytes"]:
         return token
@@ -188,5 +186,5 @@ def _key(entry: Json) -> str:
 
 
 def _characters(entry: Json) -> int:
-    """Those that begin in this token."""
+    """How many characters begin in this token."""
     return sum(byte & 0xC0 != 0x80 for byte in entry["bytes"])

@@ -1,4 +1,4 @@
-"""Finds calls of tools in an answer, in the forms that models are trained to write them."""
+"""Parses tool calls out of an answer's text, in the syntaxes that model families are trained to write."""
 
 import base64
 import hashlib
@@ -75,7 +75,7 @@ def _call(value: Any, is_marked: bool) -> Call:
 
 
 def _named_call(text: str, at: int, name: str, function: Tool) -> tuple[list[Call], int]:
-    """Its arguments are a JSON object, or each has a tag of its own, and then only its schema tells text from JSON."""
+    """The arguments are a JSON object, or <parameter> tags, whose values only the function's schema can type."""
     declared, arguments = function.get("parameters", {}).get("properties"), {}
     while parameter := _PARAMETER.match(text, at):
         key, arguments[key], at = parameter[1], parameter[2], parameter.end()
@@ -105,7 +105,7 @@ def call_id(*origin: object) -> str:
 
 
 def _as_json(arguments: Any) -> str:
-    """Raises ValueError for what strict JSON in UTF-8 cannot hold, too."""
+    """Raises ValueError for a non-object, NaN or a lone surrogate."""
     if not isinstance(arguments, dict):
         raise ValueError
     return json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()

@@ -1,4 +1,4 @@
-"""Numbers, flags and lists that came as text, as all of a table's do. Only settings and prompts are read this way."""
+"""Parses numbers, flags and lists that arrive as text, as CSV cells do. Only settings and prompts are parsed."""
 
 import ast
 import re
@@ -19,7 +19,7 @@ _LONGEST_LITERAL = 2**20  # characters
 
 
 def scalar(text: str, *, whole: bool) -> Any:
-    """The text itself where it spells nothing else, or could spell two things: 1,000 is also one, in German."""
+    """A number, a flag or None. Other text comes back as it is, and so does 1,000, which is 1.0 in German."""
     typed = text.strip()
     if not typed or typed.lower() in ("true", "false"):
         return typed.lower() == "true" if typed else None
@@ -29,14 +29,14 @@ def scalar(text: str, *, whole: bool) -> Any:
 
 
 def structure(value: Any) -> Any:
-    """A list or an object, from JSON or from the Python that pandas writes. Any other value comes back as it is."""
+    """A list or an object, from JSON or from the Python repr that pandas writes. Other values are unchanged."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     with suppress(BadRow):
         return parse_row(value.encode())
     if len(value) <= _LONGEST_LITERAL:
         literal = value.strip()
-        if _NUMPY_TEXTS.fullmatch(literal):  # Python would join them into one
+        if _NUMPY_TEXTS.fullmatch(literal):  # numpy writes no commas, so Python would join the strings
             literal = f"[{', '.join(re.findall(_QUOTED, literal))}]"
         with (
             suppress(BadRow, SyntaxError, ValueError, TypeError, MemoryError, RecursionError),
@@ -45,3 +45,8 @@ def structure(value: Any) -> Any:
             warnings.simplefilter("ignore")
             return parse_row(orjson.dumps(ast.literal_eval(literal), option=orjson.OPT_NON_STR_KEYS))
     return value
+
+
+def without_nulls(value: Any) -> dict[str, Any]:
+    """Null means absent, since Parquet pads each object with the keys of all the others. Empty for a non-object."""
+    return {key: member for key, member in value.items() if member is not None} if isinstance(value, dict) else {}

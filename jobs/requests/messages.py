@@ -1,4 +1,4 @@
-"""Chats as OpenAI, ShareGPT and Parquet spell them, in the one form that chat templates take."""
+"""Normalises chats from OpenAI, ShareGPT and Parquet into the messages that chat templates take."""
 
 from typing import Any
 
@@ -20,8 +20,7 @@ def is_chat(value: Any) -> bool:
 
 
 def _message(message: dict[str, Any], number: int) -> dict[str, Any]:
-    """Parquet pads every message with the keys of all the others, so null means absent."""
-    fields = {key: value for key, value in message.items() if value is not None}
+    fields = cells.without_nulls(message)
     role = fields["role"] if "role" in fields else fields.pop("from", None)
     content = fields["content"] if "content" in fields else fields.pop("value", "" if "tool_calls" in fields else None)
     if isinstance(content, list | dict):
@@ -32,16 +31,16 @@ def _message(message: dict[str, Any], number: int) -> dict[str, Any]:
         if fields.get(key):
             raise _not_text(number, key)
     # A chat template may have roles of its own, but none knows ShareGPT's speakers.
-    usual = _ROLES.get(role.strip().lower())
-    if usual is None and "role" not in fields:
+    standard = _ROLES.get(role.strip().lower())
+    if standard is None and "role" not in fields:
         raise BadRow("invalid_prompt", f"message {number} is from {role[:40]!r}. It must be human, gpt, system or tool")
     if isinstance(calls := fields.get("tool_calls"), list):
         fields["tool_calls"] = list(map(_call, calls))
-    return fields | {"role": usual or role, "content": content}
+    return fields | {"role": standard or role, "content": content}
 
 
 def _call(call: Any) -> Any:
-    """OpenAI has its arguments as JSON text, which a chat template would quote a second time."""
+    """OpenAI gives a call's arguments as JSON text, which a chat template would quote a second time."""
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict) or "arguments" not in function:
         return call
@@ -51,7 +50,7 @@ def _call(call: Any) -> Any:
 def _text_part(part: Any, number: int) -> str:
     if isinstance(part, str):
         return part
-    fields = {key: value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
+    fields = cells.without_nulls(part)
     kind = fields.get("type", next((key for key in fields if key != "text"), "text"))
     if kind not in _TEXT_PARTS:
         raise _not_text(number, str(kind))

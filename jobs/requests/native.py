@@ -1,4 +1,4 @@
-"""A row in infer's own form: one column for its prompt, and any of the sampling settings."""
+"""Parses a native row, one that is not an OpenAI request: a column for its prompt, and any sampling parameters."""
 
 from typing import Any, TypeGuard
 
@@ -67,7 +67,7 @@ def parse(prompt: Content, columns: Columns, untyped: bool) -> ParsedRow:
 
 
 def tool_fields_of(fields: Columns) -> dict[str, Any]:
-    """Those of a row, or of an OpenAI body. Raises BadSetting."""
+    """The ToolSpec fields that a row or an OpenAI body sets. Raises BadSetting."""
     given = {name: cells.structure(fields[name]) for name in TOOL_FIELDS.intersection(fields) if fields[name] != ""}
     if isinstance(flag := given.get("parallel_tool_calls"), str):
         given["parallel_tool_calls"] = cells.scalar(flag, whole=True)
@@ -75,10 +75,10 @@ def tool_fields_of(fields: Columns) -> dict[str, Any]:
 
 
 def sampling_settings(fields: Columns, untyped: bool = False) -> dict[str, Any]:
-    """Those of a row, or of an OpenAI body. Raises BadSetting."""
+    """The SamplingParams fields that a row or an OpenAI body sets. Raises BadSetting."""
     names = sorted(_PLAIN_FIELDS.intersection(fields))
     given = {name: value for name in names if (value := _typed(name, fields[name], untyped)) is not None}
-    settings = structured_outputs.form_of(fields)
+    settings = structured_outputs.constraint_of(fields)
     if isinstance(flag := given.get("prompt_logprobs"), bool):
         settings["prompt_logprobs"] = 0 if flag else None
         del given["prompt_logprobs"]
@@ -86,7 +86,7 @@ def sampling_settings(fields: Columns, untyped: bool = False) -> dict[str, Any]:
         given["max_tokens"] = given["max_completion_tokens"]
     if (flag := given.get("no_stop_loops")) is not None:
         given["stop_loops"] = not flag if isinstance(flag, bool) else flag
-    # `logprobs` is a count, or as in OpenAI's chats a flag that has its count beside it.
+    # `logprobs` is a count, or as in OpenAI's chat API a flag, with the count in `top_logprobs`.
     wanted, top = given.get("logprobs"), given.get("top_logprobs")
     if wanted is True or (top and wanted is None):
         given["logprobs"] = top or 0

@@ -1,4 +1,4 @@
-"""What becomes of each field of a request's body. One that is in none of these tables makes its row an error."""
+"""Which fields of an OpenAI request's body are honoured, ignored or refused. An unlisted one is a row error."""
 
 import difflib
 from collections.abc import Collection
@@ -33,7 +33,7 @@ HONOURED = {
     },
 }
 
-# They are for a server's books, or are hints that no model of ours could take. The run says that it has seen them.
+# A server's bookkeeping, and hints that no local model takes. They are ignored, with a notice.
 NO_EFFECT = frozenset(
     [
         *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
@@ -44,7 +44,7 @@ NO_EFFECT = frozenset(
     ]
 )
 
-# Fields that are not honoured, each with the values at which it asks for nothing. Clients often spell those out.
+# Fields that are not honoured, each with its no-op values, which clients often send and which are accepted.
 UNSUPPORTED: dict[str, list[Any]] = {
     "text": [{}, {"format": {"type": "text"}}],
     "parallel_tool_calls": [True, False],
@@ -68,7 +68,7 @@ UNSUPPORTED: dict[str, list[Any]] = {
 
 
 def unhonoured(url: str, body: dict[str, Any]) -> list[str]:
-    """The fields that ask for something, and would not get it."""
+    """The fields that are not honoured and are not at a no-op value."""
     return [name for name in body if name not in HONOURED[url] and _bare(body[name]) not in UNSUPPORTED.get(name, ())]
 
 
@@ -87,5 +87,5 @@ def why_refused(url: str, name: str) -> str:
 
 
 def _bare(value: Any) -> Any:
-    """Without the nulls that Parquet pads an object with."""
+    """Drops the nulls that Parquet pads an object with, at every depth."""
     return {k: _bare(v) for k, v in value.items() if v is not None} if isinstance(value, dict) else value

@@ -1,4 +1,4 @@
-"""What a line of an OpenAI batch file asks for."""
+"""Parses a line of an OpenAI batch file, for the Chat Completions, Completions and Responses endpoints."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -16,14 +16,14 @@ from infer.jobs.requests.parsed_row import Chat, Content, Extras, ParsedRow, Ver
 Body = dict[str, Any]
 
 ENVELOPE = ("custom_id", "method", "url", "body")
-MOST_PROMPTS = 2048  # in one request
+_MAX_PROMPTS = 2048  # in one request
 
 _LOGPROBS_INCLUDED = "message.output_text.logprobs"
 _SMALLEST_TOP_P = 1e-9
 
 
 @dataclass(frozen=True)
-class _Switches:
+class _Options:
     """The fields that are neither the prompt nor sampling settings."""
 
     include_stop_str_in_output: bool = setting(False, FLAG, "End the text with the stop string or token.")
@@ -32,7 +32,7 @@ class _Switches:
     return_tokens_as_token_ids: bool = setting(False, FLAG, "Spell the tokens in logprobs as token_id:N.")
     echo: bool = setting(False, FLAG, "Begin the text with the prompt, or with the message that is continued.")
     add_special_tokens: bool = setting(True, FLAG, "Let the tokenizer add its BOS to a prompt.")
-    add_generation_prompt: bool | None = setting(None, FLAG, "Open a turn of the assistant's.")
+    add_generation_prompt: bool | None = setting(None, FLAG, "Open an assistant turn.")
     continue_final_message: bool = setting(False, FLAG, "Leave the last message open.")
     truncate_prompt_tokens: int | None = setting(None, whole(-1), "The most tokens in the prompt.")
     truncation_side: str | None = setting(None, one_of("left", "right"), "Where to cut it.")
@@ -49,7 +49,7 @@ def is_request(columns: Columns) -> bool:
 
 
 def opened(columns: Columns) -> tuple[str, Body]:
-    """The endpoint, and the body less its nulls."""
+    """Checks the envelope. Returns the endpoint, and the body without its nulls."""
     url, method, body = _endpoint(columns.get("url")), columns.get("method"), cells.structure(columns.get("body"))
     if url is None:
         typed = repr(columns.get("url"))[:80]
@@ -60,9 +60,9 @@ def opened(columns: Columns) -> tuple[str, Body]:
         raise BadRow("invalid_request", f"`method` must be POST, not {repr(method)[:20]}")
     if not isinstance(body, dict):
         raise BadRow("invalid_request", f"`body` must be an object, not {repr(body)[:60]}")
-    body = {name: value for name, value in body.items() if value is not None}
+    body = cells.without_nulls(body)
     if isinstance(body.get("extra_body"), dict):  # where OpenAI's client takes vLLM's fields
-        body |= {name: value for name, value in body.pop("extra_body").items() if value is not None}
+        body |= cells.without_nulls(body.pop("extra_body"))
     if isinstance(text := body.get("text"), dict) and text.get("verbosity"):  # a hint, unlike the format beside it
         body |= {"verbosity": text["verbosity"], "text": text | {"verbosity": None}}
     return url, body
@@ -77,35 +77,35 @@ def parse(columns: Columns, ignored: Collection[str]) -> ParsedRow:
     if body.get("top_p") == 0:  # OpenAI allows it, for the likeliest token alone
         body["top_p"] = _SMALLEST_TOP_P
     try:
-        switches = _Switches(**checked(_Switches, body))
-        prompts, more_settings = _ENDPOINTS[url](body, switches)
+        options = _Options(**checked(_Options, body))
+        prompts, more_settings = _ENDPOINTS[url](body, options)
         settings = native.sampling_settings(body | more_settings)
         tool_spec = {"tools": [], "tool_choice": "none"} if url == COMPLETIONS else native.tool_fields_of(body)
     except BadSetting as error:
         raise BadRow("invalid_setting", str(error)) from None
     reply: dict[str, Any] = {"url": url}
-    if switches.echo and url == COMPLETIONS and settings.get("logprobs") is not None:
+    if options.echo and url == COMPLETIONS and settings.get("logprobs") is not None:
         reply["echo_logprobs"] = settings["logprobs"]
         reply["hides_prompt_logprobs"] = settings.get("prompt_logprobs") is None
         settings["prompt_logprobs"] = max(settings["logprobs"], settings.get("prompt_logprobs") or 0)
     if url == RESPONSES:
-        metadata = {name: value for name, value in body.get("metadata", {}).items() if value is not None}
+        metadata = cells.without_nulls(body.get("metadata"))
         reply["repeated"] = {"instructions": body.get("instructions"), "metadata": metadata or None}
-        reply["repeated"] |= _as_repeated(ToolSpec(**tool_spec))
-    return ParsedRow(prompts, settings, _extras(switches), reply, tool_spec)
+        reply["repeated"] |= _repeated_tool_fields(ToolSpec(**tool_spec))
+    return ParsedRow(prompts, settings, _extras(options), reply, tool_spec)
 
 
-def _extras(switches: _Switches) -> Extras:
-    if switches.truncate_prompt_tokens == 0:
+def _extras(options: _Options) -> Extras:
+    if options.truncate_prompt_tokens == 0:
         raise BadRow("invalid_setting", "truncate_prompt_tokens must be at least 1, or -1 for as many as fit")
     return Extras(
-        keep_stop=switches.include_stop_str_in_output,
-        keep_special_tokens=not switches.skip_special_tokens,
-        token_ids=switches.return_token_ids,
-        tokens_as_ids=switches.return_tokens_as_token_ids,
-        echo=switches.echo,
-        most_prompt_tokens=switches.truncate_prompt_tokens or (-1 if switches.truncation == "auto" else None),
-        cut_side=switches.truncation_side,
+        keep_stop=options.include_stop_str_in_output,
+        keep_special_tokens=not options.skip_special_tokens,
+        token_ids=options.return_token_ids,
+        tokens_as_ids=options.return_tokens_as_token_ids,
+        echo=options.echo,
+        most_prompt_tokens=options.truncate_prompt_tokens or (-1 if options.truncation == "auto" else None),
+        cut_side=options.truncation_side,
     )
 
 
@@ -115,19 +115,19 @@ def _endpoint(url: Any) -> str | None:
     return path if path in openai_fields.HONOURED else None
 
 
-def _chat(body: Body, switches: _Switches) -> tuple[list[Content], Body]:
+def _chat(body: Body, options: _Options) -> tuple[list[Content], Body]:
     messages = _required(body, "messages")
     if not is_chat(messages):
         raise BadRow("invalid_prompt", f"`messages` must be a list of messages, not {repr(messages)[:60]}")
-    if switches.continue_final_message and switches.add_generation_prompt:
+    if options.continue_final_message and options.add_generation_prompt:
         raise BadRow("invalid_setting", "`continue_final_message` and `add_generation_prompt` cannot both be true")
     chat = Chat(messages_of(messages), "new turn", _template_variables(body))
-    if switches.continue_final_message:
+    if options.continue_final_message:
         return [chat._replace(ending="open")], {}
-    return [chat._replace(ending="closed") if switches.add_generation_prompt is False else chat], {}
+    return [chat._replace(ending="closed") if options.add_generation_prompt is False else chat], {}
 
 
-def _completions(body: Body, switches: _Switches) -> tuple[list[Content], Body]:
+def _completions(body: Body, options: _Options) -> tuple[list[Content], Body]:
     given = _required(body, "prompt")
     prompts: list[Content] = []
     for prompt in given if isinstance(given, list) and not native.is_tokens(given) else [given]:
@@ -137,14 +137,14 @@ def _completions(body: Body, switches: _Switches) -> tuple[list[Content], Body]:
             raise BadRow(
                 "invalid_prompt", f"`prompt` must be text, token ids or a list of those, not {repr(prompt)[:60]}"
             )
-        prompts.append(Verbatim(prompt, switches.add_special_tokens) if isinstance(prompt, str) else prompt)
-    if len(prompts) > MOST_PROMPTS:
-        raise BadRow("invalid_prompt", f"it has over {MOST_PROMPTS:,} prompts. Spread them over several requests")
+        prompts.append(Verbatim(prompt, options.add_special_tokens) if isinstance(prompt, str) else prompt)
+    if len(prompts) > _MAX_PROMPTS:
+        raise BadRow("invalid_prompt", f"it has over {_MAX_PROMPTS:,} prompts. Spread them over several requests")
     is_split = "thinking_tags" in body or "thinking_token_budget" in body  # a completion is otherwise all one text
     return prompts, {} if is_split else {"thinking_tags": "none"}
 
 
-def _responses(body: Body, switches: _Switches) -> tuple[list[Content], Body]:
+def _responses(body: Body, options: _Options) -> tuple[list[Content], Body]:
     items, instructions, include = _required(body, "input"), body.get("instructions"), body.get("include", [])
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
     if not is_chat(items) or not isinstance(instructions, str | None):
@@ -166,12 +166,12 @@ def _responses(body: Body, switches: _Switches) -> tuple[list[Content], Body]:
     return [chat], settings | ({"logprobs": True} if include else {})
 
 
-_ENDPOINTS: dict[str, Callable[[Body, _Switches], tuple[list[Content], Body]]] = {
+_ENDPOINTS: dict[str, Callable[[Body, _Options], tuple[list[Content], Body]]] = {
     CHAT: _chat,
     COMPLETIONS: _completions,
     RESPONSES: _responses,
 }
-"""Each gives a body's prompts, and the settings that it spells in a way of its own."""
+"""Each returns a body's prompts, and the settings that its endpoint names differently."""
 
 
 def _required(body: Body, name: str) -> Any:
@@ -186,11 +186,11 @@ def _template_variables(body: Body) -> dict[str, Any] | None:
     variables = body.get("chat_template_kwargs", {})
     if not isinstance(variables, dict):
         raise BadSetting("chat_template_kwargs", f"must be an object, not {repr(variables)[:60]}")
-    return {name: value for name, value in variables.items() if value is not None} or None
+    return cells.without_nulls(variables) or None
 
 
 def _messages_of_items(items: list[Body]) -> list[Body]:
-    """Calls that follow each other are one turn of the assistant's. Earlier thinking is left out."""
+    """Responses API items as chat messages. Consecutive calls make one assistant turn, and reasoning is dropped."""
     messages: list[Body] = []
     for number, item in enumerate(items, 1):
         kind = item.get("type") or "message"
@@ -213,8 +213,8 @@ def _messages_of_items(items: list[Body]) -> list[Body]:
     return messages
 
 
-def _as_repeated(tool_spec: ToolSpec) -> Body:
-    """What a response says of the request's tools."""
+def _repeated_tool_fields(tool_spec: ToolSpec) -> Body:
+    """The request's tool fields, as a Responses API reply repeats them."""
     if not tool_spec.tools:
         return {}
     choice = tool_spec.tool_choice

@@ -1,4 +1,4 @@
-"""What a row asks for, whatever form it came in."""
+"""A parsed row: its prompts and settings, the same for a native row and an OpenAI request."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -15,14 +15,14 @@ class Chat(NamedTuple):
 
 
 class Verbatim(NamedTuple):
-    """Text that no chat template is to touch."""
+    """Raw text, to which no chat template is applied."""
 
     text: str
     add_special_tokens: bool = True
 
 
 class Filled(NamedTuple):
-    """Kept apart until the last moment, so that a cut falls on the values alone."""
+    """A --template and its values, not yet rendered, so that truncation cuts only the values."""
 
     template: "RowTemplate"
     values: dict[str, Any]
@@ -32,7 +32,7 @@ Content: TypeAlias = str | list[int] | Chat | Verbatim | Filled
 
 
 class Extras(NamedTuple):
-    """What only an OpenAI request can ask for, beside its settings."""
+    """The options that only an OpenAI request has, beyond its sampling parameters."""
 
     keep_stop: bool = False
     keep_special_tokens: bool = False
@@ -40,12 +40,12 @@ class Extras(NamedTuple):
     tokens_as_ids: bool = False
     echo: bool = False
     most_prompt_tokens: int | None = None  # -1 for as many as fit
-    cut_side: str | None = None
+    cut_side: str | None = None  # vLLM's truncation_side
 
 
 class ParsedRow(NamedTuple):
     prompts: list[Content]  # more than one only from /v1/completions
     settings: dict[str, Any]
     extras: Extras = Extras()
-    reply: dict[str, Any] | None = None  # what the reply to an OpenAI request repeats of it
-    tool_spec: Mapping[str, Any] = {}  # its own fields of an Offer
+    reply: dict[str, Any] | None = None  # the parts of an OpenAI request that its reply needs
+    tool_spec: Mapping[str, Any] = {}  # the ToolSpec fields that the row sets

@@ -1,4 +1,4 @@
-"""The form of an answer, from the fields in which OpenAI and vLLM ask for it to infer's own settings."""
+"""Maps OpenAI's and vLLM's structured output fields, such as `response_format`, to one sampling parameter."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,19 +8,18 @@ from infer.engine.core.settings import BadSetting, checked
 from infer.jobs.core.column_names import Columns
 from infer.jobs.requests import cells
 
-Form = tuple[str, Any]
-"""A setting, and its value."""
+Constraint = tuple[str, Any]  # a field of SamplingParams, and its value
 
 _ANY_OBJECT = {"type": "object"}
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "guided_choice", "grammar": "guided_grammar"}
-_ALWAYS_SO = ("disable_any_whitespace", "disable_additional_properties", "disable_fallback")
+_NO_EFFECT = ("disable_any_whitespace", "disable_additional_properties", "disable_fallback")
 _TEXTS = ("regex", "guided_grammar")  # even where they look like JSON
 _PLAIN_TEXT = "json_schema", None
 
 
-def _response_format(value: Any) -> Form:
-    given = _less_nulls(value)
-    wrapped = _less_nulls(given.get("json_schema"))
+def _response_format(value: Any) -> Constraint:
+    given = _members(value)
+    wrapped = _members(given.get("json_schema"))
     if given.get("type") == "text":
         return _PLAIN_TEXT
     if given.get("type") == "json_object":
@@ -34,34 +33,34 @@ def _response_format(value: Any) -> Form:
     )
 
 
-def _structured_outputs(value: Any) -> Form | None:
-    given = {key: each for key, each in _less_nulls(value).items() if each is not False and key not in _ALWAYS_SO}
+def _structured_outputs(value: Any) -> Constraint | None:
+    given = {key: each for key, each in _members(value).items() if each is not False and key not in _NO_EFFECT}
     if not given and isinstance(cells.structure(value), dict):
         return None
     if given == {"json_object": True}:
         return "json_schema", _ANY_OBJECT
     if len(given) != 1 or not given.keys() <= _STRUCTURED.keys():
         raise ValueError("an object with just one of json, json_object, regex, choice and grammar")
-    ((key, form),) = given.items()
-    return _STRUCTURED[key], form
+    ((key, constraint),) = given.items()
+    return _STRUCTURED[key], constraint
 
 
-_SPELLINGS: dict[str, Callable[[Any], Form | None]] = {
+_PARSERS: dict[str, Callable[[Any], Constraint | None]] = {
     "response_format": _response_format,
     "structured_outputs": _structured_outputs,
     "guided_json": lambda value: ("json_schema", value),
     "guided_regex": lambda value: ("regex", value),
 }
-FIELDS = frozenset([*_SPELLINGS, "guided_choice", "guided_grammar", "labels"])  # a data set may have a `regex`
+FIELDS = frozenset([*_PARSERS, "guided_choice", "guided_grammar", "labels"])  # not `regex`, which may be data
 
 
-def form_of(fields: Columns) -> dict[str, Any]:
-    """The one setting, if any. None as its value asks for plain text, whatever the job's form. Raises BadSetting."""
-    found: dict[Form, str] = {}
+def constraint_of(fields: Columns) -> dict[str, Any]:
+    """At most one parameter. A value of None means plain text, whatever the job sets. Raises BadSetting."""
+    found: dict[Constraint, str] = {}
     for field in sorted(FIELDS.intersection(fields)):
         value = fields[field]
-        if value not in (None, [], "") and value is not False and (form := _checked_form(field, value)):
-            found[form] = field
+        if value not in (None, [], "") and value is not False and (constraint := _parsed(field, value)):
+            found[constraint] = field
     if len(found) > 1:
         found.pop(_PLAIN_TEXT, None)
     if len(found) > 1:
@@ -70,14 +69,14 @@ def form_of(fields: Columns) -> dict[str, Any]:
     return dict(found.keys())
 
 
-def _checked_form(field: str, value: Any) -> Form | None:
+def _parsed(field: str, value: Any) -> Constraint | None:
     try:
-        form = _SPELLINGS[field](value) if field in _SPELLINGS else (field, value)
+        constraint = _PARSERS[field](value) if field in _PARSERS else (field, value)
     except ValueError as wanted:
         raise BadSetting(field, f"must be {wanted}, not {repr(value)[:60]}") from None
-    if form is None or form == _PLAIN_TEXT:
-        return form
-    name, value = form
+    if constraint is None or constraint == _PLAIN_TEXT:
+        return constraint
+    name, value = constraint
     try:
         value = checked(SamplingParams, {name: value if name in _TEXTS else cells.structure(value)})[name]
     except BadSetting as error:
@@ -87,7 +86,5 @@ def _checked_form(field: str, value: Any) -> Form | None:
     return name, value
 
 
-def _less_nulls(value: Any) -> dict[str, Any]:
-    """Parquet pads an object with the keys of all the others."""
-    value = cells.structure(value)
-    return {key: each for key, each in value.items() if each is not None} if isinstance(value, dict) else {}
+def _members(value: Any) -> dict[str, Any]:
+    return cells.without_nulls(cells.structure(value))

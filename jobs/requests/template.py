@@ -1,4 +1,4 @@
-"""`--template`, which makes a prompt of a row's columns. They are only ever values: their text is never run."""
+"""Renders `--template` over a row's columns, in Jinja's sandbox. A row's text is only a value, and is never run."""
 
 import json
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ WHOLE_ROW = "row"  # for columns whose names are no identifiers: row["price (EUR
 
 
 class _Absent(jinja2.StrictUndefined):
-    """A missing or null value. A template may ask about one, but to print it would put a hole in the prompt."""
+    """A missing or null value. A template may test for one, but printing it would leave a hole in the prompt."""
 
     __slots__ = ()
 
@@ -49,7 +49,7 @@ class RowTemplate:
             raise Refusal(f"--template is not valid Jinja: line {error.lineno}: {error.message}{hint}") from None
         called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
         members = _members_of_row(tree) if WHOLE_ROW in variables else []
-        self.words = "".join(node.data for node in tree.find_all(nodes.TemplateData))  # those outside its tags
+        self.words = "".join(node.data for node in tree.find_all(nodes.TemplateData))  # the literal text
         self.uses_whole_row = WHOLE_ROW in variables
         self.columns = tuple(dict.fromkeys([*sorted(variables - (called & functions.keys()) - {WHOLE_ROW}), *members]))
         if not self.columns and not self.uses_whole_row:
@@ -79,7 +79,7 @@ def _members_of_row(tree: nodes.Template) -> list[str]:
 
 
 def _marked(value: Any, path: str) -> Any:
-    """With each null made absent, since a filter or a `~` would turn it into the word None."""
+    """Replaces each null with _Absent, since a filter or a `~` would turn it into the word None."""
     if isinstance(value, dict):
         return {key: _marked(member, f"{path}.{key}") for key, member in value.items()}
     if isinstance(value, list):
@@ -88,7 +88,7 @@ def _marked(value: Any, path: str) -> Any:
 
 
 def _printed(value: Any) -> Any:
-    """Never Python's name for an object, which is what filters such as `map` and `reverse` would leave."""
+    """Jinja's `finalize`. It keeps Python reprs, such as those of `map` and `reverse`, out of the prompt."""
     if isinstance(value, dict | list | bool):
         return _as_json(value)
     if isinstance(value, str | int | float | jinja2.Undefined):
