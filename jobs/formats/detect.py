@@ -13,7 +13,7 @@ import orjson
 
 from infer.engine.core.errors import Refusal
 from infer.jobs.formats import EXTENSIONS, extension_of, streams
-from infer.jobs.formats.csv_header import Header, find_header
+from infer.jobs.formats.csv_tsv import Header, find_header
 from infer.jobs.formats.interface import InputFile
 from infer.jobs.formats.json_stream import Damage, Splitter
 
