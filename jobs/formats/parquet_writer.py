@@ -101,12 +101,13 @@ _IDS = ("id", "custom_id")
 
 def write(sink: Sink, records: Records, column_types: list[str | None]) -> None:
     schema = _choose_schema(_groups(records), column_types)
-    pending = _PendingBytes()
-    with pq.ParquetWriter(pending, schema, compression="zstd", write_page_checksum=True) as writer:
+    # As pyarrow never calls the sink, it cannot disguise the sink's errors, nor give a failed file a valid footer.
+    buffer = io.BytesIO()
+    with pq.ParquetWriter(buffer, schema, compression="zstd", write_page_checksum=True) as writer:
         for group in _groups(records):
             writer.write_table(pa.Table.from_arrays([_column(group, field) for field in schema], schema=schema))
-            pending.move_to(sink)
-    pending.move_to(sink)
+            _drain(buffer, sink)
+    _drain(buffer, sink)
 
 
 def _choose_schema(groups: Iterable[list[Record]], column_types: list[str | None]) -> pa.Schema:
@@ -169,25 +170,12 @@ def _all_fit(values: list[Any], type_: pa.DataType) -> bool:
     return fits(values, type_)
 
 
-class _PendingBytes(io.RawIOBase):
-    """A buffer between pyarrow and the sink.
-
-    As pyarrow never calls the sink, it cannot disguise the sink's errors, nor give a failed file a valid footer.
-    """
-
-    def __init__(self) -> None:
-        self._data = bytearray()
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any, /) -> int:
-        self._data += data
-        return len(data)
-
-    def move_to(self, sink: Sink) -> None:
-        while self._data:
-            del self._data[: sink.write(bytes(self._data))]
+def _drain(buffer: io.BytesIO, sink: Sink) -> None:
+    data = buffer.getvalue()
+    buffer.seek(0)  # pyarrow counts its own position
+    buffer.truncate()
+    while data:
+        data = data[sink.write(data) :]
 
 
 def _groups(records: Records) -> Iterator[list[Record]]:
