@@ -3,7 +3,7 @@
     python benchmarks/reading.py [--gigabytes 2] [FORMAT...]
 
 The Parquet file has a single row group, and its text is random, so that it is as large on disk as in memory. Each file
-is read twice in a process of its own: once to count and survey its rows, and once to check and hand over each extent.
+is read twice in a process of its own: once to count and lint its rows, and once to check and hand over each extent.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from infer.jobs.inputs.listing import list_inputs
 from infer.jobs.requests.input_lint import InputLint
 
 PROMPT_BYTES = 1000
-# What opens the file, the form of a row, and what closes it.
+# What opens the file, a row's template, and what closes it.
 TEXT_FORMATS = {
     "jsonl": ("", '{{"id": {}, "prompt": "{}"}}\n', ""),
     "json": ("[", '{{"id": {}, "prompt": "{}"}},', "]"),

@@ -20,13 +20,13 @@ class Handler(BaseHTTPRequestHandler):
         if content is None:
             return self._send(404, b"")
         headers = {"ETag": hashlib.sha1(content).hexdigest()}
-        if server.packs and "gzip" in self.headers.get("Accept-Encoding", ""):
+        if server.compresses and "gzip" in self.headers.get("Accept-Encoding", ""):
             content, headers["Content-Encoding"] = gzip.compress(content, mtime=0), "gzip"
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not wanted or not server.ranges:
             return self._send(200, content, headers)
         start, end = int(wanted[1]), min(int(wanted[2]) + 1, len(content))
-        server.asked.append((start, end))
+        server.requested.append((start, end))
         if server.fails(start):
             return self._send(503, b"")
         return self._send(
@@ -57,11 +57,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(files, *, ranges=True, packs=False):
-    """The server's `files` may be changed. `asked` lists the ranges, and `fails` says which of them to refuse."""
+def serving(files, *, ranges=True, compresses=False):
+    """The server's `files` may be changed. `requested` lists the ranges, and `fails` says which of them to refuse."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.ranges, server.asked, server.fails = files, ranges, [], lambda start: False
-        server.packs = packs  # for a client that accepts it. Ranges are then of the packed bytes
+        server.files, server.ranges, server.requested, server.fails = files, ranges, [], lambda start: False
+        server.compresses = compresses  # for a client that accepts it. Ranges are then of the compressed bytes
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.handle_error = lambda request, address: None  # a client may hang up once it has the headers
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

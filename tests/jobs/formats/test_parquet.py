@@ -63,7 +63,7 @@ def one(value, type_):
     return pa.array([value, None], type_)
 
 
-FORMS = [
+AS_JSON = [
     (one(True, pa.bool_()), "true"),
     (one(-128, pa.int8()), "-128"),
     (one(2**64 - 1, pa.uint64()), "18446744073709551615"),
@@ -96,11 +96,11 @@ FORMS = [
 ]
 
 
-@pytest.mark.parametrize(("array", "form"), FORMS, ids=[str(array.type) for array, _ in FORMS])
-def test_every_type_has_a_fixed_form_and_comes_back(tmp_path, array, form):
+@pytest.mark.parametrize(("array", "expected"), AS_JSON, ids=[str(array.type) for array, _ in AS_JSON])
+def test_every_type_has_fixed_json_and_comes_back(tmp_path, array, expected):
     nested = pa.ListArray.from_arrays([0, 2, 2], pa.StructArray.from_arrays([array], ["x"]))
     path = save(tmp_path / "in.parquet", {"a": array, "b": nested})
-    rows = [f'{{"a":{form},"b":[{{"x":{form}}},{{"x":null}}]}}', '{"a":null,"b":[]}']
+    rows = [f'{{"a":{expected},"b":[{{"x":{expected}}},{{"x":null}}]}}', '{"a":null,"b":[]}']
     assert [row.data.decode() for row in read(path)] == rows
     assert [row.data.decode() for row in read(path, skip=1)] == rows[1:]
     output, original = through(path, extra=[record()]), pq.read_table(path)
@@ -116,15 +116,15 @@ def test_fixed_size_lists_and_required_fields_come_back_able_to_hold_nulls(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("type_", "value", "form"),
+    ("type_", "value", "expected"),
     [(pa.string_view(), "a", "a"), (pa.binary_view(), b"a", "YQ=="), (pa.list_view(pa.int8()), [1], [1])],
 )
-def test_view_types_keep_their_values(tmp_path, type_, value, form):
+def test_view_types_keep_their_values(tmp_path, type_, value, expected):
     try:
         path = save(tmp_path / "in.parquet", {"v": one(value, type_)})
     except pa.ArrowNotImplementedError:
         pytest.skip("this pyarrow cannot write the type")
-    assert [json.loads(row.data)["v"] for row in read(path)] == [form, None]
+    assert [json.loads(row.data)["v"] for row in read(path)] == [expected, None]
     assert column(through(path), "v").to_pylist() == [value, None]
 
 

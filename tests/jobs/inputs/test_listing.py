@@ -151,15 +151,15 @@ def test_a_remote_parquet_file_is_fetched_about_once_for_each_reading(job, monke
     monkeypatch.setattr("infer.jobs.formats.streams.BUFFER", 2**17)
     with serving({"a.parquet": (content := wide_parquet(800))}) as server:
         assert len(job.fake_run(f"{server.url}/a.parquet", keep="none")) == 800
-    assert max(end - start for start, end in server.asked) == 2**17
-    assert 2 * len(content) <= sum(end - start for start, end in server.asked) < 3 * len(content)
+    assert max(end - start for start, end in server.requested) == 2**17
+    assert 2 * len(content) <= sum(end - start for start, end in server.requested) < 3 * len(content)
 
 
-def test_a_server_that_packs_what_it_sends_is_asked_for_the_file_as_it_is(job, monkeypatch):
+def test_a_server_that_compresses_responses_is_asked_for_the_plain_file(job, monkeypatch):
     monkeypatch.setattr(remote, "BLOCK_BYTES", 100)
     monkeypatch.setattr(remote, "RETRY_PAUSE", 0)
     prompts = list(map(str, range(30)))
-    with serving({"a.jsonl": lines(*prompts)}, packs=True) as server:
+    with serving({"a.jsonl": lines(*prompts)}, compresses=True) as server:
         assert [record["input"]["prompt"] for record in job.fake_run(f"{server.url}/a.jsonl")] == prompts
 
 
@@ -170,7 +170,7 @@ def test_a_range_that_fails_is_tried_again_and_a_dead_server_is_named(job, monke
         server.fails = lambda start: start == 20
         with pytest.raises(Refusal, match=r"cannot read http.*a\.jsonl: HTTP 503"):
             job.fake_run(f"{server.url}/a.jsonl")
-        server.fails = lambda start: start == 20 and server.asked.count((20, 40)) % 2
+        server.fails = lambda start: start == 20 and server.requested.count((20, 40)) % 2
         assert len(job.fake_run(f"{server.url}/a.jsonl")) == 3
         with pytest.raises(Refusal, match=r"no input file http.*b\.jsonl.*HTTP 404"):
             job.fake_run(f"{server.url}/b.jsonl", output="other.jsonl")

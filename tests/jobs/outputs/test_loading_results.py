@@ -35,7 +35,7 @@ def results(tmp_path_factory, tiny):
     job = Workplace(tmp_path_factory.mktemp("results"), tiny)
     for name, rows in JOBS.items():
         job.write(rows)
-        job.run("-o", f"{name}.jsonl", "--max-tokens", 3, "--token-ids", "--truncate", "left", expect=3)
+        job.run_inline("-o", f"{name}.jsonl", "--max-tokens", 3, "--token-ids", "--truncate", "left", expect=3)
         reading.export(job.folder / f"{name}.jsonl", job.folder / f"{name}.parquet", per_sample=False)
     return job
 
@@ -72,7 +72,7 @@ def gist(record):
 
 
 @pytest.mark.parametrize("load", [with_pandas, with_duckdb, with_datasets])
-def test_both_formats_of_both_forms_load(results, tmp_path, load):
+def test_records_and_openai_replies_load_from_both_formats(results, tmp_path, load):
     for name in JOBS:
         expected = results.records(f"{name}.jsonl")
         for extension in ("jsonl", "parquet"):

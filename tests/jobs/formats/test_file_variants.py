@@ -144,7 +144,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_every_ordinary_form_gives_the_clean_files_results(job, clean, name):
+def test_every_ordinary_variant_gives_the_clean_files_results(job, clean, name):
     assert answers(run(job, name, VARIANTS[name])) == clean
 
 
@@ -206,7 +206,7 @@ def test_a_table_may_hold_settings_and_chats(job, prompts):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "expected", "said"),
+    ("name", "content", "expected", "notice"),
     [
         ("one.csv", 'prompt\nHello, world\n"a, b"\n"Hi" he said\n', ["Hello, world", "a, b", '"Hi" he said'], "line 4"),
         (
@@ -226,9 +226,9 @@ def test_a_table_may_hold_settings_and_chats(job, prompts):
         ("word.csv", "id,prompt\n1,prompt\n2,x\n", ["prompt", "x"], ""),
     ],
 )
-def test_what_a_table_leaves_open_is_read_as_meant_and_told(job, name, content, expected, said):
+def test_an_ambiguous_table_is_read_as_meant_with_a_notice(job, name, content, expected, notice):
     assert [record["input"]["prompt"] for record in run(job, name, content)] == expected
-    assert said in job.said()
+    assert notice in job.said()
 
 
 PIECES = ["Hi", " ", "\n", '"', ", ", "; ", "Be clear; prompt; kind", "\nprompt\n", "\nid,prompt,messages\n1,2,3\n"]
@@ -283,7 +283,7 @@ def test_a_bad_row_of_an_array_spoils_only_itself(job):
 @pytest.mark.parametrize(
     "first", ['{"prompt": "torn', "[1]", '["a", "b"]', "[", "{", "// exported", "```jsonl", "\0" * 8]
 )
-def test_json_lines_outlast_a_bad_first_line(job, clean, first):
+def test_json_lines_read_on_past_a_bad_first_line(job, clean, first):
     records = run(job, "in.jsonl", f"{first}\n{JSONL}")
     assert problems(records)[0] == "in.jsonl line 1"
     assert answers(records[1:]) == clean
@@ -298,10 +298,10 @@ def test_an_array_is_split_alike_wherever_its_chunks_end(size):
     assert [row.place for row in rows[:5]] == [2, 7, 12, 17, 18]
 
 
-@pytest.mark.parametrize("form", [json.dumps, lambda rows: "\n".join(json.dumps(row, indent=1) for row in rows)])
-def test_a_first_row_longer_than_what_is_looked_at_changes_nothing(job, form):
+@pytest.mark.parametrize("dump", [json.dumps, lambda rows: "\n".join(json.dumps(row, indent=1) for row in rows)])
+def test_a_first_row_longer_than_the_detected_head_changes_nothing(job, dump):
     rows = [{"prompt": "a", "long": "x" * 2 * streams.BUFFER}, {"prompt": "b"}]
-    assert [record["input"] for record in run(job, "in.json", form(rows))] == rows
+    assert [record["input"] for record in run(job, "in.json", dump(rows))] == rows
 
 
 @pytest.mark.parametrize(
@@ -356,7 +356,7 @@ def test_rows_may_open_with_an_object_of_numbers(job, rows):
     assert [record["input"] for record in run(job, "in.jsonl", "\n".join(map(json.dumps, rows)))] == rows
 
 
-def test_the_two_forms_of_the_sample_prompts_give_the_same_answers(job):
+def test_the_two_formats_of_the_sample_prompts_give_the_same_answers(job):
     results = [job.fake_run(SAMPLES / f"prompts.{kind}", output=f"{kind}.jsonl") for kind in ("jsonl", "parquet")]
     assert answers(results[0]) == answers(results[1])
     assert not any(record["error"] for record in results[0])
