@@ -34,7 +34,7 @@ from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.engine import Engine
 from infer.engine.models.decoder_config import DecoderConfig, parse_config
 from infer.engine.runner import backend
-from infer.engine.runner.builder import assemble
+from infer.engine.runner.builder import build_runner
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.engine.weights.loader import RandomWeights
 
@@ -44,7 +44,7 @@ OPENED = ExitStack()  # what a peer must close before the process can end
 
 def infer(sizes: dict[str, Any]) -> peer.Engine:
     config = parse_config(sizes, {})
-    runner, loaded = assemble(config, RandomWeights(DEVICE), "bfloat16", config.context, EngineOptions())
+    runner, loaded = build_runner(config, RandomWeights(DEVICE), "bfloat16", config.context, EngineOptions())
     if loaded.warnings:  # the safe path's speed is not what was asked for
         sys.exit("\n".join(loaded.warnings))
 

@@ -7,7 +7,7 @@ import argparse
 import re
 from pathlib import Path
 
-import infer.engine.assembly  # noqa: F401  (so that torch is no part of the figures)
+import infer.engine.runner.builder  # noqa: F401  (so that torch is no part of the figures)
 from infer.engine.core.options import EngineOptions
 from infer.engine.loading import ModelLoader
 from infer.engine.weights import files, hub

@@ -1,4 +1,4 @@
-"""What is asked for when a model is loaded, and what is reported of it. Neither needs torch."""
+"""Loads a model into a runner, on one device or on several. Torch is imported only when that happens."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelLoader:
-    """A recipe that can be sent to the process which is to hold the model."""
+    """Says which model to load and how. It can be pickled, and is called in the process that is to hold the model."""
 
     folder: Path
     dtype: str
@@ -28,16 +28,16 @@ class ModelLoader:
     trust_remote_code: bool = False
 
     def __call__(self, progress: Progress) -> tuple[Runner, Loaded]:
-        from infer.engine.runner.builder import assemble
+        from infer.engine.runner.builder import build_runner
 
         if self.options.tensor_parallel_size > 1:
             from infer.engine.distributed.leader import Leader
 
             return (leader := Leader(self, progress)), leader.loaded
         config, weights = self.open(progress)
-        assembled = assemble(config, weights, self.dtype, self.context, self.options)
+        built = build_runner(config, weights, self.dtype, self.context, self.options)
         weights.require_adapter_used()
-        return assembled
+        return built
 
     def open(self, progress: Progress) -> tuple[ModelConfig, "Weights"]:
         from infer.engine.weights.loader import Weights

@@ -1,4 +1,4 @@
-"""The tensors that ranks exchange, over NCCL or gloo. Every rank must make the same calls in the same order."""
+"""The ranks' collectives, over NCCL or gloo. Every rank must make the same calls in the same order."""
 
 import os
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ class Group:
 
     @contextmanager
     def apart(self) -> Iterator[None]:
-        """The calls take their usual memory but exchange nothing, so that each rank can rehearse at its own pace."""
+        """The calls take their usual memory but exchange nothing, so that each rank can profile its memory alone."""
         self._apart = True
         try:
             yield
@@ -47,7 +47,10 @@ class Group:
             self._apart = False
 
     def sum(self, own: Tensor, in_order: bool) -> Tensor:
-        """It may overwrite `own`. A ring adds in an order that depends on an element's place, and so on the batch."""
+        """All-reduce, which may overwrite `own`. `in_order` adds by rank, so that the bits do not depend on the batch.
+
+        A ring adds in an order that depends on an element's place.
+        """
         if not in_order:
             if not self._apart:
                 distributed.all_reduce(own)
@@ -63,13 +66,13 @@ class Group:
         return total.to(own.dtype)
 
     def from_leader(self, tensor: Tensor) -> Tensor:
-        """Overwrites a follower's with the leader's."""
+        """Broadcast: overwrites a follower's tensor with the leader's."""
         if not self._apart:
             distributed.broadcast(tensor, 0)
         return tensor
 
     def to_leader(self, own: Tensor) -> list[Tensor]:
-        """Each rank's, in order. A follower gets only its own."""
+        """Gather: each rank's tensor, in order. A follower gets only its own."""
         parts = self._room_for_all(own) if self.rank == 0 else None
         if not self._apart:
             distributed.gather(own, parts, 0)

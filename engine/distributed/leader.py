@@ -1,4 +1,4 @@
-"""Rank 0's runner. It alone knows the sequences: the followers hear only of blocks, tokens and rows of logits."""
+"""Rank 0's runner, which alone samples. It tells the followers only of transfers, layouts and rows of logits."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,22 +16,21 @@ from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Loaded, Progress
 from infer.engine.distributed.processes import Followers
-from infer.engine.distributed.rank import Logits, Pass, Rank, RankConfig
-from infer.engine.loading import ModelLoader
+from infer.engine.distributed.rank import Loader, Logits, Pass, Rank, RankConfig
 from infer.engine.models.interface import Model
 from infer.engine.runner import backend
 from infer.engine.runner.batch_layout import BatchLayout
 
 
 class Leader:
-    def __init__(self, loader: ModelLoader, progress: Progress) -> None:
+    def __init__(self, loader: Loader, progress: Progress) -> None:
         size = loader.options.tensor_parallel_size
         devices = _devices(loader.options.device, size)
         threads, memory = max(1, torch.get_num_threads() // size), max(1, machine.free_memory() // size)
         self._followers = followers = Followers(size - 1)
         try:
-            followers.tell(briefing := RankConfig(loader, followers.meeting_file, devices, threads, memory))
-            rank = Rank(0, briefing, progress)
+            followers.tell(config := RankConfig(loader, followers.meeting_file, devices, threads, memory))
+            rank = Rank(0, config, progress)
             self.loaded = _agreed([rank.loaded, *followers.hear()])
             followers.tell(self.loaded.limits)
             self._runner = rank.new_runner(self.loaded.limits, _Announced(rank.model, self._together))
@@ -67,7 +66,7 @@ class Leader:
 
 
 class _Announced:
-    """The model as the leader's runner sees it: it may ask for logits whenever it likes."""
+    """The model as the leader's runner sees it: each call for logits is first announced to the followers."""
 
     def __init__(self, model: Model, together: Callable[[object], Any]) -> None:
         self.config, self.cached, self.hidden = model.config, model.cached, model.hidden

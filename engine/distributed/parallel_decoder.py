@@ -23,7 +23,7 @@ from infer.engine.weights.loader import Tensors
 from infer.engine.weights.safetensors import Part
 from infer.kernels.interface import Kernels
 
-_CUTS = (  # the tensors that are split, along which dimension, and by which span of a share. The rest are whole
+_CUTS = (  # the tensors that are split, along which dimension, and by which field of a partition. The rest are whole
     (r"\.q_proj\.(weight|bias)", 0, "queries"),
     (r"\.[kv]_proj\.(weight|bias)", 0, "keys"),
     (r"\.o_proj\.weight", 1, "queries"),
@@ -36,9 +36,9 @@ _CUTS = (  # the tensors that are split, along which dimension, and by which spa
 
 
 class Slices:
-    def __init__(self, whole: Tensors, share: RankPartition, rank: int) -> None:
+    def __init__(self, whole: Tensors, partition: RankPartition, rank: int) -> None:
         self._whole = whole
-        self._share = share
+        self._partition = partition
         self._rank = rank
 
     def __contains__(self, name: str) -> bool:
@@ -47,7 +47,7 @@ class Slices:
     def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         for pattern, dim, field in _CUTS:
             if re.search(f"{pattern}$", name):
-                start, stop, length = getattr(self._share, field)
+                start, stop, length = getattr(self._partition, field)
                 own = (slice(None),) * dim + (slice(start, stop),)
                 tensor = self._whole.take(name, *shape[:dim], length, *shape[dim + 1 :], part=own)
                 if field == "tokens":  # rows of zeros make every rank's equally many
@@ -62,18 +62,18 @@ class SplitDecoder:
     def __init__(
         self, whole: DecoderConfig, weights: Tensors, kernels: Kernels[Any, Any], context: int, group: Group
     ) -> None:
-        shares = [RankPartition.of(whole, rank, group.size) for rank in range(group.size)]
-        share = shares[group.rank]
-        slices = Slices(RemappedWeights(weights, whole), share, group.rank)
+        partitions = [RankPartition.of(whole, rank, group.size) for rank in range(group.size)]
+        partition = partitions[group.rank]
+        slices = Slices(RemappedWeights(weights, whole), partition, group.rank)
         total = partial(group.sum, in_order=kernels.batch_invariant)
-        self._decoder = Decoder(share.config, slices, kernels, context, total)
+        self._decoder = Decoder(partition.config, slices, kernels, context, total)
         self._group = group
-        self._tokens = [each.tokens for each in shares]
-        self.config = replace(share.config, vocabulary=whole.vocabulary)
+        self._tokens = [each.tokens for each in partitions]
+        self.config = replace(partition.config, vocabulary=whole.vocabulary)
         self.cached = self._decoder.cached
 
     def hidden(self, step: ModelInput, cache: Tensor) -> Tensor:
-        """The tokens are the leader's, since only its device knows those that were just drawn."""
+        """The tokens are the leader's, since only its device knows those that were just sampled."""
         own = self._tokens[self._group.rank]
         rows = self._group.from_leader(step.tokens) - own.start
         rows = torch.where((rows >= 0) & (rows < own.length), rows, own.length)  # which is a row of zeros

@@ -1,8 +1,8 @@
-"""What every rank does alike: join the others, load its slice, and see how large a cache it has room for."""
+"""What every rank does alike: join the process group, load its slice of the model, and size its cache."""
 
 import os
-from functools import partial
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -10,23 +10,38 @@ from numpy.typing import NDArray
 
 from infer.engine.core import machine
 from infer.engine.core.batch import ScheduledBatch
-from infer.engine.core.options import EngineLimits
-from infer.engine.core.report import Loaded, Progress
+from infer.engine.core.model_config import ModelConfig
+from infer.engine.core.options import EngineOptions
+from infer.engine.core.report import Progress
 from infer.engine.distributed.group import Group
 from infer.engine.distributed.parallel_decoder import SplitDecoder
 from infer.engine.distributed.partition import RankPartition, splittable
-from infer.engine.loading import ModelLoader
 from infer.engine.models.interface import Model
-from infer.engine.runner import backend, memory_profile, self_check
+from infer.engine.runner import backend
 from infer.engine.runner.batch_layout import BatchLayout
-from infer.engine.runner.builder import shapes_of
-from infer.engine.runner.device import Gpu
-from infer.engine.runner.memory_profile import profile_memory
+from infer.engine.runner.builder import RunnerBuilder
 from infer.engine.runner.model_runner import ModelRunner
+from infer.engine.weights.loader import Weights
+from infer.kernels.interface import Kernels
+
+
+class Loader(Protocol):
+    """What a rank needs of a `ModelLoader`."""
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def options(self) -> EngineOptions: ...
+
+    def open(self, progress: Progress) -> tuple[ModelConfig, Weights]: ...
 
 
 class RankConfig(NamedTuple):
-    loader: ModelLoader
+    loader: Loader
     meeting_file: str
     devices: list[str]  # of each rank
     threads: int  # for each
@@ -47,51 +62,34 @@ class Logits(NamedTuple):
 
 
 class Rank:
-    def __init__(self, number: int, rank_config: RankConfig, progress: Progress) -> None:
-        loader, options = rank_config.loader, rank_config.loader.options
-        os.environ[machine.MEMORY_VARIABLE] = str(rank_config.memory)
-        self._device = device = backend.choose_device(rank_config.devices[number])
-        torch.set_num_threads(rank_config.threads)
-        self.group = Group(number, len(rank_config.devices))
-        self.group.join(
-            rank_config.meeting_file, device.place
-        )  # first, so that no rank waits here for one that refuses
+    def __init__(self, number: int, config: RankConfig, progress: Progress) -> None:
+        loader, group = config.loader, Group(number, len(config.devices))
+        os.environ[machine.MEMORY_VARIABLE] = str(config.memory)
+        device = backend.choose_device(config.devices[number])
+        torch.set_num_threads(config.threads)
+        group.join(config.meeting_file, device.place)  # first, so that no rank waits here for one that refuses
+        stored, weights = loader.open(progress)
+        whole = splittable(stored, group.size)
 
-        config, weights = loader.open(progress)
-        config = splittable(config, self.group.size)
-        dtype = backend.choose_dtype(loader.dtype, config, device.place)
-        kernels, warnings = backend.choose_kernels(options.kernels, device.place, dtype, options.deterministic)
-        self._kernels = kernels
-        with backend.refusing_what_does_not_fit(device), self.group.apart():
-            if isinstance(device, Gpu):
-                warnings += self_check.vet_kernels(
-                    kernels, device, shapes_of(RankPartition.of(config, number, self.group.size).config)
-                )
-            self.model = model = SplitDecoder(config, weights, kernels, loader.context, self.group)
+        def load_slice(kernels: Kernels[Any, Any]) -> Model:
+            model = SplitDecoder(whole, weights, kernels, loader.context, group)
             weights.require_adapter_used()
-            if isinstance(device, Gpu):
-                profile = partial(profile_memory, partial(self._runner, model), device)
-                limits = memory_profile.on_gpu(model, loader.context, options, kernels, device, profile)
-            else:
-                limits = memory_profile.on_cpu(model, loader.context, options, kernels)
-        self.loaded = Loaded(str(device), kernels.name, dtype, limits, isinstance(device, Gpu), warnings)
+            return model
 
-    def new_runner(self, limits: EngineLimits, model: Model | None = None) -> ModelRunner:
-        with backend.refusing_what_does_not_fit(self._device):
-            return self._runner(model or self.model, limits)
+        own = RankPartition.of(whole, number, group.size).config
+        options = replace(loader.options, enforce_eager=True)  # collectives are not captured in graphs
+        with group.apart():
+            self._builder = RunnerBuilder(device, own, load_slice, loader.dtype, loader.context, options)
+        self.model, self.loaded, self.new_runner = self._builder.model, self._builder.loaded, self._builder.build
 
     @torch.inference_mode()
     def follow(self, order: ScheduledBatch | Pass | Logits, runner: ModelRunner) -> None:
+        """Does this rank's part of what the leader is doing. A batch is sent only for its swaps and copies."""
         match order:
             case Pass(layout, sampled):
                 runner.through_model(layout, sampled)
             case Logits(rows):
-                width = self.model.config.hidden
-                self.model.logits(torch.empty(rows, width, dtype=self._kernels.dtype, device=self._kernels.device))
+                kernels, width = self._builder.kernels, self.model.config.hidden
+                self.model.logits(torch.empty(rows, width, dtype=kernels.dtype, device=kernels.device))
             case ScheduledBatch():
                 runner.forward(order)
-
-    def _runner(self, model: Model, limits: EngineLimits) -> ModelRunner:
-        if isinstance(self._device, Gpu):
-            self._device.release_unused_memory()
-        return ModelRunner(model, self._kernels, self._device, limits)

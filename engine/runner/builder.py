@@ -1,5 +1,6 @@
-"""Puts a runner together: the kernels, the model, a cache that fits and, on a GPU, graphs that have been checked."""
+"""Builds a model runner, for one device or for one rank of several: kernels, model, cache sizes and CUDA graphs."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,38 +12,74 @@ from infer.engine.models.decoder_config import DecoderConfig
 from infer.engine.models.hf.config import HFConfig
 from infer.engine.models.interface import Model
 from infer.engine.runner import backend, memory_profile, self_check
-from infer.engine.runner.device import Gpu
-from infer.engine.runner.memory_profile import profile_memory
+from infer.engine.runner.device import Device, Gpu
 from infer.engine.runner.model_runner import ModelRunner
 from infer.engine.weights.loader import Tensors, Weights
 from infer.kernels.checks import ExpertShape, Shapes
 from infer.kernels.interface import AttentionSpec, Kernels
 
 
-def assemble(
+class RunnerBuilder:
+    """Loads a model and finds the limits that fit. The runner is made apart, since ranks must first agree on limits."""
+
+    def __init__(
+        self,
+        device: Device,
+        config: ModelConfig,
+        load_model: Callable[[Kernels[Any, Any]], Model],
+        dtype: str,
+        context: int,
+        options: EngineOptions,
+    ) -> None:
+        self._device = device
+        self._dtype = backend.choose_dtype(dtype, config, device.place)
+        kernels, self._warnings = backend.choose_kernels(
+            options.kernels, device.place, self._dtype, options.deterministic
+        )
+        self.kernels = kernels
+        with backend.refusing_what_does_not_fit(device):
+            if isinstance(device, Gpu):
+                self._warnings += self_check.vet_kernels(kernels, device, shapes_of(config))
+            self.model = model = load_model(kernels)
+            self._use_graphs = not options.enforce_eager and kernels.recordable and model.config.recordable
+            if isinstance(device, Gpu):
+                self.limits = memory_profile.on_gpu(model, context, options, kernels, device, self._new_runner)
+            else:
+                self.limits = memory_profile.on_cpu(model, context, options, kernels)
+
+    @property
+    def loaded(self) -> Loaded:
+        overlap = isinstance(self._device, Gpu)
+        return Loaded(str(self._device), self.kernels.name, self._dtype, self.limits, overlap, self._warnings)
+
+    def build(self, limits: EngineLimits, wrapped_model: Model | None = None) -> ModelRunner:
+        with backend.refusing_what_does_not_fit(self._device):
+            return self._new_runner(limits, wrapped_model)
+
+    def _new_runner(self, limits: EngineLimits, wrapped_model: Model | None = None) -> ModelRunner:
+        """A graph holds its cache's address, so the memory profile's runner and the job's each capture their own."""
+        device, model = self._device, wrapped_model or self.model
+        if isinstance(device, Gpu):
+            device.release_unused_memory()
+        runner = ModelRunner(model, self.kernels, device, limits)
+        if isinstance(device, Gpu) and self._use_graphs:
+            finding = self_check.use_graphs(runner, device, limits, model.config.vocabulary)
+            if not finding.passed:
+                self._use_graphs = False
+                self._warnings += (self_check.warning_of_graphs(finding, device),)
+        return runner
+
+
+def build_runner(
     config: ModelConfig, weights: Tensors, dtype: str, context: int, options: EngineOptions
 ) -> tuple[ModelRunner, Loaded]:
+    """For a model that is whole on one device."""
     device = backend.choose_device(options.device)
-    dtype = backend.choose_dtype(dtype, config, device.place)
-    kernels, warnings = backend.choose_kernels(options.kernels, device.place, dtype, options.deterministic)
-    with backend.refusing_what_does_not_fit(device):
-        if isinstance(device, Gpu):
-            warnings += self_check.vet_kernels(kernels, device, shapes_of(config))
-            model = build_model(config, weights, kernels, context)
-            make_runner = _GpuRunners(model, kernels, device, graphs=not options.enforce_eager)
-            limits = memory_profile.on_gpu(
-                model, context, options, kernels, device, partial(profile_memory, make_runner, device)
-            )
-            runner = make_runner(limits)
-            warnings += make_runner.warnings
-        else:
-            model = build_model(config, weights, kernels, context)
-            limits = memory_profile.on_cpu(model, context, options, kernels)
-            runner = ModelRunner(model, kernels, device, limits)
-    return runner, Loaded(str(device), kernels.name, dtype, limits, isinstance(device, Gpu), warnings)
+    builder = RunnerBuilder(device, config, partial(_load_model, config, weights, context), dtype, context, options)
+    return builder.build(builder.limits), builder.loaded
 
 
-def build_model(config: ModelConfig, weights: Tensors, kernels: Kernels[Any, Any], context: int) -> Model:
+def _load_model(config: ModelConfig, weights: Tensors, context: int, kernels: Kernels[Any, Any]) -> Model:
     if isinstance(config, HFConfig):
         from infer.engine.models.hf.model import load
 
@@ -60,23 +97,3 @@ def shapes_of(config: ModelConfig) -> Shapes:
         return Shapes(kinds, config.hidden, config.intermediate, config.vocabulary, sinks, experts=experts)
     assert isinstance(config, DecoderConfig)
     return decoder_shapes(config)
-
-
-class _GpuRunners:
-    """A graph holds its cache's address, so the rehearsal's runner and the job's each record their own."""
-
-    def __init__(self, model: Model, kernels: Kernels[Any, Any], gpu: Gpu, graphs: bool) -> None:
-        self._new_runner = partial(ModelRunner, model, kernels, gpu)
-        self._gpu = gpu
-        self._vocabulary = model.config.vocabulary
-        self._graphs = graphs and kernels.recordable and model.config.recordable
-        self.warnings: tuple[str, ...] = ()
-
-    def __call__(self, limits: EngineLimits) -> ModelRunner:
-        self._gpu.release_unused_memory()
-        runner = self._new_runner(limits)
-        if self._graphs and not self.warnings:
-            finding = self_check.use_graphs(runner, self._gpu, limits, self._vocabulary)
-            if not finding.passed:
-                self.warnings = (self_check.warning_of_graphs(finding, self._gpu),)
-        return runner

@@ -1,6 +1,7 @@
-"""Sizes the cache, the host pool and the steps from the model and the memory that is free.
+"""Sizes the KV cache, the swap space and the steps from the model and the memory that is free.
 
-Finds how much of a GPU's memory is left for the cache, by running the hungriest step that a job could have.
+On a GPU this takes a profile run, as in vLLM: the largest step that a job could have runs, and the cache gets what
+is left.
 """
 
 from array import array
@@ -27,9 +28,11 @@ _HOST_SHARE = 0.6  # of the free memory, for the cache and the host pool togethe
 _STATES_SHARE = 0.6  # at most, of the cache's memory and of the host pool's
 _USUAL_SWAP = 4 * GIB
 _SWAP_PAYS_FROM = 15_000  # parameters for each byte that a token caches: below it, a GPU recomputes faster
+_HUNGRIEST = SamplingParams(
+    temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1, logprobs=MOST_LOGPROBS
+)
 
-Profile = Callable[[EngineLimits], tuple[EngineLimits, int]]
-"""From the steps that are wanted, to those that fit and the bytes that they leave free."""
+NewRunner = Callable[[EngineLimits], Runner]
 
 
 def on_cpu(model: Model, context: int, options: EngineOptions, kernels: Kernels[Any, Any]) -> EngineLimits:
@@ -47,28 +50,22 @@ def on_cpu(model: Model, context: int, options: EngineOptions, kernels: Kernels[
 
 
 def on_gpu(
-    model: Model, context: int, options: EngineOptions, kernels: Kernels[Any, Any], gpu: Gpu, profile_memory: Profile
+    model: Model, context: int, options: EngineOptions, kernels: Kernels[Any, Any], gpu: Gpu, new_runner: NewRunner
 ) -> EngineLimits:
     """Call it once the weights are loaded."""
     token_bytes = _token_bytes(model, kernels)
     swap_pays = model.config.parameters >= _SWAP_PAYS_FROM * token_bytes
     swap_tokens = _swap_tokens(options, machine.free_memory() * _HOST_SHARE if swap_pays else 0, token_bytes)
     sequences, tokens = options.max_num_seqs or 512, options.max_num_batched_tokens or 8192
+    short = model.config.short_context
     steps = EngineLimits(
-        context,
-        0,
-        swap_tokens,
-        BLOCK_SIZE,
-        sequences,
-        tokens,
-        cheap_step_tokens=256,
-        short_context=model.config.short_context,
+        context, 0, swap_tokens, BLOCK_SIZE, sequences, tokens, cheap_step_tokens=256, short_context=short
     )
     gpu.release_unused_memory()
     free, total = gpu.memory()
     left_alone = (1 - options.gpu_memory_utilization) * total
     steps, state_bytes = _with_states(steps, model.config.state_size, free - left_alone, token_bytes)
-    steps, free = (steps, free - state_bytes) if options.kv_cache_tokens else profile_memory(steps)
+    steps, free = (steps, free - state_bytes) if options.kv_cache_tokens else _profile(new_runner, gpu, steps)
     advice = "Raise --gpu-memory-utilization, split the model over more GPUs with --tensor-parallel-size"
     return _with_cache(steps, options, free - left_alone, free, token_bytes, advice)
 
@@ -116,22 +113,15 @@ def _with_cache(
     return replace(steps, cache_tokens=tokens)
 
 
-_HUNGRIEST = SamplingParams(
-    temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1, logprobs=MOST_LOGPROBS
-)
-
-
-def profile_memory(
-    make_runner: Callable[[EngineLimits], Runner], gpu: Gpu, wanted: EngineLimits
-) -> tuple[EngineLimits, int]:
+def _profile(new_runner: NewRunner, gpu: Gpu, wanted: EngineLimits) -> tuple[EngineLimits, int]:
     """The steps that fit, and the bytes that are free while a runner with next to no cache holds all that they need.
 
-    That takes in its graphs, its docks for swapping, the sampler's memory and the libraries' own.
+    That includes its graphs, its staging buffers for swaps, the sampler's memory and the libraries' own.
     """
     trial = replace(wanted, cache_tokens=16 * wanted.block_size)
     while True:
         try:
-            return trial, _free_after_a_step(make_runner(trial), gpu, trial)
+            return trial, _free_after_a_step(new_runner(trial), gpu, trial)
         except (OutOfMemory, torch.OutOfMemoryError):
             if trial.step_tokens == trial.max_sequences == 1:
                 raise Refusal(

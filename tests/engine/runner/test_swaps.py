@@ -14,8 +14,8 @@ BLOCK_BYTES = 2 * 16 * 2 * 4
 
 
 @pytest.fixture(autouse=True)
-def small_docks_and_slabs(monkeypatch):
-    monkeypatch.setattr(swaps, "_DOCK_BYTES", 2 * BLOCK_BYTES)
+def small_staging_buffers_and_slabs(monkeypatch):
+    monkeypatch.setattr(swaps, "_STAGING_BYTES", 2 * BLOCK_BYTES)
     monkeypatch.setattr(swaps, "_SLAB_BYTES", 4 * BLOCK_BYTES)
 
 
