@@ -19,7 +19,7 @@ from infer.engine.distributed.processes import Followers
 from infer.engine.distributed.rank import Loader, Logits, Pass, Rank, RankConfig
 from infer.engine.models.interface import Model
 from infer.engine.runner import backend
-from infer.engine.runner.batch_layout import BatchLayout
+from infer.engine.runner.forward import BatchLayout
 
 
 class Leader:

@@ -22,8 +22,7 @@ from infer.engine.models.hf.network import Network, build, put, within
 from infer.engine.models.interface import Model
 from infer.engine.probe import tracing
 from infer.engine.probe.fake_weights import FakeKernels, stand_ins, thin
-from infer.engine.runner.batch_layout import BatchLayout
-from infer.engine.runner.forward import Forward
+from infer.engine.runner.forward import BatchLayout, Forward
 from infer.kernels.checks import relative_error
 from infer.kernels.interface import Kernels
 

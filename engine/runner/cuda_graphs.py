@@ -9,9 +9,8 @@ from torch import Tensor
 
 from infer.engine.core.batch import Chunks
 from infer.engine.core.options import EngineLimits
-from infer.engine.runner.batch_layout import BatchLayout
 from infer.engine.runner.device import Gpu, Work
-from infer.engine.runner.forward import Forward
+from infer.engine.runner.forward import BatchLayout, Forward
 from infer.kernels.staging import StaticBuffer, StaticBufferTooSmall, upload
 
 _WORTH_RECORDING = 1024  # tokens. A larger step hides its own launches

@@ -16,9 +16,8 @@ from infer.engine.core.options import EngineLimits
 from infer.engine.core.sequence import Sequence
 from infer.engine.kv_cache.block_manager import device_blocks
 from infer.engine.models.interface import Model
-from infer.engine.runner.batch_layout import BatchLayout
 from infer.engine.runner.device import Device
-from infer.engine.runner.forward import Forward
+from infer.engine.runner.forward import BatchLayout, Forward
 from infer.engine.runner.swaps import Swaps
 from infer.engine.sampling import sampler
 from infer.engine.sampling.logprobs import Scoring, score_drawn, score_questions, score_spans

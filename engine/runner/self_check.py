@@ -11,10 +11,9 @@ import torch
 from infer.engine.core.batch import Chunks
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineLimits
-from infer.engine.runner.batch_layout import BatchLayout
 from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.engine.runner.device import Gpu
-from infer.engine.runner.forward import Forward
+from infer.engine.runner.forward import BatchLayout, Forward
 from infer.engine.runner.model_runner import ModelRunner
 from infer.kernels.checks import Finding, Shapes, check_kernels, relative_error
 from infer.kernels.interface import BLOCK_SIZE, Kernels

@@ -11,7 +11,7 @@ from infer.engine.core.sequence import Sequence
 from infer.engine.kv_cache.block_manager import Admission, BlockManager
 from infer.engine.kv_cache.recurrent_states import HybridBlockManager
 from infer.engine.sampling.prompt_logprobs import PromptSpan, unscored
-from infer.engine.scheduler.length_predictor import steps_left
+from infer.engine.scheduler.policy import steps_left
 from infer.engine.scheduler.waiting_queue import WaitingQueue
 
 _MOST_PASSED_OVER = 64  # waiting sequences, in one step, whose prefix is still being computed

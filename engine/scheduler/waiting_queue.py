@@ -7,7 +7,7 @@ from infer.engine.core.options import EngineLimits
 from infer.engine.core.sequence import Sequence
 from infer.engine.kv_cache.radix_tree import RadixTree
 from infer.engine.scheduler import policy
-from infer.engine.scheduler.length_predictor import LengthPredictor, steps_left
+from infer.engine.scheduler.policy import LengthPredictor, steps_left
 
 _SORT_EVERY = 64  # steps, if anything has changed
 _CHEAP_TO_SORT = 256  # sequences

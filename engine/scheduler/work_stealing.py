@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.sequence import Sequence
 from infer.engine.kv_cache.radix_tree import RadixNode
-from infer.engine.scheduler.length_predictor import steps_left
+from infer.engine.scheduler.policy import steps_left
 from infer.engine.scheduler.scheduler import Scheduler
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from infer.engine.core.batch import Chunks
-from infer.engine.runner.batch_layout import BatchLayout
 from infer.engine.runner.cuda_graphs import CudaGraphs, bucket_sizes
+from infer.engine.runner.forward import BatchLayout
 from support import gpus, oracle
 from support.engines import complete, make_engine, request
 from support.models import VOCABULARY, random_model, token
