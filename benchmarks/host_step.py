@@ -89,7 +89,7 @@ def step_seconds(
         engine.step()
     for _ in range(STEPS):
         began = time.perf_counter()
-        engine.step(lambda: {sequence.request_id for sequence in running})  # as the engine's process does
+        engine.step(engine.running_requests)  # as the engine's process does
         yield time.perf_counter() - began
     if len(running) != sequences:
         raise RuntimeError(f"{len(running)} sequences were running at the end")

@@ -7,13 +7,12 @@ from tokenizers import Tokenizer
 
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.distributed.partition import splittable
-from infer.engine.engine import Engine, brief_report, full_report
+from infer.engine.engine import Engine
 from infer.engine.kv_cache.radix_tree import distinct_tokens
 from infer.engine.loading import ModelLoader
 from infer.engine.models.hf.config import HFConfig
 from infer.engine.registry import read_config
 from infer.engine.sampling.label_scoring import Path, log_of_sum, questions_for
-from infer.engine.scheduler.work_stealing import sequences_to_give_up
 from infer.engine.structured.reasoning import USUAL_TAGS, tags_of
 
 __all__ = [
@@ -22,15 +21,12 @@ __all__ = [
     "HFConfig",
     "ModelLoader",
     "Path",
-    "brief_report",
     "check_grammar",
     "check_tokenizer_for_grammars",
     "distinct_tokens",
-    "full_report",
     "log_of_sum",
     "questions_for",
     "read_config",
-    "sequences_to_give_up",
     "splittable",
     "tags_of",
 ]

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import chain
 from typing import NamedTuple
 
 from infer.engine.core.batch import OutOfMemory, Runner
 from infer.engine.core.errors import BadRow, prompt_too_long
 from infer.engine.core.options import EngineLimits
-from infer.engine.core.report import Gauges, Report
+from infer.engine.core.report import Report
 from infer.engine.core.request import Completion, Request, Tokens
 from infer.engine.core.sequence import Sequence
 from infer.engine.sampling import stop_checker
 from infer.engine.sampling.label_scoring import ScoringRequests
 from infer.engine.scheduler.dedup import Deduplicator
 from infer.engine.scheduler.scheduler import Scheduler
+from infer.engine.scheduler.work_stealing import sequences_to_give_up
 from infer.engine.structured.state import StructuredManager
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.engine.tokenizer.token_bytes import TokenBytes
@@ -23,6 +23,10 @@ _NOT_NUMBERS = BadRow(
     "nan_logits",
     "the model's logits were not numbers. At float16, try --dtype bfloat16 or float32; otherwise check the weights",
 )
+
+# An engine has enough waiting with either of these.
+_STOCK_BATCHES = 2  # times the sequences that can run at once
+_STOCK_STEPS = 32  # full steps' worth of tokens
 
 
 class _InFlight(NamedTuple):
@@ -62,6 +66,17 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.scheduler or self._in_flight or self._completions)
 
+    @property
+    def wants_work(self) -> bool:
+        """Whether so little is waiting that steps could soon go unfilled."""
+        waiting, limits = self.scheduler.waiting, self._limits
+        if len(waiting) >= _STOCK_BATCHES * limits.max_sequences:
+            return False
+        return not waiting or waiting.work_left(()) < _STOCK_STEPS * limits.step_tokens
+
+    def running_requests(self) -> set[int]:
+        return {sequence.request_id for sequence in self.scheduler.running}
+
     def add(self, request: Request) -> None:
         numbers = () if request.sampling.labels else request.samples
         samples = [Sequence(request, number, self._limits, self._eos_tokens) for number in numbers]
@@ -74,7 +89,7 @@ class Engine:
         for sequence in samples:
             self._start(sequence, request.samples[sequence.sample], prompt)
 
-    def step(self, announce: Callable[[], None] = lambda: None) -> list[Completion]:
+    def step(self, announce: Callable[[], object] = lambda: None) -> list[Completion]:
         """`announce` is called between planning the step and running it, so that a crash can be traced to its rows."""
         step = self.scheduler.schedule()
         if step is None:
@@ -94,6 +109,27 @@ class Engine:
             self._postprocess()
         completions, self._completions = self._completions, []
         return completions
+
+    def brief_report(self, completions: list[Completion]) -> Report:
+        """Cheap enough for every step."""
+        return Report(completions, replace(self.scheduler.counters))
+
+    def full_report(self, completions: list[Completion]) -> Report:
+        """Adds the gauges, and what unfinished answers have gained since the last full report."""
+        new_tokens, new_scores = [], []
+        for sequence in self.scheduler.started():
+            if sequence.reported < len(sequence.output):
+                new_tokens.append((sequence.request_id, sequence.sample, sequence.output[sequence.reported :]))
+                if sequence.sampling.logprobs is not None:
+                    new_scores.append((sequence.request_id, sequence.sample, sequence.scores[sequence.reported :]))
+                sequence.reported = len(sequence.output)
+        counters = replace(self.scheduler.counters)
+        return Report(completions, counters, tuple(new_tokens), self.scheduler.gauges(), tuple(new_scores))
+
+    def give_up(self, share: float) -> list[tuple[int, int]]:
+        """Work stealing: withdraws about this share of the work that is left, for other engines to go on with."""
+        chosen = sequences_to_give_up(self.scheduler, share, self._limits)
+        return [sample for sequence in chosen for sample in self.withdraw(sequence)]
 
     def withdraw(self, sequence: Sequence) -> list[tuple[int, int]]:
         """Gives it up unfinished, for another engine to go on with, and so all that are bound to it.
@@ -197,32 +233,3 @@ def _too_long(sequence: Sequence, limits: EngineLimits) -> BadRow:
         f"the prompt has {len(sequence.prompt)} tokens, and the whole KV cache holds {limits.cache_tokens} with "
         "the answer. Retry it with a larger --kv-cache-tokens, or on a machine with more memory",
     )
-
-
-def brief_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
-    """Cheap enough for every step."""
-    return Report(completions, replace(scheduler.counters))
-
-
-def full_report(scheduler: Scheduler, completions: list[Completion]) -> Report:
-    started = list(chain(scheduler.running, scheduler.preempted))
-    new_tokens, new_scores = [], []
-    for sequence in started:
-        if sequence.reported < len(sequence.output):
-            new_tokens.append((sequence.request_id, sequence.sample, sequence.output[sequence.reported :]))
-            if sequence.sampling.logprobs is not None:
-                new_scores.append((sequence.request_id, sequence.sample, sequence.scores[sequence.reported :]))
-            sequence.reported = len(sequence.output)
-    running = frozenset(sequence.request_id for sequence in scheduler.running)
-    gauges = Gauges(
-        running_rows=running,
-        swapped_rows=frozenset(sequence.request_id for sequence in scheduler.preempted if sequence.num_computed_tokens)
-        - running,
-        running_sequences=len(scheduler.running),
-        waiting_sequences=len(scheduler.waiting) + len(scheduler.preempted),
-        used_blocks=scheduler.block_manager.device.used,
-        used_host_blocks=scheduler.block_manager.host.used,
-        short_of_blocks=scheduler.short_of_blocks,
-        work_left=scheduler.waiting.work_left(started),
-    )
-    return Report(completions, replace(scheduler.counters), tuple(new_tokens), gauges, tuple(new_scores))

@@ -6,7 +6,7 @@ from itertools import islice
 
 from infer.engine.core.batch import Chunks, ScheduledBatch
 from infer.engine.core.options import EngineLimits
-from infer.engine.core.report import Counters
+from infer.engine.core.report import Counters, Gauges
 from infer.engine.core.sequence import Sequence
 from infer.engine.kv_cache.block_manager import Admission, BlockManager
 from infer.engine.kv_cache.recurrent_states import HybridBlockManager
@@ -49,6 +49,23 @@ class Scheduler:
             self.preempted.remove(sequence)
         self.waiting.remove(sequence)
         self.block_manager.remove(sequence)
+
+    def started(self) -> list[Sequence]:
+        return [*self.running, *self.preempted]
+
+    def gauges(self) -> Gauges:
+        running = frozenset(sequence.request_id for sequence in self.running)
+        swapped = frozenset(sequence.request_id for sequence in self.preempted if sequence.num_computed_tokens)
+        return Gauges(
+            running_rows=running,
+            swapped_rows=swapped - running,
+            running_sequences=len(self.running),
+            waiting_sequences=len(self.waiting) + len(self.preempted),
+            used_blocks=self.block_manager.device.used,
+            used_host_blocks=self.block_manager.host.used,
+            short_of_blocks=self.short_of_blocks,
+            work_left=self.waiting.work_left(self.started()),
+        )
 
     def schedule(self) -> ScheduledBatch | None:
         """The next step. None only if all that could run waits for the tokens of the step before."""

@@ -15,7 +15,7 @@ def sequences_to_give_up(scheduler: Scheduler, share: float, limits: EngineLimit
     Whoever takes a sequence must compute its prompt and its answer so far again. So it goes only if they would be
     done with it sooner than this engine would.
     """
-    left = scheduler.waiting.work_left([*scheduler.running, *scheduler.preempted])
+    left = scheduler.waiting.work_left(scheduler.started())
     takers = share / (1 - share)
     spared: list[Sequence] = []
     moved: set[RadixNode] = set()

@@ -1,4 +1,4 @@
-"""The engine's side of the conversation: take requests, step, report, and ask for more."""
+"""A worker's main loop: load the model, then take requests, step the engine, report, and ask for more."""
 
 import time
 from queue import SimpleQueue
@@ -6,18 +6,13 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from infer.engine.api import Engine, brief_report, full_report, sequences_to_give_up
+from infer.engine.api import Engine
 from infer.engine.core.errors import Refusal
-from infer.engine.core.options import EngineLimits
 from infer.engine.core.request import Completion, Request
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.jobs.workers.messages import Loader, Loading, Post, Returned, Setup, Started, Steal, WantsWork
 
 REPORT_EVERY = 0.1  # seconds, or one step if that is longer
-
-# An engine has enough waiting with either of these.
-_STOCK_BATCHES = 2  # times the sequences that can run at once
-_STOCK_STEPS = 32  # full steps' worth of tokens
 
 
 def serve(inbox: "SimpleQueue[Any]", send: Post) -> None:
@@ -31,13 +26,12 @@ def serve(inbox: "SimpleQueue[Any]", send: Post) -> None:
     setup: Setup = inbox.get()
     detokenizer = Detokenizer(Tokenizer.from_str(setup.tokenizer))
     engine = Engine(runner, loaded.limits, detokenizer, setup.eos_tokens, loaded.overlap, setup.vocabulary)
-    _Service(engine, loaded.limits, max(REPORT_EVERY, setup.report_gap), send).run(inbox)
+    _Service(engine, max(REPORT_EVERY, setup.report_gap), send).run(inbox)
 
 
 class _Service:
-    def __init__(self, engine: Engine, limits: EngineLimits, report_gap: float, send: Post) -> None:
+    def __init__(self, engine: Engine, report_gap: float, send: Post) -> None:
         self._engine = engine
-        self._limits = limits
         self._report_gap = report_gap
         self._send = send
         self._running: set[int] = set()
@@ -55,10 +49,7 @@ class _Service:
                 self._report(self._engine.step(self._announce))
 
     def _ask_if_short(self) -> None:
-        plan, limits = self._engine.scheduler.waiting, self._limits
-        if self._has_asked or len(plan) >= _STOCK_BATCHES * limits.max_sequences:
-            return
-        if not plan or plan.work_left(()) < _STOCK_STEPS * limits.step_tokens:
+        if not self._has_asked and self._engine.wants_work:
             self._has_asked = True
             self._send(WantsWork())
 
@@ -78,21 +69,19 @@ class _Service:
             raise
 
     def _give_back(self, share: float) -> None:
-        scheduler = self._engine.scheduler
-        self._send(full_report(scheduler, []))  # so that they go with all their tokens
-        spared = sequences_to_give_up(scheduler, share, self._limits)
-        self._send(Returned([given for sequence in spared for given in self._engine.withdraw(sequence)]))
-        self._running.intersection_update(sequence.request_id for sequence in scheduler.running)
-        self._send(full_report(scheduler, []))
+        self._send(self._engine.full_report([]))  # so that the answers go with all their tokens
+        self._send(Returned(self._engine.give_up(share)))
+        self._running &= self._engine.running_requests()
+        self._send(self._engine.full_report([]))
 
     def _announce(self) -> None:
-        before, self._running = self._running, {sequence.request_id for sequence in self._engine.scheduler.running}
+        before, self._running = self._running, self._engine.running_requests()
         if started := self._running - before:
             self._send(Started(started))
 
     def _report(self, completions: list[Completion]) -> None:
         if not self._engine.busy or time.monotonic() - self._reported_at >= self._report_gap:
-            self._send(full_report(self._engine.scheduler, completions))
+            self._send(self._engine.full_report(completions))
             self._reported_at = time.monotonic()
         elif completions:  # at once, since the next step may be the one that hangs
-            self._send(brief_report(self._engine.scheduler, completions))
+            self._send(self._engine.brief_report(completions))

@@ -2,7 +2,6 @@
 
 import pytest
 
-from infer.engine.engine import full_report
 from support import oracle
 from support.engines import complete, make_engine, request
 from support.models import scripted_model
@@ -17,7 +16,7 @@ def test_logprobs_are_transformers_before_temperature_and_penalties(tiny, overla
         {},
         {"logprobs": 20, "temperature": 1.5, "n": 3, "frequency_penalty": 1.0, "logit_bias": ((9, 5.0),)},
         {"logprobs": 2, "temperature": 1.0, "stop_token_ids": tuple(range(160))},
-        {"logprobs": 0},  # a twin
+        {"logprobs": 0},  # a duplicate
     ]
     requests = [request(index, PROMPT, max_tokens=12, **each) for index, each in enumerate(settings)]
     completions = complete(make_engine(tiny, overlap=overlap), requests)
@@ -47,7 +46,7 @@ def test_a_half_written_answer_goes_on_from_its_reported_scores(tiny, scores_kep
     engine.add(asked)
     tokens, scores = asked.samples[0][:], []
     while len(tokens) < 5:
-        report = full_report(engine.scheduler, engine.step())
+        report = engine.full_report(engine.step())
         tokens.extend(token for _, _, new in report.new_tokens for token in new)
         scores += [score for _, _, new in report.new_scores for score in new]
     assert len(scores) == 5
