@@ -23,7 +23,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from infer.engine.core.batch import Runner, ScheduledBatch
+from infer.engine.core.batch import Runner, RunnerOutput, SamplingMetadata, ScheduledBatch
 from infer.engine.core.options import EngineLimits, EngineOptions
 from infer.engine.core.report import Loaded, Progress
 from infer.jobs import invocations
@@ -50,12 +50,12 @@ class TimedRunner:
         tokens = max(CHEAP_TOKENS, len(step.chunks.tokens))
         self._free_at = max(self._free_at, time.monotonic()) + tokens * self._token_seconds
 
-    def sample(self, step: ScheduledBatch) -> Callable[[], list[int]]:
-        done_at, draws = self._free_at, len(step.sampled)
+    def sample(self, metadata: SamplingMetadata) -> Callable[[], RunnerOutput]:
+        done_at, rows = self._free_at, len(metadata.outputs)
 
-        def wait() -> list[int]:
+        def wait() -> RunnerOutput:
             time.sleep(max(0.0, done_at - time.monotonic()))
-            return [1000] * draws
+            return RunnerOutput([1000] * rows)
 
         return wait
 

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import workloads
 
-from infer.engine.core.batch import Runner, ScheduledBatch
+from infer.engine.core.batch import Runner, RunnerOutput, SamplingMetadata, ScheduledBatch
 from infer.engine.core.options import EngineLimits, EngineOptions
 from infer.engine.core.report import Loaded, Progress
 from infer.jobs.core.options import Invocation, JobSpec
@@ -39,8 +39,8 @@ class InstantRunner:
     def forward(self, step: ScheduledBatch) -> None:
         pass
 
-    def sample(self, step: ScheduledBatch) -> Callable[[], list[int]]:
-        return lambda: [1000] * len(step.sampled)
+    def sample(self, metadata: SamplingMetadata) -> Callable[[], RunnerOutput]:
+        return lambda: RunnerOutput([1000] * len(metadata.outputs))
 
 
 class InstantLoader:

@@ -1,17 +1,17 @@
-"""The engine's loop: requests go in, and each step gives the completions that it ended."""
+"""The engine: requests go in, and each step schedules a batch, runs it, and gives out the answers that ended."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
-from infer.engine.core.batch import OutOfMemory, Runner
+from infer.engine.core.batch import OutOfMemory, Runner, RunnerOutput, SamplingMetadata
 from infer.engine.core.errors import BadRow, prompt_too_long
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Report
-from infer.engine.core.request import Completion, Request, Tokens
+from infer.engine.core.request import Completion, Request, Tokens, tokens_of
 from infer.engine.core.sequence import Sequence
-from infer.engine.sampling import stop_checker
 from infer.engine.sampling.label_scoring import ScoringRequests
+from infer.engine.sampling.stop_checker import Finish, StopCheck, checks_for, may_not_stop
+from infer.engine.scheduler.batch_builder import Step
 from infer.engine.scheduler.dedup import Deduplicator
 from infer.engine.scheduler.scheduler import Scheduler
 from infer.engine.scheduler.work_stealing import sequences_to_give_up
@@ -29,14 +29,8 @@ _STOCK_BATCHES = 2  # times the sequences that can run at once
 _STOCK_STEPS = 32  # full steps' worth of tokens
 
 
-class _InFlight(NamedTuple):
-    draws: list[Sequence]
-    lengths: list[int]  # of each, with its draw
-    wait: Callable[[], list[int]]
-
-
 class Engine:
-    """With `overlap`, the host digests one step's tokens while the device runs the next step."""
+    """With `overlap`, the host post-processes one step's tokens while the device runs the next step's forward pass."""
 
     def __init__(
         self,
@@ -54,11 +48,11 @@ class Engine:
         self._detokenizer = detokenizer
         self._eos_tokens = eos_tokens
         self._overlap = overlap
-        self._in_flight: _InFlight | None = None
+        self._in_flight: tuple[Step, Callable[[], RunnerOutput]] | None = None
         spelling = TokenBytes(detokenizer.tokenizer)
-        self._guides = StructuredManager(detokenizer, spelling, limits.context, vocabulary)
+        self._structured = StructuredManager(detokenizer, spelling, limits.context, vocabulary)
         self._scoring = ScoringRequests(self.scheduler.block_manager.tree, limits, spelling)
-        self._rules: dict[Sequence, list[stop_checker.StopCheck]] = {}
+        self._stop_checks: dict[Sequence, list[StopCheck]] = {}
         self._dedup = Deduplicator()
         self._completions: list[Completion] = []
 
@@ -80,32 +74,22 @@ class Engine:
     def add(self, request: Request) -> None:
         numbers = () if request.sampling.labels else request.samples
         samples = [Sequence(request, number, self._limits, self._eos_tokens) for number in numbers]
-        for probe in self._scoring.open(request, samples):
-            if probe.cap <= 0:
-                self._fail(probe, _too_long(probe, self._limits))
+        for scorer in self._scoring.open(request, samples):
+            if scorer.cap <= 0:
+                self._fail(scorer, _too_long(scorer, self._limits))
             else:
-                self.scheduler.add(probe)
+                self.scheduler.add(scorer)
         prompt = request.prompt.tobytes()
         for sequence in samples:
             self._start(sequence, request.samples[sequence.sample], prompt)
 
     def step(self, announce: Callable[[], object] = lambda: None) -> list[Completion]:
-        """`announce` is called between planning the step and running it, so that a crash can be traced to its rows."""
+        """`announce` is called between scheduling and running, so that a crash can be traced to its requests."""
         step = self.scheduler.schedule()
-        if step is None:
-            self._postprocess()
-        else:
+        if step:
             announce()
-            lengths = [sequence.length for sequence in step.sampled]
-            try:
-                self._runner.forward(step)
-                self._postprocess()
-                self._in_flight = _InFlight(step.sampled, lengths, self._runner.sample(step))
-            except OutOfMemory:
-                self._postprocess()
-                if not self.scheduler.shrink(step):
-                    raise
-        if not self._overlap:
+            self._run(step)
+        if not step or not self._overlap:
             self._postprocess()
         completions, self._completions = self._completions, []
         return completions
@@ -132,63 +116,85 @@ class Engine:
         return [sample for sequence in chosen for sample in self.withdraw(sequence)]
 
     def withdraw(self, sequence: Sequence) -> list[tuple[int, int]]:
-        """Gives it up unfinished, for another engine to go on with, and so all that are bound to it.
-
-        Returns the index and the number of each sample that is given up.
-        """
+        """Gives it up unfinished, with its duplicates or its scoring request. Returns each (request id, sample)."""
         if sequence.finished:
             return []
-        bound, samples = self._scoring.give_up(sequence) or ([sequence], [sequence.sample])
-        for each in bound:
-            each.finished, each.guide = True, None
-            self._rules.pop(each, None)
+        members, samples = self._scoring.give_up(sequence) or ([sequence], [sequence.sample])
+        for each in members:
+            each.finished = True
+            self._forget(each)
             self.scheduler.withdraw(each)
-        twins = self._dedup.release(sequence)
-        return [(sequence.request_id, sample) for sample in samples] + [
-            (twin.request_id, twin.sample) for twin in twins
-        ]
+        duplicates = [(each.request_id, each.sample) for each in self._dedup.release(sequence)]
+        return [(sequence.request_id, sample) for sample in samples] + duplicates
 
     def _start(self, sequence: Sequence, known: Tokens, prompt: bytes) -> None:
-        sequence.guide = self._guides.guide(sequence.sampling, sequence.prompt, sequence.stop_tokens)
+        """`known` is what an earlier run saved of its answer. Those tokens pass the stop checks again."""
+        self._structured.open(sequence)
         if sequence.sampling.logprobs is not None:
             known = known[: len(sequence.scores)]
             del sequence.scores[len(known) :]
         if sequence.sampling.max_tokens == 0:
-            self._finish(sequence, stop_checker.Finish("length", "max_tokens", ""))
+            self._finish(sequence, Finish("length", "max_tokens", ""))
         elif sequence.cap <= 0:
             self._fail(sequence, _too_long(sequence, self._limits))
         elif any(self._append(sequence, token) for token in known):
             pass  # it was saved whole
         elif sequence not in self._scoring and self._dedup.follows(sequence, prompt):
-            self._rules.pop(sequence, None)
+            self._forget(sequence)
         else:
             sequence.reported = len(known)
             self._enqueue(sequence)
 
     def _enqueue(self, sequence: Sequence) -> None:
         sequence.count_known_tokens()
-        sequence.choose_frequencies(self._limits.short_context)
+        sequence.choose_rope(self._limits.short_context)
         self.scheduler.add(sequence)
 
+    def _run(self, step: Step) -> None:
+        try:
+            self._runner.forward(step.batch)
+            self._postprocess()  # the step before, whose tokens sampling depends on
+            self._in_flight = step, self._runner.sample(self._sampling_metadata(step.sequences))
+        except OutOfMemory:
+            self._postprocess()
+            if not self.scheduler.shrink(step):
+                raise
+
+    def _sampling_metadata(self, sequences: list[Sequence]) -> SamplingMetadata:
+        states = self._structured.states
+        bitmask = self._structured.bitmask(sequences)
+        banned = {
+            row: tokens_of(s.stop_tokens)
+            for row, s in enumerate(sequences)
+            if (s.sampling.min_tokens or s in states) and may_not_stop(s, states.get(s))
+        }
+        return SamplingMetadata([s.prompt for s in sequences], [s.output for s in sequences], banned, bitmask)
+
     def _postprocess(self) -> None:
+        """Waits for the output of the step in flight, and applies it to that step's sequences."""
         if self._in_flight is None:
             return
-        (draws, lengths, wait), self._in_flight = self._in_flight, None
-        short = self._limits.short_context
-        for sequence, length, token in zip(draws, lengths, wait(), strict=True):
+        (step, wait), self._in_flight = self._in_flight, None
+        output = wait()
+        _store_scores(step, output)
+        short, states, nan_rows = self._limits.short_context, self._structured.states, output.nan_rows
+        for row, (sequence, length, token) in enumerate(zip(step.sequences, step.lengths, output.tokens, strict=True)):
             if sequence.finished or length <= len(sequence.prompt) + len(sequence.output):
-                continue  # when this token was already under way, it stopped or had that place filled
-            if token < 0:
+                continue  # while this token was being sampled, the sequence ended or its grammar filled that place
+            if row in nan_rows:
                 self._fail(sequence, _NOT_NUMBERS)
-            if token < 0 or self._append(sequence, token) or (sequence.guide and self._append_forced(sequence)):
-                self.scheduler.remove(sequence)
-            elif short and not sequence.long and len(sequence.prompt) + len(sequence.output) > short:
-                self.scheduler.withdraw(sequence)  # it has turned long, so all that it has cached is out of date
+            else:
+                self._append(sequence, token)
+            if sequence.finished or (sequence in states and self._jump_forward(sequence)):
+                self.scheduler.finish(sequence)
+            elif short and not sequence.long_rope and len(sequence.prompt) + len(sequence.output) > short:
+                self.scheduler.withdraw(sequence)  # longrope's frequencies change, so all its keys are out of date
                 self._enqueue(sequence)
 
-    def _append_forced(self, sequence: Sequence) -> bool:
-        """Tokens that need no draw are computed together, in the next step that is planned. But scores need draws."""
-        while sequence.guide and sequence.sampling.logprobs is None and (tokens := sequence.guide.forced()):
+    def _jump_forward(self, sequence: Sequence) -> bool:
+        """Appends the tokens that a grammar forces, to be computed in one chunk. Logprobs need each to be sampled."""
+        state = self._structured.states[sequence]
+        while sequence.sampling.logprobs is None and (tokens := state.forced()):
             if any(self._append(sequence, token) for token in tokens):
                 return True
             sequence.count_known_tokens()
@@ -197,32 +203,46 @@ class Engine:
     def _append(self, sequence: Sequence, token: int) -> bool:
         """Returns whether the token ended the answer."""
         sequence.output.append(token)
-        rules = self._rules.get(sequence)
-        if rules is None:
-            rules = self._rules[sequence] = stop_checker.checks_for(sequence, self._detokenizer)
+        checks = self._stop_checks.get(sequence)
+        if checks is None:
+            state = self._structured.states.get(sequence)
+            checks = self._stop_checks[sequence] = checks_for(sequence, state, self._detokenizer)
         try:
-            for rule in rules:
-                if ending := rule(sequence.output):
-                    self._finish(sequence, ending)
+            for check in checks:
+                if finish := check(sequence.output):
+                    self._finish(sequence, finish)
                     break
         except BadRow as error:
             self._fail(sequence, error.with_traceback(None))
         return sequence.finished
 
     def _fail(self, sequence: Sequence, error: BadRow) -> None:
-        self._finish(sequence, stop_checker.Finish("error", None, ""), error)
+        self._finish(sequence, Finish("error", None, ""), error)
 
-    def _finish(self, sequence: Sequence, ending: stop_checker.Finish, error: BadRow | None = None) -> None:
+    def _finish(self, sequence: Sequence, finish: Finish, error: BadRow | None = None) -> None:
         sequence.finished = True
-        self._rules.pop(sequence, None)
-        reason, detail, text = ending
-        tokens, guide, sequence.guide = sequence.output, sequence.guide, None
+        reason, detail, text = finish
+        tokens, state = sequence.output, self._structured.states.get(sequence)
+        self._forget(sequence)
         scores = None if sequence.sampling.logprobs is None else sequence.scores[: len(tokens)]
         has_stop_token = tokens and tokens[-1] in sequence.stop_tokens
-        thought = guide.close(tokens[:-1] if has_stop_token else tokens) if guide else None
+        thought = state.close(tokens[:-1] if has_stop_token else tokens) if state else None
         for each in (sequence, *self._dedup.release(sequence)):
             completion = Completion(each.request_id, each.sample, tokens, text, reason, detail, error, scores, thought)
             self._completions += self._scoring.pass_on(each, completion)
+
+    def _forget(self, sequence: Sequence) -> None:
+        self._stop_checks.pop(sequence, None)
+        self._structured.states.pop(sequence, None)
+
+
+def _store_scores(step: Step, output: RunnerOutput) -> None:
+    for row, score in output.logprobs.items():
+        step.sequences[row].scores.append(score)
+    for row, candidate_scores in output.candidate_scores.items():
+        step.sequences[row].candidate_scores = candidate_scores
+    for (target, first), scores in zip(step.prompt_scores, output.prompt_scores, strict=True):
+        target.update(enumerate(scores, first))
 
 
 def _too_long(sequence: Sequence, limits: EngineLimits) -> BadRow:

@@ -1,53 +1,76 @@
-"""One step, as the scheduler describes it to a runner."""
+"""The values that pass between the engine and a model runner in one step.
+
+A `ScheduledBatch` starts the forward pass, `SamplingMetadata` starts the sampling, and a `RunnerOutput` comes back.
+The first two are apart because a forward pass may start before the host has seen the tokens of the step before.
+"""
 
 from array import array
-from collections.abc import Callable, Collection
-from itertools import accumulate
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from struct import Struct
 from typing import NamedTuple, Protocol
 
-from infer.engine.core.sequence import Sequence
-from infer.engine.sampling.prompt_logprobs import PromptSpan
+from infer.engine.core.request import PromptScore, Score, Tokens, tokens_of
+from infer.engine.core.sampling_params import SamplingParams
+
+NOT_PENDING = -1
+
+SAMPLER_ARGS = {"key": "Q", "temperature": "f", "top_k": "i", "top_p": "f", "min_p": "f"}
+"""What the sampling kernel needs of a row, as C types. A sequence packs them once, and a batch joins the bytes."""
+_pack = Struct("=" + "".join(SAMPLER_ARGS.values())).pack
+
+
+def pack_sampler_args(params: SamplingParams, key: int) -> bytes:
+    return _pack(key, 0 if params.greedy else params.temperature, max(0, params.top_k), params.top_p, params.min_p)
+
+
+class BlockTables(NamedTuple):
+    """Each chunk's blocks in one cache group: a pool of blocks and the layers that use it."""
+
+    blocks: "array[int]"  # the tables, end to end
+    starts: "array[int]"  # [chunks], offsets into `blocks`
+
+
+@dataclass(slots=True)
+class Chunks:
+    """Runs of consecutive tokens, each of one sequence, in columns. A decode is a chunk of one token.
+
+    A sequence may have several in a step, since each layer stores all keys and values before any are read.
+    """
+
+    tokens: Tokens = field(default_factory=tokens_of)  # end to end. A pending token is 0
+    token_starts: "array[int]" = field(default_factory=lambda: array("i", [0]))  # [chunks + 1]
+    lengths: "array[int]" = field(default_factory=lambda: array("i"))  # of its sequence, up to its last token
+    # A chunk's last token is pending if only the device knows it yet. This is the row of the last batch that has it.
+    pending_rows: "array[int]" = field(default_factory=lambda: array("i"))
+    long_rope: list[bool] = field(default_factory=list)  # whether its sequence takes longrope's long frequencies
+    # One for each cache group. So far, all layers are in one group.
+    block_tables: tuple[BlockTables, ...] = field(default_factory=lambda: (BlockTables(array("i"), array("i")),))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def add(
+        self, tokens: list[int], length: int, *tables: "array[int]", pending_row: int = NOT_PENDING, long: bool = False
+    ) -> None:
+        self.tokens.fromlist(tokens)
+        self.token_starts.append(len(self.tokens))
+        self.lengths.append(length)
+        self.pending_rows.append(pending_row)
+        self.long_rope.append(long)
+        for (blocks, starts), table in zip(self.block_tables, tables, strict=True):
+            starts.append(len(blocks))
+            blocks.extend(table)
+
 
 Moves = tuple[tuple[int, int], ...]
 """Pairs of (source block, target block)."""
 
 
-class Chunks:
-    """Runs of consecutive tokens, each of one sequence. They lie in columns, which a runner reads without a loop.
-
-    A sequence may have several in a step, since each layer stores all keys and values before any are read.
-    """
-
-    __slots__ = ("block_starts", "blocks", "lengths", "long", "token_starts", "tokens")
-
-    def __init__(self, decodes: Collection[Sequence] = ()) -> None:
-        """It begins with a chunk for each of these sequences: its latest token."""
-        tables = [s.block_table for s in decodes]
-        latest = [s.output[-1] if s.length == len(s.prompt) + len(s.output) else ~s.draw for s in decodes]
-        self.tokens = array("i", latest)  # end to end. A negative token ~i stands for draw i of the step before
-        self.token_starts = array("i", list(range(len(latest) + 1)))  # with the last one's end
-        self.lengths = array("i", [s.length for s in decodes])  # of its sequence, up to its last token
-        self.long = [number for number, s in enumerate(decodes) if s.long]  # the chunks of long sequences
-        self.blocks = array("i", b"".join(tables))  # the block tables, end to end
-        self.block_starts = array("i", [0, *accumulate(map(len, tables))][:-1])
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def add(self, tokens: list[int], length: int, blocks: "array[int]", long: bool = False) -> None:
-        if long:
-            self.long.append(len(self))
-        self.tokens.fromlist(tokens)
-        self.token_starts.append(len(self.tokens))
-        self.lengths.append(length)
-        self.block_starts.append(len(self.blocks))
-        self.blocks += blocks
-
-
 class Transfers(NamedTuple):
-    swap_outs: Moves
-    swap_ins: Moves
-    copies: Moves
+    swap_outs: Moves = ()
+    swap_ins: Moves = ()
+    copies: Moves = ()
 
 
 class StateRun(NamedTuple):
@@ -64,13 +87,54 @@ class StateStep(NamedTuple):
     runs: tuple[StateRun, ...]  # end to end, as the chunks are
 
 
+class PromptSpan(NamedTuple):
+    """Consecutive prompt tokens whose logprobs are wanted. Each is scored from the position before it."""
+
+    tokens: Tokens
+    offset: int  # into the batch's tokens, of the position before the first
+    top: int  # how many of the likeliest tokens to add
+
+
 class ScheduledBatch(NamedTuple):
+    """A row is one token to be sampled. `sampled` and the four columns after it go by row."""
+
     transfers: Transfers
     chunks: Chunks
-    sampled: list[Sequence]  # a token is to be sampled for each
-    sampled_chunks: list[int]  # from the logits at the end of these chunks, in rising order. Forks name the same one
-    spans: Collection[PromptSpan] = ()  # of prompts, to be scored
+    sampled: Sequence[int] = ()  # the chunk from whose last position it samples, rising. Forks name the same one
+    request_ids: Sequence[int] = ()  # for tracing: no result depends on them
+    params: Sequence[SamplingParams] = ()
+    sampler_args: bytes = b""
+    candidates: Mapping[int, Sequence[int]] = {}  # tokens whose logprobs are wanted, whichever is sampled
+    prompt_spans: Sequence[PromptSpan] = ()
     states: StateStep | None = None  # if the model has recurrent layers
+
+
+class GrammarBitmask(NamedTuple):
+    rows: list[int]
+    bits: memoryview  # [rows, words] int32. A set bit allows a token, and the lowest bit comes first
+
+
+class SamplingMetadata(NamedTuple):
+    """What sampling needs that depends on each row's earlier tokens. The arrays are lent for the call, to be read."""
+
+    prompts: Sequence[Tokens]
+    outputs: Sequence[Tokens]
+    banned: Mapping[int, Tokens] = {}  # the stop tokens of the rows that may not stop yet
+    bitmask: GrammarBitmask | None = None
+
+
+class CandidateScores(NamedTuple):
+    logprobs: dict[int, float]  # by token
+    rest: float  # the logprob of all other tokens together
+    rival: int  # the likeliest of those
+
+
+class RunnerOutput(NamedTuple):
+    tokens: list[int]  # by row
+    nan_rows: frozenset[int] = frozenset()  # their logits were not numbers, so their tokens mean nothing
+    logprobs: Mapping[int, Score] = {}  # of the rows that ask for them
+    candidate_scores: Mapping[int, CandidateScores] = {}
+    prompt_scores: Sequence[list[PromptScore]] = ()  # for each prompt span
 
 
 class OutOfMemory(Exception):
@@ -78,18 +142,14 @@ class OutOfMemory(Exception):
 
 
 class Runner(Protocol):
-    """Runs steps on a device, without waiting for it.
+    """Runs batches on a device, without waiting for it.
 
-    Work takes effect in the order given: step by step, and within a step swap-outs, swap-ins, copies, chunks.
+    Work takes effect in the order given: batch by batch, and within a batch swap-outs, swap-ins, copies, chunks.
     So a block that is handed out again is written only after every earlier use of it has ended.
     """
 
-    def forward(self, step: ScheduledBatch) -> None:
-        """Start the step's transfers and its pass through the model."""
+    def forward(self, batch: ScheduledBatch) -> None:
+        """Starts the batch's transfers and its forward pass."""
 
-    def sample(self, step: ScheduledBatch) -> Callable[[], list[int]]:
-        """Start the step's draws, once its sequences hold all their earlier tokens.
-
-        The result waits for the tokens. A negative one means that the logits were not numbers. It also hands out
-        the scores: to each sequence that asks for logprobs or has a question, and to the step's spans.
-        """
+    def sample(self, metadata: SamplingMetadata) -> Callable[[], RunnerOutput]:
+        """Starts to sample the rows of the batch that `forward` was last given. The result waits for the output."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from infer.engine.core import machine
-from infer.engine.core.batch import Chunks, ScheduledBatch
+from infer.engine.core.batch import Chunks, RunnerOutput, SamplingMetadata, ScheduledBatch
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Loaded, Progress
@@ -40,13 +40,13 @@ class Leader:
             raise
         self._runner.through_model = self._through_model
 
-    def forward(self, step: ScheduledBatch) -> None:
-        if any(step.transfers):
-            self._followers.tell(ScheduledBatch(step.transfers, Chunks(), [], []))
-        self._runner.forward(step)
+    def forward(self, batch: ScheduledBatch) -> None:
+        if any(batch.transfers):
+            self._followers.tell(ScheduledBatch(batch.transfers, Chunks()))
+        self._runner.forward(batch)
 
-    def sample(self, step: ScheduledBatch) -> Callable[[], list[int]]:
-        return self._runner.sample(step)
+    def sample(self, metadata: SamplingMetadata) -> Callable[[], RunnerOutput]:
+        return self._runner.sample(metadata)
 
     def close(self) -> None:
         self._followers.close()

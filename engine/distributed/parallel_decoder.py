@@ -65,8 +65,8 @@ class SplitDecoder:
         partitions = [RankPartition.of(whole, rank, group.size) for rank in range(group.size)]
         partition = partitions[group.rank]
         slices = Slices(RemappedWeights(weights, whole), partition, group.rank)
-        total = partial(group.sum, in_order=kernels.batch_invariant)
-        self._decoder = Decoder(partition.config, slices, kernels, context, total)
+        all_reduce = partial(group.sum, in_order=kernels.batch_invariant)
+        self._decoder = Decoder(partition.config, slices, kernels, context, all_reduce)
         self._group = group
         self._tokens = [each.tokens for each in partitions]
         self.config = replace(partition.config, vocabulary=whole.vocabulary)

@@ -1,14 +1,17 @@
-"""The tree of the unfinished sequences' prompts, in which a prefix that several share is one node."""
+"""The radix tree of unfinished sequences' prompts, in which a prefix that several share is one node.
+
+Unlike SGLang's, it holds waiting sequences too. So it knows which prefixes will be needed again, and keeps only those.
+"""
 
 from array import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from infer.engine.core.request import PromptScore, Tokens, tokens_of
 from infer.engine.core.sequence import Sequence
 
 
 class RadixNode:
-    """The first `end` of `tokens`. Its keys and values lie with its `holder`, or in `kept`, or nowhere yet."""
+    """The prefix `tokens[:end]`. Its keys and values are in its `holder`'s blocks, in `kept`, or nowhere yet."""
 
     __slots__ = ("children", "end", "holder", "kept", "parent", "scores", "start", "tokens", "unstarted", "users")
 
@@ -18,7 +21,7 @@ class RadixNode:
         self.start: int = parent.end if parent else 0
         self.end: int = end
         self.children: dict[int, RadixNode] = {}
-        self.users = 0
+        self.users = 0  # sequences whose prompts begin with it
         self.unstarted: dict[Sequence, None] = {}  # those whose whole prompt this is, and that have no token yet
         self.holder: Sequence | None = None  # a running user that has computed it, or is about to
         self.kept: array[int] | None = None  # its blocks from position 0, while no user holds it
@@ -27,7 +30,7 @@ class RadixNode:
 
 class RadixTree:
     def __init__(self) -> None:
-        self.roots: dict[Hashable, RadixNode] = {}  # one for each realm
+        self.roots: dict[Hashable, RadixNode] = {}  # one for each cache namespace
         self.leaves: dict[Sequence, RadixNode] = {}
 
     def path(self, sequence: Sequence) -> list[RadixNode]:
@@ -63,6 +66,25 @@ class RadixTree:
             if not node.users and node.parent:
                 del node.parent.children[node.tokens[node.start]]
         return [node for node in path if not node.users]
+
+    def unscored(self, sequence: Sequence, start: int, end: int) -> Iterator[tuple[dict[int, PromptScore], int, int]]:
+        """The prompt tokens whose logprobs a chunk from `start` to `end` should give, as (node's scores, first, stop).
+
+        Prompt logprobs are kept in the tree, so a shared prefix is scored once, as it is computed.
+        """
+        for node in self.path(sequence):
+            if node.scores is None:
+                node.scores = {}
+            first, stop = max(start + 1, node.start), min(end + 1, node.end)
+            while first < stop and first in node.scores:  # it is being recomputed
+                first += 1
+            if first < stop:
+                yield node.scores, first, stop
+
+    def prompt_scores(self, sequence: Sequence) -> list[PromptScore]:
+        """From its second token on. They are complete once the sequence has sampled a token."""
+        nodes = reversed(self.path(sequence))
+        return [(node.scores or {})[position] for node in nodes for position in range(max(1, node.start), node.end)]
 
     @staticmethod
     def _split(parent: RadixNode, lower: RadixNode, end: int) -> RadixNode:

@@ -1,4 +1,4 @@
-"""The fused decoder, written in terms of the kernel interface. One serves all of families.py."""
+"""The fused decoder, written in terms of the kernel interface. It serves every family in families.py."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +10,13 @@ from infer.engine.models.decoder_config import DecoderConfig, LayerKind
 from infer.engine.models.interface import ModelInput
 from infer.engine.models.layers import Experts, Linear, Mlp
 from infer.engine.models.remapped_weights import RemappedWeights
-from infer.engine.models.rotary import no_rotation, rotation_table
+from infer.engine.models.rotary import no_rotation, rotation_table, table_rows
 from infer.engine.weights.loader import Tensors
 from infer.kernels.checks import ExpertShape, Shapes
 from infer.kernels.interface import AttentionSpec, HeadNorm, Kernels
 
 
-def _as_it_is(x: Tensor) -> Tensor:
+def _identity(x: Tensor) -> Tensor:
     return x
 
 
@@ -39,9 +39,9 @@ class Layer:
             return Norm(config, weights, kernels, f"{name}.{part}_layernorm")
 
         self.before_attention = norm("input")
-        self.after_attention = norm("post_attention") if config.gemma else _as_it_is
+        self.after_attention = norm("post_attention") if config.gemma else _identity
         self.before_mlp = norm("pre_feedforward" if config.gemma else "post_attention")
-        self.after_mlp = norm("post_feedforward") if config.gemma else _as_it_is
+        self.after_mlp = norm("post_feedforward") if config.gemma else _identity
         self.head_norm = None
         if config.head_norm:
             gains = [_gain(config, weights, kernels, f"{name}.self_attn.{of}_norm", config.head_size) for of in "qk"]
@@ -65,11 +65,11 @@ class Decoder:
         weights: Tensors,
         kernels: Kernels[Any, Any],
         context: int,
-        total: Callable[[Tensor], Tensor] = _as_it_is,
+        all_reduce: Callable[[Tensor], Tensor] = _identity,
     ) -> None:
-        """Where it is one slice of a model, `total` adds the other slices' results to its own."""
+        """Under tensor parallelism it is one slice of a model, and `all_reduce` adds up the slices' results."""
         self.config = config
-        self._total = total
+        self._all_reduce = all_reduce
         self._kernels = kernels
         weights = RemappedWeights(weights, config)
         self._embedding, self._head = _embedding_and_head(config, weights, kernels)
@@ -86,9 +86,10 @@ class Decoder:
 
     def hidden(self, step: ModelInput, cache: Tensor) -> Tensor:
         """Write the step's keys and values to `cache`, and return the head's input: [sampled, hidden]."""
-        kernels, total, scale = self._kernels, self._total, self.config.attention_scale
-        rotations = {which: table[step.positions] for which, table in self._rotations.items()}
-        residual, update = total(kernels.embed(step.tokens, self._embedding)), None
+        kernels, all_reduce, scale = self._kernels, self._all_reduce, self.config.attention_scale
+        rows = table_rows(step.rotary_positions, step.long_rope) if self.config.short_context else step.rotary_positions
+        rotations = {which: table[rows] for which, table in self._rotations.items()}
+        residual, update = all_reduce(kernels.embed(step.tokens, self._embedding)), None
         if self._embedding_scale:
             residual *= self._embedding_scale
         for layer, layer_cache in zip(self.layers, kernels.layer_caches(cache, self.cached), strict=True):
@@ -96,13 +97,13 @@ class Decoder:
             qkv = layer.qkv(layer.before_attention(residual, update))
             queries = kernels.rotate_and_store(qkv, rotation, step.slot_mapping, layer_cache, heads, layer.head_norm)
             if layer is self.layers[-1] and step.sampled is not None:
-                # Positions that are not drawn from owe the last layer only their keys and values.
+                # Positions that are not sampled from need only their keys and values in the last layer.
                 if not len(step.sampled):
                     return residual[:0]
                 queries, residual, plan = queries[step.sampled], residual[step.sampled], step.sampled_plan
             attended = kernels.attention(queries, layer_cache, plan, heads, scale)
-            update = layer.after_attention(total(layer.out(attended)))
-            update = layer.after_mlp(total(layer.mlp(layer.before_mlp(residual, update))))
+            update = layer.after_attention(all_reduce(layer.out(attended)))
+            update = layer.after_mlp(all_reduce(layer.mlp(layer.before_mlp(residual, update))))
         return self._final_norm(residual, update)
 
     def logits(self, hidden: Tensor) -> Tensor:

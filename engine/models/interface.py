@@ -12,10 +12,11 @@ from infer.kernels.interface import AttentionSpec
 
 class ModelInput(NamedTuple):
     tokens: Tensor  # [tokens] int64, the chunks end to end
-    positions: Tensor  # [tokens] int64. In a sequence that is longer than the model's short context, ~position
-    slot_mapping: Tensor  # [tokens] int64, where their keys and values go
+    rotary_positions: Tensor  # [tokens] int64
+    long_rope: Tensor  # [tokens] int64, 1 if the token's sequence is longer than the model's short context
+    slot_mapping: Tensor  # [tokens] int64, where in the cache their keys and values go
     plans: Mapping[AttentionSpec, Any]  # for attention from all tokens, in each kind of layer
-    sampled: Tensor | None = None  # int64, the tokens that are drawn from, unless all are
+    sampled: Tensor | None = None  # int64, the tokens that are sampled from, unless all are
     sampled_plan: Any = None  # for attention from those alone, in the last layer that caches
     states: tuple[Tensor, Runs] | None = None  # [slots, state size] float32, and the tokens that go through each
 

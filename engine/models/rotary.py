@@ -1,4 +1,4 @@
-"""The tables of rotary position embeddings."""
+"""Rotary position embeddings (RoPE): the tables of cosines and sines, under each scaling."""
 
 import math
 from collections.abc import Callable
@@ -77,9 +77,9 @@ SCALINGS: dict[str, Scaling] = {
 
 
 def rotation_table(rotary: Rotary, context: int, short_context: int | None) -> Tensor:
-    """[rows, width] float32: cosines, then sines. It is indexed by `ModelInput.positions`.
+    """[rows, width] float32: cosines, then sines. A token's row is its position, or under longrope `table_rows`.
 
-    So the rows of a sequence that is longer than `short_context` run backwards from the end.
+    The rows for sequences longer than `short_context` run backwards from the end, so no index depends on `context`.
     """
     plain = 1.0 / rotary.theta ** (torch.arange(0, rotary.width, 2).float() / rotary.width)
     short = SCALINGS[rotary.scaling](plain, rotary)
@@ -87,6 +87,10 @@ def rotation_table(rotary: Rotary, context: int, short_context: int | None) -> T
         return _rows(torch.arange(context), *short)
     long = _longrope(plain, rotary, "long_factor") if rotary.scaling == "longrope" else short
     return torch.cat([_rows(torch.arange(short_context), *short), _rows(torch.arange(context).flip(0), *long)])
+
+
+def table_rows(positions: Tensor, long_rope: Tensor) -> Tensor:
+    return torch.where(long_rope.bool(), ~positions, positions)
 
 
 def no_rotation(width: int, context: int, device: torch.device) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from infer.engine.core.batch import Chunks
 from infer.engine.core.options import EngineLimits
 from infer.engine.runner.device import Gpu, Work
-from infer.engine.runner.forward import BatchLayout, Forward
+from infer.engine.runner.forward import BatchLayout, Forward, TokenColumns
 from infer.kernels.staging import StaticBuffer, StaticBufferTooSmall, upload
 
 _WORTH_RECORDING = 1024  # tokens. A larger step hides its own launches
@@ -28,7 +28,7 @@ class CudaGraphs:
         self._forward = forward
         self._place = gpu.place
         plan_buffers = {heads: StaticBuffer(gpu.place, _PLAN_BYTES) for heads in forward.kinds}
-        self._buffers = StaticBuffer(gpu.place, 3 * 8 * (self.sizes[-1] + 1)), plan_buffers
+        self._buffers = StaticBuffer(gpu.place, len(TokenColumns._fields) * 8 * (self.sizes[-1] + 1)), plan_buffers
         self._replays: dict[int, Work] = {}
         record, nothing = gpu.recorder(), BatchLayout.of(Chunks())
         for size in reversed(self.sizes):  # the smaller ones fit in the memory of the largest
@@ -36,7 +36,7 @@ class CudaGraphs:
 
     def __call__(self, layout: BatchLayout, sampled: NDArray[np.int64] | None) -> Tensor:
         """What `Forward` gives, which also takes the steps that no graph holds."""
-        tokens = len(layout.tokens)
+        tokens = layout.num_tokens
         if tokens > self.sizes[-1]:
             return self._forward(layout, sampled)
         try:
@@ -52,7 +52,7 @@ class CudaGraphs:
 
     def replay(self, padded: BatchLayout) -> Tensor:
         self._forward.stage(padded, *self._buffers)  # which is where the graph reads it
-        return self._replays[len(padded.tokens)]()
+        return self._replays[padded.num_tokens]()
 
 
 def bucket_sizes(largest: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""A step's pass through the model, from its layout to the hidden states that are drawn from."""
+"""The forward pass: lays a batch out token by token, sends it to the device, and runs the model on it."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -8,92 +8,117 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infer.engine.core.batch import Chunks, StateRun
+from infer.engine.core.batch import NOT_PENDING, Chunks, StateRun
 from infer.engine.models.interface import Model, ModelInput
 from infer.kernels.delta_rule import Runs
 from infer.kernels.interface import BLOCK_SIZE, AttentionSpec, Kernels, PagedBatch
 from infer.kernels.staging import StaticBuffer, upload
 
 
+class TokenColumns(NamedTuple):
+    """Each is [tokens], with the chunks end to end."""
+
+    tokens: NDArray[np.int64]
+    pending_rows: NDArray[np.int64]  # as in `Chunks`
+    rotary_positions: NDArray[np.int64]
+    long_rope: NDArray[np.int64]  # 0 or 1
+    slot_mapping: NDArray[np.int64]  # where in the cache their keys and values go
+
+
 class BatchLayout(NamedTuple):
-    tokens: NDArray[np.int64]  # [tokens], the chunks end to end
-    positions: NDArray[np.int64]  # [tokens], as `ModelInput` has them
-    slot_mapping: NDArray[np.int64]  # [tokens], where their keys and values go
-    batch: PagedBatch
+    columns: TokenColumns
+    paged: PagedBatch  # for attention
     runs: tuple[StateRun, ...] = ()  # through the recurrent states
 
     @classmethod
     def of(cls, chunks: Chunks, runs: tuple[StateRun, ...] = ()) -> Self:
-        columns = (chunks.token_starts, chunks.lengths, chunks.blocks, chunks.block_starts)
-        batch = PagedBatch(*(np.frombuffer(column, np.int32) for column in columns))
-        owners = np.repeat(np.arange(len(chunks)), np.diff(batch.query_starts))
-        positions = np.arange(len(owners), dtype=np.int64) + (batch.lengths - batch.query_starts[1:])[owners]
-        blocks = batch.blocks[batch.block_starts[owners] + positions // BLOCK_SIZE].astype(np.int64)
-        slot_mapping = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
-        if chunks.long:
-            positions = np.where(np.isin(owners, chunks.long), ~positions, positions)
-        return cls(np.array(chunks.tokens, np.int64), positions, slot_mapping, batch, runs)
+        (tables,) = chunks.block_tables
+        paged = PagedBatch(*(np.frombuffer(each, np.int32) for each in (chunks.token_starts, chunks.lengths, *tables)))
+        ends = paged.query_starts[1:]
+        owners = np.repeat(np.arange(len(chunks)), ends - paged.query_starts[:-1])  # each token's chunk
+        positions = np.arange(len(owners), dtype=np.int64) + (paged.lengths - ends)[owners]
+        blocks = paged.blocks[paged.block_starts[owners] + positions // BLOCK_SIZE].astype(np.int64)
+        pending_rows = np.full(len(owners), NOT_PENDING, np.int64)
+        pending_rows[ends - 1] = chunks.pending_rows
+        columns = TokenColumns(
+            tokens=np.array(chunks.tokens, np.int64),
+            pending_rows=pending_rows,
+            rotary_positions=positions,  # for text, a token's position in the cache is its rotary position too
+            long_rope=np.frombuffer(bytes(chunks.long_rope), np.uint8)[owners].astype(np.int64),
+            slot_mapping=blocks * BLOCK_SIZE + positions % BLOCK_SIZE,
+        )
+        return cls(columns, paged, runs)
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.columns.tokens)
 
     def last_tokens(self, chunks: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self.batch.query_starts[chunks + 1].astype(np.int64) - 1
+        return self.paged.query_starts[chunks + 1].astype(np.int64) - 1
 
     def last_queries(self, chunks: NDArray[np.int64]) -> PagedBatch:
         """The batch in which only these chunks attend, and only from their last tokens."""
-        batch, starts = self.batch, np.arange(len(chunks) + 1, dtype=np.int32)
-        return PagedBatch(starts, batch.lengths[chunks], batch.blocks, batch.block_starts[chunks])
+        paged, starts = self.paged, np.arange(len(chunks) + 1, dtype=np.int32)
+        return PagedBatch(starts, paged.lengths[chunks], paged.blocks, paged.block_starts[chunks])
 
     def padded(self, size: int, spare_block: int) -> "BatchLayout":
         """Filled up to `size` tokens with sequences of one token, which all use a block that no other does."""
-        batch, zeros = self.batch, np.zeros(size - len(self.tokens), np.int32)
+        paged, zeros = self.paged, np.zeros(size - self.num_tokens, np.int32)
         if not len(zeros):
             return self
         longer = PagedBatch(
-            np.append(batch.query_starts, np.arange(len(self.tokens) + 1, size + 1, dtype=np.int32)),
-            np.append(batch.lengths, zeros + 1),
-            np.append(batch.blocks, np.int32(spare_block)),
-            np.append(batch.block_starts, zeros + len(batch.blocks)),
+            np.append(paged.query_starts, np.arange(self.num_tokens + 1, size + 1, dtype=np.int32)),
+            np.append(paged.lengths, zeros + 1),
+            np.append(paged.blocks, np.int32(spare_block)),
+            np.append(paged.block_starts, zeros + len(paged.blocks)),
         )
-        slot_mapping = np.append(self.slot_mapping, np.full(len(zeros), spare_block * BLOCK_SIZE))
-        return BatchLayout(np.append(self.tokens, zeros), np.append(self.positions, zeros), slot_mapping, longer)
+        padding = zeros, zeros + NOT_PENDING, zeros, zeros, zeros + np.int64(spare_block * BLOCK_SIZE)
+        return BatchLayout(TokenColumns(*map(np.concatenate, zip(self.columns, padding, strict=True))), longer)
+
+
+class Staged(NamedTuple):
+    """A layout on the device."""
+
+    inputs: ModelInput
+    pending_rows: Tensor
 
 
 class Forward:
     def __init__(
-        self, model: Model, kernels: Kernels[Any, Any], cache: Tensor, most_draws: int, states: Tensor | None = None
+        self, model: Model, kernels: Kernels[Any, Any], cache: Tensor, most_rows: int, states: Tensor | None = None
     ) -> None:
         self.cache = cache
-        self.drawn = torch.empty(most_draws, dtype=torch.int64, device=kernels.device)  # the latest step's tokens
-        self.kinds = list(dict.fromkeys(model.cached))  # of layer: each needs its own plan
+        self.last_sampled = torch.empty(most_rows, dtype=torch.int64, device=kernels.device)  # the last batch's tokens
+        self.kinds = list(dict.fromkeys(model.cached))  # of layer: each needs its own attention plan
         self._states = states
         self._model = model
         self._kernels = kernels
 
     def __call__(self, layout: BatchLayout, sampled: NDArray[np.int64] | None) -> Tensor:
         """[sampled, hidden]. `sampled` numbers the chunks whose last position is wanted. None is every position."""
-        inputs = self.stage(layout)
-        if sampled is not None and len(sampled) < len(layout.tokens):
+        inputs, pending_rows = self.stage(layout)
+        if sampled is not None and len(sampled) < layout.num_tokens:
             (rows,) = upload(self._kernels.device, layout.last_tokens(sampled))
             plan = self._kernels.plan_attention(layout.last_queries(sampled), self._model.cached[-1])
             inputs = inputs._replace(sampled=rows, sampled_plan=plan)
-        return self.run(inputs)
+        return self.run(Staged(inputs, pending_rows))
 
     def stage(
         self,
         layout: BatchLayout,
         token_buffer: StaticBuffer | None = None,
         plan_buffers: Mapping[AttentionSpec, StaticBuffer] | None = None,
-    ) -> ModelInput:
-        buffers = plan_buffers or {}
-        plans = {heads: self._kernels.plan_attention(layout.batch, heads, buffers.get(heads)) for heads in self.kinds}
-        columns = upload(
-            self._kernels.device, layout.tokens, layout.positions, layout.slot_mapping, static=token_buffer
-        )
-        states = None if self._states is None else (self._states, Runs.of(layout.runs, self._kernels.device))
-        return ModelInput(columns[0], columns[1], columns[2], plans, states=states)
+    ) -> Staged:
+        device, buffers = self._kernels.device, plan_buffers or {}
+        plans = {heads: self._kernels.plan_attention(layout.paged, heads, buffers.get(heads)) for heads in self.kinds}
+        tokens, pending_rows, positions, long_rope, slots = upload(device, *layout.columns, static=token_buffer)
+        states = None if self._states is None else (self._states, Runs.of(layout.runs, device))
+        return Staged(ModelInput(tokens, positions, long_rope, slots, plans, states=states), pending_rows)
 
-    def run(self, inputs: ModelInput) -> Tensor:
-        """It reads nothing from the host, so it can be recorded."""
-        # A row that drew no token ends at the next digest. Until then it computes any valid one.
-        just_drawn = self.drawn[(~inputs.tokens).clamp(min=0)].clamp(min=0)
-        tokens = torch.where(inputs.tokens < 0, just_drawn, inputs.tokens)
+    def run(self, staged: Staged) -> Tensor:
+        """It reads nothing from the host, so a CUDA graph can capture it."""
+        inputs, rows = staged
+        # A row whose logits were NaN has no token. It runs on token 0 until the host learns of that, and ends it.
+        pending = self.last_sampled[rows.clamp(min=0)].clamp(min=0)
+        tokens = torch.where(rows == NOT_PENDING, inputs.tokens, pending)
         return self._model.hidden(inputs._replace(tokens=tokens), self.cache)

@@ -13,12 +13,21 @@ from typing import Any
 import torch
 
 from infer.engine.core import machine
-from infer.engine.core.batch import Chunks, OutOfMemory, Runner, ScheduledBatch, StateRun, StateStep, Transfers
+from infer.engine.core.batch import (
+    Chunks,
+    OutOfMemory,
+    Runner,
+    SamplingMetadata,
+    ScheduledBatch,
+    StateRun,
+    StateStep,
+    Transfers,
+    pack_sampler_args,
+)
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineLimits, EngineOptions
-from infer.engine.core.request import Request, tokens_of
+from infer.engine.core.request import tokens_of
 from infer.engine.core.sampling_params import MOST_LOGPROBS, SamplingParams
-from infer.engine.core.sequence import Sequence
 from infer.engine.models.interface import Model
 from infer.engine.runner.device import Gpu
 from infer.kernels.interface import BLOCK_SIZE, Kernels
@@ -132,22 +141,25 @@ def _profile(new_runner: NewRunner, gpu: Gpu, wanted: EngineLimits) -> tuple[Eng
 
 
 def _free_after_a_step(runner: Runner, gpu: Gpu, limits: EngineLimits) -> int:
-    step = _hungriest_step(limits)
-    runner.forward(step)
-    runner.sample(step)()
+    runner.forward(_hungriest_batch(limits))
+    histories = [tokens_of([0])] * limits.max_sequences
+    runner.sample(SamplingMetadata(histories, histories))()
     return gpu.memory()[0]
 
 
-def _hungriest_step(limits: EngineLimits) -> ScheduledBatch:
-    """All its chunks lie in block 0, since what it computes does not matter. Its last draw is a fork's."""
-    chunks, count = Chunks(), max(1, min(limits.max_sequences - 1, limits.step_tokens))
+def _hungriest_batch(limits: EngineLimits) -> ScheduledBatch:
+    """All its chunks lie in block 0, since what it computes does not matter. Its last row is a fork's."""
+    chunks, rows = Chunks(), limits.max_sequences
+    count = max(1, min(rows - 1, limits.step_tokens))
     for number in range(count):
         length = min(limits.context, (limits.step_tokens + number) // count)
         chunks.add([0] * length, length, array("i", [0] * limits.blocks_for(length)))
-    sequence = Sequence(Request(0, tokens_of([0]), _HUNGRIEST, 0, {}), 0, limits, frozenset())
-    sequence.output.append(0)
-    sampled_chunks = [min(draw, count - 1) for draw in range(limits.max_sequences)]
-    nothing = Transfers((), (), ())
     runs = tuple(StateRun(slot, end - start) for slot, (start, end) in enumerate(pairwise(chunks.token_starts)))
-    states = StateStep(nothing, runs) if limits.kept_states else None
-    return ScheduledBatch(nothing, chunks, [sequence] * len(sampled_chunks), sampled_chunks, states=states)
+    return ScheduledBatch(
+        Transfers(),
+        chunks,
+        sampled=[min(row, count - 1) for row in range(rows)],
+        params=[_HUNGRIEST] * rows,
+        sampler_args=pack_sampler_args(_HUNGRIEST, 0) * rows,
+        states=StateStep(Transfers(), runs) if limits.kept_states else None,
+    )

@@ -1,9 +1,8 @@
-"""Runs the scheduler's steps on a device, and waits for nothing but their tokens."""
+"""Runs scheduled batches on a device. It queues the work, and the host waits only when it asks for the output."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,29 +10,32 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infer.engine.core.batch import OutOfMemory, ScheduledBatch
+from infer.engine.core.batch import OutOfMemory, RunnerOutput, SamplingMetadata, ScheduledBatch
 from infer.engine.core.options import EngineLimits
-from infer.engine.core.sequence import Sequence
+from infer.engine.core.request import PromptScore
 from infer.engine.kv_cache.block_manager import device_blocks
 from infer.engine.models.interface import Model
 from infer.engine.runner.device import Device
 from infer.engine.runner.forward import BatchLayout, Forward
 from infer.engine.runner.swaps import Swaps
-from infer.engine.sampling import sampler
-from infer.engine.sampling.logprobs import Scoring, score_drawn, score_questions, score_spans
-from infer.kernels.interface import BLOCK_SIZE, Kernels
+from infer.engine.sampling import logprobs, sampler
+from infer.kernels.interface import BLOCK_SIZE, NO_TOKEN, Kernels
 from infer.kernels.staging import upload
 
 ThroughModel = Callable[[BatchLayout, NDArray[np.int64] | None], Tensor]
+"""A forward pass, as `Forward` describes it."""
 
 
 class ModelRunner:
+    """Owns the KV cache's memory. The scheduler says which blocks hold what."""
+
     def __init__(self, model: Model, kernels: Kernels[Any, Any], device: Device, limits: EngineLimits) -> None:
         self._model = model
         self._kernels = kernels
         self._device = device
+        self._most_rows = limits.max_sequences  # of logits, at one time
         new_blocks = partial(kernels.new_cache, layers=model.cached)
-        cache = new_blocks(device_blocks(limits) + 1)  # the last is for the padding of recorded steps
+        cache = new_blocks(device_blocks(limits) + 1)  # the last block takes a CUDA graph's padding
         self._swaps = Swaps(device, cache, new_blocks, limits.swap_tokens // BLOCK_SIZE)
         states = None
         if limits.kept_states:
@@ -41,60 +43,62 @@ class ModelRunner:
             states = new_states(limits.max_sequences + limits.kept_states)
             self._state_swaps = Swaps(device, states, new_states, limits.swap_states)
         self.eager = Forward(model, kernels, cache, limits.max_sequences, states)
-        self.through_model: ThroughModel = self.eager  # graphs may take its place
-        self._most_rows = limits.max_sequences  # of logits, at one time
-        self._scorings: list[Scoring] = []  # of the step that was just started
-        self._logits = torch.empty(0)  # of the step that was just started, a row for each draw
+        self.through_model: ThroughModel = self.eager  # CUDA graphs may take its place
+        # What `forward` leaves for `sample`.
+        self._batch: ScheduledBatch
+        self._logits: Tensor
+        self._prompt_scores: Callable[[], list[list[PromptScore]]]
 
     @torch.inference_mode()
-    def forward(self, step: ScheduledBatch) -> None:
-        self._scorings = []  # a step that ran out of memory may have left some
+    def forward(self, batch: ScheduledBatch) -> None:
+        self._batch, self._prompt_scores = batch, list
         with _translating_out_of_memory():
-            self._swaps.carry_out(step.transfers)
-            if step.states:
-                self._state_swaps.carry_out(step.states.transfers)
-            if not step.chunks:
+            self._swaps.carry_out(batch.transfers)
+            if batch.states:
+                self._state_swaps.carry_out(batch.states.transfers)
+            if not batch.chunks:
                 return
-            sampled, rows = np.unique(np.array(step.sampled_chunks, np.int64), return_inverse=True)
-            hidden = self._hidden(step, BatchLayout.of(step.chunks, step.states.runs if step.states else ()), sampled)
-            if step.sampled:
-                logits = self._model.logits(hidden)
-                self._logits = logits if len(rows) == len(sampled) else logits[upload(logits.device, rows)[0]]
+            sampled = np.array(batch.sampled, np.int64)
+            is_first = np.ones(len(sampled), bool)  # forks share a chunk, whose logits are computed once
+            is_first[1:] = sampled[1:] != sampled[:-1]
+            hidden = self._hidden(batch, sampled[is_first])
+            if batch.sampled:
+                self._logits = self._model.logits(hidden)
+            if not is_first.all():
+                self._logits = self._logits[upload(hidden.device, is_first.cumsum() - 1)[0]]
 
     @torch.inference_mode()
-    def sample(self, step: ScheduledBatch) -> Callable[[], list[int]]:
-        scorings, self._scorings = self._scorings, []
-        if not step.sampled and not scorings:
-            return list
+    def sample(self, metadata: SamplingMetadata) -> Callable[[], RunnerOutput]:
+        batch, prompt_scores, download = self._batch, self._prompt_scores, self._device.download
+        if not batch.sampled:
+            return lambda: RunnerOutput([], prompt_scores=prompt_scores())
+        logits = self._logits
+        del self._logits  # or they would take up memory during the next forward pass
         with _translating_out_of_memory():
-            drawn = self._draw(step.sampled, scorings) if step.sampled else self.eager.drawn[:0]
-            fetched = self._device.download(drawn, *(column for each in scorings for column in each.columns))
+            # Logprobs are the model's own, so they are taken before the logits processors run.
+            candidate_scores = logprobs.of_candidates(logits, batch.candidates, download)
+            logprobs_of = logprobs.of_sampled(logits, batch.params, download)
+            sampled = sampler.sample(self._kernels, logits, batch, metadata)
+            self.eager.last_sampled[: len(sampled)].copy_(sampled)
+            scores, downloaded = logprobs_of(sampled), download(sampled)
 
-        def wait() -> list[int]:
-            columns = iter(fetched())
-            tokens: list[int] = next(columns)
-            for each in scorings:
-                each.deliver(*islice(columns, len(each.columns)))
-            return tokens
+        def wait() -> RunnerOutput:
+            (tokens,) = downloaded()
+            nan_rows = [row for row, token in enumerate(tokens) if token == NO_TOKEN] if NO_TOKEN in tokens else []
+            return RunnerOutput(tokens, frozenset(nan_rows), scores(), candidate_scores(), prompt_scores())
 
         return wait
 
-    def _hidden(self, step: ScheduledBatch, layout: BatchLayout, sampled: NDArray[np.int64]) -> Tensor:
-        """[sampled, hidden]. Prompts are scored on the way."""
-        if not step.spans:
-            return self.through_model(layout, sampled)
+    def _hidden(self, batch: ScheduledBatch, chunks: NDArray[np.int64]) -> Tensor:
+        """[chunks, hidden], at the last position of each. Prompt logprobs need every position, so they start here."""
+        layout = BatchLayout.of(batch.chunks, batch.states.runs if batch.states else ())
+        if not batch.prompt_spans:
+            return self.through_model(layout, chunks)
         hidden = self.through_model(layout, None)
-        self._scorings = score_spans(step.spans, hidden, self._model.logits, self._most_rows)
-        return hidden[upload(hidden.device, layout.last_tokens(sampled))[0]]
-
-    def _draw(self, sequences: list[Sequence], scorings: list[Scoring]) -> Tensor:
-        logits, self._logits = self._logits, torch.empty(0)
-        scorings += score_questions(logits, sequences)
-        once_drawn = score_drawn(logits, sequences)
-        drawn = sampler.sample(self._kernels, logits, sequences)
-        self.eager.drawn[: len(drawn)].copy_(drawn)
-        scorings += once_drawn(drawn)
-        return drawn
+        self._prompt_scores = logprobs.of_prompts(
+            batch.prompt_spans, hidden, self._model.logits, self._most_rows, self._device.download
+        )
+        return hidden[upload(hidden.device, layout.last_tokens(chunks))[0]]
 
 
 def _new_states(device: torch.device, size: int, count: int, *, host: bool = False) -> Tensor:

@@ -78,7 +78,7 @@ def _replay_errors(graphs: CudaGraphs, forward: Forward, context: int, vocabular
         padded = graphs.pad(layout, size)
         both = graphs.replay(padded), forward.run(forward.stage(padded))
         # A model may itself give NaN on these tokens, which is no fault of the graph.
-        replayed, eager = (each[: len(layout.tokens)].float().nan_to_num(1, 1, 1) for each in both)
+        replayed, eager = (each[: layout.num_tokens].float().nan_to_num(1, 1, 1) for each in both)
         yield relative_error(replayed, eager)
 
 

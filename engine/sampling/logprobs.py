@@ -1,94 +1,102 @@
-"""Takes logprobs from logits on the device, before any rule changes them."""
+"""Logprobs of sampled tokens, of label candidates and of prompt tokens.
 
-from collections.abc import Callable, Collection
+Each function queues its work on the device, and returns a function that waits for the result.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from infer.engine.core.batch import CandidateScores, PromptSpan
 from infer.engine.core.request import PromptScore, Score
-from infer.engine.core.sampling_params import MOST_LOGPROBS
-from infer.engine.core.sequence import Sequence
-from infer.engine.sampling.prompt_logprobs import PromptSpan
+from infer.engine.core.sampling_params import MOST_LOGPROBS, SamplingParams
 from infer.kernels.staging import upload
 
 _MOST_PROMPT_ROWS = 256  # of logits at one time, however long the prompt and the step
 
-
-class Scoring(NamedTuple):
-    columns: tuple[Tensor, ...]  # on the device
-    deliver: Callable[..., None]  # takes them as lists
+Download = Callable[..., Callable[[], list[Any]]]
+"""Starts to copy tensors to the host. The result waits for them, as lists."""
 
 
-def score_drawn(logits: Tensor, sequences: list[Sequence]) -> Callable[[Tensor], list[Scoring]]:
-    """For those that ask for logprobs. logits: [sequences, vocabulary]. The result takes the drawn tokens."""
-    asking = {row: sequence for row, sequence in enumerate(sequences) if sequence.sampling.logprobs is not None}
-    if not asking:
-        return lambda drawn: []
+def of_sampled(
+    logits: Tensor, params: Sequence[SamplingParams], download: Download
+) -> Callable[[Tensor], Callable[[], dict[int, Score]]]:
+    """logits: [rows, vocabulary], read now. The result takes the tokens, [rows], once they have been sampled."""
+    if not (asking := {row: p.logprobs for row, p in enumerate(params) if p.logprobs is not None}):
+        return lambda sampled: dict
     (rows,) = upload(logits.device, np.array(list(asking), np.int64))
     logprobs = _log_softmax(logits[rows])
-    # All or none, so that how ties fall does not depend on what the neighbours ask for.
-    top = _top(logprobs, MOST_LOGPROBS if any(each.sampling.logprobs for each in asking.values()) else 0)
+    # All or none, so that how ties fall does not depend on what the other rows ask for.
+    top = _top(logprobs, MOST_LOGPROBS if any(asking.values()) else 0)
 
-    def deliver(*columns: list[Any]) -> None:
-        for sequence, own, tokens, values in zip(asking.values(), *columns, strict=True):
-            sequence.scores.append(Score(own, _ranked(tokens, values)[: sequence.sampling.logprobs]))
+    def once_sampled(sampled: Tensor) -> Callable[[], dict[int, Score]]:
+        columns = download(logprobs.gather(1, sampled[rows, None].clamp(min=0))[:, 0], *top)
+        return lambda: {
+            row: Score(own, _ranked(tokens, values)[: asking[row]])
+            for row, own, tokens, values in zip(asking, *columns(), strict=True)
+        }
 
-    return lambda drawn: [Scoring((logprobs.gather(1, drawn[rows, None].clamp(min=0))[:, 0], *top), deliver)]
+    return once_sampled
 
 
-def score_questions(logits: Tensor, sequences: list[Sequence]) -> list[Scoring]:
-    """logits: [sequences, vocabulary]."""
-    questions = {row: sequence.question for row, sequence in enumerate(sequences) if sequence.question}
-    if not questions:
-        return []
-    cells = [at * logits.shape[1] + token for at, each in enumerate(questions.values()) for token in each.tokens]
-    rows, asked = upload(logits.device, np.array(list(questions), np.int64), np.array(cells, np.int64))
+def of_candidates(
+    logits: Tensor, candidates: Mapping[int, Sequence[int]], download: Download
+) -> Callable[[], dict[int, CandidateScores]]:
+    """logits: [rows, vocabulary]."""
+    if not candidates:
+        return dict
+    cells = [at * logits.shape[1] + token for at, tokens in enumerate(candidates.values()) for token in tokens]
+    rows, asked = upload(logits.device, np.array(list(candidates), np.int64), np.array(cells, np.int64))
     logprobs = _log_softmax(logits[rows]).contiguous()
     own = logprobs.view(-1)[asked]
-    # One less the asked tokens' share would round to nothing where they have nearly all.
+    # The others are summed, since 1 less the candidates' share would round to 0 where they have nearly all.
     logprobs.view(-1).index_fill_(0, asked, -torch.inf)
     best, rivals = logprobs.max(dim=1)
-    rest = best - _log_softmax(logprobs).gather(1, rivals[:, None])[:, 0]
+    columns = download(own, best - _log_softmax(logprobs).gather(1, rivals[:, None])[:, 0], rivals)
 
-    def deliver(own: list[float], *columns: list[Any]) -> None:
-        values = iter(own)
-        for question, rest, rival in zip(questions.values(), *columns, strict=True):
-            question.logprobs = dict(zip(question.tokens, islice(values, len(question.tokens)), strict=True))
-            question.rest, question.rival = rest, rival
+    def wait() -> dict[int, CandidateScores]:
+        values, *others = map(iter, columns())
+        return {
+            row: CandidateScores(dict(zip(tokens, islice(values, len(tokens)), strict=True)), rest, rival)
+            for (row, tokens), rest, rival in zip(candidates.items(), *others, strict=True)
+        }
 
-    return [Scoring((own, rest, rivals), deliver)]
+    return wait
 
 
-def score_spans(
-    spans: Collection[PromptSpan], hidden: Tensor, head: Callable[[Tensor], Tensor], most_rows: int
-) -> list[Scoring]:
-    """hidden: [the step's tokens, hidden]. `head` gives logits, and is asked for few rows at a time."""
-    scorings, size = [], min(most_rows, _MOST_PROMPT_ROWS)
-    for count in {span.top for span in spans}:
-        places = [(span, at) for span in spans if span.top == count for at in range(len(span.tokens))]
+def of_prompts(
+    spans: Sequence[PromptSpan], hidden: Tensor, head: Callable[[Tensor], Tensor], most_rows: int, download: Download
+) -> Callable[[], list[list[PromptScore]]]:
+    """hidden: [the batch's tokens, hidden]. `head` gives logits, and is asked for few rows at a time."""
+    parts, size = [], min(most_rows, _MOST_PROMPT_ROWS)
+    for top in {span.top for span in spans}:
+        alike = [(number, span) for number, span in enumerate(spans) if span.top == top]
+        places = [(number, *place) for number, span in alike for place in enumerate(span.tokens, span.offset)]
         for start in range(0, len(places), size):
-            scorings.append(_score_places(places[start : start + size], count, hidden, head))
-    return scorings
+            numbers, *columns = np.array(places[start : start + size], np.int64).T
+            offsets, tokens = upload(hidden.device, *columns)
+            parts.append((numbers.tolist(), download(*_score(head(hidden[offsets]), tokens, top))))
+
+    def wait() -> list[list[PromptScore]]:
+        scores: list[list[PromptScore]] = [[] for _ in spans]
+        for numbers, columns in parts:
+            for number, logprob, likelier, tokens, values in zip(numbers, *columns(), strict=True):
+                scores[number].append(PromptScore(logprob, _ranked(tokens, values), int(likelier) + 1))
+        return scores
+
+    return wait
 
 
-def _score_places(
-    places: list[tuple[PromptSpan, int]], count: int, hidden: Tensor, head: Callable[[Tensor], Tensor]
-) -> Scoring:
-    columns = np.array([(span.row + at, span.tokens[at]) for span, at in places], np.int64).T
-    rows, tokens = upload(hidden.device, *columns)
-    logprobs = _log_softmax(head(hidden[rows]))
+def _score(logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, ...]:
+    """Each token's logprob, how many tokens are likelier, and the `count` likeliest."""
+    logprobs = _log_softmax(logits)
     own, top = logprobs.gather(1, tokens[:, None]), _top(logprobs, count)
-    likelier = logprobs.gt_(own).sum(dim=1)  # floats, which count exactly and faster
-
-    def deliver(*columns: list[Any]) -> None:
-        for (span, at), logprob, above, tokens, values in zip(places, *columns, strict=True):
-            span.scores[span.start + at] = PromptScore(logprob, _ranked(tokens, values), int(above) + 1)
-
-    return Scoring((own[:, 0], likelier, *top), deliver)
+    return own[:, 0], logprobs.gt_(own).sum(dim=1), *top  # floats, which count exactly and faster
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
@@ -104,5 +112,5 @@ def _top(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _ranked(tokens: list[int], logprobs: list[float]) -> tuple[tuple[int, float], ...]:
-    """Among equals the lowest token leads, as it does in a greedy draw. At 16 bits, ties are common."""
+    """Among equals the lowest token leads, as in greedy sampling. At 16 bits, ties are common."""
     return tuple(sorted(zip(tokens, logprobs, strict=True), key=lambda pair: (-pair[1], pair[0])))

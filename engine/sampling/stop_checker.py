@@ -1,4 +1,4 @@
-"""The rules that end an answer. They look at its tokens alone, so a resumed answer ends where an unbroken one would."""
+"""Stop checks, which end an answer. They look only at its tokens, so a resumed answer ends as an unbroken one does."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 from infer.engine.core.request import FinishReason, Tokens
 from infer.engine.core.sequence import Sequence
 from infer.engine.structured.reasoning import Phase
+from infer.engine.structured.state import StructuredState
 from infer.engine.tokenizer.detokenizer import Detokenizer, StopSearch
 
 SHORTEST_LOOP = 256  # tokens, all repeats together
@@ -24,42 +25,42 @@ StopCheck = Callable[[Tokens], Finish | None]
 """Called with the answer after each new token. It may raise BadRow."""
 
 
-def stop_tokens(sequence: Sequence, detokenizer: Detokenizer) -> StopCheck | None:
+def stop_tokens(sequence: Sequence, state: StructuredState | None, detokenizer: Detokenizer) -> StopCheck | None:
     def check(output: Tokens) -> Finish | None:
         if output[-1] not in sequence.stop_tokens:
             return None
-        if (guide := sequence.guide) and (guide.overran or guide.is_incomplete):
+        if state and (state.overran or state.is_incomplete):
             return None
-        return Finish("stop", detokenizer.spelling(output[-1]), _text(sequence, detokenizer, output[:-1]))
+        text = (state or detokenizer).text(sequence.prompt, output[:-1])
+        return Finish("stop", detokenizer.spelling(output[-1]), text)
 
     return check if sequence.stop_tokens else None
 
 
-def grammar(sequence: Sequence, detokenizer: Detokenizer) -> StopCheck | None:
-    """It also moves the guide on, for the rules that follow. An answer that nothing can follow needs no stop token."""
-    if not (guide := sequence.guide):
+def grammar(sequence: Sequence, state: StructuredState | None, detokenizer: Detokenizer) -> StopCheck | None:
+    """Also advances the state, for the checks after it. An answer that nothing can follow needs no stop token."""
+    if not state:
         return None
 
     def check(output: Tokens) -> Finish | None:
-        return Finish("stop", None, guide.text(sequence.prompt, output)) if guide.take(output) else None
+        return Finish("stop", None, state.text(sequence.prompt, output)) if state.take(output) else None
 
     return check
 
 
-def stop_strings(sequence: Sequence, detokenizer: Detokenizer) -> StopCheck | None:
-    stops, guide = sequence.sampling.stop, sequence.guide
-    if not stops:
+def stop_strings(sequence: Sequence, state: StructuredState | None, detokenizer: Detokenizer) -> StopCheck | None:
+    if not (stops := sequence.sampling.stop):
         return None
     search: StopSearch | None = None
     searched = 0  # tokens. It falls behind while it is not yet known whether they open a block of thinking
 
     def check(output: Tokens) -> Finish | None:
         nonlocal search, searched
-        phase = guide.phase if guide else Phase.ANSWER
+        phase = state.phase if state else Phase.ANSWER
         if phase in (Phase.THINKING, Phase.GAP) or (phase is Phase.MAY_OPEN and len(output) < sequence.cap):
             return None
         if search is None:
-            searched, lead, trims = (guide.answer_start, guide.lead, guide.trims) if guide else (0, "", False)
+            searched, lead, trims = (state.answer_start, state.lead, state.trims) if state else (0, "", False)
             search = StopSearch(detokenizer.stream(sequence.prompt + output[:searched], stops), stops, lead, trims)
         for token in output[searched:]:
             searched += 1
@@ -70,7 +71,7 @@ def stop_strings(sequence: Sequence, detokenizer: Detokenizer) -> StopCheck | No
     return check
 
 
-def loops(sequence: Sequence, detokenizer: Detokenizer) -> StopCheck | None:
+def loops(sequence: Sequence, state: StructuredState | None, detokenizer: Detokenizer) -> StopCheck | None:
     sampling = sequence.sampling
     first = max(SHORTEST_LOOP, sampling.min_tokens)
     if not sampling.stop_loops or sampling.ignore_eos or sequence.cap <= first:
@@ -79,18 +80,18 @@ def loops(sequence: Sequence, detokenizer: Detokenizer) -> StopCheck | None:
     def check(output: Tokens) -> Finish | None:
         if len(output) % _LOOP_CHECK_EVERY or not first <= len(output) < sequence.cap or not ends_in_loop(output):
             return None
-        if sequence.guide and sequence.guide.may_loop:
+        if state and state.may_loop:
             return None
-        return Finish("repetition", None, _text(sequence, detokenizer, output))
+        return Finish("repetition", None, (state or detokenizer).text(sequence.prompt, output))
 
     return check
 
 
-def cap(sequence: Sequence, detokenizer: Detokenizer) -> StopCheck:
+def cap(sequence: Sequence, state: StructuredState | None, detokenizer: Detokenizer) -> StopCheck:
     def check(output: Tokens) -> Finish | None:
         if len(output) < sequence.cap:
             return None
-        return Finish("length", sequence.cap_reason, _text(sequence, detokenizer, output))
+        return Finish("length", sequence.cap_reason, (state or detokenizer).text(sequence.prompt, output))
 
     return check
 
@@ -99,12 +100,15 @@ STOP_CHECKS = (stop_tokens, grammar, stop_strings, loops, cap)
 """In order of precedence: a stop token in the last allowed place gives `stop`."""
 
 
-def checks_for(sequence: Sequence, detokenizer: Detokenizer) -> list[StopCheck]:
-    return [rule for make in STOP_CHECKS if (rule := make(sequence, detokenizer))]
+def checks_for(sequence: Sequence, state: StructuredState | None, detokenizer: Detokenizer) -> list[StopCheck]:
+    return [check for make in STOP_CHECKS if (check := make(sequence, state, detokenizer))]
 
 
-def _text(sequence: Sequence, detokenizer: Detokenizer, output: Tokens) -> str:
-    return (sequence.guide or detokenizer).text(sequence.prompt, output)
+def may_not_stop(sequence: Sequence, state: StructuredState | None) -> bool:
+    """Whether its stop tokens are banned. Under `min_tokens`, one that a grammar takes as text is still allowed."""
+    if state and state.owes_an_answer:
+        return True
+    return len(sequence.output) < sequence.sampling.min_tokens and not (state and state.is_incomplete)
 
 
 def ends_in_loop(output: Tokens) -> bool:

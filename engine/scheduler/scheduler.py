@@ -1,16 +1,20 @@
-"""Decides what each step computes. It knows no tensors, and plans a step before the last one's tokens are known."""
+"""Decides what each step computes: continuous batching with chunked prefill.
+
+There is no prefill phase and no decode phase. A step has a budget of tokens, which it spends on advancing sequences'
+`num_computed_tokens` towards their lengths: first the running sequences', then those of preempted and waiting ones.
+Scheduling needs only lengths, so a step can be scheduled before the tokens of the step before are known.
+"""
 
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 
-from infer.engine.core.batch import Chunks, ScheduledBatch
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Counters, Gauges
 from infer.engine.core.sequence import Sequence
 from infer.engine.kv_cache.block_manager import Admission, BlockManager
 from infer.engine.kv_cache.recurrent_states import HybridBlockManager
-from infer.engine.sampling.prompt_logprobs import PromptSpan, unscored
+from infer.engine.scheduler.batch_builder import BatchBuilder, Step
 from infer.engine.scheduler.policy import steps_left
 from infer.engine.scheduler.waiting_queue import WaitingQueue
 
@@ -38,7 +42,7 @@ class Scheduler:
         self.block_manager.add(sequence)
         self.waiting.add(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
+    def finish(self, sequence: Sequence) -> None:
         self.waiting.learn(sequence)
         self.withdraw(sequence)
 
@@ -67,9 +71,9 @@ class Scheduler:
             work_left=self.waiting.work_left(self.started()),
         )
 
-    def schedule(self) -> ScheduledBatch | None:
-        """The next step. None only if all that could run waits for the tokens of the step before."""
-        counts: dict[Sequence, int] = {}
+    def schedule(self) -> Step | None:
+        """None only if all that could run is waiting for the tokens of the step before."""
+        counts: dict[Sequence, int] = {}  # tokens to compute, for the sequences that are not plain decodes
         self.short_of_blocks = False
         self.waiting.refresh()
         budget = self.step_tokens if self.preempted else min(self.step_tokens, self.waiting.pace(self.running))
@@ -78,30 +82,30 @@ class Scheduler:
             self._start_waiting(counts, budget)
         return self._commit(decodes, counts)
 
-    def shrink(self, failed: ScheduledBatch) -> bool:
-        """After a step ran out of memory: forget the cache, and halve the steps. False if they cannot shrink."""
+    def shrink(self, failed: Step) -> bool:
+        """After a step ran out of memory: drops the cache and halves the steps. False if they cannot shrink."""
         self.counters.shrinks += 1
-        for sequence in failed.sampled:
+        for sequence in failed.sequences:
             sequence.count_known_tokens()
         self.preempted.extendleft(reversed(self.running))
         self.running.clear()
         for sequence in self.preempted:
             self.block_manager.drop(sequence)
         self.block_manager.clear()
-        size = len(failed.chunks.tokens)
+        size = len(failed.batch.chunks.tokens)
         self.step_tokens = max(1, size // 2)
-        self._max_sequences = max(1, min(self._max_sequences, max(size, len(failed.sampled)) // 2))
-        return size > 1 or len(failed.sampled) > 1
+        self._max_sequences = max(1, min(self._max_sequences, max(size, len(failed.sequences)) // 2))
+        return size > 1 or len(failed.sequences) > 1
 
     def _continue_running(self, counts: dict[Sequence, int], budget: int) -> tuple[list[Sequence], int]:
-        """Those that lack only their latest token are kept apart, since they can be described all at once."""
+        """Returns the decodes, which lack only their latest token, and the budget that is left."""
         decodes = []
         for sequence in list(self.running):
             if not budget or sequence not in self.running:
                 break
             length = sequence.length  # this runs for every sequence in every step, so the usual case makes no call
             has_slot = length <= len(sequence.block_table) * self._block_size
-            if length < sequence.longest and (
+            if length < sequence.max_length and (
                 has_slot or self.block_manager.grow(sequence) or self._make_room(sequence)
             ):
                 if length - 1 == sequence.num_computed_tokens >= len(sequence.prompt):
@@ -113,18 +117,17 @@ class Scheduler:
         return decodes, budget
 
     def _reach(self, sequence: Sequence) -> int:
-        """How far it has slots. It may have grown by many tokens at once, which were known without a draw."""
-        while (slots := len(sequence.block_table) * self._block_size) < sequence.length and self.block_manager.grow(
-            sequence
-        ):
-            pass
+        """The position up to which it has blocks. A grammar may have forced many tokens at once."""
+        while (slots := len(sequence.block_table) * self._block_size) < sequence.length:
+            if not self.block_manager.grow(sequence):
+                break
         return min(slots, sequence.length)
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Preempt younger sequences until this one can grow. If that is not enough, all but the oldest wait."""
+        """Preempts younger sequences, by swap or else recompute, until this one can grow. The oldest always can."""
         self.short_of_blocks = True
         while not self.block_manager.device.free and (youngest := next(reversed(self.running))) is not sequence:
-            if youngest.spent:
+            if youngest.fully_scheduled:
                 return False  # its blocks come free in a step
             del self.running[youngest]
             self.preempted.appendleft(youngest)
@@ -137,35 +140,36 @@ class Scheduler:
         return self.block_manager.grow(sequence)
 
     def _start_waiting(self, counts: dict[Sequence, int], budget: int) -> None:
-        passed_over, set_aside = 0, None
-        for sequence in self._candidates():
+        """Admits sequences while the budget lasts and the cache has room, both for them and for all answers to grow."""
+        passed_over, reserved = 0, None
+        for sequence in self._next_to_start():
             if not budget or len(self.running) >= self._max_sequences or passed_over == _MOST_PASSED_OVER:
                 return
-            set_aside = sum(map(self._set_aside, self.running)) if set_aside is None else set_aside
-            spare = (set_aside + self._set_aside(sequence)) // self._block_size
-            admission = Admission.PREFIX_UNDER_WAY if sequence.spent else self._admit(sequence, spare)
+            reserved = sum(map(self._reserve_for, self.running)) if reserved is None else reserved
+            spare = (reserved + self._reserve_for(sequence)) // self._block_size
+            admission = Admission.PREFIX_UNDER_WAY if sequence.fully_scheduled else self._admit(sequence, spare)
             if admission is Admission.NO_ROOM:
                 self.short_of_blocks = True
                 return
             if admission is Admission.PREFIX_UNDER_WAY:
                 passed_over += 1
-                set_aside += self.waiting.work_of(sequence)  # those that overtake it must not take its room
+                reserved += self.waiting.work_of(sequence)  # those that overtake it must not take its room
                 continue
-            set_aside += self._set_aside(sequence)
+            reserved += self._reserve_for(sequence)
             counts[sequence] = count = min(budget, sequence.length - sequence.num_computed_tokens)
             budget -= count
 
-    def _set_aside(self, sequence: Sequence) -> int:
+    def _reserve_for(self, sequence: Sequence) -> int:
         """Tokens of room that admission leaves for an answer to grow into.
 
-        It is optimistic, since answers end at different times and hand on their room. It is the more so while a
+        It is optimistic, since answers end at different times and hand on their room. It is more optimistic while a
         wrong guess costs only a swap.
         """
         if self.block_manager.host.free * self._block_size > sequence.length:
             return max(0, steps_left(sequence) - 2 * self._block_size) // 2
         return max(0, steps_left(sequence) - self._block_size) * 3 // 4
 
-    def _candidates(self) -> Iterator[Sequence]:
+    def _next_to_start(self) -> Iterator[Sequence]:
         yield from list(self.preempted)
         if not self.preempted:
             yield from self.waiting.upcoming()
@@ -181,43 +185,38 @@ class Scheduler:
                 self.counters.recomputes += not swapped
         return admission
 
-    def _commit(self, decodes: list[Sequence], counts: dict[Sequence, int]) -> ScheduledBatch | None:
-        """Describe the step, and move its sequences on as if it had run."""
+    def _commit(self, decodes: list[Sequence], counts: dict[Sequence, int]) -> Step | None:
         states = self.block_manager.plan_states(decodes, counts)
-        chunks, draws, sampled_chunks = Chunks(decodes), decodes[:], list(range(len(decodes)))
-        for sequence in decodes:
-            sequence.num_computed_tokens += 1
+        builder = BatchBuilder(decodes)
         room_for_forks = self._max_sequences - len(decodes) - len(counts)
-        spans: list[PromptSpan] = []
         for sequence, count in counts.items():
-            start, prompt_length = sequence.num_computed_tokens, len(sequence.prompt)
-            sequence.num_computed_tokens = end = start + count
-            if start < prompt_length:
-                self.counters.computed_prompt_tokens += min(end, prompt_length) - start
-                spans += unscored(self.block_manager.tree, sequence, start, end, len(chunks.tokens))
-                for stop, forks in self._take_forks(sequence, start, end, room_for_forks):
-                    draws += forks
-                    sampled_chunks += [len(chunks)] * len(forks)
-                    room_for_forks -= len(forks)
-                    if stop < end:  # only a chunk's last position has logits
-                        chunks.add(sequence.tokens(start, stop), stop, sequence.block_table, sequence.long)
-                        start = stop
-            if end == sequence.length:
-                draws.append(sequence)
-                sampled_chunks.append(len(chunks))
-            chunks.add(sequence.tokens(start, end), end, sequence.block_table, sequence.long)
-        for position, sequence in enumerate(draws):
-            sequence.length += 1
-            sequence.draw = position
-        transfers = self.block_manager.take_transfers()
-        if not chunks and not transfers.swap_outs and not (states and states.transfers.swap_outs):
+            room_for_forks -= self._add_chunks(builder, sequence, count, room_for_forks)
+        step = builder.build(self.block_manager.take_transfers(), states)
+        if not step.batch.chunks and not step.batch.transfers.swap_outs and not (states and states.transfers.swap_outs):
             return None
         self.counters.steps += 1
-        self.counters.drawn_tokens += len(draws)
-        return ScheduledBatch(transfers, chunks, draws, sampled_chunks, spans, states)
+        self.counters.drawn_tokens += len(step.sequences)
+        return step
+
+    def _add_chunks(self, builder: BatchBuilder, sequence: Sequence, count: int, most_forks: int) -> int:
+        """Adds its next `count` tokens. Returns how many forks sample from their logits."""
+        start, prompt_length, forked = sequence.num_computed_tokens, len(sequence.prompt), 0
+        end = start + count
+        rows = [sequence] if end == sequence.length else []
+        if start < prompt_length:
+            self.counters.computed_prompt_tokens += min(end, prompt_length) - start
+            builder.add_prompt_spans(sequence, end, self.block_manager.tree)
+            for stop, forks in self._take_forks(sequence, start, end, most_forks):
+                forked += len(forks)
+                if stop < end:  # only a chunk's last position has logits
+                    builder.add_chunk(sequence, stop, forks)
+                else:
+                    rows = forks + rows
+        builder.add_chunk(sequence, end, rows)
+        return forked
 
     def _take_forks(self, sequence: Sequence, start: int, end: int, most: int) -> Iterator[tuple[int, list[Sequence]]]:
-        """Those that wait on a prompt which ends on the way from `start` to `end`, and can draw from its logits."""
+        """Waiting sequences whose whole prompt ends within these tokens. They sample from this sequence's logits."""
         for node in reversed(self.block_manager.tree.path(sequence)):
             if node.unstarted and start < node.end <= end and most > 0:
                 forks = list(islice(node.unstarted, most))

@@ -1,6 +1,6 @@
-"""Turns a schema, a regular expression or a list of choices into one of llguidance's grammars.
+"""All that talks to llguidance: grammars from schemas, regexes and choices, and matchers that follow answers.
 
-Rewrites a JSON schema for llguidance. Whatever fits the result fits the schema as given.
+A JSON schema is first rewritten, so that whatever fits the grammar fits the schema as given.
 """
 
 import json
@@ -162,6 +162,8 @@ _MOST_GRAMMARS = 64
 
 
 class Matchers:
+    """Hands out matchers, each of which follows one answer. A grammar is compiled once, and then copied."""
+
     def __init__(self, tokenizer: Tokenizer, vocabulary: int | None) -> None:
         self.tokenizer = for_llguidance(tokenizer, vocabulary)
         self.executor = LLExecutor()
@@ -196,7 +198,10 @@ _OWN_END |= dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], Fal
 
 
 def for_llguidance(tokenizer: Tokenizer, vocabulary: int | None) -> LLTokenizer:
-    """It gets a stop token of its own, since a model may have none, or several. The masks see to the model's."""
+    """The model's tokenizer as llguidance needs it: it must not change the text that a grammar forces.
+
+    It gets a stop token of its own, since a model may have none, or several. The model's are added to the bitmasks.
+    """
     description = json.loads(tokenizer.to_str())
     added = description["added_tokens"]
     description["added_tokens"] = [token for token in added if vocabulary is None or token["id"] < vocabulary]

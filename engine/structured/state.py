@@ -1,13 +1,12 @@
-"""One sequence's way through its thinking and its grammar.
-
-The tokens that guides allow, as bits. They are made on the host, while the device runs the step's forward pass.
-"""
+"""Structured outputs: each sequence's progress through its thinking and its grammar, and the bitmasks that follow."""
 
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from infer.engine.core.batch import GrammarBitmask
 from infer.engine.core.request import Thought, Tokens
 from infer.engine.core.sampling_params import SamplingParams
+from infer.engine.core.sequence import Sequence
 from infer.engine.structured.reasoning import LONGEST_GAP, Phase, Tags, Thinking
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.engine.tokenizer.token_bytes import TokenBytes
@@ -30,15 +29,15 @@ class StructuredState:
 
     def __init__(
         self,
-        guides: "StructuredManager",
+        manager: "StructuredManager",
         sampling: SamplingParams,
         stop_tokens: frozenset[int],
         thinking: Thinking | None,
     ):
-        self.guides = guides
+        self._manager = manager
         self.stop_tokens = stop_tokens
         self.has_grammar = sampling.has_grammar
-        self.overran = False  # its mask showed that nothing could follow, so the next token is not the answer's
+        self.overran = False  # its bitmask showed that nothing can follow, so the next token will be dropped
         self._sampling = sampling
         self._thinking = thinking
         self._matcher: LLMatcher | None = None  # made late, since thousands of sequences may be waiting
@@ -76,7 +75,7 @@ class StructuredState:
         return self.has_grammar or bool(self._thinking and self._thinking.will_be_closed)
 
     @property
-    def limits_the_draw(self) -> bool:
+    def constrains(self) -> bool:
         return (self.has_grammar and self.phase is not Phase.THINKING) or bool(self._rest_of_a_tag())
 
     def allowed(self) -> Allowed:
@@ -87,13 +86,13 @@ class StructuredState:
         return Allowed(self._grammar, self._blanks())
 
     def forced(self) -> list[int]:
-        """The tokens that are bound to come next. The masks would allow each of them alone."""
+        """Jump-forward decoding: the tokens that must come next. A bitmask would allow each of them alone."""
         if tag := self._rest_of_a_tag():
             return tag[:1]
         return self._grammar.compute_ff_tokens() if self.has_grammar and self.phase is Phase.ANSWER else []
 
     def take(self, output: Tokens) -> bool:
-        """Follow the latest token, or drop one that overran. Returns whether the grammar has ended. Raises BadRow."""
+        """Takes the latest token, or drops one that overran. Returns whether the grammar has ended. Raises BadRow."""
         if self.overran:
             output.pop()
             self._require_no_error()
@@ -116,25 +115,25 @@ class StructuredState:
             return ""
         start = self.answer_start
         if self.has_grammar:  # the very bytes that it has matched, of which a decoder might drop a space
-            return b"".join(map(self.guides.spelling.bytes_of, output[start:])).decode(errors="replace")
-        text = self.guides.detokenizer.text(prompt + output[:start], output[start:])
+            return b"".join(map(self._manager.spelling.bytes_of, output[start:])).decode(errors="replace")
+        text = self._manager.detokenizer.text(prompt + output[:start], output[start:])
         return text.lstrip() if self.trims else self.lead + text
 
     def close(self, output: Tokens) -> Thought | None:
         if self._matcher:
-            self.guides.matchers.give_back(self._sampling, self._matcher)
+            self._manager.matchers.give_back(self._sampling, self._matcher)
             self._matcher = None
         return self._thinking.thought(output) if self._thinking else None
 
     @property
     def _grammar(self) -> "LLMatcher":
         if self._matcher is None:
-            self._matcher = self.guides.matchers.take(self._sampling)
+            self._matcher = self._manager.matchers.take(self._sampling)
         return self._matcher
 
     def _blanks(self) -> list[int]:
         """Those that may still come between the thinking and the answer."""
-        return self.guides.blanks if self.phase is Phase.GAP and self._gap < LONGEST_GAP else []
+        return self._manager.blanks if self.phase is Phase.GAP and self._gap < LONGEST_GAP else []
 
     def _begins_the_grammar(self, thinking: Thinking, token: int) -> bool:
         if not self.has_grammar or thinking.phase is Phase.THINKING or thinking.is_opening():
@@ -143,7 +142,7 @@ class StructuredState:
 
     def _require_no_error(self) -> None:
         if self._grammar.is_error():
-            raise self.guides.matchers.failure(self._grammar)
+            raise self._manager.matchers.failure(self._grammar)
 
     def _rest_of_a_tag(self) -> list[int]:
         if not self._thinking:
@@ -154,21 +153,54 @@ class StructuredState:
 
 
 class StructuredManager:
-    """What all of an engine's guides share. Each part is made when it is first needed."""
+    """Holds the states of an engine's sequences, and what they share. llguidance is imported only for a grammar."""
 
     def __init__(self, detokenizer: Detokenizer, spelling: TokenBytes, context: int, vocabulary: int | None) -> None:
         self.detokenizer = detokenizer
         self.spelling = spelling
+        self.states: dict[Sequence, StructuredState] = {}
         self._vocabulary = vocabulary
         self._context = context
         self._tags = lru_cache(16)(lambda pair: Tags(pair[0], pair[1], detokenizer, spelling))
 
-    def guide(self, sampling: SamplingParams, prompt: Tokens, stop_tokens: frozenset[int]) -> StructuredState | None:
-        thinking = None
+    def open(self, sequence: Sequence) -> None:
+        """Gives it a state, if it has a grammar or may think."""
+        sampling, thinking = sequence.sampling, None
         if tags := sampling.tags:
-            room = min(sampling.max_tokens, self._context - len(prompt))
-            thinking = Thinking(self._tags(tags), prompt, sampling.thinking_token_budget, room)
-        return StructuredState(self, sampling, stop_tokens, thinking) if thinking or sampling.has_grammar else None
+            room = min(sampling.max_tokens, self._context - len(sequence.prompt))
+            thinking = Thinking(self._tags(tags), sequence.prompt, sampling.thinking_token_budget, room)
+        if thinking or sampling.has_grammar:
+            self.states[sequence] = StructuredState(self, sampling, sequence.stop_tokens, thinking)
+
+    def bitmask(self, sequences: list[Sequence]) -> GrammarBitmask | None:
+        """For those whose next token is constrained. It is made on the host, while the device runs the forward pass."""
+        found = map(self.states.get, sequences if self.states else ())
+        if not (states := {row: state for row, state in enumerate(found) if state and state.constrains}):
+            return None
+        import numpy as np  # only here, since the job's process imports this module
+
+        vocabulary = self._vocabulary or self.detokenizer.tokenizer.get_vocab_size()
+        allowed = [state.allowed() for state in states.values()]
+        masks = np.zeros((len(states), -(-vocabulary // 32)), np.uint32)
+        if matching := [(each.matcher, row) for row, each in enumerate(allowed) if each.matcher]:
+            tokenizer = self.matchers.tokenizer
+            words = -(-tokenizer.vocab_size // 32)  # the model may have more tokens, or fewer
+            made = masks if words == masks.shape[1] else np.zeros((len(masks), words), np.uint32)
+            self.matchers.executor.unsafe_compute_mask_ptr(matching, made.ctypes.data, made.strides[0], len(made))
+            if made is not masks:
+                masks[:, :words] = made[:, : masks.shape[1]]
+            if (eos := tokenizer.eos_token) < vocabulary:  # llguidance's own
+                masks[:, eos // 32] &= ~np.uint32(1 << eos % 32)
+        for mask, state, (matcher, tokens) in zip(masks, states.values(), allowed, strict=True):
+            is_whole = matcher and matcher.is_accepting()
+            if matcher and (matcher.is_stopped() or (is_whole and not mask.any())):
+                state.overran, mask[:] = True, 2**32 - 1
+            elif is_whole:
+                tokens = [*tokens, *state.stop_tokens]
+            for token in tokens:
+                if token < vocabulary:
+                    mask[token // 32] |= 1 << token % 32
+        return GrammarBitmask(list(states), masks.view(np.int32).data)
 
     @cached_property
     def matchers(self) -> "Matchers":

@@ -9,21 +9,20 @@ import torch
 
 from infer.engine.sampling import sampler
 from support.engines import complete, make_engine, request
+from support.fake_runner import keys_in
 from support.families import FAMILIES, save_family
 from support.models import VOCABULARY, random_model
 
 
 @pytest.fixture
 def logits_seen(monkeypatch):
-    """The bytes of the logits and logprobs behind each draw, by (row, sample, position)."""
+    """The bytes of the logits and logprobs behind each sampled token, by (the sequence's key, its answer's length)."""
     seen, sample = {}, sampler.sample
 
-    def recording(kernels, logits, sequences):
-        for row, sequence in zip(logits, sequences, strict=True):
-            if not sequence.finished:
-                bits = row.numpy().tobytes() + row.log_softmax(0).numpy().tobytes()
-                seen[sequence.request_id, sequence.sample, len(sequence.output)] = bits
-        return sample(kernels, logits, sequences)
+    def recording(kernels, logits, batch, metadata):
+        for row, key, output in zip(logits, keys_in(batch), metadata.outputs, strict=True):
+            seen[key, len(output)] = row.numpy().tobytes() + row.log_softmax(0).numpy().tobytes()
+        return sample(kernels, logits, batch, metadata)
 
     monkeypatch.setattr(sampler, "sample", recording)
     threads = torch.get_num_threads()

@@ -16,7 +16,8 @@ def make_engine(folder, *, overlap=False, eos=(), dtype="float32", context=None,
     runner, loaded = ModelLoader(
         folder, dtype, context or read_config(folder).context, options, adapter=adapter, implementation=impl
     )(lambda done, total: None)
-    engine = Engine(runner, loaded.limits, Detokenizer(TOKENIZER), frozenset(eos), overlap)
+    vocabulary = getattr(runner, "_runner", runner)._model.config.vocabulary  # a leader of ranks wraps the runner
+    engine = Engine(runner, loaded.limits, Detokenizer(TOKENIZER), frozenset(eos), overlap, vocabulary)
     engine.runner, engine.loaded = runner, loaded
     return engine
 

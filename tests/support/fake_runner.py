@@ -1,8 +1,9 @@
 """A runner with no model."""
 
-from itertools import pairwise
+from itertools import chain, islice, pairwise
+from struct import iter_unpack
 
-from infer.engine.core.batch import OutOfMemory
+from infer.engine.core.batch import NOT_PENDING, SAMPLER_ARGS, OutOfMemory, RunnerOutput
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Loaded
 from infer.engine.engine import Engine
@@ -33,28 +34,26 @@ class FakeRunner:
         self.host = [None] * (limits.swap_tokens // self.size)
         self.out_of_memory = out_of_memory
         self.steps = []
-        self._queue, self._drawn = [], []
+        self._queue, self._batch, self._last_sampled = [], None, []
 
-    def forward(self, step):
-        if self.out_of_memory(step):
+    def forward(self, batch):
+        if self.out_of_memory(batch):
             raise OutOfMemory
-        self.steps.append(step)
+        self.steps.append(batch)
+        self._batch = batch
 
-    def sample(self, step):
-        draws = [
-            (chunk, each.key, each.sampling) for chunk, each in zip(step.sampled_chunks, step.sampled, strict=True)
-        ]
+    def sample(self, metadata):
         result = []
-        self._queue.append((step, draws, result))
+        self._queue.append((self._batch, result))
 
         def wait():
-            while any(queued[2] is result for queued in self._queue):
+            while any(queued is result for _, queued in self._queue):
                 self._run(*self._queue.pop(0))
-            return result
+            return RunnerOutput(result)
 
         return wait
 
-    def _run(self, step, draws, result):
+    def _run(self, step, result):
         swap_outs, swap_ins, copies = step.transfers
         for source, target, moves in (
             (self.device, self.host, swap_outs),
@@ -64,17 +63,21 @@ class FakeRunner:
             for (_, new), content in zip(moves, [list(source[old]) for old, _ in moves], strict=True):
                 target[new] = content
         chunks, written = step.chunks, set()
-        tables = [chunks.blocks[start:end] for start, end in pairwise([*chunks.block_starts, None])]
+        ((blocks, starts),) = chunks.block_tables
+        tables, tokens = [blocks[start:end] for start, end in pairwise([*starts, None])], chunks.tokens[:]
+        for end, row in zip(chunks.token_starts[1:], chunks.pending_rows, strict=True):
+            if row != NOT_PENDING:
+                tokens[end - 1] = self._last_sampled[row]
         for table, length, (first, stop) in zip(tables, chunks.lengths, pairwise(chunks.token_starts), strict=True):
-            for position, token in enumerate(chunks.tokens[first:stop], length - (stop - first)):
+            for position, token in enumerate(tokens[first:stop], length - (stop - first)):
                 block, offset = table[position // self.size], position % self.size
                 assert (block, offset) not in written
                 written.add((block, offset))
-                self.device[block][offset] = token if token >= 0 else self._drawn[~token]
-        for number, key, sampling in draws:
-            context = [token for block in tables[number] for token in self.device[block]]
-            result.append(fake_token(context[: chunks.lengths[number]], key, sampling))
-        self._drawn = result or self._drawn
+                self.device[block][offset] = token
+        for chunk, key, sampling in zip(step.sampled, keys_in(step), step.params, strict=True):
+            context = chain.from_iterable(map(self.device.__getitem__, tables[chunk]))
+            result.append(fake_token(islice(context, chunks.lengths[chunk]), key, sampling))
+        self._last_sampled = result or self._last_sampled
 
 
 def engine_for(limits, *, overlap=True, **runner_options):
@@ -97,8 +100,14 @@ class FakeLoader:
 
 def sampled_in(batch):
     """(request id, length with its new token) of each sequence that the batch samples for."""
-    return [(sequence.request_id, sequence.length) for sequence in batch.sampled]
+    return list(zip(batch.request_ids, (batch.chunks.lengths[chunk] + 1 for chunk in batch.sampled), strict=True))
+
+
+def keys_in(batch):
+    """Each row's key, from which its randomness follows."""
+    return [key for key, *_ in iter_unpack("=" + "".join(SAMPLER_ARGS.values()), batch.sampler_args)]
 
 
 def tokens_in(batch):
+    """With 0 for one that only the device knows yet."""
     return list(batch.chunks.tokens)

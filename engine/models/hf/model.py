@@ -1,4 +1,4 @@
-"""Runs a network of transformers' on a step's tokens, laid end to end as if they were one sequence."""
+"""Runs a network of transformers' on a batch's tokens, laid end to end as if they were one sequence."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -48,9 +48,8 @@ class HFModel:
 
     def hidden(self, step: ModelInput, cache: Tensor) -> Tensor:
         self._socket.mixer = PagedMixer(self._kernels, self.config.model_spec.calls, self.cached, step, cache)
-        self._socket.long_rows = step.positions < 0
-        positions = torch.where(self._socket.long_rows, ~step.positions, step.positions)
-        output = self._body(input_ids=step.tokens[None], position_ids=positions[None], use_cache=False)
+        self._socket.long_rows = step.long_rope.bool()
+        output = self._body(input_ids=step.tokens[None], position_ids=step.rotary_positions[None], use_cache=False)
         del self._socket.mixer  # which would keep the cache alive
         self._output_type = type(output)
         hidden: Tensor = output.last_hidden_state[0]

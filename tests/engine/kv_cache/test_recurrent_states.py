@@ -34,8 +34,8 @@ class StatefulRunner(FakeRunner):
         )
         self.seen = Counter()
 
-    def _run(self, step, draws, result):
-        super()._run(step, draws, result)
+    def _run(self, step, result):
+        super()._run(step, result)
         pools = [(self.states, self.host_states), (self.host_states, self.states), (self.states, self.states)]
         for name, (source, target), moves in zip(("out", "in", "fork"), pools, step.states.transfers, strict=True):
             for old, new in moves:
@@ -54,10 +54,9 @@ class StatefulRunner(FakeRunner):
         assert row == len(contexts)
 
     def _contexts(self, chunks):
-        for first, length, (start, end) in zip(
-            chunks.block_starts, chunks.lengths, pairwise(chunks.token_starts), strict=True
-        ):
-            blocks = chunks.blocks[first : first + -(-length // self.size)]
+        ((tables, starts),) = chunks.block_tables
+        for first, length, (start, end) in zip(starts, chunks.lengths, pairwise(chunks.token_starts), strict=True):
+            blocks = tables[first : first + -(-length // self.size)]
             tokens = [token for block in blocks for token in self.device[block]]
             yield from (tokens[: length - back] for back in reversed(range(end - start)))
 

@@ -1,4 +1,4 @@
-"""The rules that end an answer."""
+"""The checks that end an answer."""
 
 import random
 
@@ -19,12 +19,12 @@ def ending_of(answer, tokenizer=TOKENIZER, prompt=(33,), **settings):
     tokens = tokenizer.encode(answer, add_special_tokens=False).ids if isinstance(answer, str) else answer
     each = request(0, prompt, **{"max_tokens": len(tokens)} | settings)
     sequence = Sequence(each, 0, EngineLimits(10**6, 10**6, 0, 16, 1, 1, 1), frozenset([token("</s>")]))
-    rules = stop_checker.checks_for(sequence, Detokenizer(tokenizer))
+    checks = stop_checker.checks_for(sequence, None, Detokenizer(tokenizer))
     for each_token in tokens:
         sequence.output.append(each_token)
-        for rule in rules:
-            if ending := rule(sequence.output):
-                return len(sequence.output), *ending
+        for check in checks:
+            if finish := check(sequence.output):
+                return len(sequence.output), *finish
     raise AssertionError("it did not end")
 
 

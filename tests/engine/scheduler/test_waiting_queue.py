@@ -1,9 +1,10 @@
-"""What the plan gains by seeing the whole job, counted in tokens and steps."""
+"""What the waiting queue gains by seeing the whole job, counted in tokens and steps."""
 
 import random
 
 import pytest
 
+from infer.engine.core.batch import RunnerOutput
 from infer.engine.kv_cache.radix_tree import distinct_tokens
 from support.engines import complete, request
 from support.fake_runner import engine_for, engine_limits
@@ -18,7 +19,7 @@ def fixed(index, prompt, length, **settings):
 
 
 def starting_order(runner):
-    return list(dict.fromkeys(sequence.request_id for step in runner.steps for sequence in step.sampled))
+    return list(dict.fromkeys(request_id for step in runner.steps for request_id in step.request_ids))
 
 
 @pytest.mark.parametrize("batches", [1, 3])
@@ -76,10 +77,11 @@ def test_a_kind_of_row_that_turns_out_long_moves_to_the_front():
     engine, runner = engine_for(engine_limits(max_sequences=4, step_tokens=512), overlap=False)
     instructions, sample = [text(rng, 40) for _ in range(6)], runner.sample
 
-    def scripted(step):
-        sample(step)
-        lengths = [(len(sequence.output), 60 if sequence.request_id % 6 == 1 else 3) for sequence in step.sampled]
-        return lambda: [0 if written == length else 50 for written, length in lengths]
+    def scripted(metadata):
+        sample(metadata)
+        rows = zip(metadata.outputs, runner.steps[-1].request_ids, strict=True)
+        tokens = [0 if len(output) == (60 if request_id % 6 == 1 else 3) else 50 for output, request_id in rows]
+        return lambda: RunnerOutput(tokens)
 
     runner.sample = scripted
     rows = [request(index, instructions[index % 6] + text(rng, 9)) for index in range(120)]

@@ -1,0 +1,77 @@
+"""Copies what a step needs of its sequences into a batch's columns, and advances them as if the step had run."""
+
+from array import array
+from itertools import accumulate
+from typing import NamedTuple
+
+from infer.engine.core.batch import NOT_PENDING, BlockTables, Chunks, PromptSpan, ScheduledBatch, StateStep, Transfers
+from infer.engine.core.request import PromptScore, tokens_of
+from infer.engine.core.sequence import Sequence
+from infer.engine.kv_cache.radix_tree import RadixTree
+
+
+class Step(NamedTuple):
+    """A batch for the runner, and where the engine is to put its output."""
+
+    batch: ScheduledBatch
+    sequences: list[Sequence]  # by row
+    lengths: list[int]  # by row: of the sequence, with the token that is being sampled
+    prompt_scores: list[tuple[dict[int, PromptScore], int]]  # by prompt span: a radix node's scores, and a position
+
+
+class BatchBuilder:
+    def __init__(self, decodes: list[Sequence]) -> None:
+        """A step can have hundreds of decodes, so their chunks are made a column at a time."""
+        tables = [s.block_table for s in decodes]
+        pending = [NOT_PENDING if s.length == len(s.prompt) + len(s.output) else s.row for s in decodes]
+        latest = [s.output[-1] if row == NOT_PENDING else 0 for s, row in zip(decodes, pending, strict=True)]
+        starts = [0, *accumulate(map(len, tables))][:-1]
+        self._chunks = Chunks(
+            tokens=tokens_of(latest),
+            token_starts=array("i", list(range(len(decodes) + 1))),
+            lengths=array("i", [s.length for s in decodes]),
+            pending_rows=array("i", pending),
+            long_rope=[s.long_rope for s in decodes],
+            block_tables=(BlockTables(array("i", b"".join(tables)), array("i", starts)),),
+        )
+        for sequence in decodes:
+            sequence.num_computed_tokens += 1
+        self._sequences, self._sampled = decodes[:], list(range(len(decodes)))
+        self._spans: list[PromptSpan] = []
+        self._span_targets: list[tuple[dict[int, PromptScore], int]] = []
+
+    def add_chunk(self, sequence: Sequence, end: int, rows: list[Sequence]) -> None:
+        """The sequence's uncomputed tokens up to `end`. Each of `rows` samples from the last position."""
+        tokens, pending_row = sequence.tokens(sequence.num_computed_tokens, end)
+        self._sequences += rows
+        self._sampled += [len(self._chunks)] * len(rows)
+        self._chunks.add(tokens, end, sequence.block_table, pending_row=pending_row, long=sequence.long_rope)
+        sequence.num_computed_tokens = end
+
+    def add_prompt_spans(self, sequence: Sequence, end: int, tree: RadixTree) -> None:
+        """Call it before adding the chunks that reach `end`."""
+        if (top := sequence.sampling.prompt_logprobs) is None:
+            return
+        start = sequence.num_computed_tokens
+        for scores, first, stop in tree.unscored(sequence, start, end):
+            offset = len(self._chunks.tokens) + first - 1 - start
+            self._spans.append(PromptSpan(sequence.prompt[first:stop], offset, top))
+            self._span_targets.append((scores, first))
+
+    def build(self, transfers: Transfers, states: StateStep | None) -> Step:
+        sequences = self._sequences
+        for row, sequence in enumerate(sequences):
+            sequence.length += 1
+            sequence.row = row
+        batch = ScheduledBatch(
+            transfers,
+            self._chunks,
+            self._sampled,
+            request_ids=[s.request_id for s in sequences],
+            params=[s.sampling for s in sequences],
+            sampler_args=b"".join([s.sampler_args for s in sequences]),
+            candidates={s.row: s.candidates for s in sequences if s.candidates},
+            prompt_spans=self._spans,
+            states=states,
+        )
+        return Step(batch, sequences, [s.length for s in sequences], self._span_targets)
