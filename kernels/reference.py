@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from infer.kernels import noise
 from infer.kernels.interface import (
     BLOCK_SIZE,
     NO_TOKEN,
@@ -28,6 +27,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
+_LOW_32 = 0xFFFFFFFF
+_LARGEST_BELOW_ONE = 1 - 2**-24
 
 
 class TorchOperations:
@@ -222,5 +223,29 @@ def _draw(logits: Tensor, batch: SamplingBatch, rows: slice) -> Tensor:
     crossing = (mass < top_p * mass[:, -1:]).sum(dim=-1, keepdim=True).clamp(max=vocabulary - 1)
     cut = torch.where(top_p < 1, torch.maximum(cut, ranked.gather(1, crossing)), cut)
 
-    scores = scaled + noise.gumbel(noise.random_bits(batch.keys[rows], vocabulary))
+    scores = scaled + _gumbel(random_bits(batch.keys[rows], vocabulary))
     return scores.masked_fill(scaled < cut, -torch.inf).argmax(dim=-1)
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser, on int64 because torch has no unsigned arithmetic."""
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _LOW_32
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _LOW_32
+    return x ^ (x >> 16)
+
+
+def random_bits(keys: Tensor, vocabulary: int) -> Tensor:
+    """32 bits for every token: [rows] int64 to [rows, vocabulary] int64."""
+    tokens = torch.arange(vocabulary, device=keys.device)
+    low, high = keys[:, None] & _LOW_32, (keys[:, None] >> 32) & _LOW_32
+    return _scramble(_scramble(tokens ^ low) ^ high)
+
+
+def _gumbel(bits: Tensor) -> Tensor:
+    """Turn random bits into finite float32 Gumbel noise.
+
+    The uniform lies strictly inside (0, 1). Large noise comes from uniforms near 0, where float32 keeps all
+    32 bits, so that even the rarest tokens of a large vocabulary are drawn as often as they should be.
+    """
+    uniform = ((bits.float() + 0.5) * 2**-32).clamp(max=_LARGEST_BELOW_ONE)
+    return -torch.log(-torch.log1p(-uniform))

@@ -4,8 +4,8 @@ import threading
 from abc import ABC, abstractmethod
 from typing import Literal
 
-from infer.cli.display.figures import plural, printable, shorten
-from infer.cli.display.outlet import Outlet
+from infer.cli.display.phrases import plural, printable, shorten
+from infer.cli.display.writer import Outlet
 from infer.jobs.core.status import Status
 
 Kind = Literal["notice", "warning", "row_error", "more_row_errors", "failure"]

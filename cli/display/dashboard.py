@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from infer.cli.display import phrases
-from infer.cli.display.figures import compact, duration, printable, rate, share
+from infer.cli.display.phrases import compact, duration, printable, rate, share
 from infer.jobs.core.status import Status
 
 LABEL = 10  # columns

@@ -6,17 +6,22 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, is_dataclass
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from infer.cli.display import phrases
 from infer.cli.display.base import Display, Kind, message_lines
-from infer.cli.display.milestones import Milestone, Milestones
-from infer.cli.display.outlet import Outlet
 from infer.cli.display.summary import next_steps, summary_lines
+from infer.cli.display.writer import Outlet
 from infer.jobs.core.status import Status
 
 SHOWN_WHEN_QUIET = ("row_error", "more_row_errors", "failure", "stalled")
 OPENINGS = {"recovered": "moving again | ", "tail": "entering the tail | "}
+Milestone = Literal["phase", "stalled", "recovered", "tail", "progress"]
+
+BRIEF_PHASE_SECONDS = 1.0
+SHORTEST_GAP_SECONDS = 3.0
+LONGEST_GAP_SECONDS = 60.0
+GAP_SHARE = 0.25  # of the time so far
 
 
 @dataclass(frozen=True)
@@ -97,3 +102,36 @@ def _strict(value: Any, depth: int = 0) -> Any:
     if isinstance(value, dict):
         return {str(key): _strict(item, depth + 1) for key, item in value.items()}
     return _strict(vars(value), depth) if is_dataclass(value) else str(value)
+
+
+class Milestones:
+    def __init__(self) -> None:
+        self._phase: str | None = None
+        self._phase_began: float | None = None
+        self._phase_is_told = False
+        self._stalled = False
+        self._tail_is_told = False
+        self._next_report = 0.0
+
+    def passed(self, status: Status, now: float) -> list[Milestone]:
+        if self._phase_began is None or status.phase != self._phase:
+            self._phase, self._phase_began, self._phase_is_told = status.phase, now, False
+        age = now - self._phase_began
+        passed: list[Milestone] = []
+        if not self._phase_is_told and (phrases.is_generating(status) or age >= BRIEF_PHASE_SECONDS):
+            self._phase_is_told = True
+            self._next_report = now if phrases.is_generating(status) else now + SHORTEST_GAP_SECONDS
+            passed.append("phase")
+        if report := self._report(status, now):
+            self._next_report = now + min(max(age * GAP_SHARE, SHORTEST_GAP_SECONDS), LONGEST_GAP_SECONDS)
+            passed.append(report)
+        return passed
+
+    def _report(self, status: Status, now: float) -> Milestone | None:
+        if (status.state == "stalled") != self._stalled:
+            self._stalled = not self._stalled
+            return "stalled" if self._stalled else "recovered"
+        if status.limited_by == "tail" and not self._tail_is_told:
+            self._tail_is_told = True
+            return "tail"
+        return "progress" if self._phase_is_told and now >= self._next_report else None

@@ -5,8 +5,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from infer.cli.display.figures import plural, precise_duration, printable, rate
-from infer.cli.display.phrases import shard_states, task_list
+from infer.cli.display.phrases import plural, precise_duration, printable, rate, shard_states, task_list
 from infer.jobs.core.status import Status
 
 # Other errors are faults of the input, and would only happen again.

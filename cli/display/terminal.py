@@ -11,9 +11,9 @@ from rich.text import Text
 
 from infer.cli.display.base import Display, Kind, message_lines
 from infer.cli.display.dashboard import COLOURS, Dashboard
-from infer.cli.display.outlet import Outlet
 from infer.cli.display.phrases import is_live
 from infer.cli.display.summary import summary_lines
+from infer.cli.display.writer import Outlet
 from infer.jobs.core.status import Status
 
 ERASE_RIGHT = "\x1b[K"

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infer.kernels.cpu.library import load_kernels
+from infer.kernels.cpu.build import load_kernels
 from infer.kernels.cpu.matrix import PackedExperts, PackedMatrix
 from infer.kernels.cpu.memory import Arena, ResultPool, reserve
 from infer.kernels.interface import (

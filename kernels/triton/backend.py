@@ -16,7 +16,6 @@ from infer.kernels.interface import (
 )
 from infer.kernels.reference import ReferenceKernels, TorchOperations
 from infer.kernels.staging import StaticBuffer
-from infer.kernels.triton.compile_cache import choose_compile_cache
 from infer.kernels.triton.launch_config import INTERPRETER, Chip
 from infer.kernels.triton.plan import AttentionPlan, Planner
 
@@ -45,7 +44,7 @@ class TritonKernels(TorchOperations):
         self.chip = chip or _chip_of(device)
         self._planner = cache(partial(Planner, device, dtype, self.chip, carried=deterministic))
         if not launch.is_interpreted(device):
-            choose_compile_cache()
+            launch.choose_compile_cache()
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return matmul.multiply(x, weight, self.chip) if self.batch_invariant else super().linear(x, weight)

@@ -1,9 +1,18 @@
 """Starts a kernel: compiled on a GPU, or under Triton's interpreter on a CPU."""
 
+import atexit
+import os
+import platform
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 import triton
+
+from infer.kernels.cache_folder import cache_folder
 
 COMPILER_OPTIONS = {"enable_fp_fusion": True}  # stated, since Triton's default changes in 3.10
 
@@ -21,3 +30,22 @@ def start(kernel: Any, programs: int, **arguments: Any) -> None:
         interpret(kernel, programs, arguments)
     else:
         kernel[(programs,)](**arguments, **COMPILER_OPTIONS)
+
+
+def choose_compile_cache() -> None:
+    """Tells Triton too. The user's own $TRITON_CACHE_DIR stands."""
+    if not os.environ.get("TRITON_CACHE_DIR"):
+        os.environ["TRITON_CACHE_DIR"] = str(_writable_folder())
+
+
+def _writable_folder() -> Path:
+    if root := cache_folder():
+        folder = root / "triton" / "-".join([platform.node(), *platform.libc_ver()])  # containers may share a name
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder) as probe:
+                probe.write(b"room")
+            return folder
+    folder = Path(tempfile.mkdtemp(prefix="infer-triton-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from infer.kernels import noise
 from infer.kernels.cpu.backend import CpuKernels
 from infer.kernels.interface import NO_TOKEN, SamplingBatch
-from infer.kernels.reference import ReferenceKernels
+from infer.kernels.reference import ReferenceKernels, random_bits
 
 LARGE = 128_256
 SIGNIFICANCE = 1e-4
@@ -143,7 +142,7 @@ def test_the_most_extreme_bits_give_finite_noise(kernels, bits, logit, winner):
         return x ^ x >> 16
 
     keys = torch.tensor([unscramble(unscramble(bits) ^ 99) ^ 5 | 99 << 32])
-    assert noise.random_bits(keys, 6)[0, 5] == bits
+    assert random_bits(keys, 6)[0, 5] == bits
     logits = torch.tensor([[0, *[-torch.inf] * 4, logit]])
     assert kernels.sample(logits, batch_of(keys)).item() == winner
 

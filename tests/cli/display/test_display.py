@@ -8,12 +8,11 @@ from dataclasses import asdict, fields, replace
 
 import pytest
 
-from infer.cli.display import entry, open_display, show_status, watch_status
+from infer.cli.display import open_display, show_status, watch_status
 from infer.cli.display.dashboard import Dashboard
-from infer.cli.display.log import JsonFormat, LogDisplay, TextFormat
-from infer.cli.display.milestones import Milestones
-from infer.cli.display.outlet import Outlet
+from infer.cli.display.log import JsonFormat, LogDisplay, Milestones, TextFormat
 from infer.cli.display.summary import next_steps
+from infer.cli.display.writer import Outlet
 from infer.jobs.core.status import GENERATING, LongRow, Status, WorkerStatus
 
 RESUME = "infer resume 'my out.jsonl'"
@@ -207,6 +206,6 @@ def test_status_shows_live_figures_or_why_the_job_ended(capsys):
 
 
 def test_watching_goes_on_through_a_stall_and_ends_with_the_job(capsys, monkeypatch):
-    monkeypatch.setattr(entry, "WATCH_SECONDS", 0)
+    monkeypatch.setattr("infer.cli.display.WATCH_SECONDS", 0)
     watch_status(iter([LIVE, STALLED, FINISHED]).__next__, RESUME)
     assert re.search("50 queued.*stalled.*Finished 100 rows", capsys.readouterr().out, re.DOTALL)

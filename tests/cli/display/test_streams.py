@@ -8,12 +8,12 @@ from contextlib import suppress
 
 import pytest
 
-from infer.cli.display.outlet import BACKLOG, Outlet
+from infer.cli.display.writer import BACKLOG, Outlet
 
 JOB = """
 import os, sys
 from infer.cli.display import open_display
-from infer.jobs.status import Status
+from infer.jobs.core.status import Status
 with open_display("text", False) as display:
     {before}
     for _ in range({lines}):

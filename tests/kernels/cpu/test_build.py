@@ -160,7 +160,15 @@ def test_helpers_take_shares_even_after_they_have_fallen_asleep(cache):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
 def test_the_kernels_pass_their_tests_under_clang(cache, request):
-    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", request.path.with_name("test_cpu.py")]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        "-p",
+        "no:cacheprovider",
+        request.path.with_name("test_kernels.py"),
+    ]
     run = subprocess.run(command, env=os.environ | {"CC": "clang"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
     assert list(cache.glob("*.so"))

@@ -1,8 +1,10 @@
 """Where the triton kernels run, where they refuse to, and where they keep what they compile."""
 
 import os
+import platform
 import subprocess
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -10,7 +12,9 @@ import torch
 from infer.kernels.interface import AttentionSpec, KernelsUnavailable, PagedBatch
 from infer.kernels.triton.backend import TritonKernels
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
+
+from infer.kernels.triton import launch  # noqa: E402
 
 
 def run_python(program, **environment):
@@ -24,14 +28,14 @@ def run_python(program, **environment):
 def test_runs_on_a_cpu_after_triton_was_imported_and_leaves_it_as_it_was(interpret):
     program = """
 import torch, triton, triton.language as tl
-from infer.kernels.interface import Heads, PagedBatch
+from infer.kernels.interface import AttentionSpec, PagedBatch
 from infer.kernels.triton.backend import TritonKernels
 
 def language():
     return tl.load, tl.core.load, tl.core.reduce, tl.tensor.__add__, triton.JITFunction.__call__
 
 before = language()
-kernels, heads = TritonKernels(torch.device("cpu"), torch.float32), Heads(1, 1, 8)
+kernels, heads = TritonKernels(torch.device("cpu"), torch.float32), AttentionSpec(1, 1, 8)
 batch = PagedBatch.of([1], [2], [[0]])
 (cache,) = kernels.layer_caches(kernels.new_cache(1, [heads]), [heads])
 cache[0, :, 0], cache[0, :, 1] = 1, 4
@@ -80,24 +84,29 @@ def test_refuses_heads_that_outgrow_a_tile():
         )
 
 
-def compile_cache(node, **environment):
-    program = f"""
-import platform, triton
-from infer.kernels.triton.compile_cache import choose_compile_cache
-platform.node = lambda: {node!r}
-choose_compile_cache()
-print(triton.runtime.cache.get_cache_manager("00" * 32).put("compiled", "kernel"))
-"""
-    return run_python(program, **environment).strip()
+@pytest.fixture
+def compile_cache(monkeypatch):
+    """Gives the path at which Triton stores a kernel, on a node that starts with this environment."""
+
+    def path_on(node, **environment):
+        with monkeypatch.context() as patch:
+            patch.setattr(platform, "node", lambda: node)
+            patch.setattr(tempfile, "tempdir", None)  # so that TMPDIR is read again
+            for name, value in ({"TRITON_CACHE_DIR": ""} | environment).items():
+                patch.setenv(name, value)
+            launch.choose_compile_cache()
+            return triton.runtime.cache.get_cache_manager("00" * 32).put("compiled", "kernel")
+
+    return path_on
 
 
-def test_nodes_that_share_a_home_never_share_a_compile_cache(tmp_path):
+def test_nodes_that_share_a_home_never_share_a_compile_cache(compile_cache, tmp_path):
     paths = [compile_cache(node, INFER_CACHE_DIR=str(tmp_path)) for node in ("a", "b", "a")]
     assert paths[0] == paths[2] != paths[1]
     assert len(list(tmp_path.rglob("kernel"))) == 2
 
 
-def test_the_compile_cache_follows_the_user_and_survives_an_unwritable_home(tmp_path):
+def test_the_compile_cache_follows_the_user_and_survives_an_unwritable_home(compile_cache, tmp_path):
     assert compile_cache("a", TRITON_CACHE_DIR=str(tmp_path / "own")).startswith(str(tmp_path / "own"))
     (tmp_path / "file").touch()
     assert compile_cache("a", INFER_CACHE_DIR=str(tmp_path / "file"), TMPDIR=str(tmp_path)).startswith(str(tmp_path))

@@ -2,7 +2,7 @@
 
 It needs two packages that the tests do not. This gives the same tensors again, though the header's order varies:
 
-    pip install compressed-tensors==0.21.0 bitsandbytes==0.50.2 && python tests/engine/quantized/make.py
+    pip install compressed-tensors==0.21.0 bitsandbytes==0.50.2 && python tests/engine/weights/quantized/make.py
 """
 
 import json
