@@ -1,4 +1,4 @@
-"""Turns the flags of `vllm run-batch` into those of `infer run`. Most are the same already."""
+"""Translates the flags of `vllm run-batch` into those of `infer run`. Most are the same already."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from infer.engine.core.settings import option_name
 
-# Flags for what infer always does, or has no need of, and whether each takes a value.
+# Flags for what infer always does or does not need, mapped to whether they take a value.
 _NO_EFFECT = {
     **dict.fromkeys(["--enable-prefix-caching", "--enable-chunked-prefill", "--async-scheduling"], False),
     **dict.fromkeys(["--disable-log-stats", "--disable-log-requests", "--enable-log-requests"], False),
@@ -21,7 +21,7 @@ _NO_EFFECT = {
     **dict.fromkeys(["--guided-decoding-backend", "--limit-mm-per-prompt", "--num-scheduler-steps"], True),
     **dict.fromkeys(["-O0", "-O1", "-O2", "-O3"], False),
 }
-# Flags that would change the results or the hardware, with the values at which they do not.
+# Flags that would change the results or the hardware, mapped to the values at which they change nothing.
 _ONLY = {
     "--pipeline-parallel-size": ("1",),
     "--response-role": ("assistant",),
@@ -34,16 +34,16 @@ _ONLY = {
     "--cpu-offload-gb": ("0",),
     "--logprobs-mode": ("raw_logprobs",),
 }
-# Flags that infer lacks, with what to do. Their values are not repeated: one is a secret.
+# Flags that infer lacks, mapped to what to do instead. Messages omit their values, since --hf-token's is a secret.
 _INSTEAD = {
     "--tokenizer": "Leave it out, and the model's own is used",
     "--lora-modules": "Give one adapter, for every request, as --lora",
-    "--reasoning-parser": "Leave it out, and any thinking stays in the text",
+    "--reasoning-parser": "Leave it out: thinking goes to `reasoning`. For unusual tags, give --thinking-tags",
     "--download-dir": "Set HF_HUB_CACHE",
     "--hf-token": "Set HF_TOKEN",
     "--config": "Give its options as flags",
 }
-_OTHER_NAMES = {
+_ALIASES = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--workers",
@@ -63,13 +63,13 @@ class Translation:
 
 
 def translate(arguments: list[str], takes_a_value: Callable[[str], bool]) -> Translation:
-    """`takes_a_value` knows infer's own options, whose values must not be taken for flags."""
+    """`takes_a_value` tells which of infer's own options take one, so that a value is never mistaken for a flag."""
     result, rest = Translation(), arguments[::-1]
     while rest:
         typed = rest.pop()
         name, joined, value = typed.partition("=")
         name = name.replace("_", "-")
-        name = _OTHER_NAMES.get(name, name)
+        name = _ALIASES.get(name, name)
         valued = takes_a_value(name) or _NO_EFFECT.get(name) or name in {*_ONLY, *_INSTEAD, *_TRANSLATED}
         if valued and not joined and rest:
             joined, value = "=", rest.pop()
@@ -85,7 +85,7 @@ def translate(arguments: list[str], takes_a_value: Callable[[str], bool]) -> Tra
             result.arguments.append(name if name.startswith("--") and not joined else typed)
         else:
             try:
-                result.arguments += _TRANSLATED.get(name, _as_it_is)(name, value)
+                result.arguments += _TRANSLATED.get(name, _unchanged)(name, value)
             except ValueError as wanted:
                 result.refused.append(f"{name} must be {wanted}")
             while name == "--served-model-name" and rest and not rest[-1].startswith("-"):
@@ -97,7 +97,7 @@ def _names_model(arguments: list[str], value: str) -> bool:
     return f"--model={value}" in arguments or ("--model", value) in pairwise(arguments)
 
 
-def _as_it_is(name: str, value: str) -> list[str]:
+def _unchanged(name: str, value: str) -> list[str]:
     return [name, value]
 
 
