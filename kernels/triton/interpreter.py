@@ -1,45 +1,49 @@
-"""Runs a kernel under Triton's interpreter, however and whenever Triton was imported.
+"""Runs a kernel on the CPU under Triton's interpreter, even if Triton was imported without TRITON_INTERPRET.
 
-TRITON_INTERPRET takes effect as each `@triton.jit` is evaluated, and Triton's own `tl.max` and `tl.sum` are such
-functions: once any library has imported Triton, setting it comes too late. But the interpreter works by swapping
-the language's operations for numpy's during a launch, and undoing that after. We add our swaps to its list.
+That variable takes effect as each `@triton.jit` is evaluated, including Triton's own `tl.max` and `tl.sum`, so it comes
+too late once any library has imported Triton. But the interpreter works by patching the language's operations with
+numpy's during a launch, and undoing that afterwards. We add our own patches to its list.
 """
 
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import triton.language as tl
-from triton.language import core  # noqa: F401 (see _swap_language)
+from triton.language import core  # noqa: F401 (see _patch_language)
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-_tritons_swaps = interpreter._patch_lang
+_tritons_patch = interpreter._patch_lang
 _tritons_cast = interpreter.InterpreterBuilder.cast_impl
 _tritons_dot = interpreter.InterpreterBuilder.create_dot
 
 
 def interpret(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
-    """Run the programs one after another. The swaps are process-wide, so only one thread may be in here."""
-    with mock.patch.object(interpreter, "_patch_lang", _swap_language), np.errstate(all="ignore"):
+    """Run the programs one after another. The patches are process-wide, so only one thread may be in here."""
+    with mock.patch.object(interpreter, "_patch_lang", _patch_language), np.errstate(all="ignore"):
         interpreter.InterpretedFunction(kernel.fn)[(programs,)](**arguments)
 
 
-def _swap_language(_kernel: Any) -> Any:
-    # Triton swaps within the modules that it finds among a function's globals. Kernels use `tl` and Triton's own
-    # functions use `core`, so we show it a function that has both.
-    swaps = _tritons_swaps(_swap_language)
-    swaps.set_attr(JITFunction, "__call__", _call_as_python)
-    swaps.set_attr(interpreter.InterpretedFunction, "__call__", _call_as_python)
+def _patch_language(_kernel: Any) -> Any:
+    # Triton patches the modules that it finds among a function's globals. Kernels use `tl` and Triton's own functions
+    # use `core`, so we pass it a function whose globals have both.
+    patches = _tritons_patch(_patch_language)
+    patches.set_attr(JITFunction, "__call__", _call_as_python)
+    patches.set_attr(interpreter.InterpretedFunction, "__call__", _call_as_python)
     # A loop's bound is an array of one element. Triton 3.6 gives that to int(), which recent numpy refuses.
-    swaps.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())
-    swaps.set_attr(interpreter.InterpreterBuilder, "cast_impl", _cast)
-    swaps.set_attr(interpreter.InterpreterBuilder, "create_dot", _dot)
-    return swaps
+    patches.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())
+    patches.set_attr(interpreter.InterpreterBuilder, "cast_impl", _cast)
+    patches.set_attr(interpreter.InterpreterBuilder, "create_dot", _dot)
+    # Outside debug mode, Triton computes each integer overflow check and then discards it. That is a third of the time.
+    builder = interpreter.interpreter_builder
+    patches.set_attr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    return patches
 
 
 def _cast(builder: Any, source: Any, target: Any) -> Any:
-    """numpy has no bfloat16. Triton keeps its bits as integers, and cuts off where a GPU would round."""
+    """numpy has no bfloat16, so the interpreter keeps its bits as integers. It truncates where a GPU rounds."""
     if source.dtype.scalar == tl.bfloat16 and target.scalar == tl.float32:
         return interpreter.TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
     if source.dtype.scalar == tl.float32 and target.scalar == tl.bfloat16:
@@ -50,7 +54,7 @@ def _cast(builder: Any, source: Any, target: Any) -> Any:
 
 
 def _dot(builder: Any, left: Any, right: Any, *rest: Any) -> Any:
-    """Triton would multiply those integers."""
+    """Widens bfloat16 operands first, or the interpreter would multiply their bits as integers."""
     return _tritons_dot(builder, _cast(builder, left, tl.float32), _cast(builder, right, tl.float32), *rest)
 
 

@@ -1,6 +1,10 @@
 """Adapters that PEFT itself makes and saves, and its own results with them."""
 
+import copy
 import warnings
+from functools import lru_cache
+from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -8,6 +12,13 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 
 
 def _base(model):
+    """A test loads its model three times, and a copy is quicker. Its files may change in between."""
+    stamps = tuple((path.name, path.stat().st_mtime_ns, path.stat().st_size) for path in Path(model).iterdir())
+    return copy.deepcopy(_loaded(model, stamps))
+
+
+@lru_cache(maxsize=1)
+def _loaded(model, stamps):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
@@ -26,7 +37,8 @@ def random_adapter(folder, model, *, seed=0, size=0.1, prepare=lambda base: None
         for parameter in adapted.parameters():
             if parameter.requires_grad:
                 parameter.data += size * torch.randn_like(parameter)
-        adapted.save_pretrained(folder)
+        with mock.patch.object(adapted, "create_or_update_model_card"):  # a README, which takes most of the time
+            adapted.save_pretrained(folder)
     return folder
 
 

@@ -1,6 +1,7 @@
 """A merged adapter gives PEFT's own result, or is refused. The base model never answers in its place."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -79,7 +80,7 @@ def test_an_adapter_on_real_weights_agrees_with_peft(tmp_path, name):
 
 
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
-MIXTURES = {
+MOE_CASES = {
     "mixtral": ("mixtral", {}, {"target_modules": "all-linear"}),
     "qwen3_moe": ("qwen3_moe", {}, {"target_modules": "all-linear", "use_rslora": True}),
     "shared-experts": ("qwen2_moe", {}, {"target_modules": "all-linear"}),
@@ -98,9 +99,9 @@ MIXTURES = {
 }
 
 
-@pytest.mark.parametrize("case", MIXTURES)
-def test_an_adapter_of_a_mixture_agrees_with_peft(tmp_path, case):
-    family, sizes, settings = MIXTURES[case]
+@pytest.mark.parametrize("case", MOE_CASES)
+def test_an_adapter_of_a_moe_agrees_with_peft(tmp_path, case):
+    family, sizes, settings = MOE_CASES[case]
     model = save_random(tmp_path / "model", tiny_config(family, **sizes))
     assert_agrees_with_peft(model, random_adapter(tmp_path / "adapter", model, **settings))
 
@@ -163,8 +164,8 @@ RESIZED = {
     "tied": (TIED, 5, {}, "auto"),
     "tied-and-saved": (TIED, 5, {"modules_to_save": ["embed_tokens", "lm_head"]}, "auto"),
     "tied-and-adapted": (TIED, 5, {"target_modules": ["embed_tokens", "q_proj"]}, "auto"),
-    "general-path": ({}, 5, {"target_modules": ["embed_tokens", "lm_head"]}, "transformers"),
-    "general-path-tied": (TIED, 5, {"modules_to_save": ["embed_tokens"]}, "transformers"),
+    "transformers": ({}, 5, {"target_modules": ["embed_tokens", "lm_head"]}, "transformers"),
+    "transformers-tied": (TIED, 5, {"modules_to_save": ["embed_tokens"]}, "transformers"),
 }
 
 
@@ -205,9 +206,14 @@ def test_gpt2_stores_its_matrices_the_other_way_round(tmp_path, dora):
     weights.require_adapter_used()
 
 
+@pytest.fixture(scope="module")
+def pristine_adapter(tmp_path_factory, tiny):
+    return random_adapter(tmp_path_factory.mktemp("adapter"), tiny)
+
+
 @pytest.fixture
-def adapter(tmp_path, tiny):
-    return random_adapter(tmp_path / "adapter", tiny)
+def adapter(tmp_path, pristine_adapter):
+    return shutil.copytree(pristine_adapter, tmp_path / "adapter")
 
 
 def rewrite(path, change):

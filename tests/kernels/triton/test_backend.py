@@ -1,10 +1,12 @@
 """Where the triton kernels run, where they refuse to, and where they keep what they compile."""
 
+import importlib
 import os
 import platform
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -45,18 +47,15 @@ print(result.unique().item(), language() == before)
     assert run_python(program, TRITON_INTERPRET=interpret).split() == ["2.5", "True"]
 
 
-def test_says_how_to_install_triton_where_it_is_missing():
-    program = """
-import sys, torch
-sys.modules["triton"] = None
-from infer.kernels.interface import KernelsUnavailable
-from infer.kernels.triton.backend import TritonKernels
-try:
-    TritonKernels(torch.device("cpu"), torch.float32)
-except KernelsUnavailable as error:
-    print(error)
-"""
-    assert "pip install" in run_python(program)
+def test_says_how_to_install_triton_where_it_is_missing(monkeypatch):
+    monkeypatch.delattr("infer.kernels.triton")  # put back afterwards, as the import below rebinds it
+    with mock.patch.dict(sys.modules):
+        for name in [name for name in sys.modules if name.startswith(("triton.", "infer.kernels.triton"))]:
+            del sys.modules[name]
+        sys.modules["triton"] = None
+        backend = importlib.import_module("infer.kernels.triton.backend")
+    with pytest.raises(KernelsUnavailable, match="pip install"):
+        backend.TritonKernels(torch.device("cpu"), torch.float32)
 
 
 @pytest.mark.parametrize(
