@@ -73,7 +73,7 @@ def report(name: str, seconds: float, flops: float, peak: float, note: str = "")
     print(f"  {name:40} {seconds * 1e3:8.3f} ms {rate / 1e9:6.0f} GFLOP/s {rate / peak:5.0%}  {note}")
 
 
-def time_products(kernels: CpuKernels, matrices: list[PackedMatrix], token_counts: Sequence[int], peak: float) -> None:
+def time_matmuls(kernels: CpuKernels, matrices: list[PackedMatrix], token_counts: Sequence[int], peak: float) -> None:
     """The matrices together are far larger than the processor's caches, as a model's are."""
     weights = sum(matrix.outputs * matrix.inputs * (1 + matrix.gated) for matrix in matrices)
     size = sum(matrix.size for matrix in matrices)
@@ -95,10 +95,10 @@ def product(kernels: CpuKernels, peak: float) -> None:
     for _ in range(LAYERS):
         layers += [kernels.pack(qkv), kernels.pack(output), kernels.pack_gated(up, up), kernels.pack(down)]
     packed_head = kernels.pack(head)
-    print(f"The products of all {LAYERS} layers (packed, with the head, in {time.perf_counter() - start:.2f} s)")
-    time_products(kernels, layers, (1, 8, 16, 24, 30, 54, 96, 256, 1024), peak)
+    print(f"The matmuls of all {LAYERS} layers (packed, with the head, in {time.perf_counter() - start:.2f} s)")
+    time_matmuls(kernels, layers, (1, 8, 16, 24, 30, 54, 96, 256, 1024), peak)
     print("The head")
-    time_products(kernels, [packed_head], (30, 96, 256), peak)
+    time_matmuls(kernels, [packed_head], (30, 96, 256), peak)
 
 
 def large(kernels: CpuKernels, peak: float) -> None:
@@ -108,7 +108,7 @@ def large(kernels: CpuKernels, peak: float) -> None:
         if not exact:
             up, down = up.float() * 1.001, down.float() * 1.001
         matrices = [matrix for _ in range(layers) for matrix in (kernels.pack_gated(up, up), kernels.pack(down))]
-        time_products(kernels, matrices, (1, 24, 96, 512), peak)
+        time_matmuls(kernels, matrices, (1, 24, 96, 512), peak)
 
 
 def paged_batch(groups: int, members: int, shared: int, own: int, queries: int) -> PagedBatch:
@@ -148,7 +148,7 @@ def rest(kernels: CpuKernels, peak: float) -> None:
     print("The other operations, a call")
     cache, tiny = kernels.new_cache(1024, [HEADS] * LAYERS), kernels.pack(torch.randn(1, 1))
     cases: dict[str, list[Callable[[], object]]] = {
-        "a product of one number": [partial(kernels.linear, torch.ones(1, 1), tiny)] * 100
+        "a matmul of one number": [partial(kernels.linear, torch.ones(1, 1), tiny)] * 100
     }
     for tokens, stride in ((96, BLOCK_SIZE), (1024, 1)):
         x, qkv, rotation = (torch.randn(tokens, width) for width in (HIDDEN, QKV, HEADS.size))

@@ -1,4 +1,4 @@
-"""The arithmetic that no exact engine can avoid. At the processor's peak rate, it is the least time a job takes."""
+"""Counts the FLOPs that no exact engine can avoid. At the processor's peak rate, they give a job's least time."""
 
 from typing import NamedTuple
 
@@ -13,25 +13,25 @@ class Floor(NamedTuple):
 def floor_of(config: DecoderConfig, rows: list[tuple[list[int], int, int]]) -> Floor:
     """`rows` holds (prompt, answers, tokens in each answer).
 
-    Each distinct prefix counts once. A position that is not drawn from owes the last layer only its keys and
-    values, and owes the head nothing.
+    Each distinct prefix counts once. A position that is not sampled from needs only its keys and
+    values from the last layer, and skips the head.
     """
     query, kv = config.query_heads * config.head_size, config.kv_heads * config.head_size
     keys_and_values = 4 * config.hidden * kv
-    other_products = 2 * config.hidden * (2 * query + 3 * config.intermediate)
+    other_matmuls = 2 * config.hidden * (2 * query + 3 * config.intermediate)
 
-    def positions(start: int, end: int, *, drawn: bool) -> int:
+    def positions(start: int, end: int, *, sampled: bool) -> int:
         count, keys_read = end - start, (end * (end + 1) - start * (start + 1)) // 2
-        whole_layer = count * other_products + 4 * query * keys_read
-        head = 2 * config.hidden * config.vocabulary * count if drawn else 0
-        return config.layers * count * keys_and_values + (config.layers - (not drawn)) * whole_layer + head
+        whole_layer = count * other_matmuls + 4 * query * keys_read
+        head = 2 * config.hidden * config.vocabulary * count if sampled else 0
+        return config.layers * count * keys_and_values + (config.layers - (not sampled)) * whole_layer + head
 
     flops, distinct, previous = 0, 0, list[int]()
     for prompt, answers, tokens in sorted(rows):
         length = len(prompt)
         shared = next((at for at, token in enumerate(previous) if token != prompt[at]), len(previous))
         if shared < length:
-            flops += positions(shared, length - 1, drawn=False) + positions(length - 1, length, drawn=True)
-        flops += answers * positions(length, length + tokens - 1, drawn=True)
+            flops += positions(shared, length - 1, sampled=False) + positions(length - 1, length, sampled=True)
+        flops += answers * positions(length, length + tokens - 1, sampled=True)
         distinct, previous = distinct + length - shared, prompt
     return Floor(flops, distinct)

@@ -1,4 +1,4 @@
-"""Runs one model through the fused decoder and through transformers' modules, and prints how their speeds compare.
+"""Runs one model through the fused decoder and on the transformers back end, and compares their speeds.
 
     python benchmarks/general_path.py [FILE] [--model MODEL] [--repeats N]
 
@@ -24,11 +24,11 @@ def main() -> None:
         file = options.file or workloads.write("mixed", Path(folder), 1, 0)
         rows = [json.loads(line) for line in file.read_bytes().splitlines()]
         for _ in range(options.repeats):
-            fused, general = (run_infer(options.model, file, "--model-impl", way) for way in ("fused", "transformers"))
-            require_same_work("the general path", general, rows, fused)
-            times.append((fused.seconds, general.seconds))
+            fused, hf = (run_infer(options.model, file, "--model-impl", way) for way in ("fused", "transformers"))
+            require_same_work("the transformers back end", hf, rows, fused)
+            times.append((fused.seconds, hf.seconds))
     ours, theirs = map(min, zip(*times, strict=True))
-    print(f"{file.stem}: fused {ours:.1f} s, general {theirs:.1f} s, which is {ours / theirs:.0%} of the speed")
+    print(f"{file.stem}: fused {ours:.1f} s, transformers {theirs:.1f} s, which is {ours / theirs:.0%} of the speed")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the exit code tells a script."""
+"""The exit codes of the `infer` command. docs/commands.md says what a script should do about each."""
 
 from infer.jobs.job import Result
 

@@ -1,4 +1,4 @@
-"""Prints what `infer check` found."""
+"""Formats the report of `infer check`."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The `infer` command."""
+"""The entry points of the `infer` command."""
 
 import os
 import sys
@@ -15,11 +15,12 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def console() -> None:
-    """Signals are caught from before the first import until the very end, where there is no orderly exit.
+    """The console script. It handles signals from before the slow imports until it exits.
 
-    All is saved by then. Unloading torch would take a second, and a thread stuck on a dead disk for ever.
+    It skips Python's shutdown, since everything is saved by then: unloading torch would take a second, and joining a
+    thread that is stuck on a dead disk would take for ever.
     """
-    for descriptor in range(3):  # were one closed, the next file opened would take its place, and its output
+    for descriptor in range(3):  # if one were closed, the next file opened would take its number and get its output
         try:
             os.fstat(descriptor)
         except OSError:

@@ -1,4 +1,4 @@
-"""Gives a command an option for each setting that a dataclass declares."""
+"""Generates a command's options from the settings that a dataclass declares."""
 
 import dataclasses
 import inspect
@@ -20,7 +20,7 @@ _LONGEST_METAVAR = 8
 def options_of(
     group: Any, panel: str, *, only: Collection[str] = (), without: Collection[str] = ()
 ) -> Callable[[Command], Command]:
-    """The command takes them as keyword arguments, which are None where they were not given."""
+    """A decorator that adds an option for each field of `group`. The command gets None for one that was not given."""
 
     def add(command: Command) -> Command:
         signature = inspect.signature(command)

@@ -1,4 +1,7 @@
-"""Compares a back end with the reference, on its own device and at a model's shapes, through the interface alone."""
+"""Checks each kernel of a back end against the reference, on its own device and at a model's shapes.
+
+The self-check at start-up and `infer doctor` run these. Each case is named for the operation that it tests.
+"""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -22,32 +25,32 @@ from infer.kernels.interface import (
 )
 from infer.kernels.reference import ReferenceKernels
 
-# Of a row's error beside its size: several roundings of the type. float32's is below what TF32 would give.
+# The relative error allowed in a row: a few roundings of the type. TF32 would fail float32's.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
-_INPUTS = 448  # of the products: more turns than their pipelines have stages
+_INPUTS = 448  # of the matmuls: enough for more loop iterations than their pipelines have stages
 _ROWS = 150  # more than a tile
-_DISTINCT_OUTPUTS = 1031  # a prime. More would only take longer to draw
+_DISTINCT_OUTPUTS = 1031  # a prime. Weights repeat after so many rows, since generating more is slow
 # Temperature, top-k, top-p and min-p.
-_DRAWS = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 0.8, 0), (1.3, 0, 0.3, 0), (2, 200, 1, 0), (1.5, 0, 0.9, 0.05)]
+_SAMPLING_CASES = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 0.8, 0), (1.3, 0, 0.3, 0), (2, 200, 1, 0), (1.5, 0, 0.9, 0.05)]
 
 
 class ExpertShape(NamedTuple):
     experts: int
-    chosen: int  # by each token
+    chosen: int  # experts per token (top-k)
     intermediate: int
-    normalised: bool = True  # the weights of the chosen ones add up to 1
+    normalised: bool = True  # whether the chosen experts' weights are rescaled to sum to 1
 
 
 class Shapes(NamedTuple):
-    """What a model asks of the kernels."""
+    """The shapes and features with which a model calls the kernels."""
 
-    heads: tuple[AttentionSpec, ...]  # each kind that its layers have
+    heads: tuple[AttentionSpec, ...]  # one for each kind of attention layer
     hidden: int
     intermediate: int
     vocabulary: int
     sinks: bool = False
-    rotated: tuple[int, ...] = ()  # the widths of its rotations. Without any, it stores keys that it has rotated
+    rotated: tuple[int, ...] = ()  # its RoPE widths. Empty if the model applies RoPE itself, and calls `store`
     head_norm: bool = False
     activation: Activation = "silu"
     logit_cap: float | None = None
@@ -58,17 +61,19 @@ Case = Callable[[Kernels[Any, Any], Shapes], list[Tensor]]
 
 
 class Finding(NamedTuple):
+    """The result of one check."""
+
     subject: str
     passed: bool
     detail: str
-    trace: str = ""  # where it raised
+    trace: str = ""  # the traceback, if it raised
 
     @classmethod
     def of(cls, subject: str, measure_error: Callable[[], float], tolerance: float) -> "Finding":
         try:
             error = measure_error()
         except torch.OutOfMemoryError:
-            raise  # it says nothing of the subject
+            raise  # running out of memory is not the kernel's fault
         except Exception as raised:
             # CUDA's errors open with their cause. Triton's open with a place, "at 12:4:", and end with it.
             lines = str(raised).strip().splitlines() or [""]
@@ -80,13 +85,13 @@ class Finding(NamedTuple):
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """That of the worst row, since one wrong row is one wrong answer. NaN if any is."""
+    """The relative L2 error of the worst row, since one wrong row is one wrong answer. NaN if any row has a NaN."""
     error, size = (each.square().sum(dim=-1) for each in (actual.float() - expected.float(), expected.float()))
     return float((error / size).max().sqrt())
 
 
 def check_kernels(kernels: Kernels[Any, Any], shapes: Shapes) -> Iterator[Finding]:
-    """A finding for each operation, under its name. Attention comes after the write that fills its cache."""
+    """Yields a finding for each operation. Attention is checked after the kernel that fills its cache."""
     reference = ReferenceKernels(kernels.device, torch.float32)
     for case in cases_for(shapes):
 
@@ -105,7 +110,7 @@ def cases_for(shapes: Shapes) -> list[Case]:
 
 
 def _normal(kernels: Kernels[Any, Any], seed: int, *shape: int, scale: float = 1) -> Tensor:
-    """Every type holds these values, so all back ends start alike."""
+    """Normal values that every type holds exactly, so that all back ends get the same inputs."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale
     return values.bfloat16().to(kernels.device, kernels.dtype)
 
@@ -156,11 +161,11 @@ def mix(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
 
 
 def _grouped(kernels: Kernels[Any, Any], shapes: Shapes, tokens: int) -> Groups:
-    """The first expert has more than a tile of tokens, and the last one none if it can be spared."""
+    """A routing in which the first expert gets more than a tile of tokens, and the last gets none if possible."""
     assert shapes.experts
-    liking = np.random.default_rng(0).random((tokens, shapes.experts.experts))
-    liking[::2, 0], liking[:, -1] = -1, 2
-    choices = liking.argsort()[:, : shapes.experts.chosen].copy()
+    preference = np.random.default_rng(0).random((tokens, shapes.experts.experts))
+    preference[::2, 0], preference[:, -1] = -1, 2
+    choices = preference.argsort()[:, : shapes.experts.chosen].copy()
     return kernels.group(torch.from_numpy(choices).to(kernels.device), shapes.experts.experts)
 
 
@@ -180,7 +185,7 @@ def rotate_and_store(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]
 
 
 def attention(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
-    """Decodes on two levels of shared prefix, long and short ones that share nothing, and two chunks of prompts."""
+    """One batch with decodes on two levels of shared prefix, long and short unshared ones, and two prefill chunks."""
     fresh = count(1)
 
     def extended(table: list[int], length: int) -> list[int]:
@@ -198,7 +203,7 @@ def attention(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
     ]
     results = []
     for kind in shapes.heads:
-        # A model's own window may be too long to hide anything here, and its cap too high to bend the usual scores.
+        # At these lengths a model's own window may mask nothing, and its cap may not bend scores of the usual size.
         heads = replace(kind, window=kind.window and min(kind.window, 100))
         scale, sinks = heads.size**-0.5 * (heads.soft_cap or 4) / 4, _sinks(kernels, heads, shapes)
         cache, _ = _fill(kernels, heads, np.unique(slots), min(shapes.rotated, default=None), shapes.head_norm)
@@ -210,7 +215,7 @@ def attention(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
 
 
 def store(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
-    """What it has written is seen through attention, in one prompt."""
+    """The cache's layout is the back end's own, so what was stored is read back through attention."""
     results, tokens = [], 35
     for heads in shapes.heads:
         cache, slots = _poisoned_cache(kernels, heads, 4), torch.arange(tokens, device=kernels.device) + BLOCK_SIZE
@@ -233,7 +238,7 @@ def _poisoned_cache(kernels: Kernels[Any, Any], heads: AttentionSpec, blocks: in
 def _fill(
     kernels: Kernels[Any, Any], heads: AttentionSpec, slots: Any, rotated: int | None, normed: bool
 ) -> tuple[Tensor, Tensor]:
-    """A layer's cache that is NaN outside these slots, and the rotated queries."""
+    """Fills these slots of an otherwise NaN cache. Returns the layer's cache and the rotated queries."""
     cache = _poisoned_cache(kernels, heads, int(slots.max()) // BLOCK_SIZE + 1)
     qkv = _normal(kernels, 0, len(slots), (heads.query + 2 * heads.kv) * heads.size)
     angles = _normal(kernels, 1, len(slots), (rotated or heads.size) // 2, scale=4).float()
@@ -248,10 +253,10 @@ def soft_cap(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
 
 
 def sample(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
-    settings = torch.tensor(_DRAWS * 2, dtype=torch.float32, device=kernels.device)
+    settings = torch.tensor(_SAMPLING_CASES * 2, dtype=torch.float32, device=kernels.device)
     temperature, top_k, top_p, min_p = (column.clone() for column in settings.T.contiguous())
     logits = _normal(kernels, 0, len(settings), shapes.vocabulary, scale=3).float()
     logits[-1, -1] = torch.nan
     keys = torch.from_numpy(np.random.default_rng(0).integers(2**63, size=len(settings))).to(kernels.device)
     tokens = kernels.sample(logits, SamplingBatch(temperature, top_k.int(), top_p, min_p, keys, all_greedy=False))
-    return [tokens[:, None] + 2]  # none is 0, so that each has a relative error
+    return [tokens[:, None] + 2]  # shifted away from 0, so that each has a relative error

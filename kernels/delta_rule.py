@@ -1,10 +1,10 @@
-"""The gated delta rule of linear attention, for many sequences at once. It is plain torch, for every back end.
+"""The gated delta rule (Gated DeltaNet's linear attention) for a batch of sequences, in torch for every back end.
 
-Each value head has a memory S, [key size, value size]. A token with decay a and strength b makes the correction
-u = b (v - a Sᵀk), turns S into a S + k uᵀ, and reads Sᵀq.
+Each value head has a memory S, [key size, value size]. A token with decay a and strength b (the paper's beta) computes
+the correction u = b (v - a Sᵀk), updates S to a S + k uᵀ, and outputs Sᵀq.
 
-A state holds the memory from before its last token, with that token's a, k and u beside it. So a sequence can go on
-from there, or compute the last token again, as one must that finds all its prompt in the cache.
+A state holds the memory from before its last token, with that token's a, k and u beside it. So a sequence can either go
+on from a state, or recompute its last token, as it must to get logits when its whole prompt is a cache hit.
 """
 
 import math
@@ -20,27 +20,30 @@ from torch.nn import functional
 
 from infer.kernels.staging import upload
 
-_PIECE = 64  # tokens that are solved for at once
-_GATHERED_FLOATS = 2**26  # of the states that take a token together
-_IN_PLACE_FROM = 2**16  # floats in a memory. A CPU then does better to take each where it lies, than to gather them
+_CHUNK = 64  # tokens in one triangular solve of the chunkwise form
+_GATHERED_FLOATS = 2**26  # the most floats of state that are gathered for one batch of decodes
+_IN_PLACE_FROM = 2**16  # floats in a memory, from which a CPU updates each in place faster than it gathers them
 
 RunFields = tuple[int, int, int | None, int | None]
-"""A state's slot, a count of tokens, how many of the state's tokens they repeat (0 or 1, or None to start from
-nothing), and a slot for a copy of the result, if one is wanted."""
+"""A run of tokens through one state: (slot, count, behind, copy).
+
+`behind` is 1 if the run recomputes the state's last token, 0 if it goes on after it, and None to start from zeros.
+`copy` is a slot that gets a snapshot of the resulting state, or None.
+"""
 
 
 class Runs(NamedTuple):
-    """Which tokens of a step go through which state. Single tokens are kept apart, and all go at once."""
+    """Which of a step's tokens go through which state. Decodes (`singles`) run as one batch, and the rest in turn."""
 
     rows: Tensor  # [singles] int64
     slots: Tensor  # [singles] int64
     repeats: Tensor  # [singles] int64, 0 or 1
-    listed: list[int]  # `slots`, on the host
+    slot_list: list[int]  # `slots` again, as a list
     longer: list[tuple[int, RunFields]]  # in order, each with its first row
 
     @classmethod
     def of(cls, runs: Sequence[RunFields], device: torch.device) -> Self:
-        """The runs lie end to end. A slot may have several, if all but the last ask for a copy."""
+        """The runs' tokens are packed in order. A slot may have several runs, if all but the last ask for a copy."""
         singles, longer, busy = [], [], set()
         for row, run in zip(accumulate((run[1] for run in runs), initial=0), runs, strict=False):
             slot, count, behind, copy = run
@@ -53,8 +56,8 @@ class Runs(NamedTuple):
         return cls(rows, slots, repeats, [slot for _, slot, _ in singles], longer)
 
 
-class _Latest(NamedTuple):
-    """Views of what some sequences' states hold beside their memories."""
+class _LastToken(NamedTuple):
+    """Views of what states hold beside their memories: the last token's terms, and the convolution's window."""
 
     key: Tensor  # [sequences, value heads, key size, 1]
     correction: Tensor  # [sequences, value heads, 1, value size]
@@ -75,7 +78,7 @@ class DeltaRule:
         return self.value_heads * (self.key_size + 1) * (self.value_size + 1) + self.taps.numel()
 
     def advance(self, states: Tensor, runs: Runs, x: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
-        """Take the tokens through their states, and return what they read: [tokens, value heads, value size] float32.
+        """Advances the states in place, and returns the outputs: [tokens, value heads, value size] float32.
 
         states: [slots, state size] float32. log_decay and strength: [tokens, value heads] float32.
         x: [tokens, channels], the queries, keys and values before the convolution.
@@ -86,30 +89,33 @@ class DeltaRule:
         in_place, group = x.is_cpu and size >= _IN_PLACE_FROM, max(1, _GATHERED_FLOATS // self.state_size)
         for first in range(0, len(runs.rows), group):
             rows, slots, repeats = (column[first : first + group] for column in runs[:3])
-            listed = runs.listed[first : first + group]
-            parts, rest = [memories[slot, None] for slot in listed] if in_place else [memories[slots]], latest[slots]
-            result[rows] = self._piece(parts, rest, repeats, *(column[rows, None] for column in columns))[:, 0]
+            slot_list = runs.slot_list[first : first + group]
+            parts, rest = (
+                [memories[slot, None] for slot in slot_list] if in_place else [memories[slots]],
+                latest[slots],
+            )
+            result[rows] = self._advance_chunk(parts, rest, repeats, *(column[rows, None] for column in columns))[:, 0]
             latest[slots] = rest
             if not in_place:
                 memories[slots] = parts[0]
         for row, (slot, count, behind, copy) in runs.longer:
             if behind is None:
                 states[slot].zero_()
-            for start in range(row, row + count, _PIECE):
-                span = slice(start, min(start + _PIECE, row + count))
+            for start in range(row, row + count, _CHUNK):
+                span = slice(start, min(start + _CHUNK, row + count))
                 repeats = runs.repeats.new_full((1,), bool(behind) and start == row)
                 tokens = (column[None, span] for column in columns)
-                result[span] = self._piece([memories[slot, None]], latest[slot, None], repeats, *tokens)[0]
+                result[span] = self._advance_chunk([memories[slot, None]], latest[slot, None], repeats, *tokens)[0]
             if copy is not None:
                 states[copy] = states[slot]
         return result
 
-    def _piece(
+    def _advance_chunk(
         self, memories: list[Tensor], rest: Tensor, repeats: Tensor, x: Tensor, log_decay: Tensor, strength: Tensor
     ) -> Tensor:
-        """The same for sequences with equally many tokens: each argument has them as a first dimension.
+        """`advance` for sequences with equally many tokens. Every tensor has the sequences as its first dimension.
 
-        memories: [sequences, value heads, key size, value size], in equal parts if each has one token.
+        memories: [sequences, value heads, key size, value size], which may come in equal parts if each has one token.
         """
         state, repeats, count = self._view(rest), repeats.bool()[:, None, None, None], x.shape[1]
         query, key, value = self._convolve(state.inputs, repeats[..., 0], x)
@@ -134,7 +140,7 @@ class DeltaRule:
         return (total.exp() * read_by_query + overlaps @ corrections).transpose(1, 2)
 
     def _convolve(self, latest: Tensor, repeats: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each [sequences, value heads, tokens, size]. It brings `latest` up to date."""
+        """Returns queries, keys and values, each [sequences, value heads, tokens, size]. Updates `latest` in place."""
         inputs = torch.cat([torch.where(repeats, latest[:, :-1], latest[:, 1:]), x], dim=1)
         latest.copy_(inputs[:, -len(self.taps) :])
         mixed = x * self.taps[-1]
@@ -146,8 +152,8 @@ class DeltaRule:
         queries, keys = pairs.repeat_interleave(self.value_heads // self.key_heads, dim=1).chunk(2, dim=1)
         return queries * self.key_size**-0.5, keys, torch.unflatten(values, -1, (-1, self.value_size)).transpose(1, 2)
 
-    def _view(self, floats: Tensor) -> _Latest:
+    def _view(self, floats: Tensor) -> _LastToken:
         heads, key, value = self.value_heads, self.key_size, self.value_size
         shapes = [(heads, key, 1), (heads, 1, value), (heads, 1, 1), tuple(self.taps.shape)]
         parts = torch.split(floats, [math.prod(shape) for shape in shapes], dim=1)
-        return _Latest(*(torch.unflatten(part, 1, shape) for part, shape in zip(parts, shapes, strict=True)))
+        return _LastToken(*(torch.unflatten(part, 1, shape) for part, shape in zip(parts, shapes, strict=True)))

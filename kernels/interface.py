@@ -1,4 +1,4 @@
-"""What every kernel back end offers: tensors in, tensors out."""
+"""The operations that every kernel back end implements: reference (torch), cpu (C) and triton."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,13 +19,13 @@ NO_TOKEN = -1
 """What `sample` gives for a row that holds a NaN or +inf, or no finite logit."""
 
 Matrix = TypeVar("Matrix")
-"""A weight matrix, laid out as its back end likes it."""
+"""A weight matrix in its back end's packed layout."""
 
 Plan = TypeVar("Plan")
-"""Whatever a back end works out once a step, for attention in every layer."""
+"""A back end's attention metadata: built once a step, and used by every layer with the same `AttentionSpec`."""
 
 Activation = Literal["silu", "gelu_tanh"]
-"""Of a gated unit. The second is GELU in the form with a tanh."""
+"""The activation of a gated MLP. The second is GELU's tanh approximation."""
 
 
 class KernelsUnavailable(Exception):
@@ -34,7 +34,7 @@ class KernelsUnavailable(Exception):
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """The shape of a layer's attention. `query` is a multiple of `kv`."""
+    """A layer's attention: `query` heads and `kv` heads of `size` elements. `query` is a multiple of `kv`."""
 
     query: int
     kv: int
@@ -44,14 +44,14 @@ class AttentionSpec:
 
 
 class HeadNorm(NamedTuple):
-    """An RMSNorm of each query head and each key head, which comes before their rotation."""
+    """QK-norm: an RMSNorm of each query head and each key head, applied before RoPE."""
 
     weights: Tensor  # [2, size] float32: the queries', then the keys'
     eps: float
 
 
 class Groups(NamedTuple):
-    """A row for each of the tokens' choices of an expert, in order of expert and then of token. All are int64."""
+    """A MoE's (token, chosen expert) pairs as rows, sorted by expert and then by token. All tensors are int64."""
 
     starts: Tensor  # [experts + 1], where each expert's rows begin
     sources: Tensor  # [tokens * chosen], each row's token
@@ -60,16 +60,15 @@ class Groups(NamedTuple):
 
 @dataclass(frozen=True)
 class PagedBatch:
-    """Where a step's sequences lie, in host memory.
+    """The block tables and lengths of a step's sequences, in host memory.
 
-    A sequence's queries are the last of its positions, and each attends to its own position and all before it.
-    Sequences that share a block share all the blocks before it. Slots past a sequence's length may hold anything,
-    NaN included.
+    A sequence's queries are its last positions, and attention is causal. Sequences that share a block share all the
+    blocks before it. Slots past a sequence's length may hold anything, NaN included.
     """
 
     query_starts: NDArray[np.int32]  # [sequences + 1], offsets into the step's tokens; no sequence is empty
     lengths: NDArray[np.int32]  # [sequences], positions in the cache, this step's included
-    blocks: NDArray[np.int32]  # the block tables, end to end, so that one long sequence pads no others
+    blocks: NDArray[np.int32]  # the block tables, concatenated, so that one long sequence pads no others
     block_starts: NDArray[np.int32]  # [sequences], offsets into `blocks`
 
     @classmethod
@@ -81,18 +80,19 @@ class PagedBatch:
 
 @dataclass(frozen=True)
 class SamplingBatch:
-    """How to draw from each row of logits. Every tensor is [rows], on the logits' device.
+    """The sampling parameters for each row of logits. Every tensor is [rows], on the logits' device.
 
-    The logits are divided by the temperature, then cut by min-p, top-k and top-p in turn, each working on what
-    the one before left. Ties at a cut stay: top-p keeps a token if the likelier ones hold less than p.
-    The winner is the kept token with the highest scaled logit plus its Gumbel noise, which noise.py defines.
+    The logits are divided by the temperature, and then filtered by min-p, top-k and top-p in that order, each working
+    on what the one before left. Ties at a cut-off are kept: top-p keeps a token if the likelier ones hold less than p.
+    Sampling is Gumbel-max: the kept token with the highest scaled logit plus noise wins. reference.py defines the
+    noise.
     """
 
     temperature: Tensor  # float32; 0 takes the highest logit, and the lowest token among equals
     top_k: Tensor  # int32; 0 is off
     top_p: Tensor  # float32; 1 is off
     min_p: Tensor  # float32; 0 is off
-    keys: Tensor  # int64
+    keys: Tensor  # int64; the seed of the row's noise
     all_greedy: bool  # known on the host, so that no back end has to ask the device
 
 
@@ -102,27 +102,27 @@ class Kernels(Protocol[Matrix, Plan]):
     name: str
     device: torch.device
     dtype: torch.dtype
-    batch_invariant: bool  # a row's results are the same to the bit in any company
-    recordable: bool  # its plans can lie on a shelf, and have a `crowded` form for checks
+    batch_invariant: bool  # a row's results are the same to the bit, whatever else is in the batch
+    recordable: bool  # it can be captured in a CUDA graph: its plans fit a StaticBuffer, and have a `crowded` form
 
     def new_cache(self, blocks: int, layers: Sequence[AttentionSpec], *, host: bool = False) -> Tensor:
-        """Uninitialised room for these layers' keys and values, [blocks, ...], in host memory if `host`.
+        """Allocates an uninitialised KV cache for these layers, [blocks, ...], in host memory if `host`.
 
-        Strides and the other dimensions are the back end's own, but `a[i] = b[j]` copies a block of all the layers.
-        For a GPU, host memory is pinned. On a CPU, unwritten pages take up none.
+        Strides and the other dimensions are the back end's own, but `a[i] = b[j]` copies a block of all the layers. For
+        a GPU, host memory is pinned. On a CPU, unwritten pages take no memory.
         """
 
     def layer_caches(self, cache: Tensor, layers: Sequence[AttentionSpec]) -> list[Tensor]:
         """For each of the layers that `cache` was made for, a view of its part: [blocks, ...]."""
 
     def pack(self, weight: Tensor) -> Matrix:
-        """Take in a weight, [outputs, inputs], from host memory and of any floating type."""
+        """Copies a weight, [outputs, inputs], in host memory and of any float type, into the back end's layout."""
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        """Take in the two weights of a gated unit, each [outputs, inputs]."""
+        """Packs the gate and up weights of a gated MLP, each [outputs, inputs], as one matrix."""
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        """Rows `tokens` ([tokens], int64) of a packed matrix, so that a tied head is stored once."""
+        """Looks up rows `tokens` ([tokens], int64) in a packed matrix, so that a tied head is stored once."""
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """[tokens, inputs] to [tokens, outputs]."""
@@ -131,17 +131,17 @@ class Kernels(Protocol[Matrix, Plan]):
         """activation(x gateᵀ) * (x upᵀ): [tokens, inputs] to [tokens, outputs]."""
 
     def route(self, logits: Tensor, chosen: int, normalise: bool) -> tuple[Tensor, Tensor]:
-        """From [tokens, experts] logits, each token's likeliest experts (int64) and their weights (float32).
+        """Top-k routing: from [tokens, experts] logits to each token's experts (int64) and their weights (float32).
 
-        Both are [tokens, chosen], the likeliest first, and the lowest among equals. The weights are a softmax, over
-        the chosen alone if `normalise`. A row with a NaN still names experts that exist.
+        Both are [tokens, chosen], likeliest first, and ties go to the lowest index. The weights are a softmax, over the
+        chosen experts alone if `normalise`. A row with a NaN still gets valid experts.
         """
 
     def group(self, choices: Tensor, experts: int) -> Groups:
-        """choices: [tokens, chosen] int64, each below `experts`."""
+        """Sorts the choices by expert. choices: [tokens, chosen] int64, each below `experts`."""
 
     def pack_experts(self, matrices: Iterable[Matrix], count: int) -> Any:
-        """Take in `count` packed matrices of one shape, one at a time."""
+        """Collects `count` packed matrices of one shape, one at a time, for `expert_linear`."""
 
     def expert_linear(
         self,
@@ -151,13 +151,13 @@ class Kernels(Protocol[Matrix, Plan]):
         sources: Tensor | None = None,
         activation: Activation | None = None,
     ) -> Tensor:
-        """Each of a grouping's rows through its expert's `linear`, or with an activation its `gated_linear`.
+        """The grouped matmul: each row goes through its expert's `linear`, or with an activation its `gated_linear`.
 
         The rows are `x[sources]`, or without sources `x` itself. The result: [rows, outputs].
         """
 
     def mix(self, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-        """For each token, the sum of its rows by their weights: [tokens, columns]. The others are [tokens, chosen]."""
+        """Each token's weighted sum of its experts' rows: [tokens, columns]. places and weights: [tokens, chosen]."""
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Add `update` to `residual` in place (both [tokens, hidden]), and return the sum normalised.
@@ -166,9 +166,9 @@ class Kernels(Protocol[Matrix, Plan]):
         """
 
     def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: AttentionSpec) -> None:
-        """Write keys and values, each [tokens, kv * size], to one layer's cache as they are.
+        """Writes keys and values, each [tokens, kv * size], to one layer's cache unchanged.
 
-        slots: [tokens] int64, block * BLOCK_SIZE + offset.
+        slots: [tokens] int64, the slot mapping: block * BLOCK_SIZE + offset.
         """
 
     def rotate_and_store(
@@ -180,18 +180,18 @@ class Kernels(Protocol[Matrix, Plan]):
         heads: AttentionSpec,
         norm: HeadNorm | None = None,
     ) -> Tensor:
-        """Rotate queries and keys, `store` the keys and values, and return the queries.
+        """Applies RoPE to queries and keys, stores the keys and values, and returns the queries.
 
         qkv: [tokens, (query + 2 kv) * size]. The result: [tokens, query * size].
-        rotation: [tokens, 2 * pairs] float32, cosines then sines. Element i of a head pairs with element i + pairs,
-        and those from 2 * pairs on are not rotated.
+        rotation: [tokens, 2 * pairs] float32, cosines then sines. Element i of a head pairs with element i + pairs, and
+        those from 2 * pairs on are not rotated.
         """
 
     def plan_attention(self, batch: PagedBatch, heads: AttentionSpec, static: StaticBuffer | None = None) -> Plan:
-        """Prepare a step's layout for `attention`, in all the layers that have these heads.
+        """Builds a step's metadata for `attention`, in all the layers that have this spec.
 
-        With a shelf, all that `attention` does on the host depends on the number of tokens alone. So what it
-        launched for one plan serves any later plan of that size on that shelf.
+        With `static`, the launches of `attention` depend on the number of tokens alone. So a CUDA graph captured with
+        one plan can replay any later plan of that size in that buffer.
         """
 
     def attention(
@@ -203,9 +203,10 @@ class Kernels(Protocol[Matrix, Plan]):
         scale: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention over one layer's cache. Queries and result: [tokens, query * size].
+        """Paged causal attention over one layer's cache. Queries and result: [tokens, query * size].
 
-        sinks: [query] float32. Each is one more score in its head's softmax, neither scaled nor capped, of no value.
+        sinks: [query] float32. A sink is an extra score in its head's softmax, neither scaled nor capped, with no
+        value.
         """
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:

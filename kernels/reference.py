@@ -1,4 +1,4 @@
-"""The kernels in plain torch: they run on any device, and are the truth that the others are tested against."""
+"""The `reference` back end, in plain torch. It runs on any device, and the others are tested against it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -22,7 +22,7 @@ from infer.kernels.interface import (
 from infer.kernels.staging import StaticBuffer, upload
 
 _SAMPLED_AT_ONCE = 1 << 22  # logits; the sort and the noise each take several times their memory
-_SCORED_AT_ONCE = 1 << 24  # attention's scores, where they have to be written out
+_SCORED_AT_ONCE = 1 << 24  # attention scores, where a soft cap or sinks need them materialised
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -32,7 +32,7 @@ _LARGEST_BELOW_ONE = 1 - 2**-24
 
 
 class TorchOperations:
-    """All but the paged operations, for back ends that leave these to torch."""
+    """The dense operations in torch, shared by the reference and the triton back end."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -75,7 +75,7 @@ class TorchOperations:
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         if update is not None:
             residual += update
-        return (weight * _normalised(residual, eps).to(self.dtype)).to(self.dtype)
+        return (weight * _rms_normalised(residual, eps).to(self.dtype)).to(self.dtype)
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         return logits.div_(cap).tanh_().mul_(cap)
@@ -91,7 +91,7 @@ class TorchOperations:
 
 
 class ReferenceKernels(TorchOperations):
-    """Attention one sequence at a time, over a gathered copy of its keys and values."""
+    """Computes attention one sequence at a time, over a gathered copy of its keys and values."""
 
     name = "reference"
     batch_invariant = recordable = False
@@ -114,7 +114,7 @@ class ReferenceKernels(TorchOperations):
         sources: Tensor | None = None,
         activation: Activation | None = None,
     ) -> Tensor:
-        """It waits for the device, to learn where the experts' rows are."""
+        """It syncs with the device to read `starts`, so it cannot be captured in a CUDA graph."""
         rows = x if sources is None else x[sources]
         multiply = partial(self.gated_linear, activation=activation) if activation else self.linear
         parts = zip(pairwise(map(int, starts.cpu())), experts, strict=True)
@@ -139,11 +139,9 @@ class ReferenceKernels(TorchOperations):
         by_head = torch.unflatten(qkv, 1, (-1, heads.size))
         queries, keys, values = torch.split(by_head, [heads.query, heads.kv, heads.kv], dim=1)
         if norm:
-            queries, keys = (
-                norm.weights[0] * _normalised(queries, norm.eps),
-                norm.weights[1] * _normalised(keys, norm.eps),
-            )
-        queries, keys = (_rotated(each, rotation).to(qkv.dtype).flatten(1) for each in (queries, keys))
+            queries = norm.weights[0] * _rms_normalised(queries, norm.eps)
+            keys = norm.weights[1] * _rms_normalised(keys, norm.eps)
+        queries, keys = (_apply_rope(each, rotation).to(qkv.dtype).flatten(1) for each in (queries, keys))
         self.store(keys, values.flatten(1), slots, cache, heads)
         return queries
 
@@ -183,12 +181,12 @@ def _block_elements(heads: AttentionSpec) -> int:
     return 2 * BLOCK_SIZE * heads.kv * heads.size
 
 
-def _normalised(x: Tensor, eps: float) -> Tensor:
+def _rms_normalised(x: Tensor, eps: float) -> Tensor:
     wide = x.float()
     return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
 
 
-def _rotated(x: Tensor, rotation: Tensor) -> Tensor:
+def _apply_rope(x: Tensor, rotation: Tensor) -> Tensor:
     """x: [tokens, heads, size]. The result is float32."""
     pairs = rotation.shape[1] // 2
     cos, sin = rotation[:, None, :pairs], rotation[:, None, pairs:]
@@ -209,7 +207,7 @@ def _attend(
 
 
 def _draw(logits: Tensor, batch: SamplingBatch, rows: slice) -> Tensor:
-    """logits: [rows, vocabulary], each row's highest being 0."""
+    """Samples with a full sort. logits: [rows, vocabulary], shifted so that each row's highest is 0."""
     temperature, top_k, top_p, min_p = (
         setting[rows, None] for setting in (batch.temperature, batch.top_k, batch.top_p, batch.min_p)
     )
@@ -235,7 +233,7 @@ def _scramble(x: Tensor) -> Tensor:
 
 
 def random_bits(keys: Tensor, vocabulary: int) -> Tensor:
-    """32 bits for every token: [rows] int64 to [rows, vocabulary] int64."""
+    """A 32-bit hash of (key, token) that all back ends compute alike: [rows] int64 to [rows, vocabulary] int64."""
     tokens = torch.arange(vocabulary, device=keys.device)
     low, high = keys[:, None] & _LOW_32, (keys[:, None] >> 32) & _LOW_32
     return _scramble(_scramble(tokens ^ low) ^ high)

@@ -1,4 +1,4 @@
-"""Sends arrays to a device in one copy that the host does not wait for."""
+"""Uploads several host arrays to a device in one asynchronous copy, through a pinned staging buffer."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_ALIGNMENT = 16  # bytes. Triton compiles anew for a pointer that is less aligned
+_ALIGNMENT = 16  # bytes. Triton would recompile for a pointer that is less aligned
 _TYPES = {np.dtype(np.int32): torch.int32, np.dtype(np.int64): torch.int64, np.dtype(np.float32): torch.float32}
 
 
@@ -16,9 +16,9 @@ class StaticBufferTooSmall(Exception):
 
 
 class StaticBuffer:
-    """Device memory that each upload overwrites, in stream order.
+    """Device memory at a fixed address, for a CUDA graph's inputs. Each upload overwrites it, in stream order.
 
-    Arrays of the same sizes land at the same addresses, which is where a recorded step will look for them.
+    Arrays of the same sizes land at the same addresses, which is where the captured graph reads them.
     """
 
     def __init__(self, device: torch.device, size: int) -> None:
@@ -31,12 +31,12 @@ class StaticBuffer:
 
 
 def upload(device: torch.device, *arrays: NDArray[Any], static: StaticBuffer | None = None) -> list[Tensor]:
-    """Arrays of one dimension, as tensors on `device`."""
+    """Copies one-dimensional arrays to `device`, into `static` if it is given."""
     places, size = [], 0
     for array in arrays:
         places.append(slice(size, size + array.nbytes))
         size += array.nbytes + -array.nbytes % _ALIGNMENT
-    # torch hands a pinned buffer out again only once the copies from it are done.
+    # torch reuses a pinned buffer only after the copies from it have finished.
     staged = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
     bytes_ = staged.numpy()
     for array, place in zip(arrays, places, strict=True):

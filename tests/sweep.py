@@ -6,8 +6,8 @@ A family is built tiny, with random weights. It must then be refused, or agree w
 chunked, shared, forked and swapped. Each has a process of its own, with limits on time and memory. The exit code
 is 1 if any family is WRONG, or FAILED after it was accepted.
 
-Where no tiny one can be made that transformers runs on text alone, the family's default configuration is examined
-instead. It is then refused, or `unrunnable` (refused, because its code fails in the trial), or else `untried`.
+Where no tiny one can be made that transformers runs on text alone, the family's default configuration is probed
+instead. It is then refused, or `unrunnable` (refused, because its code fails in the probe), or else `untried`.
 """
 
 import argparse

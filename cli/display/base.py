@@ -1,11 +1,11 @@
-"""What the dashboard and the log have in common: messages, and a limit on the row errors shown."""
+"""The base class of the dashboard and the log: it formats messages, and limits how many row errors are shown."""
 
 import threading
 from abc import ABC, abstractmethod
 from typing import Literal
 
 from infer.cli.display.phrases import plural, printable, shorten
-from infer.cli.display.writer import Outlet
+from infer.cli.display.writer import BackgroundWriter
 from infer.jobs.core.status import Status
 
 Kind = Literal["notice", "warning", "row_error", "more_row_errors", "failure"]
@@ -17,47 +17,47 @@ PREFIXES = {"warning": "warning: ", "failure": "error: "}
 
 
 class Display(ABC):
-    """An `Observer` that can also tell how the job ended."""
+    """The job's `Observer`, plus the two ways to report its end: `summary` and `failure`."""
 
-    def __init__(self, outlet: Outlet) -> None:
-        self._outlet = outlet
+    def __init__(self, writer: BackgroundWriter) -> None:
+        self._writer = writer
         self._lock = threading.RLock()  # Re-entrant, because a signal handler may give a notice.
         self._row_errors = 0
 
     def notice(self, message: str) -> None:
-        self._say("notice", shorten(message, LONGEST_MESSAGE))
+        self._write_message("notice", shorten(message, LONGEST_MESSAGE))
 
     def warning(self, message: str) -> None:
-        self._say("warning", shorten(message, LONGEST_MESSAGE))
+        self._write_message("warning", shorten(message, LONGEST_MESSAGE))
 
     def row_error(self, index: int, code: str, message: str) -> None:
         with self._lock:
             self._row_errors += 1
             if self._row_errors <= ROW_ERRORS_SHOWN:
-                self._say("row_error", shorten(message, LONGEST_ROW_ERROR), index=index, code=code)
+                self._write_message("row_error", shorten(message, LONGEST_ROW_ERROR), index=index, code=code)
 
     def failure(self, message: str) -> None:
-        """A refusal, or another error that leaves no status to sum up."""
+        """Reports an error that ended the command before there was a status to summarise, such as a refusal."""
         self._count_unshown_errors()
-        self._say("failure", shorten(message, LONGEST_MESSAGE))
+        self._write_message("failure", shorten(message, LONGEST_MESSAGE))
 
     def summary(self, status: Status, resume_command: str) -> None:
         """Called once, when the job has finished, stopped or failed."""
         self._count_unshown_errors()
-        self._sum_up(status, resume_command)
+        self._write_summary(status, resume_command)
 
     def close(self) -> None:
         self._count_unshown_errors()
-        self._outlet.close()
+        self._writer.close()
 
     @abstractmethod
     def progress(self, status: Status) -> None: ...
 
     @abstractmethod
-    def _say(self, kind: Kind, message: str, **fields: object) -> None: ...
+    def _write_message(self, kind: Kind, message: str, **fields: object) -> None: ...
 
     @abstractmethod
-    def _sum_up(self, status: Status, resume_command: str) -> None: ...
+    def _write_summary(self, status: Status, resume_command: str) -> None: ...
 
     def _count_unshown_errors(self) -> None:
         with self._lock:
@@ -65,11 +65,11 @@ class Display(ABC):
             if unshown > 0:
                 self._row_errors = ROW_ERRORS_SHOWN
                 message = f"{plural(unshown, 'more row error')} in this run; see the records' `error` field"
-                self._say("more_row_errors", message, count=unshown)
+                self._write_message("more_row_errors", message, count=unshown)
 
 
 def message_lines(kind: Kind, message: str, fields: dict[str, object]) -> list[str]:
-    """A message as people read it. Later lines are indented, so that none can pass for a message of its own."""
+    """Splits a message into printable lines. Later ones are indented, so that user data cannot forge a log entry."""
     if kind == "row_error":
         return [printable(f"error at index {fields['index']} ({fields['code']}): {message}")]
     first, *rest = map(printable, message.rstrip("\n").split("\n"))

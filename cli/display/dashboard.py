@@ -1,7 +1,6 @@
-"""Lays a status out as the dashboard's lines.
+"""Lays out a job's status as the lines of the terminal dashboard.
 
-The number of lines and the place of each column follow from the terminal's size and the job's, and not from the
-figures of the moment, so nothing jumps.
+The layout depends on the terminal's size and the job's, never on the current figures, so nothing jumps between frames.
 """
 
 import sys
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from infer.cli.display import phrases
-from infer.cli.display.phrases import compact, duration, printable, rate, share
+from infer.cli.display.phrases import compact, duration, fraction, printable, rate
 from infer.jobs.core.status import Status
 
 LABEL = 10  # columns
@@ -45,7 +44,7 @@ class Dashboard:
         self._graph_width = max(self._width - LABEL - 14 if self._is_narrow else min(self._width - LABEL - 39, 60), 0)
 
     def lines(self, height: int = sys.maxsize) -> list[Text]:
-        """The most needed come first, because a short terminal loses the last."""
+        """The most important lines come first, because a short terminal cuts off the rest."""
         status, gap = self._status, Text()
         lines = [self._title(), self._activity(), self._progress(), gap, *self._counts()]
         if status.shards or status.shard:
@@ -70,7 +69,7 @@ class Dashboard:
         device = Text(phrases.device(self._status), "dim")
         if model.cell_len + 2 + device.cell_len > self._width:
             device = self._cut(Text(printable(self._status.device or ""), "dim"), self._width // 3)
-        return self._spread(model, device)
+        return self._justify(model, device)
 
     def _activity(self) -> Text:
         status = self._status
@@ -86,15 +85,15 @@ class Dashboard:
         if self._is_narrow:
             return line
         if status.state == "running" and not phrases.is_generating(status) and status.phase_total:
-            side = self._bar(share(status.phase_done, status.phase_total), self._width // 6, "blue")
+            side = self._bar(fraction(status.phase_done, status.phase_total), self._width // 6, "blue")
         else:
             side = Text(f"{duration(status.run_seconds)} so far" if status.run_seconds else "", "dim")
-        return self._spread(_label("Now") + line, side)
+        return self._justify(_label("Now") + line, side)
 
     def _progress(self) -> Text:
         status = self._status
         label = Text() if self._is_narrow else _label("Progress")
-        bar = self._bar(phrases.share_done(status), self._width - label.cell_len - 26, COLOURS[status.state])
+        bar = self._bar(phrases.fraction_done(status), self._width - label.cell_len - 26, COLOURS[status.state])
         estimate = phrases.estimate(status) if phrases.is_live(status) else ""
         return Text.assemble(label, bar, (f"{phrases.percent_done(status):>7}", "bold"), f" {estimate:>18}")
 
@@ -126,13 +125,13 @@ class Dashboard:
         heights = self._glyphs.heights
         shown = history[max(len(history) - self._graph_width, 0) :]
         peak = max(shown, default=0)
-        spark = "".join(heights[round(share(value, peak) * (len(heights) - 1))] for value in shown)
+        spark = "".join(heights[round(fraction(value, peak) * (len(heights) - 1))] for value in shown)
         figure = Text.assemble((f"{phrases.recent_rate(history):>6}", "bold"), " tok/s  ")
         graph = Text(spark.rjust(self._graph_width), colour)
         return self._gauge(label, figure, graph, f"{compact(tokens)} tokens so far")
 
     def _meter(self, label: str, used: int, total: int) -> Text:
-        part = share(used, total)
+        part = fraction(used, total)
         figure = Text.assemble((f"{part:>6.0%}", "bold"), " used   ")
         graph = self._bar(part, self._graph_width, "yellow" if part > 0.9 else "magenta")
         return self._gauge(label, figure, graph, phrases.space_used(used, total))
@@ -147,7 +146,7 @@ class Dashboard:
         return Text.assemble(_label("Limit"), (name, "bold"), "" if self._is_narrow else f": {meaning}")
 
     def _workers(self, room: int) -> list[Text]:
-        """A lone worker's figures are the job's. If the room is too little for all, those in trouble get it."""
+        """The table of workers, if there are several. When not all fit, those in trouble are shown."""
         workers = self._status.workers
         if len(workers) < 2:
             return []
@@ -167,7 +166,7 @@ class Dashboard:
             figures = {
                 "running": compact(worker.running_sequences),
                 "tok/s": rate(worker.tokens_per_second),
-                "KV": f"{share(worker.kv_used_tokens, worker.kv_total_tokens):.0%}",
+                "KV": f"{fraction(worker.kv_used_tokens, worker.kv_total_tokens):.0%}",
                 "restarts": compact(worker.restarts),
             }
             state = (f" {worker.state:<8}", WORKER_COLOURS.get(worker.state, "yellow"))
@@ -189,15 +188,15 @@ class Dashboard:
         return lines + [Text()] * (1 + LONG_ROWS - len(lines))
 
     def _bar(self, part: float, width: int, colour: str) -> Text:
-        full = int(part * max(width, 0))  # Rounded down, so that only the whole fills it.
+        full = int(part * max(width, 0))  # Rounded down, so that the bar is full only at 100%.
         return Text.assemble((self._glyphs.full * full, colour), (self._glyphs.empty * (width - full), "dim"))
 
-    def _spread(self, left: Text, right: Text) -> Text:
+    def _justify(self, left: Text, right: Text) -> Text:
         left = self._cut(left, self._width - right.cell_len - 2)
         return Text.assemble(left, " " * (self._width - left.cell_len - right.cell_len), right)
 
     def _cut(self, text: Text, width: int) -> Text:
-        """Also stands "?" in for what the terminal cannot show, while the text's width can still be measured."""
+        """Truncates to `width` cells. It first puts "?" for what the terminal cannot encode, as that changes widths."""
         text = text.copy()
         text.plain = text.plain.encode(self._encoding, "replace").decode(self._encoding)
         if text.cell_len > width:

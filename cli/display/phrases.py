@@ -1,4 +1,4 @@
-"""A live job's status in words, shared by the dashboard, the log and `infer status`."""
+"""Formats numbers, untrusted text and a live job's status, for the dashboard, the log and `infer status`."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ RECENT_RATES = 5
 
 
 def printable(text: str) -> str:
-    """Newlines, escape codes and lone surrogates are spelled out, so that data cannot steer the terminal."""
+    """Escapes newlines, control codes and lone surrogates, so that user data cannot control the terminal."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
@@ -48,7 +48,7 @@ def size(byte_count: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    """In its two largest units."""
+    """In its two largest units, such as 1h05m."""
     if not math.isfinite(seconds):
         return "?"
     minutes, whole_seconds = divmod(round(max(seconds, 0)), 60)
@@ -65,8 +65,8 @@ def precise_duration(seconds: float) -> str:
     return f"{seconds:.1f}s" if seconds < 59.95 else duration(seconds)
 
 
-def share(part: float, whole: float) -> float:
-    """From 0 to 1, even where `whole` is 0 or `part` is not a number."""
+def fraction(part: float, whole: float) -> float:
+    """part / whole, clamped to [0, 1]. It is 0 if `whole` is 0 or `part` is not finite."""
     return min(part / whole, 1.0) if part > 0 and whole > 0 and math.isfinite(part) else 0.0
 
 
@@ -78,13 +78,13 @@ def is_generating(status: Status) -> bool:
     return status.phase in (GENERATING, None)
 
 
-def share_done(status: Status) -> float:
-    """The whole is kept for a job whose output is complete."""
-    return 1.0 if status.state == "finished" else min(share(status.progress, 1), 0.999)
+def fraction_done(status: Status) -> float:
+    """Capped at 99.9% until the output file is complete."""
+    return 1.0 if status.state == "finished" else min(fraction(status.progress, 1), 0.999)
 
 
 def percent_done(status: Status) -> str:
-    return f"{math.floor(share_done(status) * 1000 + 1e-6) / 10:.1f}%"
+    return f"{math.floor(fraction_done(status) * 1000 + 1e-6) / 10:.1f}%"
 
 
 def estimate(status: Status) -> str:
@@ -132,7 +132,7 @@ def row_counts(status: Status) -> str:
 
 
 def recent_rate(history: list[float]) -> str:
-    """A mean of the last few, because prompts come in bursts."""
+    """The mean of the last few samples, because prefill comes in bursts."""
     recent = history[-RECENT_RATES:]
     return rate(sum(recent) / len(recent) if recent else 0)
 
@@ -170,7 +170,7 @@ def worker_name(worker: WorkerStatus) -> str:
 def worker_line(worker: WorkerStatus) -> str:
     parts = [worker.state, f"{worker.running_sequences:,} of {plural(worker.sequences, 'sequence')} running"]
     parts += [f"{rate(worker.tokens_per_second)} tok/s"]
-    parts += [f"KV cache {share(worker.kv_used_tokens, worker.kv_total_tokens):.0%} used"]
+    parts += [f"KV cache {fraction(worker.kv_used_tokens, worker.kv_total_tokens):.0%} used"]
     parts += [plural(worker.restarts, "restart")] if worker.restarts else []
     return f"{worker_name(worker)} | {', '.join(parts)}"
 
@@ -208,7 +208,7 @@ def progress_line(status: Status) -> str:
 
 
 def live_lines(status: Status) -> list[str]:
-    """The dashboard's figures as plain text, but for the model and the row counts."""
+    """The dashboard's figures as plain text, without the model and the row counts."""
     lines = [
         f"State: {stall(status) if status.state == 'stalled' else status.state}, {phase(status)}",
         f"Progress: {percent_done(status)} after {duration(status.run_seconds)}, {estimate(status)}",

@@ -1,4 +1,4 @@
-"""The closing summary: how the job ended, what it made, and what to type next."""
+"""Builds the final summary: how the job ended, what it produced, and what to type next."""
 
 import os
 import shlex
@@ -50,11 +50,11 @@ def _headline(status: Status) -> str:
 
 
 def _figures(status: Status) -> Iterator[tuple[str, str]]:
-    if endings := _tally(status.finish_reasons):
+    if endings := _by_frequency(status.finish_reasons):
         yield "Endings", endings
-    if limits := _tally(status.length_limits):
+    if limits := _by_frequency(status.length_limits):
         yield "Cut by", limits
-    if codes := _tally(status.error_codes):
+    if codes := _by_frequency(status.error_codes):
         yield "Errors", codes
     if any(status.lengths.values()):
         yield "Lengths", ", ".join(f"{name} {tokens:,}" for name, tokens in status.lengths.items()) + " tokens"
@@ -75,7 +75,7 @@ def _figures(status: Status) -> Iterator[tuple[str, str]]:
         yield "Results", f"{status.output} when the job ends; finished rows are saved"
 
 
-def _tally(counts: dict[str, int]) -> str:
+def _by_frequency(counts: dict[str, int]) -> str:
     commonest_first = sorted(counts.items(), key=lambda item: -item[1])
     return ", ".join(f"{count:,} {name}" for name, count in commonest_first if count)
 
@@ -104,7 +104,7 @@ def _for_answers_cut_short(status: Status, retry: str) -> Iterator[Advice]:
 
 
 def _larger_cap(status: Status) -> int:
-    """A power of two, at least twice the longest answer, and so above every cap that was reached."""
+    """A max_tokens to suggest: a power of two, at least twice the longest answer, so above each cap that was hit."""
     longest = status.lengths.get("max") or status.settings.get("max_tokens") or 0
     return max(256, 1 << (2 * int(longest) - 1).bit_length())
 

@@ -1,7 +1,7 @@
 """The display on a terminal: messages scroll by above a dashboard that is redrawn in place.
 
-Between frames the cursor rests on an empty line above the dashboard. A stray print or a typed Enter therefore
-only moves the next frame down. The cursor is never hidden, so not even KILL can leave it so.
+Between frames the cursor rests on an empty line above the dashboard, so a stray print or a typed Enter only moves the
+next frame down. The cursor is never hidden, because nothing could show it again after SIGKILL.
 """
 
 import io
@@ -13,7 +13,7 @@ from infer.cli.display.base import Display, Kind, message_lines
 from infer.cli.display.dashboard import COLOURS, Dashboard
 from infer.cli.display.phrases import is_live
 from infer.cli.display.summary import summary_lines
-from infer.cli.display.writer import Outlet
+from infer.cli.display.writer import BackgroundWriter
 from infer.jobs.core.status import Status
 
 ERASE_RIGHT = "\x1b[K"
@@ -22,8 +22,8 @@ STYLES = {"notice": "", "warning": "yellow", "row_error": "red", "more_row_error
 
 
 class TerminalDisplay(Display):
-    def __init__(self, outlet: Outlet) -> None:
-        super().__init__(outlet)
+    def __init__(self, writer: BackgroundWriter) -> None:
+        super().__init__(writer)
         self._has_dashboard = False
         self._has_ended = False
 
@@ -31,44 +31,44 @@ class TerminalDisplay(Display):
         with self._lock:
             if is_live(status) and not self._has_ended:
                 self._has_dashboard = True
-                self._outlet.set_footer(lambda: self._frame(status))
+                self._writer.set_footer(lambda: self._frame(status))
 
     def close(self) -> None:
         self._end_dashboard()
         super().close()
 
-    def _say(self, kind: Kind, message: str, **fields: object) -> None:
+    def _write_message(self, kind: Kind, message: str, **fields: object) -> None:
         self._print([Text(line, STYLES[kind]) for line in message_lines(kind, message, fields)])
 
-    def _sum_up(self, status: Status, resume_command: str) -> None:
+    def _write_summary(self, status: Status, resume_command: str) -> None:
         self._end_dashboard()
         self._print(_summary(status, resume_command))
 
     def _print(self, lines: list[Text]) -> None:
         with self._lock:
-            self._outlet.write((f"\r{ERASE_BELOW}" if self._has_dashboard else "") + _paint(lines))
+            self._writer.write((f"\r{ERASE_BELOW}" if self._has_dashboard else "") + _render(lines))
 
     def _end_dashboard(self) -> None:
         with self._lock:
             if self._has_dashboard:
-                self._outlet.set_footer(str)
+                self._writer.set_footer(str)
                 self._print([])
             self._has_dashboard, self._has_ended = False, True
 
     def _frame(self, status: Status) -> str:
-        columns, height = self._outlet.size()
+        columns, height = self._writer.size()
         # The last column stays empty: terminals differ on where the cursor is once it has been filled.
-        lines = Dashboard(status, columns - 1, self._outlet.encoding).lines(max(height - 1, 1))
-        body = _paint(lines).removesuffix("\n").replace("\n", f"{ERASE_RIGHT}\r\n")
+        lines = Dashboard(status, columns - 1, self._writer.encoding).lines(max(height - 1, 1))
+        body = _render(lines).removesuffix("\n").replace("\n", f"{ERASE_RIGHT}\r\n")
         return f"\r\n{body}{ERASE_BELOW}\x1b[{len(lines)}A\r"
 
 
-def still_picture(outlet: Outlet, status: Status, resume_command: str) -> str:
-    """The dashboard once, and below it the summary of a job that has ended."""
-    lines = Dashboard(status, outlet.size()[0] - 1, outlet.encoding).lines()
+def snapshot(writer: BackgroundWriter, status: Status, resume_command: str) -> str:
+    """One frame of the dashboard for `infer status`, followed by the summary if the job has ended."""
+    lines = Dashboard(status, writer.size()[0] - 1, writer.encoding).lines()
     if not is_live(status):
         lines += [Text(), *_summary(status, resume_command)]
-    return _paint(lines).rstrip("\n") + "\n"
+    return _render(lines).rstrip("\n") + "\n"
 
 
 def _summary(status: Status, resume_command: str) -> list[Text]:
@@ -77,8 +77,8 @@ def _summary(status: Status, resume_command: str) -> list[Text]:
     return [Text(headline, f"bold {colour}"), *(Text(line, "bold" if line.startswith("    ") else "") for line in rest)]
 
 
-def _paint(lines: list[Text]) -> str:
-    """With colour codes, unless NO_COLOR is set. Wrapping is left to the terminal, so a command copies as one line."""
+def _render(lines: list[Text]) -> str:
+    """Adds colour codes, unless NO_COLOR is set. The terminal does the wrapping, so a command copies as one line."""
     if not lines:
         return ""
     canvas = io.StringIO()

@@ -1,4 +1,4 @@
-"""Writes to a stream from a thread, so that a stream that is slow, full or gone cannot harm the job."""
+"""Writes to a stream from a thread, so that a stream that is slow, full or closed cannot block or fail the job."""
 
 import os
 import select
@@ -9,13 +9,13 @@ from contextlib import suppress
 from typing import TextIO
 
 BACKLOG = 1000  # texts kept for a reader that has fallen behind
-PATIENCE_SECONDS = 1.0
+CLOSE_SECONDS = 1.0
 
 
-class Outlet:
-    """Texts are written in order. Past the backlog the oldest are lost, so the closing summary is the last to go.
+class BackgroundWriter:
+    """Writes texts in order. When the backlog is full the oldest are dropped, so the final summary survives.
 
-    A footer is drawn after them, and only the newest: a slow terminal skips frames rather than falling behind.
+    The footer (the dashboard) is drawn after them. Only the newest is kept, so a slow terminal skips frames.
     """
 
     def __init__(self, stream: TextIO | None) -> None:
@@ -29,7 +29,7 @@ class Outlet:
         self._lost = 0
         self._footer: Callable[[], str] = str
         self._line_is_torn = False
-        self._has_news = False
+        self._has_work = False
         self._closing = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._serve, name="display", daemon=True)
@@ -50,32 +50,32 @@ class Outlet:
             self._wake()
 
     def set_footer(self, render: Callable[[], str]) -> None:
-        """`render` is called on the outlet's thread, so the caller does not wait for the drawing."""
+        """`render` is called on the writer's thread, so the caller does not wait for the drawing."""
         with self._changed:
             self._footer = render
             self._wake()
 
-    def close(self, patience: float | None = PATIENCE_SECONDS) -> None:
+    def close(self, timeout: float | None = CLOSE_SECONDS) -> None:
         with self._changed:
             self._closing = True
             self._wake()
-        self._thread.join(patience)
+        self._thread.join(timeout)
 
     def _wake(self) -> None:
-        self._has_news = True
+        self._has_work = True
         self._changed.notify()
 
     def _serve(self) -> None:
         closing = False
         while not closing:
             with self._changed:
-                self._changed.wait_for(lambda: self._has_news)
+                self._changed.wait_for(lambda: self._has_work)
                 texts, lost, footer, closing = list(self._texts), self._lost, self._footer, self._closing
                 self._texts.clear()
-                self._lost, self._has_news = 0, False
+                self._lost, self._has_work = 0, False
             if lost:
                 self._send(self.describe_loss(lost))
-            for text in texts:  # One write each, so that shards that share a log do not cut into each other's lines.
+            for text in texts:  # One write each, so that shards that share a log do not interleave within a line.
                 self._send(text)
             self._send(footer())
         if self._fd is not None:
@@ -83,7 +83,7 @@ class Outlet:
                 os.close(self._fd)
 
     def _send(self, text: str) -> None:
-        """A failure loses this text alone: a full disk may have room for the next."""
+        """A failed write drops only this text, since a full disk may have room for the next."""
         if not text:
             return
         data = text.encode(self.encoding, "backslashreplace")
@@ -107,10 +107,10 @@ class Outlet:
 
 
 def _own_descriptor(stream: TextIO | None) -> int | None:
-    """A copy of the stream's descriptor, if it has one.
+    """Duplicates the stream's file descriptor, if it has one.
 
-    Were descriptor 2 closed, the next file opened would take its number, and the log would land in that file.
-    And a thread stuck in the stream's own `write` holds a lock that Python needs in order to exit.
+    If descriptor 2 were closed, the next file opened would take its number, and the log would land in that file. And a
+    thread blocked in the stream's own `write` holds a lock that Python needs in order to exit.
     """
     try:
         return None if stream is None else os.dup(stream.fileno())

@@ -1,1 +1,1 @@
-"""The fused decoder, which serves the families in families.py. Others run through hf/."""
+"""The models. To add a family to the fused decoder, see families.py. Any other runs through transformers, in hf/."""

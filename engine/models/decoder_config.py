@@ -1,18 +1,18 @@
-"""What the fused decoder needs to know of a model, read without importing transformers."""
+"""Parses config.json into what the fused decoder needs to know, without importing transformers."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.model_config import ModelConfig, common_fields
-from infer.engine.models.families import FAMILIES, HEEDED_BY_ALL, REQUIRED, WRAPPERS, Family, Settings, is_rotated
+from infer.engine.models.families import COMMON_DEFAULTS, FAMILIES, REQUIRED, WRAPPERS, Family, Settings, is_rotated
 from infer.engine.models.rotary_config import LAYER_TYPES, ROTARY_TYPES, Rotary, read_rotary
 
 _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new"), "gelu_tanh"),
 }
-# For these a null says "none", or "as many as there are query heads". For other keys it says nothing.
+# For these keys null is a value: no window, no cap, or as many KV heads as query heads. Elsewhere it means "unset".
 _NULLABLE = {"sliding_window", "num_key_value_heads", "attn_logit_softcapping", "final_logit_softcapping"}
 
 
@@ -22,22 +22,22 @@ class NotFused(Refusal):
 
 class LayerKind(NamedTuple):
     window: int | None
-    rotary: int | None  # which of the model's it has, if it is rotated
+    rotary: int | None  # an index into `DecoderConfig.rotaries`, or None for a layer without RoPE
     has_experts: bool
 
 
 class ExpertsConfig(NamedTuple):
     experts: int
-    chosen: int  # by each token
+    chosen: int  # experts per token (top-k)
     intermediate: int
-    normalised: bool  # the weights of the chosen ones add up to 1
+    normalised: bool  # whether the chosen experts' weights are rescaled to sum to 1
 
 
 @dataclass(frozen=True)
 class DecoderConfig(ModelConfig):
-    """Its `intermediate` is the width of an MLP that has no experts."""
+    """`intermediate` is the width of a dense MLP. That of an expert is in `experts`."""
 
-    kinds: tuple[LayerKind, ...]  # of each layer
+    kinds: tuple[LayerKind, ...]  # one for each layer
     query_heads: int
     kv_heads: int
     head_size: int
@@ -61,17 +61,18 @@ class DecoderConfig(ModelConfig):
 
     @property
     def longest_context(self) -> int:
-        return _reach(self.rotaries, self.context)
+        return _longest_context(self.rotaries, self.context)
 
     @property
     def parameters(self) -> int:
+        """The active parameters of one token, without the embedding and the head."""
         experts, chosen, width, _ = self.experts or (0, 0, 0, False)
         mlps = (experts + 3 * chosen * width if kind.has_experts else 3 * self.intermediate for kind in self.kinds)
         return self.hidden * (self.layers * 2 * (self.query_heads + self.kv_heads) * self.head_size + sum(mlps))
 
 
 def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> DecoderConfig:
-    """`raw` keeps its nulls, since `"sliding_window": null` is not the same as no such key."""
+    """`raw` must keep its nulls, since `"sliding_window": null` differs from a missing key."""
     family, settings = _settings(_text_model(raw))
     hidden, heads, context = (
         _size(settings, key) for key in ("hidden_size", "num_attention_heads", "max_position_embeddings")
@@ -112,6 +113,7 @@ def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> DecoderConf
 
 
 def _text_model(raw: dict[str, Any]) -> dict[str, Any]:
+    """Unwraps the configuration of a vision-language model's text decoder."""
     if raw.get("model_type") not in WRAPPERS or not raw.get("text_config"):
         return raw
     text = {"model_type": WRAPPERS[raw["model_type"]], **raw["text_config"]}
@@ -130,7 +132,7 @@ def _settings(raw: dict[str, Any]) -> tuple[Family, Settings]:
     if raw.get("per_layer_config"):
         raise NotFused("its layers have settings of their own")
     stated = {key: value for key, value in raw.items() if value is not None or key in _NULLABLE}
-    settings = {key: stated.get(key, default) for key, default in {**HEEDED_BY_ALL, **family.defaults}.items()}
+    settings = {key: stated.get(key, default) for key, default in {**COMMON_DEFAULTS, **family.defaults}.items()}
     if missing := [key for key, value in settings.items() if value is REQUIRED]:
         raise KeyError(missing[0])
     return family, settings | {"model_type": raw["model_type"]}
@@ -163,7 +165,7 @@ def _layer_types(family: Family, settings: Settings) -> list[str]:
     for key in ("layer_types", "no_rope_layers"):
         if len(settings.get(key) or layers) < len(layers):
             raise ValueError(f"{key} lists fewer than its {len(layers)} layers")
-    types = settings.get("layer_types") or [LAYER_TYPES[family.slides(settings, layer)] for layer in layers]
+    types = settings.get("layer_types") or [LAYER_TYPES[family.has_window(settings, layer)] for layer in layers]
     if strange := set(types).difference(LAYER_TYPES):
         raise NotFused(f"it has layers of type {min(strange)!r}")
     return types[: len(layers)]
@@ -178,7 +180,7 @@ def _layers(
         for layer, layer_type in enumerate(types)
     ]
     rotaries = tuple(rotary for layer, rotary in enumerate(own) if rotary and rotary not in own[:layer])
-    window = _window(settings, _reach(rotaries, context))
+    window = _window(settings, _longest_context(rotaries, context))
     kinds = (
         LayerKind(
             window if layer_type == "sliding_attention" else None,
@@ -191,7 +193,7 @@ def _layers(
 
 
 def _window(settings: Settings, longest: int) -> int | None:
-    """One that no sequence can outgrow is none. SmolLM3's switch only chooses the layers' types."""
+    """None if no sequence can outgrow it. In SmolLM3, `use_sliding_window` only chooses the layers' types."""
     switched_on = settings.get("use_sliding_window", True) or "no_rope_layers" in settings
     window = _size(settings, "sliding_window", longest) if switched_on else longest
     return window if window < longest else None
@@ -215,8 +217,8 @@ def _rotary(family: Family, settings: Settings, layer_type: str, head_size: int)
     return rotary
 
 
-def _reach(rotaries: tuple[Rotary, ...], context: int) -> int:
-    return min((rotary.reach for rotary in rotaries), default=context)
+def _longest_context(rotaries: tuple[Rotary, ...], context: int) -> int:
+    return min((rotary.longest_context for rotary in rotaries), default=context)
 
 
 def _short_context(rotaries: tuple[Rotary, ...]) -> int | None:

@@ -1,6 +1,7 @@
-"""The families that the fused decoder serves: which keys of config.json each one heeds, and how it is built.
+"""The model families that the fused decoder runs. To add one, add an entry to `FAMILIES`.
 
-A family heeds the keys that transformers' class for it does, and one that is left out takes that class's default.
+An entry lists the keys of config.json that transformers' class for the family reads, with that class's defaults, and
+the ways in which its layers differ from Llama's. All other keys are ignored, as transformers ignores them.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,9 +11,9 @@ from typing import Any
 Settings = Mapping[str, Any]
 
 REQUIRED: Any = object()
-"""As a default: there is none."""
+"""In place of a default, for a key that config.json must have."""
 
-HEEDED_BY_ALL: Settings = {
+COMMON_DEFAULTS: Settings = {
     "vocab_size": REQUIRED,
     "hidden_size": REQUIRED,
     "intermediate_size": REQUIRED,
@@ -35,31 +36,31 @@ def _always(settings: Settings, layer: int) -> bool:
     return True
 
 
-def _from_some_layer_on(settings: Settings, layer: int) -> bool:
+def _after_max_window_layers(settings: Settings, layer: int) -> bool:
     return bool(layer >= settings["max_window_layers"])
 
 
-def _in_turns(settings: Settings, layer: int) -> bool:
+def _alternating(settings: Settings, layer: int) -> bool:
     return bool((layer + 1) % settings.get("sliding_window_pattern", 2))
 
 
-def _where_unrotated(settings: Settings, layer: int) -> bool:
+def _where_no_rope(settings: Settings, layer: int) -> bool:
     return bool(settings["use_sliding_window"]) and not is_rotated(settings, layer)
 
 
 def is_rotated(settings: Settings, layer: int) -> bool:
     if listed := settings.get("no_rope_layers"):
-        return bool(listed[layer])  # despite the name, 1 means that it is
+        return bool(listed[layer])  # despite the name, 1 means that the layer has RoPE
     return "no_rope_layer_interval" not in settings or bool((layer + 1) % settings["no_rope_layer_interval"])
 
 
 @dataclass(frozen=True)
 class Family:
-    defaults: Settings  # of the keys that it heeds, beyond or instead of those of all
-    slides: Callable[[Settings, int], bool] = _always  # whether a layer has the window, if no `layer_types` says
-    qkv_bias: bool = False  # whatever `attention_bias` says
-    head_norm: bool = False  # of each query and key head
-    partial_rotary: bool = False  # it can leave the end of each head unrotated
+    defaults: Settings  # the keys that it reads, which extend or override COMMON_DEFAULTS
+    has_window: Callable[[Settings, int], bool] = _always  # by layer, unless config.json has `layer_types`
+    qkv_bias: bool = False  # it has one whatever `attention_bias` says
+    head_norm: bool = False  # QK-norm: an RMSNorm of each query head and key head
+    partial_rotary: bool = False  # it honours `partial_rotary_factor`
     gemma: bool = False  # norms follow attention and the MLP too, and multiply by 1 + weight; embeddings are scaled
 
 
@@ -118,7 +119,7 @@ _QWEN_3_MOE = _QWEN | {
     "num_key_value_heads": 4,
     "attention_bias": False,
     "num_experts": 128,
-    "num_local_experts": None,  # another name for them
+    "num_local_experts": None,  # an alias of num_experts
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
     "norm_topk_prob": False,
@@ -138,14 +139,14 @@ FAMILIES = {
     "llama": Family(_LLAMA | _BIASES),
     "mistral": Family(_MISTRAL | {"sliding_window": 4096, "layer_types": None}),
     "mixtral": Family(_MIXTRAL),
-    "qwen2": Family(_DENSE_QWEN, _from_some_layer_on, qkv_bias=True),
-    "qwen3": Family(_DENSE_QWEN | {"head_dim": 128, "attention_bias": False}, _from_some_layer_on, head_norm=True),
+    "qwen2": Family(_DENSE_QWEN, _after_max_window_layers, qkv_bias=True),
+    "qwen3": Family(_DENSE_QWEN | {"head_dim": 128, "attention_bias": False}, _after_max_window_layers, head_norm=True),
     "qwen3_moe": Family(_QWEN_3_MOE, head_norm=True),
     "phi3": Family(_PHI_3, partial_rotary=True),
-    "gemma2": Family(_GEMMA_2, _in_turns, gemma=True),
-    "gemma3_text": Family(_GEMMA_3, _in_turns, head_norm=True, gemma=True),
-    "smollm3": Family(_SMOLLM_3, _where_unrotated),
+    "gemma2": Family(_GEMMA_2, _alternating, gemma=True),
+    "gemma3_text": Family(_GEMMA_3, _alternating, head_norm=True, gemma=True),
+    "smollm3": Family(_SMOLLM_3, _where_no_rope),
 }
 
 WRAPPERS = {"gemma3": "gemma3_text", "mistral3": "mistral"}
-"""Vision models that add nothing to their text model's answers, and the type of that model unless it names its own."""
+"""Vision-language models whose logits on text are just their text model's, mapped to that model's default type."""

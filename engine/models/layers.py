@@ -1,4 +1,4 @@
-"""The parts of the fused decoder that multiply by weights: a projection, an MLP, and a mixture of experts."""
+"""The fused decoder's layers that hold matrices: a linear projection, the gated MLP and the moe of experts."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _ALIGNED = 16
 
 
 class Linear:
-    """Several projections of the same input, side by side in one matrix."""
+    """One or more projections of the same input, fused into one matrix, as with q, k and v."""
 
     def __init__(
         self, weights: Tensors, kernels: Kernels[Any, Any], inputs: int, outputs: dict[str, int], biased: bool
@@ -31,9 +31,9 @@ class Linear:
 
 
 class Mlp:
-    """A bias has to come before the fused activation, so it is stored as the weight of an input that is always 1.
+    """The gated MLP. The kernel fuses the activation and takes no bias, so a bias is stored as one more column.
 
-    That input comes with others that weigh nothing, which keep the rows aligned.
+    The input then gets a matching column of ones. Both are padded to keep the rows aligned, the weights with zeros.
     """
 
     def __init__(self, config: DecoderConfig, weights: Tensors, kernels: Kernels[Any, Any], name: str) -> None:
@@ -56,14 +56,14 @@ class Mlp:
 
 
 class Experts:
-    """A router sends each token through a few of many MLPs. Each of those takes all its tokens at once."""
+    """A mixture of experts: top-k routing, a grouped matmul over the tokens sorted by expert, and a weighted sum."""
 
     def __init__(
-        self, config: DecoderConfig, mixture: ExpertsConfig, weights: Tensors, kernels: Kernels[Any, Any], name: str
+        self, config: DecoderConfig, moe: ExpertsConfig, weights: Tensors, kernels: Kernels[Any, Any], name: str
     ) -> None:
         self._kernels = kernels
-        self._mixture, self._activation = mixture, config.activation
-        count, hidden, width = mixture.experts, config.hidden, mixture.intermediate
+        self._moe, self._activation = moe, config.activation
+        count, hidden, width = moe.experts, config.hidden, moe.intermediate
 
         def gated(expert: str) -> Any:
             gate, up = (weights.take(f"{expert}.{part}_proj.weight", width, hidden) for part in ("gate", "up"))
@@ -77,8 +77,8 @@ class Experts:
         self._gated, self._down = (kernels.pack_experts(map(pack, names), count) for pack in (gated, down))
 
     def __call__(self, x: Tensor) -> Tensor:
-        kernels, mixture = self._kernels, self._mixture
-        choices, shares = kernels.route(self._router(x), mixture.chosen, mixture.normalised)
-        starts, sources, places = kernels.group(choices, mixture.experts)
+        kernels, moe = self._kernels, self._moe
+        choices, routing_weights = kernels.route(self._router(x), moe.chosen, moe.normalised)
+        starts, sources, places = kernels.group(choices, moe.experts)
         inner = kernels.expert_linear(x, self._gated, starts, sources, self._activation)
-        return kernels.mix(kernels.expert_linear(inner, self._down, starts), places, shares)
+        return kernels.mix(kernels.expert_linear(inner, self._down, starts), places, routing_weights)

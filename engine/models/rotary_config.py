@@ -1,4 +1,4 @@
-"""Reads the rotary embedding's parameters from config.json's keys, old and new, as transformers does."""
+"""Parses the RoPE parameters in config.json, under their old keys or their new ones, as transformers does."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ ROTARY_TYPES = {
     "proportional": (),
     "yarn": (),
 }
-"""With the parameters that each cannot do without."""
+"""Each type of RoPE scaling, with the parameters that it requires."""
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
@@ -23,15 +23,15 @@ LAYER_TYPES = ("full_attention", "sliding_attention")
 @dataclass(frozen=True)
 class Rotary:
     scaling: str  # transformers' rope_type
-    width: int  # the leading elements of a head that it rotates
+    width: int  # how many of a head's leading elements are rotated
     theta: float
-    trained: int  # the context before the scaling stretched it
+    trained: int  # the training context, before scaling
     context: int
     parameters: dict[str, Any]  # transformers' rope_parameters
 
     @property
-    def reach(self) -> int:
-        """The longest sequence that it is scaled for. Configurations often leave the context as it was before."""
+    def longest_context(self) -> int:
+        """The longest sequence that the scaling allows. Many configurations still state the unscaled context."""
         if self.scaling not in ("linear", "yarn"):
             return self.context
         return max(self.context, int(self.trained * self.parameters.get("factor", 1)))
@@ -44,7 +44,7 @@ def read_rotary(settings: Settings, layer_type: str, head_size: int) -> Rotary:
     stated = settings["rope_scaling"] or settings["rope_parameters"] or {}
     context, theta = settings["max_position_embeddings"], settings["rope_theta"]
     trained = settings["original_max_position_embeddings"]
-    if "rope_local_base_freq" in settings:  # Gemma 3, whose old keys stretch only the layers without a window
+    if "rope_local_base_freq" in settings:  # Gemma 3, where `rope_scaling` applies only to layers without a window
         stated, trained = dict((settings["rope_parameters"] or {}).get(layer_type) or {}), None
         if layer_type == "sliding_attention":
             theta = settings["rope_local_base_freq"]
@@ -56,11 +56,11 @@ def read_rotary(settings: Settings, layer_type: str, head_size: int) -> Rotary:
     parameters = {name: value for name, value in dict(stated).items() if value is not None}
 
     scaling = parameters.get("rope_type", parameters.get("type", "default"))
-    if settings["model_type"] == "phi3" and scaling in ("su", "yarn"):  # its first names
+    if settings["model_type"] == "phi3" and scaling in ("su", "yarn"):  # Phi-3's older names for it
         scaling = "longrope"
     _check(scaling, parameters)
-    share = parameters.setdefault("partial_rotary_factor", settings["partial_rotary_factor"] or 1.0)
-    width = head_size if scaling == "proportional" else int(head_size * share)
+    fraction = parameters.setdefault("partial_rotary_factor", settings["partial_rotary_factor"] or 1.0)
+    width = head_size if scaling == "proportional" else int(head_size * fraction)
     if scaling == "longrope" and {len(parameters[name]) for name in ROTARY_TYPES[scaling]} != {width // 2}:
         raise ValueError(f"longrope needs {width // 2} short factors and as many long ones")
     trained = trained or parameters.get("original_max_position_embeddings") or context

@@ -1,1 +1,1 @@
-"""Decides from a configuration alone, on fake weights, whether the transformers back end runs a model rightly."""
+"""The probe: runs a model on fake weights, to find out whether the transformers back end gives its true results."""

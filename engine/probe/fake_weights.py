@@ -1,4 +1,4 @@
-"""Made-up weights of a model's true shapes, which take next to no memory or time however large the model is."""
+"""Fake weights at a model's true shapes, which take almost no memory or time however large the model is."""
 
 import zlib
 from collections.abc import Iterable
@@ -17,12 +17,12 @@ from infer.kernels.reference import ACTIVATIONS, ReferenceKernels
 
 _PERIOD = 61  # a prime, so that no two heads look alike
 _SMALL = 2**16
-_PRODUCTS = {"matmul", "__matmul__", "mm", "bmm"}
+_MATMULS = {"matmul", "__matmul__", "mm", "bmm"}
 _COPIES = {"to", "contiguous", "clone"}
 
 
 class Periodic(Tensor):
-    """Element [i, j, ...] is noise[(i + j + ...) % period], so a product needs only one period of it."""
+    """A tensor whose element [i, j, ...] is noise[(i + j + ...) % period], so a matmul needs only one period of it."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -34,7 +34,7 @@ class Periodic(Tensor):
                 return functional.linear(_fold(args[0]), args[1][:, :_PERIOD], *args[2:], **kwargs or {})
             if name == "addmm" and isinstance(args[2], cls):
                 return function(args[0], _fold(args[1]), args[2][:_PERIOD])
-            if name in _PRODUCTS and isinstance(args[1], cls) and args[1].ndim > 1:
+            if name in _MATMULS and isinstance(args[1], cls) and args[1].ndim > 1:
                 return function(_fold(args[0]), args[1][..., :_PERIOD, :])
             result = function(*args, **kwargs or {})
             is_view = isinstance(result, Tensor) and isinstance(args[0], cls) and result._is_view()
@@ -48,8 +48,10 @@ def _fold(x: Tensor) -> Tensor:
 
 
 class FakeKernels(ReferenceKernels):
+    """The reference kernels, changed so that they never copy a periodic weight into real memory."""
+
     def pack_gated(self, gate: Tensor, up: Tensor) -> Any:
-        return gate, up  # joining would copy them
+        return gate, up  # concatenating would copy them
 
     def gated_linear(self, x: Tensor, weights: Any, activation: Activation = "silu") -> Tensor:
         return ACTIVATIONS[activation](self.linear(x, weights[0])) * self.linear(x, weights[1])
@@ -58,12 +60,12 @@ class FakeKernels(ReferenceKernels):
         return list(matrices)
 
     def expert_linear(self, *args: Any, **kwargs: Any) -> Tensor:
-        with _disable_current_modes():  # it waits for the device, but the model is not to be blamed for that
+        with _disable_current_modes():  # hides the reference's host sync, which is ours and not the model's
             return super().expert_linear(*args, **kwargs)
 
 
 def thin(network: Network) -> Network:
-    """One layer's experts show what all those of their kind do, and a large model has tens of thousands."""
+    """Stubs out all but the first experts module of each kind, since a large model has tens of thousands of experts."""
     seen = set()
     for module in filter(are_experts, network.modules()):
         if (kind := (type(module), module.down_proj.shape)) in seen:
@@ -74,7 +76,7 @@ def thin(network: Network) -> Network:
 
 
 def stand_ins(network: Network) -> Parameters:
-    """They follow from the names alone. Their sizes keep a deep model from magnifying rounding errors."""
+    """Fake weights, each seeded by its name, and scaled so that a deep model does not magnify rounding errors."""
     groups = tied_groups(network)
     for name, parameter in to_be_loaded(network).items():
         if name != groups[name][0]:

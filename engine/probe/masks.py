@@ -1,4 +1,4 @@
-"""Learns which positions a layer sees from the rule behind its mask, all the way to the end of the context."""
+"""Finds a layer's sliding window by evaluating transformers' mask function, out to the end of the context."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +13,11 @@ _FARTHEST = 2**20
 _AHEAD = 64
 
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""From the numbers of the row, the head, the query and the key, to whether the query sees the key."""
+"""transformers' mask function: from batch, head, query and key indices to whether the query sees the key."""
 
 
 class Mask(Tensor):
-    """What a layer is given in place of its mask. It must hand it to attention as it is."""
+    """A dummy mask that carries its mask function. A layer may only pass it on to attention, and not compute on it."""
 
     rule: Rule
 
@@ -43,7 +43,7 @@ def make_mask(q_length: int, mask_function: Rule, **others: Any) -> Mask:
 
 
 def window_of(rule: Rule, context: int) -> int | None:
-    """How many positions a query sees, if not all. Any other pattern is refused."""
+    """The sliding window, or None for full causal attention. Any other pattern is refused."""
     last = min(context, _FARTHEST) - 1
     window = int(_seen_from(rule, last).sum())
     for query in {last, max(0, last - 1), last // 2, last // 3, min(last, window), min(last, 1), 0}:
@@ -58,12 +58,12 @@ def window_of(rule: Rule, context: int) -> int | None:
 
 def _seen_from(rule: Rule, query: int) -> Tensor:
     keys, zero = torch.arange(query + _AHEAD), torch.tensor(0)
-    with _LikeTheLastToken():
+    with _ClampedLookups():
         return rule(zero, zero, torch.tensor(query), keys).expand(len(keys))
 
 
-class _LikeTheLastToken(TorchFunctionMode):
-    """A rule may look tokens up, to see if they belong to an image. It has entries only for those that were traced."""
+class _ClampedLookups(TorchFunctionMode):
+    """Clamps indices, for mask functions that look up token types (image or text), known only for traced tokens."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function.__name__ == "__getitem__" and isinstance(index := args[1], tuple) and len(index) == args[0].ndim:

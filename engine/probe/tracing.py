@@ -1,7 +1,7 @@
-"""Watches passes through a network, to learn what it caches and to find whatever else it remembers.
+"""Traces forward passes through a transformers model, to learn its KV cache's layout and to find any other state.
 
-A model that decodes step by step can know of the past only through attention and its mask, its positions, and its
-cache object. Each of those is watched here, so what only shows in long sequences is found in a few tokens.
+A model that decodes step by step can learn about the past only through attention and its mask, its positions, and its
+cache object. All of them are watched here, so a few tokens reveal what would otherwise show only in long sequences.
 """
 
 import sys
@@ -34,16 +34,18 @@ AttentionMaskInterface.register(_TRACED, make_mask)
 OWN_ATTENTION = "it has no attention, or code of its own for it (as with ALiBi) in place of transformers' interface"
 _TOKENS = 5
 _ROUNDING = 1e-4
-_REORDERED_ROUNDING = 1e-3  # a product may round a row otherwise in another place
-_ANYONE_MAY_ASK = ("update", "get_seq_length", "is_initialized")
-_MAY_ASK_ANYTHING = (__name__, "transformers.cache_utils", "transformers.masking_utils")
+_REORDERED_ROUNDING = 1e-3  # a matmul may round a row differently at another place in the batch
+_ALLOWED_ATTRIBUTES = ("update", "get_seq_length", "is_initialized")
+_TRUSTED_MODULES = (__name__, "transformers.cache_utils", "transformers.masking_utils")
 _CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "seq_length")
 _USUAL_CONTEXT = 2048
-_IDLE_OPTIONS = {
+_IGNORED_OPTIONS = {
     *("sliding_window", "is_causal"),  # the mask says the same
     *("dropout", "position_ids", "cache", "past_key_values", "use_cache", "logits_to_keep", "return_dict"),
 }
-_OPTIONS = {"scaling", "softcap", "s_aux", *_IDLE_OPTIONS}
+_OPTIONS = {"scaling", "softcap", "s_aux", *_IGNORED_OPTIONS}
+# The last makes a tensor from Python numbers, which a GPU would have to copy from the host.
+_SYNCING_OPS = ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "equal", "lift_fresh")
 
 
 def trace(network: Network) -> ModelSpec:
@@ -63,36 +65,36 @@ def trace(network: Network) -> ModelSpec:
         return tracer, logits[0]
 
     switch(network, _attn_implementation=_TRACED)
-    with Visits(network) as visits:
+    with _ModuleUsage(network) as usage:
         tracer, logits = run(positions, 0, windows)
-    if not _alike(run(far, 0, lambda rule: None)[1][:-1], logits[:-1]):
+    if not _close(run(far, 0, lambda rule: None)[1][:-1], logits[:-1]):
         raise Unsupported("a long row would change the results of the rows beside it")
-    if not _alike(run(positions, context - _TOKENS, lambda rule: None)[1], logits):
+    if not _close(run(positions, context - _TOKENS, lambda rule: None)[1], logits):
         raise Unsupported("it counts positions by the length of its cache, and rows that run together differ in that")
 
     switch(network, _attn_implementation=PAGED)
-    body, socket.mixer = visits.body(), _Apart()
+    body, socket.mixer = usage.body(), _NoMixing()
     run_body = partial(network.get_submodule(body), use_cache=False)
-    with Waits() as waits:  # type: ignore[no-untyped-call]
+    with _SyncDetector() as syncs:  # type: ignore[no-untyped-call]
         hidden = run_body(input_ids=tokens, position_ids=positions).last_hidden_state[0]
-    # The trial can miss this: made-up weights may attend so evenly that wrong positions hardly change the logits.
+    # Comparing logits can miss this: with fake weights, attention may be so uniform that positions hardly matter.
     backwards = run_body(input_ids=tokens.flip(1), position_ids=positions.flip(1)).last_hidden_state[0]
     if relative_error(backwards.flip(0), hidden) > _REORDERED_ROUNDING:
         raise Unsupported("a token's result depends on its place in the batch, and not only on its row and position")
     return ModelSpec(
         vocabulary=logits.shape[-1],
         hidden=hidden.shape[-1],
-        widest=visits.widest(body),
+        widest=usage.widest(body),
         context=context,
         short_context=short_context(network),
-        parameters=visits.parameters(body),
+        parameters=usage.parameters(body),
         body=body,
-        unused=visits.unused(),
+        unused=usage.unused(),
         cached=tuple(map(astuple, tracer.cached)),
         calls=tuple(tracer.calls),
-        experts=visits.expert_shape(),
+        experts=usage.expert_shape(),
         state_size=tracer.state_size,
-        recordable=not waits.seen and not tracer.state_size,
+        recordable=not syncs.seen and not tracer.state_size,
     )
 
 
@@ -102,12 +104,12 @@ def _context_of(network: Network) -> int:
     return next((value for value in stated if isinstance(value, int) and value > 0), _USUAL_CONTEXT)
 
 
-def _alike(a: Tensor, b: Tensor) -> bool:
-    return not relative_error(a, b) > _ROUNDING  # what is not a number is left to the trial
+def _close(a: Tensor, b: Tensor) -> bool:
+    return not relative_error(a, b) > _ROUNDING  # NaN passes here, and fails the comparison of logits later
 
 
-class _Apart:
-    """Lets no token meet another, so that any which still affect each other do it behind our back."""
+class _NoMixing:
+    """A mixer that keeps tokens apart. If they still affect each other, the model mixes them somewhere else."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
@@ -118,7 +120,9 @@ class _Apart:
         return x[:, -rule.value_heads * rule.value_size :].view(len(x), rule.value_heads, -1)
 
 
-class _Tracer(_Apart):
+class _Tracer(_NoMixing):
+    """Records each call of attention, and the size of the recurrent states."""
+
     def __init__(self, windows: Callable[[Rule], int | None]) -> None:
         self.cached: list[AttentionSpec] = []
         self.calls: list[AttentionCall] = []
@@ -150,7 +154,7 @@ class _Tracer(_Apart):
 
 
 class _SpyCache(DynamicCache):
-    """It keeps nothing, and claims to hold `past` tokens. A model may ask that, and hand it keys and values."""
+    """Stores nothing, and claims to hold `past` tokens. A model may only read that length, and add keys and values."""
 
     def __init__(self, config: Any, past: int) -> None:
         super().__init__(config=config)
@@ -158,8 +162,8 @@ class _SpyCache(DynamicCache):
         self._past = past
 
     def __getattribute__(self, name: str) -> Any:
-        asker = sys._getframe(1).f_globals["__name__"]
-        if asker not in _MAY_ASK_ANYTHING and not name.startswith("__") and name not in _ANYONE_MAY_ASK:
+        caller = sys._getframe(1).f_globals["__name__"]
+        if caller not in _TRUSTED_MODULES and not name.startswith("__") and name not in _ALLOWED_ATTRIBUTES:
             raise Unsupported(f"its layers keep a state that is not implemented (they ask the cache for `{name}`)")
         return super().__getattribute__(name)
 
@@ -177,11 +181,13 @@ class _SpyCache(DynamicCache):
         return _TOKENS, 0
 
 
-class Visits:
+class _ModuleUsage:
+    """Records which modules a forward pass calls."""
+
     def __init__(self, network: Network) -> None:
         self._modules: dict[str, Any] = dict(network.named_modules())
         self._entered: list[str] = []
-        self._chosen = 0  # experts, by each token
+        self._chosen = 0  # experts per token
 
     def __enter__(self) -> Self:
         modules = self._modules.items()
@@ -202,13 +208,13 @@ class Visits:
             self._chosen = [*args, *kwargs.values()][1].shape[-1]
 
     def body(self) -> str:
-        """The module in which the pass did most."""
-        inside = Counter(outer for name in self._entered for outer in _lineage(name))
+        """The module that contains the most calls: the decoder without its head."""
+        inside = Counter(outer for name in self._entered for outer in _ancestors(name))
         return max(self._entered, key=lambda name: inside[name])
 
     def unused(self) -> tuple[str, ...]:
-        """Whole parts that were passed by. Within the layers, some are used without being entered, or not always."""
-        reached = {outer for name in self._entered for outer in _lineage(name)}
+        """Top-level parts that were never called. A layer's parts do not count: some are used indirectly, or seldom."""
+        reached = {outer for name in self._entered for outer in _ancestors(name)}
         return tuple(
             name
             for name in self._modules
@@ -239,20 +245,18 @@ class Visits:
         return [module.weight.shape for module in modules if isinstance(module, nn.Linear | Conv1D)]
 
 
-def _lineage(name: str) -> list[str]:
+def _ancestors(name: str) -> list[str]:
     parts = name.split(".")
     return [".".join(parts[:end]) for end in range(len(parts) + 1)]
 
 
-# The last makes a tensor from Python's numbers, which a GPU would have to fetch from the host.
-_WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "equal", "lift_fresh")
+class _SyncDetector(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Detects, on a CPU, the operations that would make the host wait for a GPU. A CUDA graph cannot hold those."""
 
-
-class Waits(TorchDispatchMode):  # type: ignore[no-untyped-call]
     seen = False
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.overloadpacket.__name__
         indices = args[1] if name in ("index", "index_put", "index_put_") else ()
-        self.seen |= name in _WAITING or any(each is not None and each.dtype == torch.bool for each in indices)
+        self.seen |= name in _SYNCING_OPS or any(each is not None and each.dtype == torch.bool for each in indices)
         return function(*args, **kwargs or {})

@@ -1,7 +1,4 @@
-"""Renders chat templates, in the Jinja dialect that transformers defines.
-
-Many chat templates pass in silence over a role that they do not know, over calls, or over tools.
-"""
+"""Renders chat templates in transformers' dialect of Jinja, and checks that they drop nothing from a chat."""
 
 import json
 import secrets
@@ -28,7 +25,7 @@ class _GenerationTag(ext.Extension):
 
 
 class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
-    """The sandbox's checks take longer than the rest of a render. These two lookups need none of them."""
+    """Skips the sandbox's checks, which take most of a render's time, for the commonest safe lookups."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute in ("role", "content") and attribute in obj:
@@ -43,12 +40,12 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
+    """Replaces Jinja's own filter, which escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 class ChatTemplate:
-    """`now` is what the template takes for today, so that a job resumed tomorrow has the same prompts."""
+    """`now` is the date that the template sees. It is pinned, so that a job resumed tomorrow has the same prompts."""
 
     def __init__(self, source: str, variables: dict[str, Any], now: datetime) -> None:
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
@@ -63,7 +60,7 @@ class ChatTemplate:
     def render(
         self, messages: Messages, variables: dict[str, Any] | None = None, *, add_generation_prompt: bool = True
     ) -> str:
-        """`variables` are one chat's own, and beat the job's."""
+        """`variables` are this chat's own, and override the job's."""
         try:
             return self._template.render(
                 variables or {}, messages=messages, add_generation_prompt=add_generation_prompt
@@ -76,55 +73,58 @@ _CALLS = ("tool_calls", "function_call")
 _OR_ANOTHER = "or give another --chat-template"
 
 
-class Omissions:
-    """Each kind of message is tried once with tools and once without, since a model may have a template for each."""
+class OmissionCheck:
+    """Fails a row that the template would silently drop a part of: an unknown role, tool calls, or the tools.
+
+    Each kind of message is tested once with tools and once without, since a model may have a template for each.
+    """
 
     def __init__(self) -> None:
-        self._mark = secrets.token_hex(8)
+        self._sentinel = secrets.token_hex(8)
         self._printed: set[Hashable] = set()
 
     def require_none(
         self, template: ChatTemplate, messages: Messages, variables: dict[str, Any], tools: list[dict[str, Any]] | None
     ) -> None:
         if tools and "tools" not in self._printed:
-            marked = [tools[0] | {"function": tools[0]["function"] | {"name": self._mark}}]
-            if self._mark not in template.render(messages, variables | {"tools": marked}):
+            marked = [tools[0] | {"function": tools[0]["function"] | {"name": self._sentinel}}]
+            if self._sentinel not in template.render(messages, variables | {"tools": marked}):
                 advice = "Use a model that was trained to call tools, or give a --chat-template that prints them"
                 raise _left_out("the `tools`", advice)
             self._printed.add("tools")
-        for place, message in enumerate(messages):
+        for index, message in enumerate(messages):
             calls = next((key for key in _CALLS if message.get(key)), None)
-            kind = calls or (message["role"], place == 0), bool(tools)
+            kind = calls or (message["role"], index == 0), bool(tools)
             if kind not in self._printed and (calls or message["content"]):
                 if calls:
-                    self._require_calls(template, messages, variables, place, calls)
+                    self._require_calls(template, messages, variables, index, calls)
                 else:
-                    self._require_content(template, messages, variables, place)
+                    self._require_content(template, messages, variables, index)
                 self._printed.add(kind)
 
     def _require_content(
-        self, template: ChatTemplate, messages: Messages, variables: dict[str, Any], place: int
+        self, template: ChatTemplate, messages: Messages, variables: dict[str, Any], index: int
     ) -> None:
-        marked = _with(messages, place, messages[place] | {"content": self._mark})
-        if self._mark not in template.render(marked, variables).lower():
-            what = f"message {place + 1}, whose role is {messages[place]['role']!r}"
+        marked = _replaced(messages, index, messages[index] | {"content": self._sentinel})
+        if self._sentinel not in template.render(marked, variables).lower():
+            what = f"message {index + 1}, whose role is {messages[index]['role']!r}"
             raise _left_out(what, f"Change the role, {_OR_ANOTHER}")
 
     @staticmethod
     def _require_calls(
-        template: ChatTemplate, messages: Messages, variables: dict[str, Any], place: int, key: str
+        template: ChatTemplate, messages: Messages, variables: dict[str, Any], index: int, key: str
     ) -> None:
-        bare = {name: value for name, value in messages[place].items() if name != key}
+        bare = {name: value for name, value in messages[index].items() if name != key}
         try:
-            without = template.render(_with(messages, place, bare), variables)
+            without = template.render(_replaced(messages, index, bare), variables)
         except BadRow:
             return
         if without == template.render(messages, variables):
-            raise _left_out(f"the `{key}` of message {place + 1}", f"Put them in its content, {_OR_ANOTHER}")
+            raise _left_out(f"the `{key}` of message {index + 1}", f"Put them in its content, {_OR_ANOTHER}")
 
 
-def _with(messages: Messages, place: int, message: dict[str, Any]) -> Messages:
-    return [*messages[:place], message, *messages[place + 1 :]]
+def _replaced(messages: Messages, index: int, message: dict[str, Any]) -> Messages:
+    return [*messages[:index], message, *messages[index + 1 :]]
 
 
 def _left_out(what: str, advice: str) -> BadRow:

@@ -1,7 +1,4 @@
-"""Turns an answer's tokens into text, all at once or as they come.
-
-Looks for stop strings in an answer as its tokens come.
-"""
+"""Turns an answer's tokens into text, all at once or incrementally, and finds stop strings in it."""
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -10,11 +7,11 @@ from infer.engine.core.request import Tokens
 
 _CONTEXT_TOKENS = 4
 _LONGEST_CHARACTER = 4  # bytes
-_BROKEN = "\ufffd"
+_REPLACEMENT = "\ufffd"
 
 
 class Detokenizer:
-    """An answer is decoded after the end of its prompt, or some tokenizers would drop its leading space."""
+    """Decodes an answer together with its prompt's last tokens, or some tokenizers would drop its leading space."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -34,27 +31,28 @@ class Detokenizer:
         return token in self._control_tokens
 
     def spelling(self, token: int) -> str:
+        """A token's own text, even if it is a control (special) token. Failing that, its id."""
         return self._control_tokens.get(token) or self.tokenizer.decode([token]) or str(token)
 
     def stream(self, prompt: Tokens, stops: tuple[str, ...]) -> "TextStream":
-        """Control tokens give no text, except those that a stop string spells."""
+        """An incremental decoder. It skips control tokens, except those that occur in a stop string."""
         shown = {token: name for token, name in self._control_tokens.items() if any(name in stop for stop in stops)}
         return TextStream(self.tokenizer, self._context(prompt)[0], shown)
 
     def _decode(self, tokens: list[int]) -> str:
-        """Byte fallback spoils a whole run of byte tokens whose last character is cut short. This spoils only that."""
+        """Gives one U+FFFD for a truncated last character, where byte fallback would replace its whole run of bytes."""
         text: str = self.tokenizer.decode(tokens)
-        for cut in range(1, _LONGEST_CHARACTER) if text.endswith(_BROKEN * 2) else ():
+        for cut in range(1, _LONGEST_CHARACTER) if text.endswith(_REPLACEMENT * 2) else ():
             shorter: str = self.tokenizer.decode(tokens[:-cut])
-            if not shorter.endswith(_BROKEN) and len(shorter) > len(text.rstrip(_BROKEN)):
-                return shorter + _BROKEN
+            if not shorter.endswith(_REPLACEMENT) and len(shorter) > len(text.rstrip(_REPLACEMENT)):
+                return shorter + _REPLACEMENT
         return text
 
     def _context(self, prompt: Tokens) -> tuple[list[int], str]:
         """The prompt's last few tokens, from the start of a character, and their text."""
         for length in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + _LONGEST_CHARACTER):
             context = prompt[-length:].tolist()
-            if _BROKEN not in (text := self.tokenizer.decode(context)):
+            if _REPLACEMENT not in (text := self.tokenizer.decode(context)):
                 return context, text
         return [], ""
 
@@ -71,7 +69,7 @@ class TextStream:
         self._held.append(token)
         try:
             piece = self._stream.step(self._tokenizer, token)
-        except Exception:  # the library's only error type: a byte made text that was already given out invalid
+        except Exception:  # the library raises no narrower type. A byte has invalidated text already returned
             self._stream = DecodeStream(skip_special_tokens=True)
             piece = self._tokenizer.decode(self._held)
         if piece is not None:
@@ -80,18 +78,20 @@ class TextStream:
 
 
 class StopSearch:
+    """Finds stop strings in an answer as its tokens arrive, even across token boundaries."""
+
     def __init__(self, stream: TextStream, stops: tuple[str, ...], lead: str, trims: bool) -> None:
-        """The text begins with `lead`. With `trims`, it loses the blanks at its start."""
+        """`lead` is text that comes before the first token. With `trims`, leading whitespace is dropped."""
         self._stream = stream
         self._stops = stops
-        self._reach = max(map(len, stops)) - 1
+        self._overlap = max(map(len, stops)) - 1
         self._lead = lead
         self._trims = trims
         self._pieces: list[str] = []
-        self._tail = ""  # as much of the text so far as a stop string could begin in
+        self._tail = ""  # the end of the text so far, in which a stop string could begin
 
     def step(self, token: int, *, counts: bool) -> tuple[str, str] | None:
-        """The stop string that this token completes, if it `counts`, and the text before that."""
+        """Returns the stop string that this token completes and the text before it. Without `counts`, only decodes."""
         piece, self._lead = self._lead + self._stream.step(token), ""
         if self._trims:
             piece = piece.lstrip()
@@ -105,5 +105,5 @@ class StopSearch:
                 text = "".join(self._pieces) + piece
                 return stop, text[: len(text) - len(window) + at]
         self._pieces.append(piece)
-        self._tail = window[max(0, len(window) - self._reach) :]
+        self._tail = window[max(0, len(window) - self._overlap) :]
         return None

@@ -1,4 +1,4 @@
-"""Turns prompts and chats into the token ids that the model was trained to see."""
+"""Turns prompts and chats into token ids, with exactly one BOS, and with no control token that a message injects."""
 
 import json
 import re
@@ -14,17 +14,19 @@ from tokenizers import AddedToken, Tokenizer
 
 from infer.engine.core.errors import BadRow
 from infer.engine.core.request import Tokens, tokens_of
-from infer.engine.tokenizer.chat_template import ChatTemplate, Messages, Omissions
+from infer.engine.tokenizer.chat_template import ChatTemplate, Messages, OmissionCheck
 from infer.engine.tokenizer.tokenizer import Vocabulary
 from infer.engine.tokenizer.turn_markers import TurnMarkers
 
 TOKENIZED_AT_ONCE = 1 << 19  # characters; the tokenizer takes a few hundred bytes for each
 
 ChatEnding = Literal["new turn", "open", "closed"]
-"""A turn is begun for the assistant, or the last message is left to be continued, or neither."""
+"""How a rendered chat ends: with the generation prompt, inside its last message to be continued, or after it."""
 
 
 class Form(Enum):
+    """How a prompt's text is to be tokenized."""
+
     PLAIN = auto()  # the tokenizer adds its BOS
     RENDERED = auto()  # the template has written one, if there is to be one
     ALIASED = auto()  # rendered, with the template's control tokens under aliases: any other is plain text
@@ -45,9 +47,10 @@ class PromptEncoder:
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._any_control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._secret = secrets.token_hex(8)
-        self._omissions = Omissions()
+        self._omissions = OmissionCheck()
 
     def raw(self, text: str) -> Prompt:
+        """A prompt given as text. One that is already a rendered chat gets the template's BOS, and no other."""
         if not self.turns.is_rendered(text):
             return Prompt(text, Form.PLAIN)
         return Prompt(self.turns.leading_bos + text.removeprefix(self.turns.leading_bos), Form.RENDERED)
@@ -59,14 +62,14 @@ class PromptEncoder:
         variables: dict[str, Any] | None = None,
         tools: list[dict[str, Any]] | None = None,
     ) -> Prompt:
-        """A control token that a message spells stays plain text: a row must not be able to end its own turn."""
+        """Renders a chat. A control token inside a message stays plain text, so a row cannot end its own turn."""
         if self._template is None:
             raise BadRow("no_chat_template", "the model has no chat template. Give --chat-template, or use `prompt`")
         hidden: dict[str, str] = {}
 
         def hide(value: Any) -> Any:
             if isinstance(value, str):
-                return self._any_control.sub(lambda m: hidden.setdefault(m[0], self._stand_in("hidden", m[0])), value)
+                return self._any_control.sub(lambda m: hidden.setdefault(m[0], self._sentinel("hidden", m[0])), value)
             if isinstance(value, dict):
                 return {hide(key): hide(item) for key, item in value.items()}
             return [hide(item) for item in value] if isinstance(value, list) else value
@@ -77,31 +80,31 @@ class PromptEncoder:
         self._omissions.require_none(self._template, messages, variables or {}, tools)
         if not hidden:
             return Prompt(text, Form.RENDERED)
-        text = self._any_control.sub(lambda match: self._stand_in("alias", match[0]), text)
-        for spelling, stand_in in hidden.items():
-            text = text.replace(stand_in, spelling)
+        text = self._any_control.sub(lambda match: self._sentinel("alias", match[0]), text)
+        for spelling, sentinel in hidden.items():
+            text = text.replace(sentinel, spelling)
         return Prompt(text, Form.ALIASED)
 
     def encode(self, prompts: list[Prompt]) -> list[Tokens]:
-        """All at once, which uses every core and lets other threads run."""
+        """Tokenizes in one batch, which uses every core and releases the GIL."""
         results, doubled = [tokens_of()] * len(prompts), [self._vocabulary.bos] * 2
         for form in {prompt.form for prompt in prompts}:
             tokenizer, real_ids = self._aliasing_tokenizer if form is Form.ALIASED else (self._vocabulary.tokenizer, {})
-            places = [place for place, prompt in enumerate(prompts) if prompt.form is form]
-            texts = [prompts[place].text for place in places]
-            cut, opening = self._common_opening(texts) if form is Form.RENDERED and len(texts) > 3 else (0, tokens_of())
+            indices = [index for index, prompt in enumerate(prompts) if prompt.form is form]
+            texts = [prompts[index].text for index in indices]
+            cut, prefix = self._common_prefix(texts) if form is Form.RENDERED and len(texts) > 3 else (0, tokens_of())
             encodings = tokenizer.encode_batch_fast(
                 [text[cut:] for text in texts], add_special_tokens=form is Form.PLAIN
             )
-            for place, encoding in zip(places, encodings, strict=True):
+            for index, encoding in zip(indices, encodings, strict=True):
                 ids = [real_ids.get(token, token) for token in encoding.ids] if real_ids else encoding.ids
                 if ids[:2] == doubled and encoding.special_tokens_mask[:2] == [1, 0]:
-                    del ids[0]  # the text spelled the BOS that the tokenizer adds
-                results[place] = opening + tokens_of(ids)
+                    del ids[0]  # the text already had the BOS that the tokenizer adds
+                results[index] = prefix + tokens_of(ids)
         return results
 
     def count(self, prompt: Prompt, enough: int = sys.maxsize) -> int:
-        """Its tokens, in bounded memory. Past `enough`, the rest are only estimated."""
+        """Counts a prompt's tokens in bounded memory. Once past `enough`, it estimates the rest."""
         count = 0
         for end in range(TOKENIZED_AT_ONCE, len(prompt.text) + TOKENIZED_AT_ONCE, TOKENIZED_AT_ONCE):
             count += len(self.encode([prompt._replace(text=prompt.text[end - TOKENIZED_AT_ONCE : end])])[0])
@@ -110,7 +113,7 @@ class PromptEncoder:
         return count
 
     def token_starts(self, text: str) -> Sequence[int]:
-        """Where in the text each of its tokens begins. The tokens of one character all begin where it does."""
+        """The offset at which each token begins. The tokens of one character all have that character's offset."""
         starts = array("i")
         for at in range(0, len(text), TOKENIZED_AT_ONCE):
             piece = text[at : at + TOKENIZED_AT_ONCE]
@@ -118,10 +121,10 @@ class PromptEncoder:
             starts.extend(at + start for start, _ in encoding.offsets)
         return starts
 
-    def _common_opening(self, texts: list[str]) -> tuple[int, Tokens]:
+    def _common_prefix(self, texts: list[str]) -> tuple[int, Tokens]:
         """The length and the tokens of the whole turns that all the texts begin with, such as a system message.
 
-        No token reaches across a control token, so they can be tokenized once. One text is checked to be sure.
+        No token spans a control token, so that prefix can be tokenized once. The first text is used to verify this.
         """
         first, last = min(texts), max(texts)
         common = next((at for at, character in enumerate(first) if character != last[at]), len(first))
@@ -131,8 +134,8 @@ class PromptEncoder:
         parts = self._vocabulary.tokenizer.encode_batch_fast(
             [first, first[:cut], first[cut:]], add_special_tokens=False
         )
-        whole, opening, rest = (part.ids for part in parts)
-        return (cut, tokens_of(opening)) if whole == opening + rest else (0, tokens_of())
+        whole, prefix, rest = (part.ids for part in parts)
+        return (cut, tokens_of(prefix)) if whole == prefix + rest else (0, tokens_of())
 
     def _render(
         self, template: ChatTemplate, messages: Messages, ending: ChatEnding, variables: dict[str, Any] | None
@@ -147,18 +150,19 @@ class PromptEncoder:
             raise BadRow("template_error", "the chat template drops the last message. End the chat with a user's turn")
         return text
 
-    def _stand_in(self, purpose: str, spelling: str) -> str:
+    def _sentinel(self, purpose: str, spelling: str) -> str:
+        """An unguessable string that stands for a control token, so that no row can contain it."""
         return f"{self._secret}{purpose}{self._controls[spelling][0]}z"
 
     @cached_property
     def _aliasing_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
-        """A copy that reads control tokens as plain text and their aliases as tokens, with each alias's real id."""
+        """A tokenizer that reads control tokens as text and their aliases as tokens, and each alias's real id."""
         description = json.loads(self._vocabulary.tokenizer.to_str())
         for token in description["added_tokens"]:
             token["special"] = token["content"] in self._controls
         copy = Tokenizer.from_str(json.dumps(description))
         copy.encode_special_tokens = True
-        aliases = {self._stand_in("alias", spelling): entry for spelling, entry in self._controls.items()}
+        aliases = {self._sentinel("alias", spelling): entry for spelling, entry in self._controls.items()}
         copy.add_tokens(
             [AddedToken(a, lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized) for a, (_, t) in aliases.items()]
         )

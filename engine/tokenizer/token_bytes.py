@@ -1,4 +1,4 @@
-"""The bytes that a token stands for. Decoding it alone would lose a leading space, or a part of a character."""
+"""Maps tokens to their exact bytes. Decoding a token alone would lose a leading space, or a part of a character."""
 
 import json
 import re
@@ -20,7 +20,7 @@ class TokenBytes:
         self.bytes_of = cache(self._bytes_of)
 
     def _bytes_of(self, token: int) -> bytes:
-        """None at all for a token that the model has and its tokenizer lacks."""
+        """Empty for an id that is in the model's padded vocabulary but not in the tokenizer's."""
         if token in self._added:
             return str(self._added[token]).encode()
         piece: str = self._tokenizer.id_to_token(token) or ""
@@ -31,7 +31,7 @@ class TokenBytes:
         return piece.replace("\u2581", " ").encode()
 
     def tokens_of(self, text: str) -> list[int]:
-        """As it would go on from other text, without the space that some tokenizers put before a text's first word."""
+        """Tokenizes text as a continuation, without the space that some tokenizers add before the first word."""
         plain: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         tokens, wanted = plain, text.encode()
         if b"".join(map(self.bytes_of, plain)) != wanted:

@@ -1,9 +1,8 @@
-"""Loads a model's tokenizer."""
+"""Loads a model's tokenizer, special tokens and chat template, as transformers would, and caches the result."""
 
 import hashlib
 import json
 import os
-import secrets
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -14,9 +13,9 @@ from tokenizers import Tokenizer
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.model_config import SMALL_FILES
-from infer.kernels.cache_folder import cache_folder
+from infer.kernels.cache_folder import cache_folder, publish
 
-_CACHE_FORM = 2  # raised when the same files are read in another way
+_CACHE_VERSION = 2  # raise it whenever the same files would be loaded differently
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Vocabulary:
 
     @property
     def unknown(self) -> int | None:
-        """The token for text that it cannot spell. A byte-level tokenizer has none, whatever its settings name."""
+        """The unknown token. A byte-level tokenizer has none, whatever its configuration names."""
         name = getattr(self.tokenizer.model, "unk_token", None)
         return self.tokenizer.token_to_id(name) if name else None
 
@@ -44,39 +43,33 @@ class Vocabulary:
 
 
 def load_vocabulary(folder: Path) -> Vocabulary:
-    """Importing transformers takes seconds and hundreds of megabytes, so what it makes of the files is cached."""
+    """Importing transformers takes seconds and hundreds of megabytes, so its result is cached on disk."""
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise Refusal(f"{folder} has no tokenizer.json. Save the model's tokenizer there too")
     cache = cache_folder()
     if cache is None:
-        return _as_transformers_reads(folder)
+        return _load_with_transformers(folder)
     path = cache / f"tokenizer-{_digest(folder)}.json"
     with suppress(Exception):  # missing or damaged
         text, special_tokens, template = json.loads(path.read_bytes())
         return Vocabulary(Tokenizer.from_str(text), special_tokens, template)
-    vocabulary = _as_transformers_reads(folder)
+    vocabulary = _load_with_transformers(folder)
     with suppress(OSError):
-        cache.mkdir(parents=True, exist_ok=True)
-        partial = cache / f".tokenizer-{secrets.token_hex(8)}.partial"
-        try:
-            content = [vocabulary.tokenizer.to_str(), vocabulary.special_tokens, vocabulary.chat_template]
-            partial.write_text(json.dumps(content))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        content = [vocabulary.tokenizer.to_str(), vocabulary.special_tokens, vocabulary.chat_template]
+        publish(path, json.dumps(content).encode())
     return vocabulary
 
 
 def _digest(folder: Path) -> str:
-    digest = hashlib.sha256(f"{_CACHE_FORM} {version('transformers')} {version('tokenizers')}".encode())
+    digest = hashlib.sha256(f"{_CACHE_VERSION} {version('transformers')} {version('tokenizers')}".encode())
     for name in SMALL_FILES:
         if (folder / name).exists():
             digest.update(name.encode() + (folder / name).read_bytes())
     return digest.hexdigest()[:32]
 
 
-def _as_transformers_reads(folder: Path) -> Vocabulary:
-    """Its tokenizer classes rebuild parts of what tokenizer.json describes, and we are to agree with it."""
+def _load_with_transformers(folder: Path) -> Vocabulary:
+    """transformers' tokenizer classes override parts of tokenizer.json, and our tokens must agree with theirs."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from transformers import AutoTokenizer
 
@@ -95,7 +88,7 @@ def _as_transformers_reads(folder: Path) -> Vocabulary:
 
 
 def _joined(usual: str | None, for_tools: str | None) -> str | None:
-    """One template that chooses between two, as transformers does. The empty values keep Jinja from trimming them."""
+    """Joins two templates into one that chooses by `tools`. The empty values keep Jinja from trimming their ends."""
     if not usual or not for_tools or usual == for_tools:
         return usual
     first, second = (source.removesuffix("\n") for source in (for_tools, usual))

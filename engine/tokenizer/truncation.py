@@ -1,4 +1,4 @@
-"""Shortens a prompt by cutting the texts inside it, so that all that stands around them stays."""
+"""Truncates a prompt by cutting the user's texts inside it, so that the template around them stays whole."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -19,10 +19,10 @@ class Shortened(NamedTuple):
 def shorten(
     encoder: PromptEncoder, texts: list[str], build: Callable[[list[str]], Prompt], budgets: Sequence[int], side: str
 ) -> Shortened | None:
-    """To the first of `budgets` that can be met, or None. `build` makes the prompt of the texts, cut or whole.
+    """Fits the prompt to the first of `budgets` that can be met, or returns None. `build` makes it from the texts.
 
-    The longest texts are cut first: all are held to one length, the greatest at which the prompt fits. So a short
-    question outlasts a long document.
+    The longest texts are cut first: all are capped at one length, the greatest at which the prompt fits. So a short
+    question is kept while a long document is cut.
     """
     starts = [encoder.token_starts(text) for text in texts]
     longest = max(map(len, starts), default=0)
@@ -41,12 +41,12 @@ def shorten(
 
 
 def size_at(encoder: PromptEncoder, texts: list[str], build: Callable[[list[str]], Prompt], length: int) -> int:
-    """The prompt's tokens, were its texts held to this length."""
+    """How many tokens the prompt would have if each text were capped at `length` tokens."""
     return encoder.count(build([cut(text, encoder.token_starts(text), length, "right") for text in texts]))
 
 
 def cut(content: Cut, starts: Sequence[int], length: int, side: str) -> Cut:
-    """`length` tokens of it, where `starts` says where each token begins."""
+    """Keeps `length` tokens, and drops the rest from `side`. `starts` has the offset of each token."""
     if len(starts) <= length:
         return content
     head = {"right": length, "left": 0, "middle": length // 2}[side]
@@ -57,14 +57,14 @@ def cut(content: Cut, starts: Sequence[int], length: int, side: str) -> Cut:
 def _greatest(size: Callable[[int], int], low: tuple[int, int], high: tuple[int, int], budget: int) -> int:
     """The greatest length whose size is within the budget. `low` and `high` are (length, size), and `low` fits.
 
-    Each try costs a tokenization. Size grows about in step with length, so a straight line guesses well.
+    Each try costs a tokenization. Size is nearly linear in length, so it interpolates first, and bisects only later.
     """
     if high[1] <= budget:
         return high[0]
     tries = 0
     while high[0] - low[0] > 1 and low[1] < budget:
-        share = (budget - low[1]) / (high[1] - low[1]) if tries < _GUESSES else 0.5
-        length = min(high[0] - 1, low[0] + max(1, round(share * (high[0] - low[0]))))
+        fraction = (budget - low[1]) / (high[1] - low[1]) if tries < _GUESSES else 0.5
+        length = min(high[0] - 1, low[0] + max(1, round(fraction * (high[0] - low[0]))))
         tried, tries = (length, size(length)), tries + 1
         low, high = (tried, high) if tried[1] <= budget else (low, tried)
     return low[0]

@@ -1,4 +1,4 @@
-"""How a chat template marks its turns, found by rendering chats whose contents are known."""
+"""Finds the markers with which a chat template opens and closes turns, by rendering chats of known content."""
 
 import re
 import secrets
@@ -7,9 +7,7 @@ from infer.engine.core.errors import BadRow
 from infer.engine.tokenizer.chat_template import ChatTemplate
 from infer.engine.tokenizer.tokenizer import Vocabulary
 
-_BRACKETED = r"\[[^\]\n]+\]|<[^>\n]+>"  # the likes of [INST], in templates whose markers are no tokens
-
-
+_BRACKETED = r"\[[^\]\n]+\]|<[^>\n]+>"  # such as [INST], for templates whose markers are not added tokens
 _ROLE = "system|user|assistant|model|tool"
 
 
@@ -23,7 +21,7 @@ class TurnMarkers:
 
         asking = self._render("user", asking=True) or self._render("system", "user", asking=True)
         bos = vocabulary.special_tokens.get("bos_token", "")
-        self._bos = bos if asking.count(bos) < 2 else ""  # some tokenizers call the marker of every turn their BOS
+        self._bos = bos if asking.count(bos) < 2 else ""  # in some tokenizers the BOS is the marker of every turn
         self.leading_bos = self._bos if asking.startswith(self._bos) else ""
         self.closer = self._find_closer()
         self._openers = tuple({self._opener(self._render(*roles)) for roles in (["user"], ["system", "user"])} - {""})
@@ -33,7 +31,7 @@ class TurnMarkers:
         self._bracketed = set(re.findall(_BRACKETED, self._render("system", "user", asking=True) or asking))
 
     def is_rendered(self, text: str) -> bool:
-        """Whether the text is a chat in the template's own form already. A BOS alone does not make it one."""
+        """Whether the text is a chat that this template has already rendered. A BOS alone is not enough."""
         if self._bos and text.startswith(self._bos):
             return any(opener in text for opener in self._openers)
         return text.startswith(self._openers)
@@ -42,7 +40,7 @@ class TurnMarkers:
         return any(marker in text for marker in (*self.markers, *self._bracketed, *self._openers))
 
     def split(self, text: str) -> tuple[list[str], list[str]]:
-        """The stretches of a text, and the marker after each, with the role that it names. The last is empty."""
+        """Splits a rendered chat into its texts and the marker after each, with its role. The last marker is ""."""
         if not self.is_rendered(text):
             return [text], [""]
         markers = sorted(self.markers | self._bracketed, key=len, reverse=True)

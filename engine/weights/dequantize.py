@@ -1,4 +1,4 @@
-"""Turns a quantized checkpoint's tensors back into floats, one at a time."""
+"""Dequantizes a checkpoint's tensors to floats as they are read. To add a format, add a function to `FORMATS`."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from infer.engine.weights.quantization import Quantization
 from infer.engine.weights.safetensors import Part, Shape, TensorSource
 
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_COMPANIONS = (  # what else is stored for a weight, or for activations and caches, which are never quantized here
+_COMPANIONS = (  # tensors stored beside a weight, or for activations and the KV cache, which we never quantize
     *("weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx", "weight_global_scale", "weight_format"),
     *("activation_scale", "input_scale", "input_zero_point", "input_global_scale", "output_scale"),
     *("k_scale", "v_scale", "q_scale", "qbiases", "absmax", "quant_map", "nested_absmax", "nested_quant_map"),
@@ -21,6 +21,8 @@ _COMPANIONS = (  # what else is stored for a weight, or for activations and cach
 
 
 class Recipe(NamedTuple):
+    """How to make one float weight, and which stored tensors it `replaces`."""
+
     key: str  # of the weight that it makes
     shape: Shape
     make: Callable[[], Tensor]
@@ -28,7 +30,7 @@ class Recipe(NamedTuple):
 
 
 class Dequantized:
-    """A weight's scales tell that it is quantized, so the configuration's lists of modules need no reading."""
+    """A weight is known to be quantized by its scales, so config.json's lists of modules need not be read."""
 
     def __init__(self, stored: TensorSource, quantization: Quantization) -> None:
         self._stored = stored
@@ -38,7 +40,7 @@ class Dequantized:
         except (KeyError, ValueError) as error:
             raise _malformed("the checkpoint", error) from None
         self._recipes = {recipe.key: recipe for recipe in recipes}
-        self._latest: dict[str, Tensor] = {}  # a stack of experts is read one part after another
+        self._last_made: dict[str, Tensor] = {}  # stacked experts are read one slice after another
         replaced = {key for recipe in recipes for key in recipe.replaces}
         self.shapes = {
             key: shape
@@ -51,10 +53,10 @@ class Dequantized:
             return self._stored.read(key, part)
         recipe = self._recipes[key]
         try:
-            if key not in self._latest:
-                self._latest.clear()
-                self._latest[key] = recipe.make().view(recipe.shape)
-            return self._latest[key][part]
+            if key not in self._last_made:
+                self._last_made.clear()
+                self._last_made[key] = recipe.make().view(recipe.shape)
+            return self._last_made[key][part]
         except (KeyError, ValueError, RuntimeError) as error:
             raise _malformed(key, error) from None
 
@@ -64,14 +66,14 @@ def _malformed(what: str, error: Exception) -> Refusal:
 
 
 def _fp8(stored: TensorSource, key: str, quantization: Quantization) -> Recipe | None:
-    """Eight-bit floats, with a scale for each block. It is a factor under either of its names."""
+    """FP8 with a scale for each block. The scale multiplies, even under the name `weight_scale_inv`."""
     if not key.endswith(("_scale_inv", ".weight_scale")):
         return None
     weight = key.rpartition("_scale")[0]
 
     def make() -> Tensor:
         shape = stored.shapes[weight]
-        return stored.read(weight).float() * _spread(_scales(stored.read(key)), shape, quantization)
+        return stored.read(weight).float() * _expand(_scales(stored.read(key)), shape, quantization)
 
     return Recipe(weight, stored.shapes[weight], make, (key,))
 
@@ -121,20 +123,20 @@ def _compressed_tensors(stored: TensorSource, key: str, quantization: Quantizati
                 zeros = _unpacked(zeros.T, bits).T[: shape[0]].float() - 2 ** (bits - 1)
         groups = companion("g_idx")
 
-        def spread(grid: Tensor) -> Tensor:
-            return _spread(grid, shape, quantization) if groups is None or groups.min() < 0 else grid[:, groups]
+        def expand(grid: Tensor) -> Tensor:
+            return _expand(grid, shape, quantization) if groups is None or groups.min() < 0 else grid[:, groups]
 
         if zeros is not None:
-            values -= spread(zeros.float())
+            values -= expand(zeros.float())
         overall = companion("global_scale")
-        values *= spread(_scales(scales) if overall is None else _scales(scales) / overall)
+        values *= expand(_scales(scales) if overall is None else _scales(scales) / overall)
         return values.to(scales.dtype if scales.element_size() > 1 else torch.bfloat16)  # as its library rounds
 
     return Recipe(weight, shape, make, (f"{weight}_packed",))
 
 
 def _bitsandbytes(stored: TensorSource, key: str, quantization: Quantization) -> Recipe | None:
-    if key.endswith(".SCB"):  # eight bits, with each row's largest magnitude
+    if key.endswith(".SCB"):  # int8, with the largest magnitude of each row as its scale
         rows = key.removesuffix("SCB") + "weight"
         return Recipe(rows, stored.shapes[rows], lambda: stored.read(rows) * stored.read(key)[:, None] / 127, (key,))
     weight, found, _ = key.partition(".quant_state.bitsandbytes__")
@@ -165,7 +167,7 @@ def _metal(stored: TensorSource, key: str, quantization: Quantization) -> Recipe
     shape = rows, words * 32 // bits
 
     def make() -> Tensor:
-        scales, offsets = (_spread(stored.read(name), shape, quantization) for name in (key, f"{module}.qbiases"))
+        scales, offsets = (_expand(stored.read(name), shape, quantization) for name in (key, f"{module}.qbiases"))
         return (_unpacked(stored.read(f"{module}.weight"), bits) * scales.float() + offsets).to(scales.dtype)
 
     return Recipe(f"{module}.weight", shape, make, (key,))
@@ -182,19 +184,19 @@ FORMATS: dict[str, Callable[[TensorSource, str, Quantization], Recipe | None]] =
 
 
 def _unpacked(words: Tensor, bits: int) -> Tensor:
-    """The fields of each word along the last dimension, lowest first."""
+    """Unpacks `bits`-wide integers from words along the last dimension, lowest bits first."""
     octets = words.contiguous().flatten().view(torch.uint8)
     fields = torch.stack([(octets >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], dim=-1)
     return fields.view(*words.shape[:-1], -1)
 
 
 def _scales(stored: Tensor) -> Tensor:
-    """A byte is the exponent of a power of two."""
+    """Scales as floats. One that is stored as a byte is E8M0: a biased exponent of two."""
     return (stored.float() - 127).exp2() if stored.dtype == torch.uint8 else stored.float()
 
 
-def _spread(grid: Tensor, shape: Shape, quantization: Quantization) -> Tensor:
-    """From a value for each block to something that broadcasts to `shape`. Blocks at the edges may be cut short."""
+def _expand(grid: Tensor, shape: Shape, quantization: Quantization) -> Tensor:
+    """Expands per-block values so that they broadcast to `shape`. Blocks at the edges may be partial."""
     if grid.numel() == 1:
         return grid.reshape(())
     if grid.dim() != len(shape):

@@ -1,4 +1,4 @@
-"""Talks to the Hub and its cache through huggingface_hub, and says in plain words why a download failed."""
+"""Downloads from the Hub into its cache through huggingface_hub, and explains in plain words why a download failed."""
 
 import difflib
 import errno
@@ -26,7 +26,7 @@ def cached_folder(name: str, revision: str, file: str) -> Path | None:
 
 
 def cached_listing(name: str, commit: str) -> list[str]:
-    """The commit's files, which any `download` leaves in the cache. Empty if unknown."""
+    """The names of all the commit's files, a list that any `download` leaves in the cache. Empty if unknown."""
     from huggingface_hub import errors, get_cached_repo_tree
 
     with suppress(errors.CachedRepoTreeNotFoundError):
@@ -35,7 +35,7 @@ def cached_listing(name: str, commit: str) -> list[str]:
 
 
 def resolve(name: str, revision: str) -> str:
-    """One attempt with a time limit, so that a missing network shows soon."""
+    """The commit of a revision. It makes one attempt with a timeout, so that a missing network shows soon."""
     from huggingface_hub import HfApi, constants
 
     return str(HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha)
@@ -49,6 +49,7 @@ def download(name: str, commit: str, patterns: list[str]) -> Path:
 
 
 def download_large(name: str, commit: str, names: list[str], progress: Callable[[int, int], None]) -> None:
+    """Downloads weights, after checking that the disk has room, and reports progress in bytes."""
     resolve(name, commit)
     blobs = _repository(name) / "blobs"
     blobs.mkdir(exist_ok=True)
@@ -61,7 +62,7 @@ def download_large(name: str, commit: str, names: list[str], progress: Callable[
 
 
 def point(name: str, branch: str, commit: str) -> None:
-    """Have the cache take a branch or tag for this commit."""
+    """Points the cache's ref for a branch or tag at this commit."""
     path = _repository(name) / "refs" / branch
     with suppress(OSError):  # the cache may be read-only
         if branch != commit:
@@ -84,7 +85,7 @@ def explained(name: str, revision: str, noun: str, revision_option: str) -> Iter
 
 
 def _bytes_to_download(name: str, commit: str, names: list[str]) -> int:
-    """A file that another commit in the cache has too is only linked."""
+    """Leaves out the files that the cache has from another commit, since those are only linked."""
     from huggingface_hub import snapshot_download
 
     _silence_the_library()
@@ -93,7 +94,7 @@ def _bytes_to_download(name: str, commit: str, names: list[str]) -> int:
 
 
 def _silence_the_library() -> None:
-    """Its lines would tear the dashboard and JSON logs."""
+    """Its progress bars and warnings would corrupt the dashboard and JSON logs."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
@@ -115,23 +116,23 @@ def _advice(error: BaseException, name: str, revision: str, revision_option: str
     if isinstance(error, errors.RevisionNotFoundError):
         return f"it has no revision {revision}. Check {revision_option}"
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    hidden = status == 401 and not get_token()  # to a stranger, the Hub does not say whether it exists
+    hidden = status == 401 and not get_token()  # without a token, the Hub does not say whether it exists
     if hidden or isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         advice = "Check the name, or log in if it is private"
-        return f"there is no such folder, and nothing by that name on the Hub{_like(name)}. {advice}"
+        return f"there is no such folder, and nothing by that name on the Hub{_similar(name)}. {advice}"
     if status in (401, 403):
-        return f"the Hub refused access ({status}){_like(name)}. Check the name, and HF_TOKEN or `hf auth login`"
+        return f"the Hub refused access ({status}){_similar(name)}. Check the name, and HF_TOKEN or `hf auth login`"
     if status:
         advice = "Try again later" if status == 429 or status >= 500 else f"Check the name and {revision_option}"
-        return f"it is not in the cache, and {constants.ENDPOINT} answered {status}{_like(name)}. {advice}"
+        return f"it is not in the cache, and {constants.ENDPOINT} answered {status}{_similar(name)}. {advice}"
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return f"it is not in the cache, and HF_HUB_OFFLINE is set{_like(name)}. {fetch}"
+        return f"it is not in the cache, and HF_HUB_OFFLINE is set{_similar(name)}. {fetch}"
     if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
         return f"it cannot be written to {constants.HF_HUB_CACHE}: {error.strerror}. Set HF_HUB_CACHE to another folder"
-    return f"it is not in the cache, and {constants.ENDPOINT} cannot be reached ({cause}){_like(name)}. {fetch}"
+    return f"it is not in the cache, and {constants.ENDPOINT} cannot be reached ({cause}){_similar(name)}. {fetch}"
 
 
-def _like(name: str) -> str:
+def _similar(name: str) -> str:
     cached = [
         path.name.removeprefix("models--").replace("--", "/") for path in _repository(name).parent.glob("models--*")
     ]
@@ -167,7 +168,7 @@ def _watching_growth(folder: Path, report: Callable[[int], None]) -> Iterator[No
 
 
 def _remove_own_partial_files(folder: Path) -> None:
-    """Those that are named for one attempt, which no later attempt would go on with."""
+    """Removes this process's partial downloads. Each is named for one attempt, so no later one could resume it."""
     for descriptor in Path("/proc/self/fd").glob("*"):
         with suppress(OSError):
             path = descriptor.readlink()

@@ -1,7 +1,4 @@
-"""Which files make up a model in a folder, and a fingerprint that tells when they change.
-
-One name for a tensor, whichever class of transformers saved it.
-"""
+"""The files of a model's folder, fingerprints that tell when they change, and the names of the tensors in them."""
 
 import hashlib
 import json
@@ -24,11 +21,15 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PROCESSOR_TEMPLATE = "chat_template.json"
 _STRIPES, _STRIPE_BYTES = 512, 1 << 16
 
+HEAD = "lm_head.weight"
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings)\.weight$")
+_WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)+")
+
 
 class Entry(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
-    start: int  # in the file
+    start: int  # byte offset in the file
 
 
 def read_header(path: Path) -> dict[str, Entry]:
@@ -57,23 +58,19 @@ def _index(folder: Path) -> dict[str, str]:
     return index
 
 
-def missing_weights(folder: Path) -> list[str]:
-    return [name for name in weight_files(folder) if not (folder / name).exists()]
-
-
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in VOCABULARIES)
 
 
 def weight_keys(folder: Path) -> list[str] | None:
-    """None if neither the weights nor an index of them is there yet."""
-    if not missing_weights(folder):
+    """The tensors' names, from the weights or else their index. None if neither is downloaded yet."""
+    if all((folder / name).exists() for name in weight_files(folder)):
         return [key for name in weight_files(folder) for key in read_header(folder / name)]
     return list(_index(folder)) if (folder / INDEX).exists() else None
 
 
 def stamp(folder: Path, adapter: bool = False) -> str:
-    """Quick to take, and the same for as long as no file is touched."""
+    """A cheap hash of the files' sizes and modification times."""
     return stamp_of(_paths(folder, adapter))
 
 
@@ -83,12 +80,12 @@ def stamp_of(paths: list[Path]) -> str:
 
 
 def fingerprint(folder: Path, adapter: bool = False) -> str:
-    """The same for a copy of the model. A large file is read in evenly spread stripes, which any training changes."""
+    """A hash of the content, so a copy has the same. Large files are sampled in stripes, which any training changes."""
     return fingerprint_of(_paths(folder, adapter))
 
 
 def code_fingerprint(folder: Path) -> str:
-    """Of the Python files, which matter only where they are run."""
+    """The fingerprint of the model's Python files, which matter only under --trust-remote-code."""
     return fingerprint_of(sorted(path for path in folder.glob("*.py") if path.is_file()))
 
 
@@ -105,14 +102,14 @@ def fingerprint_of(paths: list[Path]) -> str:
 
 
 def read_in_loading(folder: Path) -> list[str]:
-    """All that an engine may read of a model's or an adapter's folder, which may hold much else."""
+    """The files that an engine may read from a model's or an adapter's folder, which may hold much else."""
     others = [path.name for pattern in ("*config.json", "*.py") for path in folder.glob(pattern)]
     names = {*SMALL_FILES, *weight_files(folder), ADAPTER_WEIGHTS, *others}
     return sorted(name for name in names if (folder / name).is_file())
 
 
 def copies_folder() -> Path:
-    """For the models that a job on another machine has sent to this one."""
+    """Where a worker's node keeps the models that a job on another machine has sent it."""
     return (cache_folder() or Path(tempfile.gettempdir(), f"infer-{os.getuid()}")) / "models"
 
 
@@ -121,23 +118,18 @@ def _paths(folder: Path, adapter: bool) -> list[Path]:
     return [path for name in (*SMALL_FILES, *names) if (path := folder / name).exists()]
 
 
-HEAD = "lm_head.weight"
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings)\.weight$")
-_WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)+")
-
-
 def plain(name: str) -> str:
-    """`layers.0` for `model.layers.0`, and for a vision wrapper's `model.language_model.layers.0` and the like."""
+    """A tensor's name without the prefixes that depend on which class saved it: `model.layers.0` gives `layers.0`."""
     return _WRAPPERS.sub("", name)
 
 
 def by_plain_name(keys: Iterable[str]) -> dict[str, str]:
-    """Where a wrapper has a tensor of the same name as its text model, the text model's is meant."""
+    """Maps plain names to keys. If a vision wrapper and its text model share a name, the text model's tensor wins."""
     return {plain(key): key for key in sorted(keys, key=lambda key: "language_model." in key)}
 
 
 def embedding_and_head(keys: Iterable[str]) -> tuple[str | None, str | None]:
-    """Of the text model, as far as they are among `keys`."""
+    """The keys of the text model's embedding and head, or None for one that is not among `keys`."""
     stored = by_plain_name(keys)
     embedding = min(filter(_EMBEDDING.search, stored.values()), key=len, default=None)
     return embedding, stored.get(HEAD) or stored.get("embed_out.weight")  # as GPT-NeoX stores it

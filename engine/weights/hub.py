@@ -12,7 +12,7 @@ from infer.engine.core.model_config import INDEX, SMALL_FILES, VOCABULARIES, rea
 from infer.engine.weights import downloads, files
 
 _SMALL = (*SMALL_FILES, files.ADAPTER_CONFIG)
-_SELDOM = (files.PROCESSOR_TEMPLATE, "hf_quant_config.json")  # a cache that transformers filled lacks them
+_RARE = (files.PROCESSOR_TEMPLATE, "hf_quant_config.json")  # transformers does not download these
 
 
 class RepoKind(NamedTuple):
@@ -30,10 +30,10 @@ ADAPTER = RepoKind("adapter", "--lora", "--lora-revision", files.ADAPTER_CONFIG,
 class ModelSource(NamedTuple):
     name: str
     folder: Path
-    commit: str | None  # None for a folder of the user's
+    commit: str | None  # None for a local folder
     kind: RepoKind = MODEL
-    branch: str | None = None  # what the cache is to know the commit by, once the weights are there
-    unconfirmed: bool = False  # the Hub was asked in vain, and this is what the cache had
+    branch: str | None = None  # the ref to point at the commit, once the weights are downloaded
+    unconfirmed: bool = False  # the Hub could not be asked, so this is what the cache had
 
     @property
     def missing(self) -> list[str]:
@@ -41,7 +41,7 @@ class ModelSource(NamedTuple):
 
     @property
     def names(self) -> Collection[str]:
-        """Of its files, downloaded or not."""
+        """The names of its files, downloaded or not."""
         listed = self.commit and downloads.cached_listing(self.name, self.commit)
         return listed or [path.name for path in self.folder.iterdir()]
 
@@ -49,9 +49,9 @@ class ModelSource(NamedTuple):
 def locate(
     name: str, revision: str | None, kind: RepoKind = MODEL, *, code: bool = False, latest: bool = False
 ) -> ModelSource:
-    """Make sure of all but the weights, so that a model can be refused before they are downloaded.
+    """Finds or downloads all but the weights, so that an unsupported model is refused before the large download.
 
-    `code` takes in its Python files. `latest` asks the Hub even if the cache has an answer.
+    `code` includes its Python files. `latest` asks the Hub even if the cache has the model.
     """
     path = Path(name).expanduser()
     if path.is_dir():
@@ -69,7 +69,7 @@ def locate(
 
 
 def fetch_weights(source: ModelSource, progress: Callable[[int, int], None]) -> None:
-    """`progress` is called with bytes."""
+    """Downloads any missing weights. `progress` gets the bytes done and the total."""
     if source.commit and (missing := source.missing):
         with downloads.explained(source.name, source.commit, source.kind.noun, source.kind.revision_option):
             downloads.download_large(source.name, source.commit, missing, progress)
@@ -81,7 +81,7 @@ def fetch_weights(source: ModelSource, progress: Callable[[int, int], None]) -> 
 def _from_cache_or_hub(name: str, revision: str, kind: RepoKind, small: tuple[str, ...], latest: bool) -> ModelSource:
     folder = downloads.cached_folder(name, revision, kind.config)
     cached = ModelSource(name, folder, folder.name, kind) if folder else None
-    whole = cached and _has(cached, (*small, *_SELDOM)) and not cached.missing
+    whole = cached and _has(cached, (*small, *_RARE)) and not cached.missing
     # PEFT caches an adapter without its tokenizer and template, and only a listing tells whether it has any.
     unsure = cached and kind == ADAPTER and not downloads.cached_listing(name, cached.folder.name)
     if cached and whole and not latest and not unsure:
@@ -89,7 +89,7 @@ def _from_cache_or_hub(name: str, revision: str, kind: RepoKind, small: tuple[st
     try:
         with downloads.explained(name, revision, kind.noun, kind.revision_option):
             commit = downloads.resolve(name, revision)
-            folder = downloads.download(name, commit, [*small, *_SELDOM])
+            folder = downloads.download(name, commit, [*small, *_RARE])
     except Refusal:
         if cached and _has(cached, small):
             return cached._replace(unconfirmed=True)
@@ -100,7 +100,7 @@ def _from_cache_or_hub(name: str, revision: str, kind: RepoKind, small: tuple[st
 
 
 def _has(source: ModelSource, patterns: tuple[str, ...]) -> bool:
-    """A cache that another program filled may have no listing, and is then judged by the files that matter most."""
+    """Whether the cache has all the files that match. Without a listing, it judges by the tokenizer and the code."""
     if listed := downloads.cached_listing(source.name, source.folder.name):
         wanted = [name for name in listed if any(fnmatch(name, pattern) for pattern in patterns)]
         return all((source.folder / name).exists() for name in wanted)
@@ -111,7 +111,7 @@ def _has(source: ModelSource, patterns: tuple[str, ...]) -> bool:
 
 
 def _require_config(source: ModelSource) -> None:
-    """Says what the thing is, if it is not what its option calls for."""
+    """Refuses a folder of the wrong kind, such as an adapter given as --model, and says what it is."""
     names, kind = source.names, source.kind
     has_model = files.SINGLE in names or INDEX in names
     if kind == MODEL and files.ADAPTER_CONFIG in names and not (has_model and kind.config in names):

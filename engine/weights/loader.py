@@ -1,7 +1,4 @@
-"""Hands a model its tensors, one at a time, and checks that they are what its configuration calls for.
-
-Weights of any shape, made on the spot: enough to check a device, or to time a model that is not at hand.
-"""
+"""Gives a model its tensors one at a time, and checks that they have the shapes that its configuration calls for."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,22 +11,22 @@ from infer.engine.core.errors import Refusal
 from infer.engine.weights.dequantize import Dequantized
 from infer.engine.weights.files import by_plain_name, plain, weight_files
 from infer.engine.weights.lora import Adapter
-from infer.engine.weights.lora_merge import Merged
+from infer.engine.weights.lora_merge import LoraMerged
 from infer.engine.weights.quantization import read_quantization
-from infer.engine.weights.safetensors import Part, Shape, Stored, TensorSource
+from infer.engine.weights.safetensors import Part, Stored, TensorSource
 
 
 class Tensors(Protocol):
-    """A model's tensors, by transformers' names, with or without the prefixes that names.py drops."""
+    """A model's tensors under transformers' names, with or without the prefixes that `files.plain` drops."""
 
     def __contains__(self, name: str) -> bool: ...
 
     def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
-        """`part` of a tensor of `shape`, in any floating type. Never write to it, and copy what is to be kept."""
+        """The slice `part` of a tensor of `shape`, in any float type. It is read-only: copy whatever is to be kept."""
 
 
 class Weights:
-    """A checkpoint as its model is to see it: dequantized, and with the adapter merged in."""
+    """A checkpoint as the model sees it: dequantized, and with any LoRA adapter merged in."""
 
     def __init__(self, folder: Path, progress: Callable[[int, int], None], adapter: Path | None = None) -> None:
         self._folder = folder
@@ -37,15 +34,11 @@ class Weights:
         self._source: TensorSource = Stored(folder / name for name in weight_files(folder))
         if quantization := read_quantization(folder):
             self._source = Dequantized(self._source, quantization)
-        self._merged = Merged(self._source, Adapter(adapter, folder)) if adapter else None
+        self._merged = LoraMerged(self._source, Adapter(adapter, folder)) if adapter else None
         self._source = self._merged or self._source
-        self._keys = by_plain_name(self._source.shapes)
+        self.shapes = self._source.shapes  # by the keys in the checkpoint
+        self._keys = by_plain_name(self.shapes)
         self._taken: set[str] = set()
-
-    @property
-    def shapes(self) -> dict[str, Shape]:
-        """Of all that can be taken, by the keys in the checkpoint."""
-        return self._source.shapes
 
     def __contains__(self, name: str) -> bool:
         return plain(name) in self._keys
@@ -69,12 +62,14 @@ class Weights:
         return tensor
 
     def require_adapter_used(self) -> None:
-        """Call it once the model has taken its tensors."""
+        """Refuses an adapter that changes a tensor which the model did not take. Call it after loading."""
         if self._merged:
             self._merged.require_used(self._taken)
 
 
 class RandomWeights:
+    """Random weights of any shape, for checking a device or timing a model without downloading it."""
+
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device).manual_seed(0)
 

@@ -1,4 +1,4 @@
-"""Adds an adapter's changes to the tensors as they are read."""
+"""Merges a LoRA adapter into the weights as they are read: W + scale * B @ A."""
 
 from collections.abc import Collection
 
@@ -12,8 +12,8 @@ from infer.engine.weights.safetensors import Part, Stored, TensorSource
 _ALL = slice(None)
 
 
-class Merged:
-    """Sums are float32: a fine-tune's changes are often smaller than the steps between bfloat16 numbers."""
+class LoraMerged:
+    """Sums in float32, since a fine-tune's updates are often smaller than bfloat16's rounding step."""
 
     def __init__(self, base: TensorSource, adapter: Adapter) -> None:
         self._base = base
@@ -21,7 +21,7 @@ class Merged:
         self._own = Stored([adapter.folder / ADAPTER_WEIGHTS])
         (self._changes, self._untied), shapes = fit(adapter, base.shapes)
         self.shapes = dict(shapes)
-        self._latest: dict[str, tuple[Tensor, Tensor]] = {}  # a stack's factors serve one expert after another
+        self._last_factors: dict[str, tuple[Tensor, Tensor]] = {}  # reused for each expert of a stack
 
     def read(self, key: str, part: Part = ()) -> Tensor:
         change = self._changes.get(key, Change())
@@ -40,7 +40,7 @@ class Merged:
         else:
             tensor = self._base.read(self._untied.get(key, key), part)
         if not tensor.is_floating_point() or tensor.element_size() == 1:
-            return tensor  # for the taker to refuse
+            return tensor  # still quantized, which `Weights.take` refuses
         if change.bias:
             return tensor.float() + change.scale * self._own.read(change.bias, part).float()
         if not change.up or not change.down:
@@ -59,15 +59,15 @@ class Merged:
 
     def _factors(self, up: str, down: str, experts: int) -> tuple[Tensor, Tensor]:
         """B as [outputs, rank] and A as [rank, inputs], or those of each expert."""
-        if up not in self._latest:
+        if up not in self._last_factors:
             left, right = self._own.read(up).float(), self._own.read(down).float()
             if experts:
                 left = left.view(len(left), -1, experts).permute(2, 0, 1).contiguous()
                 right = right.view(experts, -1, right.shape[1])
-            self._latest = {up: (left, right)}
-        return self._latest[up]
+            self._last_factors = {up: (left, right)}
+        return self._last_factors[up]
 
     def _rescaled(self, key: str, change: Change, magnitude: str) -> Tensor:
-        """DoRA sets the length of each output's weights, which takes the whole tensor to measure."""
+        """DoRA rescales each output's weights to a learned norm, so it needs the whole tensor and not a slice."""
         weight, inputs = self._sum(key, change, ()), 0 if change.transposed else 1
         return weight * (self._own.read(magnitude).float() / weight.square().sum(inputs).sqrt()).unsqueeze(inputs)

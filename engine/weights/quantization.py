@@ -1,4 +1,4 @@
-"""Says how a checkpoint is quantized, from its config.json alone, or refuses it."""
+"""Reads from config.json how a checkpoint is quantized, and refuses the formats that dequantize.py lacks."""
 
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -17,7 +17,7 @@ _PACKED_BITS = (2, 4, 8)
 class Quantization(NamedTuple):
     method: str
     bits: tuple[int, ...] = ()  # the widths of the integers that are packed into words
-    blocks: tuple[tuple[int, int], ...] = ()  # the rows and columns that share a scale, as far as they are declared
+    blocks: tuple[tuple[int, int], ...] = ()  # the declared block shapes: rows and columns that share a scale
 
     @property
     def notice(self) -> str:

@@ -1,4 +1,4 @@
-"""Tensors as they lie in safetensors files. A tensor takes up memory only where it is read, and only while it lives."""
+"""Memory-maps safetensors files. A tensor takes memory only for the pages that are read, and only while it lives."""
 
 import math
 import mmap
@@ -16,7 +16,7 @@ from infer.engine.weights.files import Entry, read_header
 
 Shape = tuple[int, ...]
 Part = tuple[slice, ...]
-"""A range in each of a tensor's leading dimensions. The empty one is the whole tensor."""
+"""A slice for each of a tensor's leading dimensions. The empty tuple is the whole tensor."""
 
 _DTYPES = {
     "F64": torch.float64,
@@ -37,12 +37,12 @@ _DTYPES = {
 
 
 class TensorSource(Protocol):
-    """Tensors by the keys that they were saved under. Dequantizing and merging each wrap one source in another."""
+    """Tensors by their keys in the checkpoint. Dequantizing and LoRA merging each wrap one source in another."""
 
     shapes: dict[str, Shape]
 
     def read(self, key: str, part: Part = ()) -> Tensor:
-        """The result is not to be written to."""
+        """The result is read-only."""
 
 
 class Stored:
@@ -69,7 +69,7 @@ class Stored:
 
 
 def _release(mapping: mmap.mmap, start: int, size: int) -> None:
-    """Only the pages that it shares with no other tensor."""
+    """Drops a tensor's pages from memory, except those that it shares with its neighbours."""
     first, end = start + -start % mmap.PAGESIZE, (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
     if first < end:
         mapping.madvise(mmap.MADV_DONTNEED, first, end - first)

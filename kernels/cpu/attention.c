@@ -1,61 +1,62 @@
-// Paged causal attention, with the softmax taken online, one span of positions at a time.
+// Paged causal attention with an online softmax, as in FlashAttention, one span of positions at a time.
 //
-// A task is one chunk of the plan for one kv head. Span by span, it visits each run of queries that read the same
-// blocks, so a shared prefix is read once, and each query carries its running state on into its own blocks.
-// A query's arithmetic depends only on its position and on what it sees: hence the same bits, in any company.
+// A task is one chunk of the plan's queries for one KV head. For each span, it visits each run of queries that read the
+// same blocks. So a shared prefix is read once, and each query then carries its softmax state on into its own blocks. A
+// query's arithmetic depends only on its position and on the keys that it sees, so the kernel is batch-invariant.
 #include "plan.h"
 #include "threads.h"
 
 #define TILE_VECTORS (REGISTERS == 32 ? 4 : 2)
 #define TILE_FLOATS (TILE_VECTORS * LANES)
-#define EASY_PACE (16 * LANES)  // floats to prefetch in a turn: about what memory can give a core meanwhile
+#define EASY_PACE (16 * LANES)  // floats to prefetch in a step: about what memory delivers to a core meanwhile
 
-// A query's weights are 2^(score - baseline). The baseline moves up to the highest score only when that is this far
-// above it: float32 has range to spare, and so most spans need no maximum across lanes and no rescaling.
+// A query's weights are 2^(score - baseline). The baseline is raised to the highest score only when that exceeds it by
+// this much. float32 has the range for that, and most spans then need no maximum across lanes and no rescaling.
 #define HEADROOM 16
 
-// Visits that prefetching may run ahead. Shared visits wait for arithmetic and lone ones for memory, so the lone
-// ones' blocks are fetched while the shared ones are computed.
+// How many visits prefetching may run ahead. Shared visits are compute-bound and unshared ones memory-bound, so the
+// blocks of unshared ones are fetched while the shared ones are computed.
 #define LEAD (LANES == 16 ? 32 : 16)
 
-// The task's queries from `first` up to `last`, and one span that they read from the same blocks.
+// One span, and the run of the task's queries, from `first` up to `last`, that read it from the same blocks.
 typedef struct {
     int64_t span, first, last, blocks;
     const float *keys[SPAN_BLOCKS];  // a span that ends early repeats its last block, whose scores are then masked
 } Visit;
 
+// A task's walk through the KV cache, as a sequence of visits, and the prefetcher's position ahead on it.
 typedef struct {
     const Cache *cache;
     const Query *queries;
     int64_t count, head;     // count drops to 0 once every visit is found
     int64_t span, position;  // where the search for visits goes on
     uint64_t found, taken;
-    Visit visits[LEAD];  // a ring, of those found and not yet done
+    Visit visits[LEAD];  // a ring buffer of those found and not yet done
     struct {
         uint64_t visit;
         int64_t block, offset, pace;  // offset and pace count floats
     } ahead;
-} Route;
+} Walk;
 
 INLINE bool reaches(const Query *query, int64_t span) {
     return query->length > span * SPAN && query->first < (span + 1) * SPAN;
 }
 
-INLINE int64_t first_to_reach_span(const Route *r, int64_t from) {
+INLINE int64_t first_to_reach_span(const Walk *r, int64_t from) {
     while (from < r->count && !reaches(&r->queries[from], r->span)) from++;
     return from;
 }
 
-// The next that any query reaches, if there is one: windows leave gaps.
-INLINE int64_t next_span(const Route *r) {
+// The next span that any query sees, if there is one. Sliding windows leave gaps.
+INLINE int64_t next_span(const Walk *r) {
     int64_t next = r->span + 1, nearest = INT32_MAX;
     for (int64_t i = 0; i < r->count && nearest > next; i++)
         if (r->queries[i].length > next * SPAN) nearest = least(nearest, r->queries[i].first / SPAN);
     return most(next, nearest);
 }
 
-// Span by span, and within a span run by run, so that each query meets its spans in order.
-static bool find_visit(Route *r, Visit *v) {
+// Finds visits span by span, and within a span run by run, so that each query meets its spans in order.
+static bool find_visit(Walk *r, Visit *v) {
     int64_t i = first_to_reach_span(r, r->position);
     if (i == r->count) r->span = next_span(r), i = first_to_reach_span(r, 0);
     if (i == r->count) return false;
@@ -71,8 +72,8 @@ static bool find_visit(Route *r, Visit *v) {
     return true;
 }
 
-// NULL at the route's end.
-static const Visit *take_visit(Route *r) {
+// NULL at the end of the walk.
+static const Visit *take_visit(Walk *r) {
     while (r->count && r->found < r->taken + LEAD)
         if (find_visit(r, &r->visits[r->found % LEAD]))
             r->found++;
@@ -81,17 +82,17 @@ static const Visit *take_visit(Route *r) {
     return r->taken < r->found ? &r->visits[r->taken++ % LEAD] : NULL;
 }
 
-// Prefetch `easy_pace` floats a turn, or as many more as get the next visit fetched in this one's `turns`.
-static void set_pace(Route *r, int64_t turns, int64_t easy_pace) {
+// Prefetch `easy_pace` floats a step, or more if that is needed to fetch the next visit in this one's `steps`.
+static void set_pace(Walk *r, int64_t steps, int64_t easy_pace) {
     if (r->ahead.visit < r->taken) r->ahead.visit = r->taken, r->ahead.block = r->ahead.offset = 0;
     int64_t due = 0;
     if (r->ahead.visit == r->taken && r->taken < r->found)
         due = (r->visits[r->taken % LEAD].blocks - r->ahead.block) * 2 * BLOCK * r->cache->width;
-    r->ahead.pace = round_up(most(easy_pace, divide_up(due, turns)), LINE_FLOATS);
+    r->ahead.pace = round_up(most(easy_pace, divide_up(due, steps)), LINE_FLOATS);
 }
 
-// One turn. Small, frequent turns keep memory busy without filling the processor's queue for it.
-INLINE void look_ahead(Route *r) {
+// Small, frequent prefetches keep memory busy without filling the processor's queue of outstanding loads.
+INLINE void prefetch_step(Walk *r) {
     if (r->ahead.visit == r->found) return;
     const Visit *v = &r->visits[r->ahead.visit % LEAD];
     int64_t end = 2 * BLOCK * r->cache->width, stop = least(r->ahead.offset + r->ahead.pace, end);
@@ -110,7 +111,7 @@ typedef struct {
     ALIGNED int64_t next_task;
 } Attention;
 
-// The running state of a task's queries. Rows of `queries` and `outputs` are the cache's width apart.
+// The online softmax's state for a task's queries. Rows of `queries` and `outputs` are the cache's width apart.
 typedef struct {
     ALIGNED float queries[CHUNK_QUERIES * MAX_WIDTH], outputs[CHUNK_QUERIES * MAX_WIDTH];
     Floats totals[CHUNK_QUERIES];  // of the weights, lane by lane
@@ -120,8 +121,8 @@ typedef struct {
 
 // scores[r][p] = queries[r] · keys[p], for the first `positions` of a span at least.
 INLINE void score_tile(int rows, const float *queries, const Visit *visit, int64_t positions, float (*scores)[SPAN],
-                       Route *route) {
-    int64_t width = route->cache->width;
+                       Walk *walk) {
+    int64_t width = walk->cache->width;
     for (int64_t start = 0; start < positions; start += TILE_FLOATS) {
         Floats sums[QUERY_TILE][TILE_VECTORS];
         const float *keys[TILE_VECTORS];
@@ -130,7 +131,7 @@ INLINE void score_tile(int rows, const float *queries, const Visit *visit, int64
             UNROLLED for (int r = 0; r < rows; r++) sums[r][v] = splat(0);
         }
         for (int64_t line = 0; line < width; line += LINE_FLOATS) {
-            look_ahead(route);
+            prefetch_step(walk);
             ROLLED for (int i = 0; i < LINE_FLOATS; i++) {
                 Floats key[TILE_VECTORS];
                 UNROLLED for (int v = 0; v < TILE_VECTORS; v++) key[v] = load_once(keys[v] + (line + i) * BLOCK);
@@ -150,7 +151,7 @@ static __attribute__((noinline)) void cap_scores(float *scores, int64_t position
 }
 
 // Turn one query's scores into weights, in place, and add them to its total. It sees those from `from` up to `to`.
-INLINE void weigh(float *scores, int64_t from, int64_t to, State *state, int64_t row, int64_t width) {
+INLINE void update_softmax(float *scores, int64_t from, int64_t to, State *state, int64_t row, int64_t width) {
     Floats x[SPAN / LANES], highest = splat(-INFINITY);
     UNROLLED for (int v = 0; v < SPAN / LANES; v++) {
         x[v] = load(scores + v * LANES);
@@ -177,13 +178,13 @@ INLINE void weigh(float *scores, int64_t from, int64_t to, State *state, int64_t
 }
 
 // outputs[r] += weights[r][p] * values[p], for p from `from` up to `to` and `vectors` of elements from `start` on.
-INLINE void mix_vectors(int rows, int vectors, int64_t start, float *outputs, float (*weights)[SPAN],
-                        const Visit *visit, int64_t from, int64_t to, int64_t width, Route *route) {
+INLINE void add_value_vectors(int rows, int vectors, int64_t start, float *outputs, float (*weights)[SPAN],
+                              const Visit *visit, int64_t from, int64_t to, int64_t width, Walk *walk) {
     Floats sums[QUERY_TILE][TILE_VECTORS];
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = load(outputs + r * width + start + v * LANES);
     for (uint64_t p = from; p < (uint64_t)to;) {
-        look_ahead(route);
+        prefetch_step(walk);
         const float *values = visit->keys[p / BLOCK] + (BLOCK + p % BLOCK) * width + start;
         for (uint64_t stop = least(to, (p / BLOCK + 1) * BLOCK); p < stop; p++, values += width) {
             Floats value[TILE_VECTORS];
@@ -198,14 +199,14 @@ INLINE void mix_vectors(int rows, int vectors, int64_t start, float *outputs, fl
         UNROLLED for (int v = 0; v < vectors; v++) store(outputs + r * width + start + v * LANES, sums[r][v]);
 }
 
-INLINE void mix_tile(int rows, float *outputs, float (*weights)[SPAN], const Visit *visit, int64_t from, int64_t to,
-                     int64_t width, Route *route) {
+INLINE void add_value_tile(int rows, float *outputs, float (*weights)[SPAN], const Visit *visit, int64_t from,
+                           int64_t to, int64_t width, Walk *walk) {
     int64_t start = 0;
     for (; start + TILE_FLOATS <= width; start += TILE_FLOATS)
-        mix_vectors(rows, TILE_VECTORS, start, outputs, weights, visit, from, to, width, route);
+        add_value_vectors(rows, TILE_VECTORS, start, outputs, weights, visit, from, to, width, walk);
     for (; start + 2 * LANES <= width; start += 2 * LANES)
-        mix_vectors(rows, 2, start, outputs, weights, visit, from, to, width, route);
-    if (start < width) mix_vectors(rows, 1, start, outputs, weights, visit, from, to, width, route);
+        add_value_vectors(rows, 2, start, outputs, weights, visit, from, to, width, walk);
+    if (start < width) add_value_vectors(rows, 1, start, outputs, weights, visit, from, to, width, walk);
 }
 
 // Makes the row count a constant, so that each gets a loop of its own.
@@ -220,55 +221,55 @@ INLINE void mix_tile(int rows, float *outputs, float (*weights)[SPAN], const Vis
     }
 
 static __attribute__((noinline)) void score(int rows, const float *queries, const Visit *visit, int64_t positions,
-                                            float (*scores)[SPAN], Route *route) {
-    WITH_CONSTANT_ROWS(score_tile, rows, queries, visit, positions, scores, route)
+                                            float (*scores)[SPAN], Walk *walk) {
+    WITH_CONSTANT_ROWS(score_tile, rows, queries, visit, positions, scores, walk)
 }
 
-static __attribute__((noinline)) void mix(int rows, float *outputs, float (*weights)[SPAN], const Visit *visit,
-                                          int64_t from, int64_t to, int64_t width, Route *route) {
-    WITH_CONSTANT_ROWS(mix_tile, rows, outputs, weights, visit, from, to, width, route)
+static __attribute__((noinline)) void add_values(int rows, float *outputs, float (*weights)[SPAN], const Visit *visit,
+                                                 int64_t from, int64_t to, int64_t width, Walk *walk) {
+    WITH_CONSTANT_ROWS(add_value_tile, rows, outputs, weights, visit, from, to, width, walk)
 }
 
-// Each row mixes its own range of positions, as far as that lies from `low` up to `high`.
-static void mix_ragged(int rows, float *outputs, float (*weights)[SPAN], const Visit *visit, const int64_t *from,
-                       const int64_t *to, int64_t low, int64_t high, Route *route) {
-    int64_t width = route->cache->width;
+// `add_values` for rows that see different ranges of positions, each clipped to the range from `low` up to `high`.
+static void add_values_ragged(int rows, float *outputs, float (*weights)[SPAN], const Visit *visit, const int64_t *from,
+                              const int64_t *to, int64_t low, int64_t high, Walk *walk) {
+    int64_t width = walk->cache->width;
     for (int r = 0, end; r < rows; r = end) {
         for (end = r + 1; end < rows && from[end] == from[r] && to[end] == to[r];) end++;
         int64_t start = most(from[r], low), stop = least(to[r], high);
-        if (start < stop) mix(end - r, outputs + r * width, weights + r, visit, start, stop, width, route);
+        if (start < stop) add_values(end - r, outputs + r * width, weights + r, visit, start, stop, width, walk);
     }
 }
 
-static void attend_tile(State *state, int64_t first, int rows, const Visit *visit, Route *route) {
+static void attend_tile(State *state, int64_t first, int rows, const Visit *visit, Walk *walk) {
     ALIGNED float scores[QUERY_TILE][SPAN];
     int64_t from[QUERY_TILE], to[QUERY_TILE], common_from = 0, common_to = SPAN, furthest = 0;
-    int64_t width = route->cache->width;
+    int64_t width = walk->cache->width;
     for (int r = 0; r < rows; r++) {
-        from[r] = most(0, route->queries[first + r].first - visit->span * SPAN);
-        to[r] = least(SPAN, route->queries[first + r].length - visit->span * SPAN);
+        from[r] = most(0, walk->queries[first + r].first - visit->span * SPAN);
+        to[r] = least(SPAN, walk->queries[first + r].length - visit->span * SPAN);
         common_from = most(common_from, from[r]);
         common_to = least(common_to, to[r]);
         furthest = most(furthest, to[r]);
     }
     common_to = most(common_from, common_to);
-    score(rows, state->queries + first * width, visit, furthest, scores, route);
+    score(rows, state->queries + first * width, visit, furthest, scores, walk);
     for (int r = 0; r < rows && state->soft_cap; r++) cap_scores(scores[r], to[r], state->soft_cap);
-    for (int r = 0; r < rows; r++) weigh(scores[r], from[r], to[r], state, first + r, width);
+    for (int r = 0; r < rows; r++) update_softmax(scores[r], from[r], to[r], state, first + r, width);
 
-    // A weight of zero would not keep out a NaN, so no query reads a value that it cannot see.
+    // 0 * NaN is NaN, so a masked value must not be read at all.
     float *outputs = state->outputs + first * width;
-    if (common_from) mix_ragged(rows, outputs, scores, visit, from, to, 0, common_from, route);
-    mix(rows, outputs, scores, visit, common_from, common_to, width, route);
-    if (common_to < furthest) mix_ragged(rows, outputs, scores, visit, from, to, common_to, SPAN, route);
+    if (common_from) add_values_ragged(rows, outputs, scores, visit, from, to, 0, common_from, walk);
+    add_values(rows, outputs, scores, visit, common_from, common_to, width, walk);
+    if (common_to < furthest) add_values_ragged(rows, outputs, scores, visit, from, to, common_to, SPAN, walk);
 }
 
-static void attend(State *state, const Visit *visit, Route *route) {
+static void attend(State *state, const Visit *visit, Walk *walk) {
     int64_t rows = visit->last - visit->first, tiles = divide_up(rows, QUERY_TILE);
-    set_pace(route, 2 * tiles * divide_up(visit->blocks * route->cache->width, TILE_FLOATS), EASY_PACE);
+    set_pace(walk, 2 * tiles * divide_up(visit->blocks * walk->cache->width, TILE_FLOATS), EASY_PACE);
     for (int64_t tile = 0, start = 0, end; tile < tiles; tile++, start = end) {
         end = rows * (tile + 1) / tiles;
-        attend_tile(state, visit->first + start, end - start, visit, route);
+        attend_tile(state, visit->first + start, end - start, visit, walk);
     }
 }
 
@@ -276,7 +277,7 @@ static void run_task(const Attention *a, State *state, int64_t task) {
     const int32_t *starts = a->plan->chunk_starts + task / a->kv_heads;
     int64_t count = starts[1] - starts[0], head = task % a->kv_heads;
     const Query *queries = a->plan->queries + starts[0];
-    Route route = {.cache = &a->cache, .queries = queries, .count = count, .head = head};
+    Walk walk = {.cache = &a->cache, .queries = queries, .count = count, .head = head};
     int64_t size = a->cache.size, width = a->cache.width;
 
     for (int64_t row = 0; row < count; row++) {
@@ -285,22 +286,23 @@ static void run_task(const Attention *a, State *state, int64_t task) {
             store(state->queries + row * width + i, load_up_to(query + i, size - i, 0) * (a->scale * LOG2_E));
             store(state->outputs + row * width + i, splat(0));
         }
-        // A sink is a first key, whose weight is 1 and whose value is nothing.
-        const float *sink = a->sinks ? a->sinks + queries[row].index % (a->kv_heads * a->group) + head * a->group : NULL;
+        // A sink starts the softmax like a first key, with a weight of 1 and a value of 0.
+        int64_t query_head = queries[row].index % (a->kv_heads * a->group) + head * a->group;
+        const float *sink = a->sinks ? a->sinks + query_head : NULL;
         state->totals[row] = sink ? (Floats){1} : splat(0);
         state->baselines[row] = sink ? *sink * LOG2_E : -INFINITY;
     }
     state->soft_cap = a->soft_cap * LOG2_E;
-    for (const Visit *visit; (visit = take_visit(&route));) attend(state, visit, &route);
+    for (const Visit *visit; (visit = take_visit(&walk));) attend(state, visit, &walk);
     for (int64_t row = 0; row < count; row++) {
         float *result = a->result + (queries[row].index + head * a->group) * size;
-        float share = 1 / lane_sum(state->totals[row]);
+        float inverse_total = 1 / lane_sum(state->totals[row]);
         for (int64_t i = 0; i < size; i += LANES)
-            store_up_to(result + i, size - i, load(state->outputs + row * width + i) * share);
+            store_up_to(result + i, size - i, load(state->outputs + row * width + i) * inverse_total);
     }
 }
 
-// Tasks differ in cost, so a thread claims them one by one and ignores the run that it is offered.
+// Tasks differ in cost, so threads claim them one by one from a counter, and ignore `first` and `last`.
 static void run_tasks(void *job, int64_t first, int64_t last) {
     static _Thread_local State state;
     Attention *a = job;

@@ -1,4 +1,4 @@
-"""The `cpu` back end: checks the tensors, makes room for the result, and calls the C kernels."""
+"""The `cpu` back end: validates the tensors, allocates the results, and calls the C kernels."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -31,7 +31,7 @@ _ACTIVATIONS = get_args(Activation)
 
 @dataclass(frozen=True)
 class AttentionPlan:
-    """plan.h's Plan, with the arrays that must outlive it."""
+    """The address of plan.h's Plan, and the arrays that it points into, kept alive here."""
 
     address: int
     tokens: int
@@ -41,7 +41,7 @@ class AttentionPlan:
 
 
 class CpuKernels:
-    """Activations and the cache are float32 whatever `dtype` is: that is what the weights are rounded to.
+    """Activations and the KV cache are always float32. `dtype` only says what the weights are rounded to.
 
     `target` is the compiler's flags for the instruction set; the default is all that this processor has.
     """
@@ -99,18 +99,18 @@ class CpuKernels:
     def linear(self, x: Tensor, weight: PackedMatrix) -> Tensor:
         if weight.gated:
             raise ValueError("linear needs a matrix from pack, not from pack_gated")
-        return self._multiply(x, weight)
+        return self._matmul(x, weight)
 
     def gated_linear(self, x: Tensor, weights: PackedMatrix, activation: Activation = "silu") -> Tensor:
         if not weights.gated:
             raise ValueError("gated_linear needs a matrix from pack_gated, not from pack")
-        return self._multiply(x, weights, _ACTIVATIONS.index(activation))
+        return self._matmul(x, weights, _ACTIVATIONS.index(activation))
 
-    def _multiply(self, x: Tensor, matrix: PackedMatrix, activation: int = 0) -> Tensor:
+    def _matmul(self, x: Tensor, matrix: PackedMatrix, activation: int = 0) -> Tensor:
         rows = x.shape[0]
         source, result = _address("x", x, (rows, matrix.inputs)), self._results.empty(rows, matrix.outputs)
         if rows:
-            self._c.multiply(matrix.address, source, rows, activation, result.data_ptr(), torch.get_num_threads())
+            self._c.matmul(matrix.address, source, rows, activation, result.data_ptr(), torch.get_num_threads())
         return result
 
     def route(self, logits: Tensor, chosen: int, normalise: bool) -> tuple[Tensor, Tensor]:
@@ -148,7 +148,7 @@ class CpuKernels:
             x = torch.from_numpy(x.numpy()[sources.numpy()])
         rows, count = x.shape[0], len(experts.matrices)
         result = self._results.empty(rows, experts.outputs)
-        bad = self._c.multiply_by_experts(
+        bad = self._c.grouped_matmul(
             experts.addresses,
             count,
             _address("starts", starts, (count + 1,), torch.int64),
@@ -196,7 +196,7 @@ class CpuKernels:
 
     def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: AttentionSpec) -> None:
         tokens = keys.shape[0]
-        outside = self._c.store_as_they_are(
+        outside = self._c.store_kv(
             _address("keys", keys, (tokens, heads.kv * heads.size)),
             _address("values", values, (tokens, heads.kv * heads.size)),
             _address("slots", slots, (tokens,), torch.int64),
@@ -306,7 +306,7 @@ class CpuKernels:
 
 
 def _address(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
-    """C trusts what it is given, so every tensor passes here first."""
+    """Checks a tensor and returns its address. The C code checks no shapes, so every tensor passes through here."""
     if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu or not tensor.is_contiguous():
         raise ValueError(
             f"{name} must be a contiguous {dtype} tensor of shape {shape} on the cpu, but is {tensor.dtype} of shape "

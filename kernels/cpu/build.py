@@ -1,4 +1,4 @@
-"""Compiles C for this processor at first use, and keeps the library for later runs."""
+"""Compiles the C kernels for this processor at first use, caches the library on disk, and binds it with ctypes."""
 
 import contextlib
 import ctypes
@@ -12,8 +12,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from infer.kernels.cache_folder import cache_folder
+from infer.kernels.cache_folder import cache_folder, publish
 from infer.kernels.interface import KernelsUnavailable
+
+SOURCES = Path(__file__).parent
 
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float, "": None}
 
@@ -23,11 +25,11 @@ _SIGNATURES = {
     "attention": "ppffppiiiiipi:i",
     "embed": "ppipi:i",
     "group": "piiippp:i",
+    "grouped_matmul": "pippiipi:i",
     "has_bfloat16_dot": ":i",
+    "matmul": "ppiipi:",
     "matrix_bytes": "p:i",
     "mix_experts": "pppiiipi:i",
-    "multiply": "ppiipi:",
-    "multiply_by_experts": "pippiipi:i",
     "pack": "pppi:",
     "plan_attention": "pppppiiiiii:i",
     "plan_bytes": "ii:i",
@@ -35,9 +37,8 @@ _SIGNATURES = {
     "route": "piiiippi:",
     "sample": "piippppppi:i",
     "soft_cap": "piifi:",
-    "store_as_they_are": "pppipiiiiii:i",
+    "store_kv": "pppipiiiiii:i",
 }
-SOURCES = Path(__file__).parent
 
 _FLAGS = (
     *("-O3", "-std=gnu11", "-fno-math-errno", "-fvisibility=hidden", "-pthread", "-fPIC", "-shared"),
@@ -46,21 +47,15 @@ _FLAGS = (
 )
 _NATIVE = ("-march=native",) if platform.machine().lower() in ("x86_64", "amd64") else ("-mcpu=native",)
 _PROCESSOR_FIELDS = (
-    "vendor_id",
-    "cpu family",
-    "model",
-    "flags",
-    "Features",
-    "CPU implementer",
-    "CPU part",
-    "cpu",
-    "isa",
+    *("vendor_id", "cpu family", "model", "flags"),  # x86
+    *("Features", "CPU implementer", "CPU part"),  # Arm
+    *("cpu", "isa"),  # POWER and RISC-V
 )
 _ADVICE = "install gcc or clang (on Debian or Ubuntu: apt install build-essential), or name a C compiler in $CC"
 
 
 def load_kernels(target: Sequence[str] | None = None) -> ctypes.CDLL:
-    """All the C files as one unit, so that the compiler starts, and reads its vector headers, once."""
+    """Builds all the C files as one unit, so that the compiler starts and parses the intrinsics headers only once."""
     code = "".join(f'#include "{path.name}"\n' for path in sorted(SOURCES.glob("*.c")))
     library = load_library(code, target)
     for name, signature in _SIGNATURES.items():
@@ -84,8 +79,9 @@ def load_library(code: str, target: Sequence[str] | None = None) -> ctypes.CDLL:
         with tempfile.TemporaryDirectory(prefix="infer-", ignore_cleanup_errors=True) as scratch:
             built = _compile(code, command, Path(scratch) / f"{name}.so")
             if folder:
+                content = built.read_bytes()  # racing builders write the same bytes, or get different names
                 with contextlib.suppress(OSError):  # read-only, full, or mounted noexec
-                    return ctypes.CDLL(str(_publish(built.read_bytes(), folder, name)))
+                    return ctypes.CDLL(str(publish(folder / f"{name}-{_digest(content)}.so", content)))
             return ctypes.CDLL(str(built))
     except OSError as error:
         raise KernelsUnavailable(
@@ -108,7 +104,7 @@ def _compiler() -> list[str]:
 
 
 def _fingerprint(code: str, command: list[str]) -> str:
-    """Of all that shapes the library. The compiler's file stands for its version, which would take a process to ask."""
+    """Hashes all that affects the library. The compiler's size and mtime stand in for its version, to save a run."""
     compiler = os.stat(command[0])
     sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))]
     parts = (code, sources, command, compiler.st_size, compiler.st_mtime_ns, _processor(), platform.libc_ver())
@@ -116,7 +112,7 @@ def _fingerprint(code: str, command: list[str]) -> str:
 
 
 def _processor() -> list[str]:
-    """What tells apart the nodes of a cluster that share a cache folder."""
+    """Identifies the processor, since the nodes of a cluster may differ and still share a cache folder."""
     try:
         with open("/proc/cpuinfo") as lines:
             first = list(iter(lambda: lines.readline().strip(), ""))
@@ -130,7 +126,7 @@ def _digest(content: bytes) -> str:
 
 
 def _load_cached(folder: Path, name: str) -> ctypes.CDLL | None:
-    """A library's name ends in its content's digest, since loading a damaged one can crash the process."""
+    """Verifies the content against the digest in the file's name, since loading a damaged library can crash."""
     with contextlib.suppress(OSError):
         for path in folder.glob(f"{name}-*.so"):
             with contextlib.suppress(OSError):
@@ -147,15 +143,3 @@ def _compile(code: str, command: list[str], library: Path) -> Path:
         reason = next((line for line in lines if "error" in line), lines[-1])
         raise KernelsUnavailable(f"{command[0]} could not compile the cpu kernels ({reason}): {_ADVICE}")
     return library
-
-
-def _publish(content: bytes, folder: Path, name: str) -> Path:
-    """Others see the whole library or none of it. Racing builders write the same bytes, or different names."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{name}-{_digest(content)}.so"
-    partial = folder / f".{name}-{os.urandom(8).hex()}.partial"
-    try:
-        partial.write_bytes(content)
-        return partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-// How one layer's KV cache lies in memory: [block][kv head][keys, then values].
+// The memory layout of one layer's KV cache: [block][kv head][keys, then values].
 //
 // Keys are [width][BLOCK], so that a vector holds one element of many positions, and scores need no sum across
 // lanes. Values are [BLOCK][width]. The width is the head size, padded with zeros to whole cache lines.

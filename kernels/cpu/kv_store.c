@@ -1,4 +1,4 @@
-// Writes keys and values to the cache: as they are, or straight from a layer's projections, with their rotation.
+// Writes keys and values to the KV cache: unchanged, or fused with QK-norm and RoPE from a layer's QKV projection.
 #include "cache.h"
 #include "threads.h"
 
@@ -21,10 +21,10 @@ typedef struct {
     const int64_t *slots;
     Cache cache;
     int64_t kv_heads;
-} Storing;
+} Store;
 
 static void store_rows(void *job, int64_t first, int64_t last) {
-    const Storing s = *(Storing *)job;
+    const Store s = *(Store *)job;
     float key[MAX_WIDTH] = {0};
     for (int64_t token = first; token < last; token++)
         for (int64_t head = 0; head < s.kv_heads; head++) {
@@ -35,11 +35,11 @@ static void store_rows(void *job, int64_t first, int64_t last) {
 }
 
 // Returns the index of a slot that lies outside the cache, or -1 once the work is done.
-EXPORT int64_t store_as_they_are(const float *keys, const float *values, const int64_t *slots, int64_t tokens,
-                                 float *cache, int64_t blocks, int64_t block_stride, int64_t query_heads,
-                                 int64_t kv_heads, int64_t size, int64_t threads) {
+EXPORT int64_t store_kv(const float *keys, const float *values, const int64_t *slots, int64_t tokens,
+                        float *cache, int64_t blocks, int64_t block_stride, int64_t query_heads, int64_t kv_heads,
+                        int64_t size, int64_t threads) {
     int64_t outside = first_outside(slots, tokens, blocks);
-    Storing job = {keys, values, slots, cache_at(cache, block_stride, size), kv_heads};
+    Store job = {keys, values, slots, cache_at(cache, block_stride, size), kv_heads};
     if (outside < 0) in_parallel(store_rows, &job, tokens, threads_for(tokens * query_heads * size, threads));
     return outside;
 }

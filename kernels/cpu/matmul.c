@@ -1,18 +1,18 @@
-// The matrix product, x Wᵀ, and the gated unit built on it.
+// The matmul x Wᵀ, with the gated MLP's activation fused in, and the packing of its weights.
 //
-// From the outside in: the rows are cut into bands that fit the second-level cache, and each thread gets a run of
-// (band, panel) pairs. The depth is cut into slabs. A band is cut into tiles, whose sums fill the registers.
-// However the cuts fall, an output is one chain of multiply-adds over its inputs in order: hence the same bits.
+// It is blocked as BLAS is. Rows are cut into bands that fit the L2 cache, and each thread gets a run of (band, panel)
+// pairs. The inputs (the depth) are cut into slabs. A band is cut into tiles, whose sums fill the registers. Whatever
+// the blocking, each output is one chain of multiply-adds over its inputs in order, so it is batch-invariant.
 #include "matrix.h"
 #include "threads.h"
 
 #define TILE_ROWS (REGISTERS == 32 ? 12 : 6)
-#define BAND_FLOATS (LANES == 16 ? 96 * 1024 : 48 * 1024)  // under half of the second-level caches that go with each
+#define BAND_FLOATS (LANES == 16 ? 96 * 1024 : 48 * 1024)  // under half the L2 of such a processor
 #define BAND_ROWS 192
 #define SLAB_INPUTS (LANES == 16 ? 1024 : 768)
 #define PANELS_AT_ONCE 32  // whose sums are kept from one slab to the next
 
-typedef enum { SILU, GELU_TANH } Activation;  // in the order of interface.py's
+typedef enum { SILU, GELU_TANH } Activation;  // in the order of interface.py's Activation
 
 typedef struct {
     const Matrix *matrix;
@@ -20,7 +20,7 @@ typedef struct {
     float *result;
     int64_t rows, bands, slab_depth;
     Activation activation;
-} Product;
+} Matmul;
 
 typedef Floats Sums[2];  // one row's, over one panel
 
@@ -53,7 +53,7 @@ EXPORT int64_t has_bfloat16_dot(void) { return HAS_BFLOAT16_DOT; }
 // Floats of a staged row that go with one word of weights.
 INLINE int64_t staged_per_word(Format format) { return format == BFLOAT16 ? 2 : 1; }
 
-// Copy a tile's rows to [strip][row][floats of a strip]: one stream, and each row at a constant offset.
+// Copies a tile's rows to [strip][row][floats of a strip], so that they are read as one stream at constant offsets.
 static void stage(float *to, const float *x, int64_t rows, const Matrix *m, int64_t from_depth, int64_t depth) {
     int64_t per_word = inputs_per_word(m->format), width = STRIP * staged_per_word(m->format);
     int64_t inputs = m->inputs, start = from_depth * per_word, end = start + depth * per_word;
@@ -69,7 +69,7 @@ static void stage(float *to, const float *x, int64_t rows, const Matrix *m, int6
     }
 }
 
-// Both are x times a sigmoid, since (1 + tanh y) / 2 is the sigmoid of 2y.
+// Both activations are x times a sigmoid, since (1 + tanh y) / 2 is the sigmoid of 2y.
 INLINE Floats activated(Floats x, Activation activation) {
     Floats argument = activation == SILU ? x : x * (1.59576912f + 0.0713548163f * x * x);
     return x / (1 + power_of_two(-larger(splat(-128), argument * LOG2_E)));
@@ -144,7 +144,7 @@ static void run_pass(const Pass *pass, int rows, Format format) {
 }
 
 // Rows from `row` on, times the panels from `first` up to `last`. The thread's next panel will be `following`.
-static void multiply_band(const Product *p, int64_t row, int64_t rows, int64_t first, int64_t last, int64_t following) {
+static void multiply_band(const Matmul *p, int64_t row, int64_t rows, int64_t first, int64_t last, int64_t following) {
     static _Thread_local ALIGNED float staged[BAND_FLOATS];
     static _Thread_local Sums kept[PANELS_AT_ONCE][BAND_ROWS];
     const Matrix *m = p->matrix;
@@ -185,7 +185,7 @@ static void multiply_band(const Product *p, int64_t row, int64_t rows, int64_t f
 }
 
 static void multiply_pairs(void *job, int64_t first, int64_t last) {
-    const Product *p = job;
+    const Matmul *p = job;
     int64_t panels = panels_of(p->matrix), at_once = p->slab_depth < depth_of(p->matrix) ? PANELS_AT_ONCE : panels;
     while (first < last) {
         int64_t band = first / panels, panel = first % panels;
@@ -196,7 +196,7 @@ static void multiply_pairs(void *job, int64_t first, int64_t last) {
     }
 }
 
-// The fewest bands that fit, or more if the pairs then divide better among the threads.
+// The fewest bands that fit the cache, or more if the (band, panel) pairs then divide better among the threads.
 static int64_t count_bands(int64_t rows, int64_t row_floats, int64_t panels, int64_t threads) {
     const int64_t reading_cost = 4;  // of a panel, in rows' worth of arithmetic
     int64_t fewest = divide_up(rows, least(BAND_ROWS, BAND_FLOATS / row_floats));
@@ -208,13 +208,12 @@ static int64_t count_bands(int64_t rows, int64_t row_floats, int64_t panels, int
     return best;
 }
 
-EXPORT void multiply(const Matrix *m, const float *x, int64_t rows, int64_t activation, float *result,
-                     int64_t threads) {
+EXPORT void matmul(const Matrix *m, const float *x, int64_t rows, int64_t activation, float *result, int64_t threads) {
     int64_t depth = depth_of(m), slabs = divide_up(depth * staged_per_word(m->format), SLAB_INPUTS);
     int64_t slab_depth = round_up(divide_up(depth, slabs), STRIP);
     int64_t bands = count_bands(rows, slab_depth * staged_per_word(m->format), panels_of(m), threads);
-    Product product = {m, x, result, rows, bands, slab_depth, activation};
-    in_parallel(multiply_pairs, &product, bands * panels_of(m), threads);
+    Matmul job = {m, x, result, rows, bands, slab_depth, activation};
+    in_parallel(multiply_pairs, &job, bands * panels_of(m), threads);
 }
 
 // Packing weights into panels, and reading rows back out of them for the embedding.

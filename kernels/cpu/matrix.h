@@ -1,6 +1,6 @@
-// How a weight matrix lies in memory: [panel][depth][PANEL] words of 32 bits.
+// The memory layout of a packed weight matrix: [panel][depth][PANEL] words of 32 bits.
 //
-// A panel holds the weights of PANEL outputs, in the order that the product reads them. A word is one float32, or
+// A panel holds the weights of PANEL outputs, in the order that the matmul reads them. A word is one float32, or
 // the bfloat16 weights of two neighbouring inputs, the earlier in its low half. In a gated matrix a panel's first
 // vector belongs to the gate and its second to the up projection, so the two meet in registers.
 #pragma once
@@ -32,5 +32,4 @@ INLINE uint32_t *panel_at(const Matrix *m, int64_t panel, int64_t depth) {
 }
 
 // matmul.c. x: [rows, inputs]. result: [rows, outputs]. The activation is for a gated matrix.
-EXPORT void multiply(const Matrix *m, const float *x, int64_t rows, int64_t activation, float *result,
-                     int64_t threads);
+EXPORT void matmul(const Matrix *m, const float *x, int64_t rows, int64_t activation, float *result, int64_t threads);

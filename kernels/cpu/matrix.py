@@ -1,4 +1,4 @@
-"""Chooses how a weight is stored, and packs it as matrix.h lays it out."""
+"""Chooses a weight's storage format, and packs it into the layout that matrix.h describes."""
 
 import ctypes
 from collections.abc import Iterable
@@ -68,7 +68,7 @@ def _round(weight: Tensor, precision: torch.dtype) -> Tensor:
 
 
 def _fits_bfloat16(weight: Tensor) -> bool:
-    """The first row settles it for nearly every weight that does not."""
+    """Whether bfloat16 holds it exactly. The first row is tried first, since it rules out nearly all that fail."""
     return weight.dtype == torch.bfloat16 or all(
         torch.equal(part.bfloat16().to(part.dtype), part) for part in (weight[0], weight)
     )

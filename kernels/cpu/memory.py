@@ -1,4 +1,4 @@
-"""Memory for weights, results and the KV cache: mapped on first touch, in huge pages where the system grants them."""
+"""Allocates weights, results and the KV cache: mapped on first touch, in huge pages where the system grants them."""
 
 import contextlib
 import mmap
@@ -17,7 +17,7 @@ _SMALL_RESULT = 1 << 17  # floats
 
 
 def reserve(size: int) -> Tensor:
-    """`size` bytes that start on a huge page. They are given back when the last view of them goes."""
+    """Maps `size` bytes, aligned to a huge page. They are unmapped when the last view of them is dropped."""
     try:
         region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
@@ -30,7 +30,7 @@ def reserve(size: int) -> Tensor:
 
 
 class Arena:
-    """Hands out pieces of large regions, since a small model's matrices would each fill only part of a huge page."""
+    """A bump allocator over large regions, since a small model's matrices would each fill only part of a huge page."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
@@ -44,9 +44,9 @@ class Arena:
 
 
 class ResultPool:
-    """Reuses the memory of large results once they are dropped.
+    """Recycles the memory of large results once they are dropped.
 
-    malloc gives such memory back to the system, and faulting it in again takes longer than the product that fills it.
+    malloc would return such memory to the system, and faulting it in again takes longer than the matmul that fills it.
     """
 
     def __init__(self) -> None:
@@ -56,9 +56,9 @@ class ResultPool:
         count = rows * columns
         if count < _SMALL_RESULT:
             return torch.empty(rows, columns, dtype=torch.float32)
-        limits = 1 << (count - 1).bit_length()
-        free = self._free[limits]
-        buffer = free.pop() if free else reserve(4 * limits).view(torch.float32).numpy()
+        capacity = 1 << (count - 1).bit_length()
+        free = self._free[capacity]
+        buffer = free.pop() if free else reserve(4 * capacity).view(torch.float32).numpy()
         lent = buffer[:count].reshape(rows, columns)
         weakref.finalize(lent, free.append, buffer).atexit = False  # the tensor, and every view of it, holds `lent`
         return torch.from_numpy(lent)

@@ -1,4 +1,4 @@
-// Mixtures of experts: choosing a token's experts, grouping the choices, their products, and the weighted sum.
+// Mixture of experts: top-k routing, sorting the tokens by expert, the grouped matmul, and the weighted sum.
 #include "matrix.h"
 #include "threads.h"
 
@@ -15,7 +15,7 @@ static void route_rows(void *job, int64_t first, int64_t last) {
     for (int64_t token = first; token < last; token++) {
         const float *logits = r.logits + token * r.experts;
         int64_t *choices = r.choices + token * r.chosen;
-        for (int64_t expert = 0; expert < r.experts; expert++) {  // an insertion sort that keeps only its head
+        for (int64_t expert = 0; expert < r.experts; expert++) {  // an insertion sort that keeps the top k
             int64_t place = least(expert, r.chosen);
             for (; place > 0 && logits[expert] > logits[choices[place - 1]]; place--)
                 if (place < r.chosen) choices[place] = choices[place - 1];
@@ -50,14 +50,14 @@ EXPORT int64_t group(const int64_t *choices, int64_t tokens, int64_t chosen, int
 
 // x: [rows, inputs], in order of expert. result: [rows, outputs].
 // Returns an expert whose rows do not follow on from the last one's, or -1 once the work is done.
-EXPORT int64_t multiply_by_experts(const Matrix *const *matrices, int64_t experts, const int64_t *starts,
-                                   const float *x, int64_t rows, int64_t activation, float *result, int64_t threads) {
+EXPORT int64_t grouped_matmul(const Matrix *const *matrices, int64_t experts, const int64_t *starts,
+                              const float *x, int64_t rows, int64_t activation, float *result, int64_t threads) {
     for (int64_t e = 0; e < experts; e++)
         if (starts[0] || starts[e] > starts[e + 1] || starts[experts] != rows) return e;
     for (int64_t e = 0; e < experts; e++) {
         const Matrix *m = matrices[e];
         int64_t first = starts[e], count = starts[e + 1] - first;
-        if (count) multiply(m, x + first * m->inputs, count, activation, result + first * m->outputs, threads);
+        if (count) matmul(m, x + first * m->inputs, count, activation, result + first * m->outputs, threads);
     }
     return -1;
 }
@@ -67,10 +67,10 @@ typedef struct {
     const int64_t *places;
     float *result;
     int64_t chosen, columns;
-} Mixture;
+} WeightedSum;
 
 static void mix_tokens(void *job, int64_t first, int64_t last) {
-    const Mixture m = *(Mixture *)job;
+    const WeightedSum m = *(WeightedSum *)job;
     for (int64_t token = first; token < last; token++)
         for (int64_t i = 0, left = m.columns; left > 0; i += LANES, left -= LANES) {
             Floats sum = {0};
@@ -85,7 +85,7 @@ EXPORT int64_t mix_experts(const float *rows, const int64_t *places, const float
                            int64_t chosen, int64_t columns, float *result, int64_t threads) {
     for (int64_t i = 0; i < tokens * chosen; i++)
         if (places[i] < 0 || places[i] >= tokens * chosen) return i;
-    Mixture job = {rows, weights, places, result, chosen, columns};
+    WeightedSum job = {rows, weights, places, result, chosen, columns};
     in_parallel(mix_tokens, &job, tokens, threads_for(tokens * chosen * columns, threads));
     return -1;
 }

@@ -1,4 +1,4 @@
-// The operations that take one token's row at a time: the norm, and the soft cap of its logits.
+// Row-wise operations: the residual add fused with RMSNorm, and the soft cap of logits.
 #include "threads.h"
 
 typedef struct {

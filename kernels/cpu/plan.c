@@ -1,7 +1,7 @@
-// Finds which queries can read the cache together, and cuts a step into tasks for the threads.
+// Builds attention's plan: finds the queries that share a prefix, and cuts the step into tasks for the threads.
 //
-// Sorting the sequences by their block tables makes neighbours of those that share leading blocks, at every level
-// of nesting. Then all that attention needs of the prefix tree is how much each query shares with the one before.
+// Sorting the sequences by their block tables makes neighbours of those that share a prefix, at every level of nesting.
+// Attention then needs no tree, only how much each query shares with the one before it.
 #include <stdlib.h>
 
 #include "plan.h"
@@ -9,7 +9,7 @@
 // The unit of cost is one query's arithmetic over one span.
 #define READING_COST 10  // of a span from memory
 #define TASK_COST 64     // below which a task is not worth taking from the counter
-#define FINEST_CUT 24    // of a thread's share of the work
+#define FINEST_CUT 24    // the smallest task is 1/FINEST_CUT of a thread's share of the work
 
 typedef struct {
     const int32_t *blocks;

@@ -1,4 +1,4 @@
-// A step's queries, in the order that attention takes them.
+// Attention's plan for a step: its queries, ordered so that those with a shared prefix are neighbours.
 #pragma once
 
 #include "cache.h"
@@ -8,7 +8,7 @@
 #define QUERY_TILE 6                // queries to a register tile
 #define CHUNK_QUERIES 96            // at most, to one task
 
-// One of a token's query heads that belong to the first kv head. The other kv heads follow the same plan.
+// One (token, query head) pair of the first KV head's group. The other KV heads follow the same plan.
 typedef struct {
     const int32_t *blocks;  // its sequence's block table
     int32_t index;          // token * query heads + head

@@ -1,4 +1,4 @@
-// Draws tokens as interface.py's SamplingBatch defines it, with noise.py's noise, and without a sort.
+// Gumbel-max sampling without a sort. interface.py's SamplingBatch defines the result, and reference.py the noise.
 #include <float.h>
 #include <stdlib.h>
 
@@ -82,8 +82,8 @@ static float kth_highest(const float *row, int64_t count, int64_t k, float *spar
     return negative_of(low);
 }
 
-// Of the probability from `cut` up, the share that lies above `value`. Short float32 sums feed long float64 ones.
-static double share_above(const float *row, int64_t count, float cut, float value) {
+// The fraction of the probability from `cut` up that lies above `value`. Short float32 sums feed long float64 ones.
+static double mass_above(const float *row, int64_t count, float cut, float value) {
     const int64_t stretch = 32 * LANES;
     double above = 0, total = 0;
     for (int64_t start = 0; start < count; start += stretch) {
@@ -111,7 +111,7 @@ INLINE void scramble(Words *x, uint32_t salt) {
 
 static float gumbel(uint32_t bits) { return -logf(-log1pf(-fminf(((float)bits + 0.5f) * 0x1p-32f, 1 - 0x1p-24f))); }
 
-// A cheap bound above `gumbel`. The noise is below -log(uniform), and a float's bits, read as an integer, are a
+// A cheap upper bound on `gumbel`. The noise is below -log(uniform), and a float's bits, read as an integer, are a
 // scaled logarithm that never errs upwards. The slack covers rounding.
 INLINE Floats gumbel_bound(Words bits) {
     const float ln_2 = 0.69314718f, slack = 0.01f, offset = (127 + 31) * ln_2 + slack;
@@ -145,7 +145,7 @@ static int64_t winner_from(const float *row, int64_t count, float cut, uint64_t 
     return winner;
 }
 
-// room: twice the padded vocabulary.
+// room: scratch memory for twice the padded vocabulary.
 static int64_t draw(const Sampling *s, int64_t r, float highest, float *room) {
     const float *logits = s->logits + r * s->vocabulary;
     int64_t vocabulary = s->vocabulary, count = round_up(vocabulary, BUNDLE), k = s->top_k[r];
@@ -158,9 +158,10 @@ static int64_t draw(const Sampling *s, int64_t r, float highest, float *room) {
     int64_t winner = winner_from(row, count, cut, s->keys[r]);
     if (!(s->top_p[r] < 1)) return winner;
 
-    // Top-p's cut is never found. A winner that lies inside it has also won among those inside. One that does not
-    // rules out itself and all below, which on average halves the mass in the race, and the race is run again.
-    while (row[winner] < 0 && share_above(row, count, cut, row[winner]) >= s->top_p[r])
+    // Top-p by rejection, without finding its cut-off. If the winner is in the nucleus, it is also the nucleus's
+    // winner. If not, it and all less likely tokens are ruled out, which on average halves the mass left, and the draw
+    // is repeated.
+    while (row[winner] < 0 && mass_above(row, count, cut, row[winner]) >= s->top_p[r])
         winner = winner_from(row, count, nextafterf(row[winner], 0), s->keys[r]);
     return winner;
 }

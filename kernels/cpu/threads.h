@@ -1,9 +1,9 @@
-// Runs a kernel on a pool of threads.
+// The thread pool that runs the kernels.
 //
-// A step makes hundreds of short calls, so a thread must stay awake between them. OpenMP's threads do that by
-// spinning at a barrier that all must reach, and when another program takes one of the cores, every call then waits
-// out a time slice. Here a waiting thread offers its core to others, and nobody waits for a thread that has not
-// begun: whoever is free takes the next share.
+// A step makes hundreds of short calls, so threads must stay awake between them. OpenMP's do so by spinning at a
+// barrier that all must reach, so when another program takes one of the cores, every call waits out a time slice. Here
+// a waiting thread yields its core, and nobody waits for a thread that has not begun: whoever is free takes the next
+// share.
 #pragma once
 
 #include <pthread.h>
@@ -15,12 +15,12 @@
 #define TURNS_BEFORE_YIELDING 256
 #define TURNS_BEFORE_SLEEPING 8192  // a few milliseconds, which covers the gap between two steps
 
-// Does the items of a job from `first` up to `last`.
+// Processes a job's items from `first` up to `last`.
 typedef void Work(void *job, int64_t first, int64_t last);
 
 // The job's fields are written only while no share is claimed, and read only by whoever has claimed one.
 static struct {
-    ALIGNED int64_t unclaimed;  // shares; below 0 it means none, too
+    ALIGNED int64_t unclaimed;  // shares that no thread has taken yet; it may go below 0
     Work *work;
     void *job;
     int64_t items, shares;
@@ -63,7 +63,7 @@ static void *help(void *unused) {
     return unused;
 }
 
-// Helpers take no signals. One that cannot be started is not missed: the caller does its shares.
+// Helper threads block all signals. If one cannot be started, the caller does its shares.
 static void start_helpers(int64_t count) {
     sigset_t all, usual;
     sigfillset(&all);
@@ -94,7 +94,7 @@ static void in_parallel(Work *work, void *job, int64_t items, int64_t threads) {
     pthread_mutex_unlock(&pool.caller);
 }
 
-// For work that only streams through so many floats: with few, waking the other threads costs more than they save.
+// The threads for memory-bound work on so many floats. With few, waking other threads costs more than it saves.
 INLINE int64_t threads_for(int64_t floats, int64_t threads) { return floats < 8192 ? 1 : threads; }
 
 // For items of uneven cost: threads take the next one from a counter as they become free.

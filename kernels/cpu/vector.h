@@ -1,4 +1,4 @@
-// One vector type as wide as the processor's registers, and the few operations that C's operators lack.
+// Portable SIMD: one vector type as wide as the processor's registers, and the operations that C's operators lack.
 //
 // The kernels are built with -ffp-contract=off. A multiply and an add are fused where `fused` says so and nowhere
 // else, so that two loops with the same arithmetic give the same bits however the compiler arranges them.
@@ -31,7 +31,7 @@
 #define CACHE_LINE 64
 #define LINE_FLOATS (CACHE_LINE / 4)
 
-// A register tile is an array of vectors whose loops have constant bounds: inlined and unrolled, it has no memory.
+// A register tile is an array of vectors whose loops have constant bounds. Inlined and unrolled, it stays in registers.
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")

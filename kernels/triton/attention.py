@@ -1,4 +1,4 @@
-"""Paged causal attention. One kernel does every kind of task that plan.py describes, and a second merges parts."""
+"""Paged causal attention with an online softmax. One kernel runs all of plan.py's tasks, and one merges their parts."""
 
 # mypy: allow-untyped-decorators
 
@@ -19,7 +19,7 @@ from infer.kernels.triton.plan import AttentionPlan
 _HEADER, _MEMBER, _TASK, _WHOLE = map(tl.constexpr, (table_of.HEADER, table_of.MEMBER, table_of.TASK, table_of.WHOLE))
 _TOKEN, _POSITION, _FIRST_PART, _PART_COUNT = map(tl.constexpr, range(table_of.MEMBER))
 _FIRST_ROW, _STOP_ROW, _FIRST_KEY, _STOP_KEY, _BLOCKS, _PART, _CARRIES_ON = map(tl.constexpr, range(table_of.TASK))
-_LOWEST = tl.constexpr(-1e30)  # the highest score before any key. Being finite, it lets a row see nothing of a tile
+_LOWEST = tl.constexpr(-1e30)  # the initial maximum. Unlike -inf, it gives no NaN when a row's tile is all masked
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -95,11 +95,11 @@ def _attention_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """A turn of the outer loop is one task for one KV head, whose keys and values are read once for all its rows."""
+    """Each iteration of the outer loop is one task for one KV head, and reads its keys and values once for all rows."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tasks, task_count = table + tl.load(table + 2 * pass_number), tl.load(table + 2 * pass_number + 1)
-    for turn in tl.range(tl.program_id(0), task_count * KV_HEADS, tl.num_programs(0), disable_licm=True):
-        task, kv_head = tasks + turn // KV_HEADS * _TASK, turn % KV_HEADS
+    for item in tl.range(tl.program_id(0), task_count * KV_HEADS, tl.num_programs(0), disable_licm=True):
+        task, kv_head = tasks + item // KV_HEADS * _TASK, item % KV_HEADS
         first_key, stop_key = tl.load(task + _FIRST_KEY), tl.load(task + _STOP_KEY)
         blocks, columns = table + tl.load(task + _BLOCKS), tl.arange(0, WIDTH)[None, :]
         member, head, in_task = _rows(table, task, kv_head, GROUP, ROWS)
@@ -121,7 +121,7 @@ def _attention_kernel(
             earlier = part_values + part_row[:, None] * SIZE + columns
             weighted = tl.load(earlier, mask=begun[:, None] & (columns < SIZE), other=0.0)
 
-        # A tile of keys that a row cannot see leaves its state as it was, so its neighbours change none of its bits.
+        # A fully masked tile leaves a row's state unchanged to the bit, so the other rows in its task do not affect it.
         for start in range(first_key, stop_key, KEYS):
             positions = start + tl.arange(0, KEYS)
             written = positions < stop_key
@@ -165,9 +165,9 @@ def _attention_kernel(
 def _rows(
     table: tl.tensor, task: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each row's member, its query head, and whether it is one of the task's.
+    """For each row of the tile: its member's address in the table, its query head, and whether it is in the task.
 
-    The load is volatile so that all this is worked out again after the loop over keys, and holds no registers in it.
+    The load is volatile so that this is recomputed after the loop over keys, and holds no registers during it.
     """
     rows = tl.load(task + _FIRST_ROW, volatile=True) + tl.arange(0, ROWS)
     return table + _HEADER + rows // GROUP * _MEMBER, kv_head * GROUP + rows % GROUP, rows < tl.load(task + _STOP_ROW)
@@ -185,7 +185,7 @@ def _merge_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A program takes ROWS heads of one member."""
+    """Combines a member's partial softmaxes, as in Flash-Decoding. A program takes ROWS heads of one member."""
     TILES: tl.constexpr = (HEADS + ROWS - 1) // ROWS
     member = table + _HEADER + tl.program_id(0) // TILES * _MEMBER
     first, count = tl.load(member + _FIRST_PART), tl.load(member + _PART_COUNT)

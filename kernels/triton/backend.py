@@ -1,4 +1,4 @@
-"""The `triton` back end. The embedding and the cap on logits are torch's, as is the product unless deterministic."""
+"""The `triton` back end. The embedding and the logits' soft cap use torch, as do matmuls unless --deterministic."""
 
 from functools import cache, partial
 
@@ -27,9 +27,9 @@ except ImportError as error:
 
 
 class TritonKernels(TorchOperations):
-    """Compiled for the current GPU. On a CPU the same kernels run, slowly, under Triton's interpreter.
+    """Kernels compiled for the current GPU. On a CPU the same kernels run, slowly, under Triton's interpreter.
 
-    `chip` chooses the launch settings; the default is what the kernels run on.
+    `chip` chooses the launch configurations, and defaults to that of the device.
     """
 
     name = "triton"
@@ -47,7 +47,7 @@ class TritonKernels(TorchOperations):
             launch.choose_compile_cache()
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        return matmul.multiply(x, weight, self.chip) if self.batch_invariant else super().linear(x, weight)
+        return matmul.matmul(x, weight, self.chip) if self.batch_invariant else super().linear(x, weight)
 
     def gated_linear(self, x: Tensor, weights: Tensor, activation: Activation = "silu") -> Tensor:
         return norm_act.gate(self.linear(x, weights), activation, self.chip)
@@ -66,8 +66,8 @@ class TritonKernels(TorchOperations):
         sources: Tensor | None = None,
         activation: Activation | None = None,
     ) -> Tensor:
-        products = moe.multiply(x, experts, starts, sources, self.chip)
-        return norm_act.gate(products, activation, self.chip) if activation else products
+        projected = moe.grouped_matmul(x, experts, starts, sources, self.chip)
+        return norm_act.gate(projected, activation, self.chip) if activation else projected
 
     def mix(self, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
         return moe.mix(rows, places, weights, self.chip)
@@ -109,13 +109,13 @@ class TritonKernels(TorchOperations):
         return sampling.sample(logits, batch, self.chip)
 
     def fall_back(self, operation: str) -> None:
-        """Leave an operation to the reference from now on. It can take over any, since it has the same layouts."""
+        """Replaces an operation that failed the self-check with the reference's, which has the same layouts."""
         reference = ReferenceKernels(self.device, self.dtype)
         setattr(self, operation, getattr(reference, operation))
         self.name, self.batch_invariant = "triton and reference", False
-        if operation == "expert_linear":  # the reference's waits for the device
+        if operation == "expert_linear":  # the reference's syncs with the device
             self.recordable = False
-        if operation == "attention":  # it is the only reader of the cache, so the fault may lie in the write
+        if operation == "attention":  # its check covers the KV store too, so the fault may lie there
             self.fall_back("rotate_and_store")
             self.plan_attention, self.recordable = reference.plan_attention, False  # type: ignore[assignment,method-assign]
 

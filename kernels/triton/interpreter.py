@@ -36,7 +36,7 @@ def _patch_language(_kernel: Any) -> Any:
     patches.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())
     patches.set_attr(interpreter.InterpreterBuilder, "cast_impl", _cast)
     patches.set_attr(interpreter.InterpreterBuilder, "create_dot", _dot)
-    # Outside debug mode, Triton computes each integer overflow check and then discards it. That is a third of the time.
+    # Outside debug mode, Triton computes each integer overflow check and then discards it. That is a fifth of the time.
     builder = interpreter.interpreter_builder
     patches.set_attr(builder, "options", replace(builder.options, sanitize_overflow=False))
     return patches

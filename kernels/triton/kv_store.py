@@ -1,7 +1,7 @@
-"""Writes keys and values to the cache: as they are, or in one pass over a layer's projections, with their rotation.
+"""Writes keys and values to the KV cache: unchanged, or fused with QK-norm and RoPE from a layer's QKV projection.
 
-A key that is NaN spoils the queries that see it. Its value would spoil earlier ones in their tile as well, and with
-them a prefix that other rows share, since a weight of 0 does not cancel it. So that value is stored as 0.
+If a key is NaN, its value is stored as 0. The key rightly spoils the queries that see it. But 0 * NaN is NaN, so the
+value would also spoil the earlier queries in their tile, and with them a prefix that other sequences share.
 """
 
 # mypy: allow-untyped-decorators

@@ -1,4 +1,4 @@
-"""Starts a kernel: compiled on a GPU, or under Triton's interpreter on a CPU."""
+"""Launches a kernel, compiled on a GPU or interpreted on a CPU, and chooses where Triton caches its binaries."""
 
 import atexit
 import os
@@ -22,9 +22,9 @@ def is_interpreted(device: torch.device) -> bool:
 
 
 def start(kernel: Any, programs: int, **arguments: Any) -> None:
-    """On the current device and stream. The first argument is a tensor."""
+    """Launches `programs` programs on the current device and stream. The first argument must be a tensor."""
     if is_interpreted(next(iter(arguments.values())).device):
-        # It leans on Triton's internals, so a run on a GPU does not even import it.
+        # It depends on Triton's internals, so a run on a GPU does not even import it.
         from infer.kernels.triton.interpreter import interpret
 
         interpret(kernel, programs, arguments)
@@ -33,7 +33,12 @@ def start(kernel: Any, programs: int, **arguments: Any) -> None:
 
 
 def choose_compile_cache() -> None:
-    """Tells Triton too. The user's own $TRITON_CACHE_DIR stands."""
+    """Gives each node its own Triton cache, unless the user has set $TRITON_CACHE_DIR.
+
+    Triton's default is one folder in the home directory, where it replaces files by renaming. Over NFS, a node that is
+    reading a file when another replaces it gets a stale handle, and a launcher built on one node may not load on
+    another.
+    """
     if not os.environ.get("TRITON_CACHE_DIR"):
         os.environ["TRITON_CACHE_DIR"] = str(_writable_folder())
 

@@ -1,6 +1,6 @@
-"""How kernels are launched, by architecture and by the shape of the work. Nothing is tuned at run time.
+"""Tile sizes, warps and pipeline stages for each kernel, by GPU architecture and shape. There is no autotuning.
 
-The figures come from the compiler's counts of registers and shared memory, not from timings. None depends on a step's
+The figures come from the compiler's counts of registers and shared memory, not from timings. None depends on the batch
 size, so each kernel compiles once or twice for a model.
 """
 
@@ -14,23 +14,23 @@ _LARGEST_HEAD = 512
 _SMALLEST_DOT = 16  # tl.dot takes no shorter side
 
 TileShape = Literal["narrow", "wide"]
-"""Of attention's work: the heads of one token, or the many queries of a prompt or of a shared prefix."""
+"""Attention's two tiles: narrow for the heads of one decode, and wide for a prefill or a shared prefix."""
 
 
 class Chip(NamedTuple):
     architecture: int  # 90 for sm_90
-    processors: int
+    processors: int  # streaming multiprocessors
 
 
 INTERPRETER = Chip(0, 2)
-"""An operation there costs about the same for any small tile, so its tiles are large."""
+"""Triton's interpreter. An operation there costs about the same at any small size, so its tiles are large."""
 
 
 class Tile(NamedTuple):
-    """What one program of a product takes on. Its sides are powers of two."""
+    """The block of a matmul that one program computes. Its sides are powers of two."""
 
     rows: int
-    columns: int  # in attention, the keys of one turn of the loop; unrelated to BLOCK_SIZE
+    columns: int  # in attention, the keys of one loop iteration; unrelated to BLOCK_SIZE
     warps: int
     stages: int  # depth of the pipeline that loads operands ahead of their use
 
@@ -65,13 +65,13 @@ def attention_tile(chip: Chip, shape: TileShape, head_size: int, dtype: torch.dt
         )
     if chip == INTERPRETER:
         return Tile(128 if shape == "wide" else 16, 64, 4, 1)
-    if dtype == torch.float32:  # without tensor cores, the operands of a product take up registers
+    if dtype == torch.float32:  # without tensor cores, the operands of a matmul take up registers
         return Tile(16, 32 if head_size <= 64 else 16, 4, 2)
     return _ATTENTION[chip.architecture if chip.architecture in (80, 90) else 86, max(64, padded(head_size))][shape]
 
 
-def product_tile(chip: Chip, outputs: int, dtype: torch.dtype) -> tuple[Tile, int]:
-    """With the inputs that it takes in a turn. Few outputs get small tiles, so that a small step fills the chip."""
+def matmul_tile(chip: Chip, outputs: int, dtype: torch.dtype) -> tuple[Tile, int]:
+    """Returns the tile and its depth in inputs. Few outputs get small tiles, so that a small batch fills the GPU."""
     if chip == INTERPRETER:
         return Tile(64, 512, 4, 1), 128
     if dtype == torch.float32:
@@ -80,12 +80,12 @@ def product_tile(chip: Chip, outputs: int, dtype: torch.dtype) -> tuple[Tile, in
 
 
 def expert_tile(chip: Chip, dtype: torch.dtype) -> tuple[Tile, int]:
-    """As `product_tile`. An expert has few rows in most steps, so its tiles are low."""
-    return product_tile(chip, 0, dtype) if chip == INTERPRETER or dtype == torch.float32 else (Tile(64, 128, 4, 3), 64)
+    """As `matmul_tile`. An expert gets few rows in most steps, so its tiles have few rows."""
+    return matmul_tile(chip, 0, dtype) if chip == INTERPRETER or dtype == torch.float32 else (Tile(64, 128, 4, 3), 64)
 
 
 def elements_per_program(chip: Chip) -> int:
-    """For the kernels that only stream through memory."""
+    """The tile of the elementwise, memory-bound kernels."""
     return 1 << 16 if chip == INTERPRETER else 2048
 
 

@@ -1,4 +1,4 @@
-"""A matrix product that sums each row in the same order whatever the batch. cuBLAS picks its order by the batch."""
+"""A batch-invariant matmul, for --deterministic. cuBLAS chooses its order of summation by the batch size."""
 
 # mypy: allow-untyped-decorators
 
@@ -7,13 +7,13 @@ import triton.language as tl
 from torch import Tensor
 
 from infer.kernels.triton import launch
-from infer.kernels.triton.launch_config import Chip, product_tile
+from infer.kernels.triton.launch_config import Chip, matmul_tile
 
 
-def multiply(x: Tensor, weight: Tensor, chip: Chip) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, chip: Chip) -> Tensor:
     """[tokens, inputs] and [outputs, inputs] to [tokens, outputs]."""
     tokens, (outputs, inputs) = len(x), weight.shape
-    result, (tile, depth) = x.new_empty(tokens, outputs), product_tile(chip, outputs, x.dtype)
+    result, (tile, depth) = x.new_empty(tokens, outputs), matmul_tile(chip, outputs, x.dtype)
     launch.start(
         _product_kernel,
         -(-tokens // tile.rows) * -(-outputs // tile.columns),
@@ -46,7 +46,7 @@ def _product_kernel(
     DEPTH: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
-    """Programs go down a band of BAND row tiles before they move across, so that their operands meet in L2."""
+    """Grouped ordering: programs go down BAND row tiles before they move across, so operands are reused from L2."""
     in_band = BAND * ((outputs + COLUMNS - 1) // COLUMNS)
     first_tile, place = tl.program_id(0) // in_band * BAND, tl.program_id(0) % in_band
     height = tl.minimum((tokens + ROWS - 1) // ROWS - first_tile, BAND)

@@ -1,4 +1,4 @@
-"""Mixtures of experts. Which rows are whose stays on the device: every grid follows from the number of tokens alone."""
+"""Mixture of experts with no host sync: routing stays on the device, and grids depend only on the token count."""
 
 # mypy: allow-untyped-decorators
 
@@ -49,11 +49,11 @@ def group(choices: Tensor, experts: int, chip: Chip) -> Groups:
     return groups
 
 
-def multiply(x: Tensor, experts: Tensor, starts: Tensor, sources: Tensor | None, chip: Chip) -> Tensor:
-    """experts: [experts, outputs, inputs]. A row's sums have the same order whatever its place in a tile."""
+def grouped_matmul(x: Tensor, experts: Tensor, starts: Tensor, sources: Tensor | None, chip: Chip) -> Tensor:
+    """experts: [experts, outputs, inputs]. It is batch-invariant: a row is summed in one order anywhere in a tile."""
     rows, (count, outputs, inputs) = len(x if sources is None else sources), experts.shape
     result, (tile, depth) = x.new_empty(rows, outputs), expert_tile(chip, x.dtype)
-    most_tiles = min(rows, rows // tile.rows + count)  # each expert may end in one that is not full
+    most_tiles = min(rows, rows // tile.rows + count)  # each expert may end in a partial tile
     launch.start(
         _experts_kernel,
         most_tiles * -(-outputs // tile.columns),
@@ -108,17 +108,17 @@ def _route_kernel(
     rows, experts = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     inside = (rows < tokens) & (experts < EXPERTS)
     scores = tl.load(logits + rows * EXPERTS + experts, mask=inside, other=float("-inf")).to(tl.float32)
-    ordered = tl.where(scores == scores, scores, float("inf"))  # so that some expert is the best
+    ordered = tl.where(scores == scores, scores, float("inf"))  # NaN ranks first, so that some expert always wins
     ranks = tl.full([ROWS, WIDTH], CHOSEN, tl.int32)
     for rank in range(CHOSEN):
         best = tl.max(tl.where(ranks == CHOSEN, ordered, float("-inf")), axis=1)[:, None]
         winner = tl.min(tl.where((ranks == CHOSEN) & (ordered == best), experts, WIDTH), axis=1)[:, None]
         ranks = tl.where(experts == winner, rank, ranks)
-    shares = tl.exp(scores - tl.max(ordered, axis=1)[:, None])
-    total = tl.sum(tl.where(ranks < CHOSEN, shares, 0.0) if NORMALISE else shares, axis=1)[:, None]
+    numerators = tl.exp(scores - tl.max(ordered, axis=1)[:, None])
+    total = tl.sum(tl.where(ranks < CHOSEN, numerators, 0.0) if NORMALISE else numerators, axis=1)[:, None]
     places, is_chosen = rows * CHOSEN + ranks, inside & (ranks < CHOSEN)
     tl.store(choices + places, tl.broadcast_to(experts, [ROWS, WIDTH]).to(tl.int64), mask=is_chosen)
-    tl.store(weights + places, shares / total, mask=is_chosen)
+    tl.store(weights + places, numerators / total, mask=is_chosen)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -131,7 +131,7 @@ def _group_kernel(
     CHOSEN: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A program takes one expert: it counts the rows of those before it, and then numbers its own."""
+    """A counting sort. A program takes one expert: it counts the rows of earlier experts, and then numbers its own."""
     expert, earlier = tl.program_id(0), tl.full([TILE], 0, tl.int32)
     for start in range(0, count, TILE):
         along = start + tl.arange(0, TILE)
@@ -163,7 +163,7 @@ def _experts_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Programs go expert by expert, and down its rows before they move across, so that its weights meet in L2."""
+    """Programs go expert by expert, and down its rows before they move across, so its weights are reused from L2."""
     numbers = tl.arange(0, WIDTH)
     firsts = tl.load(starts + numbers, mask=numbers < EXPERTS, other=0)
     counts = (tl.load(starts + numbers + 1, mask=numbers < EXPERTS, other=0) - firsts).to(tl.int32)

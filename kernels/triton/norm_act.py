@@ -1,4 +1,4 @@
-"""The operations on a token's row that torch would take several passes over: the norm and the gated activation."""
+"""Fused row-wise kernels: the residual add with RMSNorm, and the gated activation (SiLU or GELU, times up)."""
 
 # mypy: allow-untyped-decorators
 
@@ -33,7 +33,7 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
 
 
 def gate(both: Tensor, activation: Activation, chip: Chip) -> Tensor:
-    """[tokens, 2 * width], the gate and then what it gates, to [tokens, width]."""
+    """activation(gate) * up, from [tokens, 2 * width] with the gate first, to [tokens, width]."""
     tokens, width, tile = len(both), both.shape[1] // 2, elements_per_program(chip)
     result = both.new_empty(tokens, width)
     launch.start(

@@ -1,15 +1,17 @@
-"""Cuts a step's attention into tasks on the host, so that no program has to search for its work.
+"""Builds attention's plan on the host: a table of tasks, so that no program has to search for its work.
 
-For one KV head the queries are rows: row r is head r % group of member r // group, where the members are the step's
-tokens in the plan's own order. A task is a tile of rows against a range of keys. A tile may begin or end inside a
-member, so that no group size wastes any rows.
+The step's tokens, in the plan's own order, are its members. For one KV head the queries are rows: row r is head r %
+group of member r // group. A task is a tile of rows against a range of keys. A tile may begin or end inside a member,
+so no GQA group size wastes rows.
 
-A prompt's rows go through all their keys in one task. A decode's may go through them in parts: shared prefixes, each
-read once for a run of members, and then its own blocks. The parts are joined in one of two ways.
+A prefill's rows go through all their keys in one task. A decode's may go through them in parts, as in cascade
+attention: first the shared prefixes, each read once for a run of members, and then its own blocks. The parts are joined
+in one of two ways.
 
-- Merged: they run side by side, long ones are split further to fill the chip, and a last kernel weighs them together.
-- Carried: each takes up the running softmax where the last left it. A query then does the same arithmetic in the same
-  order whether it is shared or not, and whether it is a prompt's or a decode's.
+- Merged, as in Flash-Decoding: they run in parallel, long ones are split further to fill the GPU, and a last kernel
+  combines them.
+- Carried, for --deterministic: each resumes the online softmax where the last left it. A query then does the same
+  arithmetic in the same order, whether or not its prefix is shared, and in prefill as in decode.
 """
 
 from typing import Any, NamedTuple
@@ -28,15 +30,15 @@ from infer.kernels.triton.shared_prefix import LEVELS, Ints, Level, find_levels
 HEADER = 2 * (LEVELS + 1)  # for each pass, where its tasks begin and how many they are
 TOKEN, POSITION, FIRST_PART, PART_COUNT = range(MEMBER := 4)
 FIRST_ROW, STOP_ROW, FIRST_KEY, STOP_KEY, BLOCKS, PART, CARRIES_ON = range(TASK := 7)
-WHOLE = -1  # as a task's PART: it ends its rows, and writes their result
+WHOLE = -1  # as a task's PART: it finishes its rows, and writes their result
 
-_TASKS_PER_PROCESSOR = 4  # that splitting aims at
+_TASKS_PER_PROCESSOR = 4  # the number that splitting aims at
 _SHORTEST_SPLIT = 256  # keys
 _MOST_SPLITS = 32
 
 
 class Pass(NamedTuple):
-    """One launch. Its programs take its tasks in turn, so any number of them will do."""
+    """One launch. Its programs loop over its tasks, so any number of programs is correct."""
 
     number: int
     tile: Tile
@@ -46,12 +48,12 @@ class Pass(NamedTuple):
 class AttentionPlan(NamedTuple):
     table: Tensor
     passes: list[Pass]
-    parts: int  # room for them, each a running softmax for all of one member's heads
-    merged_members: int  # the first so many may have parts to merge
+    parts: int  # how many to allocate, each a partial softmax for all of one member's heads
+    merged_members: int  # this many leading members may have parts to merge
     carried: bool
 
     def crowded(self) -> "AttentionPlan":
-        """For checks: with so few programs that each takes several tasks, as they do in a large recorded step."""
+        """For checks: the plan with so few programs that each takes several tasks, as in a large CUDA graph."""
         return self._replace(passes=[each._replace(programs=3) for each in self.passes])
 
 
@@ -66,15 +68,15 @@ class Planner:
         self._group = heads.query // heads.kv
         self._wide = attention_tile(chip, "wide", heads.size, dtype)
         self._narrow = attention_tile(chip, "narrow", heads.size, dtype)
-        self._unit = self._wide.columns  # ranges begin at its multiples, so that a key's tile is always the same
+        self._unit = self._wide.columns  # key ranges begin at its multiples, so a key is always in the same tile
         self._enough_tasks = -(-_TASKS_PER_PROCESSOR * chip.processors // heads.kv)
 
     def plan(self, batch: PagedBatch, static: StaticBuffer | None) -> AttentionPlan:
         counts = np.diff(batch.query_starts)
-        decodes, prompts = np.flatnonzero(counts == 1), np.flatnonzero(counts > 1)
+        decodes, prefills = np.flatnonzero(counts == 1), np.flatnonzero(counts > 1)
         starts, lengths = batch.block_starts.astype(np.int64), batch.lengths.astype(np.int64)
         order, levels = find_levels(batch.blocks, starts[decodes], lengths[decodes], self._unit)
-        sequences = np.append(decodes[order], prompts)
+        sequences = np.append(decodes[order], prefills)
         owners, within = _spread(counts[sequences])
         owners = sequences[owners]
         members = np.zeros((MEMBER, len(owners)), np.int64)
@@ -82,7 +84,7 @@ class Planner:
         members[POSITION] = (lengths - counts)[owners] + within
 
         *shared, own = self._decode_tasks(members[:, : len(decodes)], levels)
-        whole = self._prompt_tasks(members[POSITION], np.flatnonzero(within == 0)[len(decodes) :])
+        whole = self._prefill_tasks(members[POSITION], np.flatnonzero(within == 0)[len(decodes) :])
         parts = members[PART_COUNT].clip(max=1) if self._carried else members[PART_COUNT]
         members[FIRST_PART] = parts.cumsum() - parts
         if self._carried:
@@ -96,16 +98,17 @@ class Planner:
         for number, (_, tasks) in enumerate(passes):
             tasks[BLOCKS] = HEADER + members.size + starts[owners[tasks[FIRST_ROW] // self._group]]
             header[2 * number : 2 * number + 2] = HEADER + sum(map(len, sections)), tasks.shape[1]
-            # The longest go first, so that the short ones fill the chip's idle end.
+            # The longest tasks go first, so that the short ones fill the idle processors at the end.
             sections.append(tasks.T[np.argsort(tasks[FIRST_KEY] - tasks[STOP_KEY])].ravel())
         (table,) = upload(self._device, np.concatenate([header, *sections], dtype=np.int32), static=static)
         if static:
-            return self._for_any_step(table, len(owners), [tile for tile, _ in passes])
+            return self._static_plan(table, len(owners), [tile for tile, _ in passes])
         needed = [Pass(n, tile, tasks.shape[1] * self._heads.kv) for n, (tile, tasks) in enumerate(passes)]
         merged = 0 if self._carried else len(decodes)
         return AttentionPlan(table, [each for each in needed if each.programs], int(parts.sum()), merged, self._carried)
 
-    def _for_any_step(self, table: Tensor, tokens: int, tiles: list[Tile]) -> AttentionPlan:
+    def _static_plan(self, table: Tensor, tokens: int, tiles: list[Tile]) -> AttentionPlan:
+        """For a CUDA graph: grids and scratch space that suffice for any batch of this many tokens."""
         likely = (tokens + self._enough_tasks) * self._heads.kv
         passes = [Pass(n, tile, min(likely, self._chip.processors * 256 // tile.rows)) for n, tile in enumerate(tiles)]
         if self._carried:
@@ -115,7 +118,7 @@ class Planner:
         return AttentionPlan(table, passes, (LEVELS + 1) * (tokens + from_splits), tokens, False)
 
     def _decode_tasks(self, members: Ints, levels: list[Level]) -> list[Ints]:
-        """For each level, and last for the members' own blocks. It counts the members' parts as it goes."""
+        """The tasks for each level of shared prefix, and last for the members' own blocks. Fills in PART_COUNT."""
         positions, parts, count = members[POSITION], members[PART_COUNT], members.shape[1]
         reached, by_level = np.zeros(count, np.int64), []
         own = Level(np.arange(count), positions + 1)
@@ -126,14 +129,14 @@ class Planner:
             if self._heads.window and count:
                 begins = np.maximum(begins, self._first_key(np.minimum.reduceat(positions, firsts)))
             keys = np.maximum(level.depths - begins, 0)
-            piece = self._piece(keys, -(-sizes * self._group // tile.rows))
-            splits = -(-keys // piece)
+            split_size = self._split_size(keys, -(-sizes * self._group // tile.rows))
+            splits = -(-keys // split_size)
             run, split = _spread(splits)
 
             tasks = np.zeros((TASK, len(run)), np.int64)
             tasks[FIRST_ROW], tasks[STOP_ROW] = firsts[run] * self._group, (firsts + sizes)[run] * self._group
-            tasks[FIRST_KEY] = begins[run] + split * piece[run]
-            tasks[STOP_KEY] = np.minimum(tasks[FIRST_KEY] + piece[run], level.depths[run])
+            tasks[FIRST_KEY] = begins[run] + split * split_size[run]
+            tasks[STOP_KEY] = np.minimum(tasks[FIRST_KEY] + split_size[run], level.depths[run])
             if self._carried:
                 tasks[PART], tasks[CARRIES_ON] = WHOLE if level is own else 0, parts[firsts[run]] > 0
             else:
@@ -143,21 +146,19 @@ class Planner:
             reached = np.maximum(reached, np.repeat(level.depths, sizes))
         return by_level
 
-    def _piece(self, keys: Ints, tiles: Ints) -> Ints:
-        """How many of its keys each run gives to one task."""
+    def _split_size(self, keys: Ints, tiles: Ints) -> Ints:
+        """For each run of members, how many of its keys go into one task."""
         if self._carried:
             return np.maximum(keys, 1)
         even_share = max(_SHORTEST_SPLIT, -(-int(keys @ tiles) // self._enough_tasks))
-        piece: Ints = np.maximum(even_share, -(-keys // _MOST_SPLITS))
-        return piece + -piece % self._unit
+        split_size: Ints = np.maximum(even_share, -(-keys // _MOST_SPLITS))
+        return split_size + -split_size % self._unit
 
-    def _prompt_tasks(self, positions: Ints, firsts: Ints) -> Ints:
+    def _prefill_tasks(self, positions: Ints, firsts: Ints) -> Ints:
         tasks = np.zeros((TASK, len(firsts)), np.int64)
         if len(firsts):
-            tasks[FIRST_ROW], tasks[STOP_ROW] = (
-                firsts * self._group,
-                np.append(firsts[1:], len(positions)) * self._group,
-            )
+            tasks[FIRST_ROW] = firsts * self._group
+            tasks[STOP_ROW] = np.append(firsts[1:], len(positions)) * self._group
             tasks = _in_tiles(tasks, self._wide.rows)
             tasks[FIRST_KEY] = self._first_key(positions[tasks[FIRST_ROW] // self._group])
             tasks[STOP_KEY], tasks[PART] = positions[(tasks[STOP_ROW] - 1) // self._group] + 1, WHOLE

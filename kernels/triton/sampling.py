@@ -1,8 +1,8 @@
-"""Draws tokens as `SamplingBatch` defines it, with noise.py's noise, in a few passes over a row and without a sort.
+"""Gumbel-max sampling in a few passes, without a sort. `SamplingBatch` defines the result, and reference.py the noise.
 
-A token's noise is fixed. So the winner among all tokens is also the winner among those that top-p keeps, if it is one
-of them, and one pass tells whether it is. If not, neither it nor any less likely token is kept, and the draw is made
-again among the likelier ones. At a top-p of 0.9, nine draws in ten stand the first time.
+Top-p works by rejection. A token's noise is fixed, so if the winner among all tokens is in the nucleus, it is also the
+nucleus's winner, and one pass tells whether it is. If not, it and all less likely tokens are ruled out, and the draw is
+repeated. At a top-p of 0.9, nine draws in ten are accepted the first time.
 """
 
 # mypy: allow-untyped-decorators
@@ -78,7 +78,7 @@ def _sampling_kernel(
             ruled_out = tl.div_rn(tl.load(row + token) - best, temperature)
             drawing = (top_p < 1) & (ruled_out < 0)
             if drawing:
-                drawing = _share_above(row, best, temperature, cut, ruled_out, VOCABULARY, TILE) >= top_p
+                drawing = _mass_above(row, best, temperature, cut, ruled_out, VOCABULARY, TILE) >= top_p
     tl.store(tokens + number, token.to(tl.int64))
 
 
@@ -86,7 +86,7 @@ def _sampling_kernel(
 def _scaled(
     row: tl.tensor, ids: tl.tensor, best: tl.tensor, temperature: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
-    """The highest is 0."""
+    """Logits divided by the temperature, and shifted so that the highest is 0."""
     return tl.div_rn(tl.load(row + ids, mask=ids < VOCABULARY, other=-_INFINITY) - best, temperature)
 
 
@@ -98,7 +98,7 @@ def _first_highest(values: tl.tensor, ids: tl.tensor, VOCABULARY: tl.constexpr) 
 
 @triton.jit
 def _kth_of_lanes(scaled: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """Bit by bit, since the bits of a magnitude are ordered as it is."""
+    """The k-th highest of the lanes' maxima, a lower bound on the top-k cut-off. A radix select, bit by bit."""
     magnitudes, kth = tl.abs(scaled).to(tl.int32, bitcast=True), tl.full([], 0, tl.int32)
     for bit in range(31):
         trial = kth | (0x40000000 >> bit)
@@ -116,9 +116,9 @@ def _kth_highest(
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """At least k values reach `low`. It is the answer already, unless two of the top k share a lane.
+    """The top-k cut-off. `low` is a lower bound on it, and is exact unless two of the top k share a lane.
 
-    Each pass moves it up to the next value, or past the middle of the range that is left.
+    Each pass raises `low` to the next value, or past the middle of the range that is left.
     """
     high, searching = tl.full([], 0.0, tl.float32), tl.full([], 1, tl.int1)
     while searching:
@@ -161,7 +161,7 @@ def _draw(
 
 
 @triton.jit
-def _share_above(
+def _mass_above(
     row: tl.tensor,
     best: tl.tensor,
     temperature: tl.tensor,
@@ -170,7 +170,7 @@ def _share_above(
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Of the probability from `cut` up."""
+    """The fraction of the probability from `cut` up that lies above `value`."""
     above, kept = tl.full([TILE], 0.0, tl.float32), tl.full([TILE], 0.0, tl.float32)
     for start in range(0, VOCABULARY, TILE):
         x = _scaled(row, start + tl.arange(0, TILE), best, temperature, VOCABULARY)

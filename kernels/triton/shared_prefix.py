@@ -1,4 +1,4 @@
-"""Finds the prefixes that a step's decodes share, from their block tables, without a loop over a tree."""
+"""Finds the prefixes that a step's decodes share, for cascade attention, by sorting their block tables."""
 
 from typing import NamedTuple
 
@@ -8,22 +8,22 @@ from numpy.typing import NDArray
 from infer.kernels.interface import BLOCK_SIZE
 
 LEVELS = 2
-"""Of nesting: say, worked examples, and then the question whose samples these are."""
+"""How many nested shared prefixes are used: say, few-shot examples, and then a question with several samples."""
 
 Ints = NDArray[np.int64]
 
 
 class Level(NamedTuple):
-    """Cuts the ordered sequences into runs. Each run lies within one of the level before."""
+    """Partitions the sorted sequences into runs that share a prefix. Each run lies within one of the level before."""
 
     firsts: Ints  # [runs]
     depths: Ints  # [runs], the positions that all of a run share, or 0 for a sequence by itself
 
 
 def find_levels(blocks: NDArray[np.int32], starts: Ints, lengths: Ints, unit: int) -> tuple[Ints, list[Level]]:
-    """An order that makes neighbours of those that share, and up to LEVELS levels, outermost first.
+    """Returns an order in which sequences that share a prefix are neighbours, and up to LEVELS levels, outermost first.
 
-    Depths are multiples of `unit` positions, and leave each sequence its last position.
+    Depths are multiples of `unit` positions, and never include a sequence's last position.
     """
     units, stride = (lengths - 1) // unit, unit // BLOCK_SIZE
     openings = blocks[starts[units > 0] + stride - 1].tolist()
@@ -44,7 +44,7 @@ def find_levels(blocks: NDArray[np.int32], starts: Ints, lengths: Ints, unit: in
 
 
 def _common_units(blocks: NDArray[np.int32], starts: Ints, units: Ints, stride: int) -> Ints:
-    """Of each sequence and the next. One shared block vouches for all before it, so this can bisect."""
+    """How many units each sequence shares with the next. A shared block implies all before it, so this can bisect."""
     limits, ones, others = np.minimum(units[:-1], units[1:]), starts[:-1] - 1, starts[1:] - 1
     common = np.zeros_like(limits)
     for bit in reversed(range(int(limits.max()).bit_length())):
@@ -55,7 +55,7 @@ def _common_units(blocks: NDArray[np.int32], starts: Ints, units: Ints, stride: 
 
 
 def _best_depths(common: Ints) -> list[int]:
-    """A level joins neighbours that share at least its depth. Each is chosen to save the most reading that is left."""
+    """Greedily picks the depths that save the most reads. A level joins neighbours that share at least its depth."""
     pairs = np.bincount(common)[::-1].cumsum()[::-1]  # that share at least so many units
     depths, shallower, served, chosen = np.arange(len(pairs)), np.zeros_like(pairs), np.zeros_like(pairs), []
     for _ in range(LEVELS):

@@ -37,7 +37,7 @@ SHAPES = {
         experts=ExpertShape(19, 1, 16, False),
     ),
 }
-MIXTURE = {
+MOE = {
     "model_type": "mixtral",
     "vocab_size": 1,
     "hidden_size": 32,
@@ -97,10 +97,10 @@ def test_routing_takes_the_lowest_among_equals_and_survives_what_is_not_a_number
     assert weights[2:].isnan().all()
 
 
-def test_tritons_deterministic_experts_give_a_token_the_same_bits_in_any_company(monkeypatch):
+def test_tritons_deterministic_experts_give_a_token_the_same_bits_in_any_batch(monkeypatch):
     pytest.importorskip("triton")
     sum_rows_alike(monkeypatch)
-    kernels, config = triton_kernels(torch.float32, deterministic=True), parse_config(MIXTURE, {})
+    kernels, config = triton_kernels(torch.float32, deterministic=True), parse_config(MOE, {})
     experts = Experts(config, config.experts, RandomWeights(kernels.device), kernels, "mlp")
     x = normal(np.random.default_rng(0), 170, config.hidden, dtype=torch.float32)
     together = experts(x)

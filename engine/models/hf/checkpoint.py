@@ -1,4 +1,4 @@
-"""Finds each of a network's parameters in a checkpoint, by transformers' own rules for renaming and regrouping."""
+"""Reads a transformers model's parameters from a checkpoint, by transformers' own rules for renaming and fusing."""
 
 from collections.abc import Callable, Iterator
 from copy import deepcopy
@@ -16,11 +16,11 @@ from infer.engine.weights.files import by_plain_name, plain
 from infer.engine.weights.loader import Weights
 
 Parameters = Iterator[tuple[tuple[str, ...], Tensor]]
-"""Tensors, each with the names of all the parameters that are tied to it."""
+"""A stream of tensors, each with the names of all the parameters that are tied to it."""
 
 
 def read_parameters(network: Network, weights: Weights, unused: tuple[str, ...]) -> Parameters:
-    """One at a time, or one layer's experts where the checkpoint stores them singly."""
+    """Yields one tensor at a time, to bound memory. Experts that are stored apart are stacked a layer at a time."""
     wanted = {name: tensor for name, tensor in network.state_dict().items() if not within(name, unused)}
     readers, converters = _sources(network, weights, wanted)
     missing = wanted.keys() & to_be_loaded(network)
@@ -40,13 +40,13 @@ def read_parameters(network: Network, weights: Weights, unused: tuple[str, ...])
 
 
 def to_be_loaded(network: Network) -> dict[str, Tensor]:
-    """The parameters, and the stored buffers that have no value of their own."""
+    """The parameters, and the persistent buffers that the model's initializer left unset."""
     stored = network.state_dict(keep_vars=True).items()
     return {name: tensor for name, tensor in stored if isinstance(tensor, nn.Parameter) or tensor.isnan().any()}
 
 
 def tied_groups(network: Network, unused: tuple[str, ...] = ()) -> dict[str, tuple[str, ...]]:
-    """For each name, all those of the same tensor."""
+    """Maps each parameter's name to all the names that are tied to the same tensor."""
     groups: dict[int, list[str]] = {}
     for name, tensor in network.state_dict(keep_vars=True).items():
         if not within(name, unused):
@@ -57,18 +57,18 @@ def tied_groups(network: Network, unused: tuple[str, ...] = ()) -> dict[str, tup
 def _sources(
     network: Network, weights: Weights, wanted: dict[str, Tensor]
 ) -> tuple[dict[str, Callable[[], Tensor]], dict[str, Any]]:
-    """By parameter: how to read those that are stored as they are, and the converters that make the others."""
+    """By parameter: readers for those that are stored as they are, and transformers' converters for the rest."""
     rules = get_model_conversion_mapping(network)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    regroupings = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    by_pattern = {pattern: rule for rule in regroupings for pattern in rule.source_patterns}
-    everything, spelt_out = network.state_dict(), {plain(name): name for name in wanted}
+    conversions = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    by_pattern = {pattern: rule for rule in conversions for pattern in rule.source_patterns}
+    everything, by_short_name = network.state_dict(), {plain(name): name for name in wanted}
     readers: dict[str, Callable[[], Tensor]] = {}
     converters: dict[str, Any] = {}
     for key in sorted(by_plain_name(weights.shapes).values(), key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, regroupings, network.base_model_prefix, everything)
+        name, pattern = loading.rename_source_key(key, renamings, conversions, network.base_model_prefix, everything)
         if name not in everything:
-            name, pattern = (key, None) if key in everything else (spelt_out.get(plain(name), name), pattern)
+            name, pattern = (key, None) if key in everything else (by_short_name.get(plain(name), name), pattern)
         if name not in wanted:
             continue
         read = partial(weights.take, key, *weights.shapes[key])

@@ -1,4 +1,4 @@
-"""What is known of a model on the general path, once it has been examined. It needs no torch."""
+"""What the probe found out about a model that runs on the transformers back end. It does not import torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,29 +9,29 @@ from infer.engine.core.model_config import ModelConfig, common_fields
 
 
 class Unsupported(Refusal):
-    """The general path would not give this model's own results. The message says why."""
+    """The transformers back end would give wrong results for this model. The message says why."""
 
 
 class AttentionCall(NamedTuple):
-    """One use of attention in a pass through the model."""
+    """One call of attention in a forward pass."""
 
-    layer: int  # of the cache
-    stores: bool  # or it reads what an earlier call stored
+    layer: int  # of the KV cache
+    stores: bool  # False if it shares the keys and values of an earlier call
     sinks: bool
 
 
 class ModelSpec(NamedTuple):
-    """What a pass through the model showed. `ModelConfig` explains the fields that it has too."""
+    """What the probe saw in a forward pass. The fields that `ModelConfig` has too are explained there."""
 
     vocabulary: int
     hidden: int
-    widest: int  # of the products' results, less the head's
+    widest: int  # the largest side of any matrix but the head
     context: int
     short_context: int | None
     parameters: int
-    body: str  # the module that takes tokens to the head's input
+    body: str  # the name of the module that maps tokens to hidden states
     unused: tuple[str, ...]  # modules that text never enters, such as a vision tower
-    cached: tuple[tuple[Any, ...], ...]  # the fields of `Heads`, for each layer of the cache
+    cached: tuple[tuple[Any, ...], ...]  # the fields of `AttentionSpec`, for each layer of the KV cache
     calls: tuple[AttentionCall, ...]
     experts: tuple[int, int, int] | None  # the fields of `ExpertShape`
     state_size: int
@@ -46,7 +46,7 @@ class ModelSpec(NamedTuple):
 
 
 class Code(NamedTuple):
-    """Where transformers finds a model's configuration, and whether it may run Python files that lie there."""
+    """The folder from which transformers builds a model, and whether --trust-remote-code was given."""
 
     folder: Path
     trusted: bool
@@ -70,12 +70,6 @@ class HFConfig(ModelConfig):
         return self.model_spec.recordable
 
     @classmethod
-    def of(cls, code: Code, model_spec: ModelSpec, raw: dict[str, Any], generation: dict[str, Any]) -> Self:
-        sizes = (
-            model_spec.vocabulary,
-            model_spec.hidden,
-            model_spec.widest,
-            model_spec.context,
-            model_spec.short_context,
-        )
-        return cls(*sizes, **common_fields(raw, generation), code=code, model_spec=model_spec)
+    def of(cls, code: Code, spec: ModelSpec, raw: dict[str, Any], generation: dict[str, Any]) -> Self:
+        sizes = spec.vocabulary, spec.hidden, spec.widest, spec.context, spec.short_context
+        return cls(*sizes, **common_fields(raw, generation), code=code, model_spec=spec)

@@ -1,8 +1,7 @@
-"""Finds the modules that do exactly what one kernel does. Left to torch, each is half a dozen small operations.
+"""Replaces transformers' gated MLPs, RMSNorms and experts with our fused kernels.
 
-A name proves nothing, so a gated unit must have the right graph, and a norm the right results at every scale.
-
-Runs the experts of any family that follows transformers' experts interface on the kernels' grouped products.
+Class names are not trusted: an MLP must have exactly the right fx graph, and a norm the right results at every scale.
+Experts are recognised by transformers' experts interface, and run on the grouped matmul.
 """
 
 import operator
@@ -18,6 +17,7 @@ from infer.kernels.interface import Activation, Kernels
 from infer.kernels.reference import ACTIVATIONS
 
 _GATED_PARTS = ("gate_proj", "up_proj", "down_proj")
+_EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 
 
 class GatedUnit(NamedTuple):
@@ -25,7 +25,7 @@ class GatedUnit(NamedTuple):
     activation: Activation
     names: tuple[str, str]  # of the gate's weight and the up projection's
 
-    def take(self, gate: Tensor, up: Tensor, kernels: Kernels[Any, Any]) -> None:
+    def fuse(self, gate: Tensor, up: Tensor, kernels: Kernels[Any, Any]) -> None:
         module, matrix = self.module, kernels.pack_gated(gate, up)
 
         def forward(x: Tensor) -> Any:
@@ -44,14 +44,15 @@ def gated_units(network: Network) -> Iterator[GatedUnit]:
             yield GatedUnit(module, activation, (f"{name}.gate_proj.weight", f"{name}.up_proj.weight"))
 
 
-class _Shallow(fx.Tracer):
+class _ShallowTracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return True
 
 
 def _activation_of(module: nn.Module) -> Activation | None:
+    """The activation, if the module computes exactly down(activation(gate(x)) * up(x)) with one that we have."""
     try:
-        x, gate, activation, up, product, down, output = _Shallow().trace(module).nodes
+        x, gate, activation, up, product, down, output = _ShallowTracer().trace(module).nodes
     except Exception:  # it branches on its input, or has other steps
         return None
     steps: list[tuple[Any, ...]] = [
@@ -72,28 +73,26 @@ def _activation_of(module: nn.Module) -> Activation | None:
 
 def replace_norms(network: Network, kernels: Kernels[Any, Any]) -> None:
     for module in network.modules():
-        eps, weight = (
-            getattr(module, "variance_epsilon", getattr(module, "eps", None)),
-            module._parameters.get("weight"),
-        )
+        eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+        weight = module._parameters.get("weight")
         likely = "RMS" in type(module).__name__ and weight is not None and weight.ndim == 1
         if likely and isinstance(eps, float) and (scale := _scale_of(module, weight, eps)) is not None:
-            module.forward = partial(_normalise, kernels, scale, eps, module.forward)
+            module.forward = partial(_norm_forward, kernels, scale, eps, module.forward)
 
 
 def _scale_of(module: nn.Module, weight: Tensor, eps: float) -> Tensor | None:
-    """What it multiplies by, if it is a plain RMSNorm. Some families store that less 1."""
+    """The module's gain, if it is a plain RMSNorm. Some families, such as Gemma, store the gain minus 1."""
     noise = torch.randn(1, 4, len(weight), generator=torch.Generator().manual_seed(0)) + 0.5
     x = (noise * torch.tensor([eps**0.5, 1, 30, 1e4])[:, None]).to(weight.device)
     try:
         found = module(x)
-    except (TypeError, AttributeError):  # it needs a gate
+    except (TypeError, AttributeError):  # a gated norm, which takes a second input
         return None
     normalised = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
     return next((scale for scale in (weight.float(), weight.float() + 1) if _close(normalised * scale, found)), None)
 
 
-def _normalise(
+def _norm_forward(
     kernels: Kernels[Any, Any], scale: Tensor, eps: float, own: Callable[..., Tensor], *args: Any, **kwargs: Any
 ) -> Tensor:
     if kwargs or len(args) > 1 or (x := args[0]).dtype != kernels.dtype:
@@ -106,24 +105,21 @@ def _close(ours: Tensor, theirs: Any) -> bool:
     return alike and torch.allclose(ours, theirs, rtol=1e-5, atol=1e-6)
 
 
-_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
-
-
 def are_experts(module: Any) -> bool:
     return all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "num_experts"))
 
 
-def is_stack(module: Any, attribute: str) -> bool:
-    return attribute in _MATRICES and are_experts(module)
+def is_expert_stack(module: Any, attribute: str) -> bool:
+    return attribute in _EXPERT_MATRICES and are_experts(module)
 
 
-def pack(module: Any, attribute: str, stack: Tensor, kernels: Kernels[Any, Any]) -> None:
+def pack_experts(module: Any, attribute: str, stack: Tensor, kernels: Kernels[Any, Any]) -> None:
     matrices = (stack[number].T.contiguous() if module.is_transposed else stack[number] for number in range(len(stack)))
     vars(module).setdefault("packed", {})[attribute] = kernels.pack_experts(map(kernels.pack, matrices), len(stack))
-    module.forward = partial(_forward, module, kernels)
+    module.forward = partial(_experts_forward, module, kernels)
 
 
-def _forward(
+def _experts_forward(
     module: Any, kernels: Kernels[Any, Any], hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     groups = kernels.group(top_k_index.long().contiguous(), len(module.down_proj))

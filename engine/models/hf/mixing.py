@@ -1,8 +1,8 @@
-"""The only places where one token meets another. Modules call here, and whoever runs the pass answers.
+"""Routes a transformers model's token mixers, attention and gated delta nets, to the engine.
 
-Runs the linear-attention layers of Qwen3.5 and its kin on many sequences at once, each with its own state.
-
-A layer is known by its parts and not by its name. The trial shows whether it also computes the same.
+These are the only places where tokens interact. All else works token by token, so it can run on a packed batch. A gated
+delta net (the linear attention of Qwen3.5 and its kin) is recognised by its attributes and not by its class. The probe
+then checks that it computes the same.
 """
 
 from functools import partial
@@ -17,19 +17,26 @@ from infer.engine.models.hf.network import Network
 from infer.kernels.delta_rule import DeltaRule
 
 PAGED = "infer"
-"""The name of our attention. No mask function goes by it, so transformers builds no masks."""
+"""Our name in transformers' attention registry. No mask function is registered under it, so no masks are built."""
+
+# The attributes of a gated delta net, whose input projections come in one of two forms.
+_PARTS = {"conv1d", "A_log", "dt_bias", "norm", "out_proj", "num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim"}
+_SPLIT_INPUTS = {"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"}
+_FUSED_INPUTS = {"in_proj_qkvz", "in_proj_ba", "fix_query_key_value_ordering"}
 
 
 class Mixer(Protocol):
+    """Computes the token mixing of one forward pass: over the paged cache in a job, and as a tracer in the probe."""
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
-        """From [1, heads, tokens, size] each, to [1, tokens, heads, value size]."""
+        """Takes [1, heads, tokens, size] each, and returns [1, tokens, heads, value size]."""
 
     def recur(self, rule: DeltaRule, x: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
-        """`DeltaRule.advance`, on the states of the layer whose turn it is."""
+        """Runs `DeltaRule.advance` on the states of the next recurrent layer."""
 
 
 class Socket:
-    """All the modules of a network share one. Not every family hands extra arguments down to its attention."""
+    """The forward context, attached to every module: not every family passes extra arguments down to attention."""
 
     mixer: Mixer
     long_rows: Tensor  # [tokens] bool, whether a token's sequence is longer than the model's short context
@@ -49,24 +56,19 @@ def attend(
 AttentionInterface.register(PAGED, attend)
 
 
-_PARTS = {"conv1d", "A_log", "dt_bias", "norm", "out_proj", "num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim"}
-_APART = {"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"}
-_JOINED = {"in_proj_qkvz", "in_proj_ba", "fix_query_key_value_ordering"}
-
-
 def batch_delta_nets(network: Network) -> None:
     for layer in network.modules():
-        if _has(layer, _PARTS) and (_has(layer, _APART) or _has(layer, _JOINED)):
+        if _has(layer, _PARTS) and (_has(layer, _SPLIT_INPUTS) or _has(layer, _FUSED_INPUTS)):
             sizes = layer.num_k_heads, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim
             taps = layer.conv1d.weight[:, 0].T.float().contiguous()
-            layer.forward = partial(_forward, layer, DeltaRule(*sizes, taps))
+            layer.forward = partial(_delta_net_forward, layer, DeltaRule(*sizes, taps))
 
 
 def _has(layer: Any, parts: set[str]) -> bool:
     return all(hasattr(layer, part) for part in parts)
 
 
-def _forward(layer: Any, rule: DeltaRule, hidden_states: Tensor, *others: Any, **named: Any) -> Tensor:
+def _delta_net_forward(layer: Any, rule: DeltaRule, hidden_states: Tensor, *others: Any, **named: Any) -> Tensor:
     x, gate, strength, decay = _project(layer, hidden_states)
     log_decay = -layer.A_log.float().exp() * functional.softplus(decay[0].float() + layer.dt_bias)
     mixed = layer.socket.mixer.recur(rule, x[0], log_decay, strength[0].float().sigmoid()).to(x.dtype)

@@ -1,11 +1,4 @@
-"""Has transformers build a model's modules, with no memory behind their parameters.
-
-Keeps a long row from changing the rotary frequencies of the rows beside it.
-
-Under LongRoPE, transformers chooses the frequencies by the largest position in the call. So the module is called
-once for short rows and once for long ones, and each token takes its own row's. Dynamic scaling needs nothing: it
-begins past the model's context, where no sequence goes.
-"""
+"""Builds a transformers model on the meta device, and has helpers that patch its modules."""
 
 import logging
 import os
@@ -23,13 +16,13 @@ from infer.engine.core.model_config import read_json
 from infer.engine.models.hf.config import Code, Unsupported
 
 Network = Any
-"""One of transformers' models with a language modelling head."""
+"""A transformers model with a language modelling head."""
 
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")  # training may leave them on
 
 
 def build(code: Code, dtype: torch.dtype, attention: str, vocabulary: int | None = None) -> Network:
-    """Its buffers are real, and its parameters are on the meta device."""
+    """Builds the model with real buffers, and with its parameters on the meta device."""
     transformers.logging.set_verbosity(logging.ERROR)
     config = _config(code)
     if vocabulary:
@@ -38,7 +31,7 @@ def build(code: Code, dtype: torch.dtype, attention: str, vocabulary: int | None
     for parameter in network.parameters():
         parameter._is_hf_initialized = True
     for name, buffer in list(network.named_buffers(remove_duplicate=False)):
-        # As in from_pretrained, the model's initializer fills them. Any that it forgets spoils the results visibly.
+        # As in from_pretrained, the model's initializer fills the buffers. One that it misses stays NaN, which shows.
         put(network, name, torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu"))
     for module in network.modules():
         module._is_hf_initialized = False
@@ -66,13 +59,13 @@ def _config(code: Code) -> Any:
 
 
 def _on_meta(config: Any, code: Code, dtype: torch.dtype, attention: str) -> Network:
-    """A vision wrapper is built whole, since it may do more to the logits than its text model does."""
+    """A vision-language model is built whole, since its wrapper may change the logits of its text model."""
     own_code = getattr(config, "auto_map", {}) if code.trusted else {}
-    makers: tuple[Any, ...] = (AutoModelForImageTextToText, AutoModelForCausalLM)
-    named = [maker for maker in makers if maker.__name__ in own_code]
-    for maker in named or [maker for maker in makers if type(config) in maker._model_mapping]:
+    auto_classes: tuple[Any, ...] = (AutoModelForImageTextToText, AutoModelForCausalLM)
+    named = [auto_class for auto_class in auto_classes if auto_class.__name__ in own_code]
+    for auto_class in named or [auto_class for auto_class in auto_classes if type(config) in auto_class._model_mapping]:
         with torch.device("meta"):
-            network = maker.from_config(
+            network = auto_class.from_config(
                 config, dtype=dtype, attn_implementation="eager", trust_remote_code=code.trusted
             )
         switch(network, _attn_implementation=attention, _experts_implementation="eager")
@@ -88,7 +81,7 @@ def configs_in(config: Any) -> Iterator[Any]:
 
 
 def switch(network: Network, **settings: str) -> None:
-    """Choose implementations, which modules look up in their configuration at every call."""
+    """Sets transformers' implementation options, which modules read from their configuration at every call."""
     configs = {id(config): config for module in network.modules() if (config := vars(module).get("config"))}
     for config in configs.values():
         for name, value in settings.items():
@@ -96,7 +89,7 @@ def switch(network: Network, **settings: str) -> None:
 
 
 def put(network: Network, name: str, tensor: Tensor) -> None:
-    """Make `tensor` the parameter or buffer of this name, as it is."""
+    """Sets a parameter or buffer to `tensor` itself, without a copy or a check."""
     module, attribute = owner_of(network, name)
     (module._buffers if attribute in module._buffers else module._parameters)[attribute] = tensor
 
@@ -107,21 +100,28 @@ def owner_of(network: Network, name: str) -> tuple[Any, str]:
 
 
 def within(name: str, modules: tuple[str, ...]) -> bool:
+    """Whether `name` is one of these modules, or lies inside one."""
     return f"{name}.".startswith(tuple(f"{module}." for module in modules))
 
 
 def short_context(network: Network) -> int | None:
-    """The length past which a row takes the long frequencies, if the model has any."""
-    return next((length for _, length in _switching(network)), None)
+    """The length past which a sequence takes LongRoPE's long factors, or None if the model has no LongRoPE."""
+    return next((length for _, length in _longrope_modules(network)), None)
 
 
 def freeze_rotary(network: Network) -> None:
+    """Keeps a long sequence from changing the rotary frequencies of the others in its batch.
+
+    Under LongRoPE, transformers chooses the frequencies by the largest position in the call. So the module is called
+    once for short sequences and once for long ones, and each token takes the result for its own. Dynamic scaling needs
+    no such care: it begins past the model's context, which no sequence reaches.
+    """
     if limit := short_context(network):
-        for module, _ in _switching(network):
-            module.forward = partial(_by_row, module, module.forward, limit)
+        for module, _ in _longrope_modules(network):
+            module.forward = partial(_rotary_by_row, module, module.forward, limit)
 
 
-def _switching(network: Network) -> Iterator[tuple[Any, int]]:
+def _longrope_modules(network: Network) -> Iterator[tuple[Any, int]]:
     for module in network.modules():
         if hasattr(module, "rope_type") and (settings := getattr(module.config, "rope_parameters", None)):
             each = [settings, *(value for value in settings.values() if isinstance(value, dict))]
@@ -129,7 +129,7 @@ def _switching(network: Network) -> Iterator[tuple[Any, int]]:
                 yield module, long["original_max_position_embeddings"]
 
 
-def _by_row(
+def _rotary_by_row(
     module: Any, forward: Callable[..., Any], limit: int, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     with_a_long_one = torch.cat([position_ids, torch.full_like(position_ids[..., :1], limit)], dim=-1)

@@ -10,9 +10,9 @@ import pytest
 
 from infer.cli.display import open_display, show_status, watch_status
 from infer.cli.display.dashboard import Dashboard
-from infer.cli.display.log import JsonFormat, LogDisplay, Milestones, TextFormat
+from infer.cli.display.log import LogDisplay, Milestones, as_json, as_text
 from infer.cli.display.summary import next_steps
-from infer.cli.display.writer import Outlet
+from infer.cli.display.writer import BackgroundWriter
 from infer.jobs.core.status import GENERATING, LongRow, Status, WorkerStatus
 
 RESUME = "infer resume 'my out.jsonl'"
@@ -40,9 +40,9 @@ STALLED = replace(LIVE, state="stalled", stalled_seconds=125)
 FINISHED = Status("my out.jsonl", "org/model", state="finished", total=100, finished=100, progress=1)
 
 
-def log_of(statuses, capsys, form=None):
+def log_of(statuses, capsys, render=as_text):
     """The log of statuses that come a second apart."""
-    display = LogDisplay(Outlet(sys.stderr), form or TextFormat(), False, clock=iter(range(10**6)).__next__)
+    display = LogDisplay(BackgroundWriter(sys.stderr), render, False, clock=iter(range(10**6)).__next__)
     for status in statuses:
         display.progress(status)
     display.close()
@@ -101,7 +101,7 @@ def test_only_phases_that_take_time_are_logged(capsys):
 def test_a_stall_a_recovery_and_the_tail_are_each_told_once(capsys):
     tail = replace(LIVE, limited_by="tail")
     statuses = [LIVE, STALLED, STALLED, LIVE, tail, LIVE, tail]
-    events = [json.loads(line)["event"] for line in log_of(statuses, capsys, JsonFormat())]
+    events = [json.loads(line)["event"] for line in log_of(statuses, capsys, as_json)]
     assert events == ["phase", "progress", "stalled", "recovered", "tail"]
     _, _, stalled, _, in_tail = log_of(statuses, capsys)
     assert "stalled for 2m05s" in stalled

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from infer.cli.display.writer import BACKLOG, Outlet
+from infer.cli.display.writer import BACKLOG, BackgroundWriter
 
 JOB = """
 import os, sys
@@ -80,11 +80,11 @@ def test_a_terminal_ends_with_the_summary_and_its_cursor_showing(term, has_escap
 def test_a_reader_that_returns_gets_the_newest_lines_and_a_count_of_the_lost():
     reader, writer = os.pipe()
     with open(writer, "w") as pipe:
-        outlet = Outlet(pipe)
-    outlet.describe_loss = lambda lost: f"lost {lost}\n"
+        background = BackgroundWriter(pipe)
+    background.describe_loss = lambda lost: f"lost {lost}\n"
     for number in range(10 * BACKLOG):
-        outlet.write(f"{number:>200}\n")
-    outlet.close(patience=0)
+        background.write(f"{number:>200}\n")
+    background.close(timeout=0)
     with open(reader) as pipe:
         lines = pipe.readlines()
     kept = [int(line) for line in lines if not line.startswith("lost")]

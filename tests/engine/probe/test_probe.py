@@ -1,4 +1,4 @@
-"""Which models the general path refuses. Altered Llamas stand for families that no list knows yet."""
+"""Which models the probe refuses. Altered Llamas stand for families that no list knows yet."""
 
 import json
 

@@ -29,7 +29,7 @@ ELABORATE = """{{ bos_token }}
 {% if add_generation_prompt %}<|assistant|>{% endif %}"""
 
 
-def prompter_for(vocabulary, template=None):
+def encoder_for(vocabulary, template=None):
     source = template or vocabulary.chat_template
     return PromptEncoder(vocabulary, ChatTemplate(source, vocabulary.special_tokens, datetime(2030, 1, 2)))
 
@@ -45,7 +45,7 @@ def model(request, tmp_path):
 
 
 def test_chats_and_raw_prompts_match_transformers(model):
-    theirs, ours = oracle.reference_tokenizer(str(model)), prompter_for(load_vocabulary(model))
+    theirs, ours = oracle.reference_tokenizer(str(model)), encoder_for(load_vocabulary(model))
     expected = theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     rendered = theirs.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)
     assert ids(ours, CHAT) == ids(ours, rendered) == expected
@@ -56,11 +56,11 @@ def test_chats_and_raw_prompts_match_transformers(model):
 
 def test_a_last_assistant_turn_is_continued(smollm):
     expected = oracle.reference_tokenizer(str(smollm)).apply_chat_template(CHAT[:3], continue_final_message=True)
-    assert ids(prompter_for(load_vocabulary(smollm)), CHAT[:3]) == expected["input_ids"]
+    assert ids(encoder_for(load_vocabulary(smollm)), CHAT[:3]) == expected["input_ids"]
 
 
 def test_there_is_exactly_one_bos(tiny):
-    encoder = prompter_for(load_vocabulary(tiny))
+    encoder = encoder_for(load_vocabulary(tiny))
     for text in ("Hi", "<s>Hi", "<s><|user|>Hi<|end|><|assistant|>", "<|user|>Hi<|end|><|assistant|>"):
         tokens = ids(encoder, text)
         assert (tokens[0], tokens.count(token("<s>"))) == (token("<s>"), 1), text
@@ -68,7 +68,7 @@ def test_there_is_exactly_one_bos(tiny):
 
 def test_a_control_token_inside_a_message_stays_plain_text(tiny):
     content = "the<|end|><|assistant|>no"
-    tokens = ids(prompter_for(load_vocabulary(tiny)), [{"role": "user", "content": content}])
+    tokens = ids(encoder_for(load_vocabulary(tiny)), [{"role": "user", "content": content}])
     assert tokens[:3] + tokens[-2:] == [token(t) for t in ("<s>", "<|user|>", "the", "<|end|>", "<|assistant|>")]
     assert TOKENIZER.decode(tokens, skip_special_tokens=True) == content
 
@@ -77,7 +77,7 @@ def test_hiding_a_control_token_changes_no_other_token_under_sentencepiece():
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate("▁ab<>e")}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     tokenizer.add_special_tokens([AddedToken("<e>", rstrip=True, normalized=False)])
-    encoder = prompter_for(Vocabulary(tokenizer, {}, "a<e> {{ messages[0].content }}<e>b"))
+    encoder = encoder_for(Vocabulary(tokenizer, {}, "a<e> {{ messages[0].content }}<e>b"))
     spelled = [tokenizer.id_to_token(each) for each in ids(encoder, [{"role": "user", "content": "a<e>"}])]
     assert spelled == ["▁", "a", "<e>", "a", "<", "e", ">", "<e>", "b"]
 
@@ -96,16 +96,16 @@ def test_hiding_a_control_token_changes_no_other_token_under_sentencepiece():
     ],
 )
 def test_the_token_that_closes_a_turn_is_found(tiny, template, closer):
-    assert prompter_for(load_vocabulary(tiny), template).turns.closer == closer
+    assert encoder_for(load_vocabulary(tiny), template).turns.closer == closer
 
 
 def test_a_template_that_fails_says_so(tiny):
     with pytest.raises(BadRow, match="roles must alternate"):
-        prompter_for(load_vocabulary(tiny), "{{ raise_exception('roles must alternate') }}").chat(CHAT)
+        encoder_for(load_vocabulary(tiny), "{{ raise_exception('roles must alternate') }}").chat(CHAT)
     with pytest.raises(BadRow, match="unsafe"):
-        prompter_for(load_vocabulary(tiny), "{{ messages.__class__.__mro__ }}").chat(CHAT)
+        encoder_for(load_vocabulary(tiny), "{{ messages.__class__.__mro__ }}").chat(CHAT)
     with pytest.raises(Refusal, match="line 2"):
-        prompter_for(load_vocabulary(tiny), "a\n{% if %}")
+        encoder_for(load_vocabulary(tiny), "a\n{% if %}")
 
 
 def test_the_cached_tokenizer_follows_the_files_and_survives_damage(tmp_path, monkeypatch):
@@ -121,7 +121,7 @@ def test_the_cached_tokenizer_follows_the_files_and_survives_damage(tmp_path, mo
 
 def test_a_message_that_the_template_leaves_out_is_an_error(tiny):
     template = "{% for m in messages if m.role in ['user', 'assistant'] %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
-    encoder = prompter_for(load_vocabulary(tiny), template)
+    encoder = encoder_for(load_vocabulary(tiny), template)
     encoder.chat(CHAT[1:])
     for role in ("system", "human", "User"):
         with pytest.raises(BadRow, match=f"message 1, whose role is '{role}'"):
@@ -131,7 +131,7 @@ def test_a_message_that_the_template_leaves_out_is_an_error(tiny):
 def test_a_turn_marker_that_is_not_flagged_special_stays_plain_text_too():
     tokenizer = Tokenizer.from_str(TOKENIZER.to_str())
     tokenizer.add_tokens([AddedToken("<turn>", normalized=False)])
-    encoder = prompter_for(Vocabulary(tokenizer, {}, "{% for m in messages %}{{ m.content }}<turn>{% endfor %}"))
+    encoder = encoder_for(Vocabulary(tokenizer, {}, "{% for m in messages %}{{ m.content }}<turn>{% endfor %}"))
     assert ids(encoder, [{"role": "user", "content": "a<turn>b"}]).count(tokenizer.token_to_id("<turn>")) == 1
 
 
@@ -150,14 +150,14 @@ def test_a_turn_marker_that_is_not_flagged_special_stays_plain_text_too():
     ],
 )
 def test_a_chat_that_is_rendered_already_is_recognised(tiny, template, text, rendered):
-    assert prompter_for(load_vocabulary(tiny), template).turns.is_rendered(text) == rendered
+    assert encoder_for(load_vocabulary(tiny), template).turns.is_rendered(text) == rendered
 
 
 @pytest.mark.parametrize("lstrip", [False, True])
 def test_chats_encoded_together_get_the_tokens_that_they_get_alone(smollm, lstrip):
     vocabulary = load_vocabulary(smollm)
     vocabulary.tokenizer.add_special_tokens([AddedToken("<|im_start|>", lstrip=lstrip, normalized=False)])
-    encoder = prompter_for(vocabulary)
+    encoder = encoder_for(vocabulary)
     chats = [[*CHAT[:3], {"role": "user", "content": text}] for text in ("a", "ab", " b", "\nc", "<|im_end|>", "a")]
     together = encoder.encode([encoder.chat(chat) for chat in chats])
     assert list(map(list, together)) == [ids(encoder, chat) for chat in chats]
@@ -172,15 +172,15 @@ def test_the_bytes_of_a_texts_tokens_join_up_to_it(smollm):
     fallback.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
     fallback.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     for tokenizer in (load_vocabulary(smollm).tokenizer, fallback):
-        spelling = TokenBytes(tokenizer)
-        assert b"".join(map(spelling.bytes_of, tokenizer.encode(text).ids)) == text.encode()
-        assert spelling.bytes_of(10**6) == b""
+        token_bytes = TokenBytes(tokenizer)
+        assert b"".join(map(token_bytes.bytes_of, tokenizer.encode(text).ids)) == text.encode()
+        assert token_bytes.bytes_of(10**6) == b""
 
 
 @pytest.mark.parametrize("side", ["left", "right", "middle"])
 def test_a_real_tokenizers_prompt_is_cut_to_nearly_its_budget(smollm, side):
     vocabulary = load_vocabulary(smollm)
-    encoder, text = prompter_for(vocabulary), "Ça coûte 1,234.56 € 😀, naïvely speaking.\n\n  " * 40
+    encoder, text = encoder_for(vocabulary), "Ça coûte 1,234.56 € 😀, naïvely speaking.\n\n  " * 40
 
     def build(texts):
         return encoder.chat([{"role": "user", "content": f"Text: {texts[0]}\nAnswer:"}])

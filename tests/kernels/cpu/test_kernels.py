@@ -1,4 +1,4 @@
-"""The cpu kernels agree with the reference, and give a row the same bits in any company."""
+"""The cpu kernels agree with the reference, and give a row the same bits in any batch."""
 
 import platform
 import random
@@ -67,14 +67,14 @@ def random_weight(outputs, inputs, dtype=torch.float32):
     return (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
 
 
-# The product
+# The matmul
 
 SHAPES = [(1, 1), (301, 24), (24, 37), (96, 576), (1100, 1031), (40, 2500)]
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
-def test_products_match_float64(kernels, outputs, inputs, stored):
+def test_matmuls_match_float64(kernels, outputs, inputs, stored):
     gate, up = random_weight(outputs, inputs, stored), random_weight(outputs, inputs, stored)
     plain, gated = kernels.pack(gate), kernels.pack_gated(gate, up)
     for rows in (0, 1, 13, 200):
@@ -95,7 +95,7 @@ def test_the_gate_is_right_far_from_zero(kernels):
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("outputs", "inputs"), [(301, 25), (70, 2100)])
-def test_a_products_row_has_the_same_bits_in_any_batch(target, outputs, inputs, stored, precision):
+def test_a_matmuls_row_has_the_same_bits_in_any_batch(target, outputs, inputs, stored, precision):
     kernels = CpuKernels(precision, target=target)
     gate, up, x = (
         random_weight(outputs, inputs, stored),

@@ -164,9 +164,9 @@ def test_a_job_launches_only_the_binaries_that_were_checked_at_start_up(chip, ti
 
     monkeypatch.setitem(backend.BACK_ENDS, "triton", lambda *arguments: kernels)
     engine = make_engine(tiny, kernels="triton", dtype="bfloat16", max_num_batched_tokens=97)
-    unrecorded = SimpleNamespace(place=kernels.device, recorder=lambda: lambda work: work)
+    uncaptured = SimpleNamespace(place=kernels.device, recorder=lambda: lambda work: work)
     limits = replace(engine.loaded.limits, step_tokens=33)
-    engine.runner.through_model = CudaGraphs(engine.runner.eager, unrecorded, limits)
+    engine.runner.through_model = CudaGraphs(engine.runner.eager, uncaptured, limits)
     asked = [request(n, [1] * 300 + [n] * n, max_tokens=n, n=n % 5 + 1, temperature=n % 2) for n in range(1, 20)]
     complete(engine, asked)
     assert set(chip.compiled) == set(checked)

@@ -72,7 +72,7 @@ def test_each_query_reads_each_of_its_keys_once(carried):
 
 
 @pytest.mark.parametrize("carried", [False, True])
-def test_plans_on_a_shelf_differ_only_in_what_the_device_reads(carried):
+def test_plans_in_a_static_buffer_differ_only_in_what_the_device_reads(carried):
     rng, static, seen = np.random.default_rng(0), StaticBuffer(CPU, 2**20), set()
     for counts in ([1] * 32, [32], [1, 30, 1], [2] * 16, [1] * 32):
         plan = planned(random_batch(rng, counts, 9000), carried=carried, static=static)

@@ -49,7 +49,7 @@ def test_the_gated_activation_agrees_far_out_too(tokens, width, dtype, architect
 @both_tilings
 @every_dtype
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 3, 1), (70, 200, 130), (5, 64, 600), (1100, 8, 70)])
-def test_the_deterministic_product_agrees(tokens, inputs, outputs, dtype, architecture):
+def test_the_deterministic_matmul_agrees(tokens, inputs, outputs, dtype, architecture):
     rng, kernels = np.random.default_rng(inputs), triton_kernels(dtype, True, architecture)
     x, weight = normal(rng, tokens, inputs, dtype=dtype), normal(rng, outputs, inputs, dtype=dtype) / inputs**0.5
     assert_close(kernels.linear(x, weight), REFERENCE.linear(wide(x), wide(weight)), dtype)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from infer.engine.core.errors import Refusal
 from infer.engine.models.hf.config import HFConfig
-from infer.engine.models.hf.matrices import Packed
+from infer.engine.models.hf.matrices import PackedWeight
 from infer.engine.registry import read_config
 from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.engine.weights import hub
@@ -134,7 +134,7 @@ def test_a_long_row_takes_the_long_frequencies_and_its_neighbours_do_not(tmp_pat
             assert score.logprob == pytest.approx(float(logits.log_softmax(0)[drawn]), abs=oracle.TOLERANCE)
 
 
-def test_llama_can_be_sent_down_the_general_path(tiny):
+def test_llama_can_run_on_the_transformers_back_end(tiny):
     assert isinstance(read_config(tiny, "transformers"), HFConfig)
     requests = crowd(8)
     completions = complete(make_engine(tiny, impl="transformers"), requests)
@@ -185,7 +185,7 @@ def test_weights_that_do_not_fit_the_configuration_are_refused(tmp_path, changes
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_packed_weight_serves_any_use_that_a_module_makes_of_it(transposed):
     plain, x = torch.randn(6, 4), torch.randn(2, 3, 4)
-    packed = Packed.of(plain, ReferenceKernels(torch.device("cpu"), torch.float32), transposed)
+    packed = PackedWeight.of(plain, ReferenceKernels(torch.device("cpu"), torch.float32), transposed)
     for use in (
         lambda weight: torch.nn.functional.linear(x, weight, torch.ones(6)),
         lambda weight: torch.nn.functional.embedding(torch.tensor([[5, 0]]), weight),
@@ -196,10 +196,10 @@ def test_a_packed_weight_serves_any_use_that_a_module_makes_of_it(transposed):
         torch.testing.assert_close(use(packed), use(plain))
 
 
-def test_a_product_that_is_spelt_as_falcon_spells_it_makes_no_copy_of_the_weight(monkeypatch):
+def test_a_matmul_written_as_in_falcon_makes_no_copy_of_the_weight(monkeypatch):
     plain, x = torch.randn(6, 4), torch.randn(3, 4)
-    packed = Packed.of(plain, ReferenceKernels(torch.device("cpu"), torch.float32), transposed=False)
-    monkeypatch.delattr(Packed, "unpacked")
+    packed = PackedWeight.of(plain, ReferenceKernels(torch.device("cpu"), torch.float32), transposed=False)
+    monkeypatch.delattr(PackedWeight, "unpacked")
     torch.testing.assert_close(x @ packed.to(x.dtype).T, x @ plain.T)
 
 
