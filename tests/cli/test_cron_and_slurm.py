@@ -1,4 +1,4 @@
-"""The examples in docs/ work as they stand."""
+"""The crontab line and the SLURM scripts in docs/examples/ work as they stand."""
 
 import os
 import subprocess
@@ -65,7 +65,7 @@ def test_under_slurm_the_job_is_signalled_requeued_and_finishes_whole(cluster, j
     assert (ended["JobState"], ended["Restarts"], ended["ExitCode"]) == ("COMPLETED", "1", "0:0"), job.log()
     assert "SIGUSR1" in job.log()
     assert "half-written" in job.log()
-    job.run(*OPTIONS, "-o", "unbroken.jsonl")
+    job.run_inline(*OPTIONS, "-o", "unbroken.jsonl")
     assert job.records() == job.records("unbroken.jsonl")
 
 
@@ -112,5 +112,5 @@ def test_under_slurm_an_array_is_requeued_and_submitted_again_task_by_task(clust
     assert (job.status()["missing_shards"], job.output.exists()) == ([1], False)
     assert ending(f"{submit('1')}_1") == ["COMPLETED", "0"]
     assert "Finished 8 rows with 0 errors in shard 1/3" in (job.folder / "1.txt").read_text()
-    job.run(*OPTIONS, "-o", "unbroken.jsonl")
+    job.run_inline(*OPTIONS, "-o", "unbroken.jsonl")
     assert job.records() == job.records("unbroken.jsonl")

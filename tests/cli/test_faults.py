@@ -18,7 +18,7 @@ OPTIONS = ("--temperature", 1, "--seed", 5, "--ignore-eos", "--raw", "--device",
 def unbroken(tmp_path_factory, tiny):
     job = Workplace(tmp_path_factory.mktemp("unbroken"), tiny)
     job.write(ROWS)
-    job.run(*OPTIONS)
+    job.run_inline(*OPTIONS)
     return job.records()
 
 
@@ -29,7 +29,7 @@ def job(job):
 
 
 def test_out_of_memory_shrinks_the_step_and_goes_on(job, unbroken):
-    log = job.run(*OPTIONS, faults={"oom_above": 5}).stderr
+    log = job.run_inline(*OPTIONS, faults={"oom_above": 5}).stderr
     assert job.records() == unbroken
     assert "ran out of memory" in log
     assert "crashed" not in log
@@ -61,7 +61,7 @@ def test_a_faulty_device_fails_the_job_and_blames_no_row(job, unbroken):
     assert "fallen off the bus" in job.log()
     status = job.status()
     assert (status["state"], status["errors"]) == ("failed", 0)
-    job.run(*OPTIONS)
+    job.run_inline(*OPTIONS)
     assert job.records() == unbroken
 
 
@@ -69,7 +69,7 @@ def test_a_faulty_device_fails_the_job_and_blames_no_row(job, unbroken):
 def test_nan_logits_spoil_only_their_own_row(job, script, kernels):
     script({"a": "b", "b": "c", "x": "!"}, poisoned=["!"])
     job.write({"prompt": prompt} for prompt in ["!" * 40, "a", "x", "a" * 20, "ca"])
-    job.run("--raw", "--kernels", kernels, "--device", "cpu", "--max-num-seqs", 2, expect=3)
+    job.run_inline("--raw", "--kernels", kernels, "--device", "cpu", "--max-num-seqs", 2, expect=3)
     assert [record["text"] or record["error"]["code"] for record in job.records()] == [
         "nan_logits",
         "bc",
@@ -89,8 +89,8 @@ def test_a_stall_is_shown_then_saved_with_stacks_and_the_third_fails_the_job(job
     assert not is_alive(engine)
     assert "faulty_logits" in (job.checkpoint / "stacks.txt").read_text()
     assert len(job.records()) == 1
-    assert "stalled" in job.run(*options, "--stall-timeout", 1, "--quiet", faults=faults, expect=75).stderr
-    log = job.run(*options, "--stall-timeout", 1, faults=faults, expect=1).stderr
+    assert "stalled" in job.run_inline(*options, "--stall-timeout", 1, "--quiet", faults=faults, expect=75).stderr
+    log = job.run_inline(*options, "--stall-timeout", 1, faults=faults, expect=1).stderr
     assert "3 stalls" in log
     assert "longest running: index 1" in log
     assert job.status()["state"] == "failed"
@@ -98,14 +98,14 @@ def test_a_stall_is_shown_then_saved_with_stacks_and_the_third_fails_the_job(job
 
 def test_rows_that_finished_just_before_a_hang_are_saved(job):
     job.write([ROWS[0], {"prompt": "<|other|>", "max_tokens": 1}])
-    job.run(*OPTIONS, "--max-num-seqs", 1, "--stall-timeout", 2, faults={"hang_on": POISON}, expect=75)
+    job.run_inline(*OPTIONS, "--max-num-seqs", 1, "--stall-timeout", 2, faults={"hang_on": POISON}, expect=75)
     assert len(job.records()) == 1
 
 
 def test_a_full_disk_exits_1_with_the_reason_and_resumes_with_room(job):
     job.write({"prompt": f"Row {i}", "padding": "x" * 5000} for i in range(100))
     options = (*OPTIONS, "--max-tokens", 4)
-    job.run(*options, "--limit", 10)
+    job.run_inline(*options, "--limit", 10)
 
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
@@ -113,5 +113,5 @@ def test_a_full_disk_exits_1_with_the_reason_and_resumes_with_room(job):
     assert "File too large" in job.run(*options, preexec_fn=limit_file_size, expect=1).stderr
     assert job.status()["state"] == "failed"
     assert 10 <= len(job.records()) < 100
-    job.run(*options)
+    job.run_inline(*options)
     assert [record["index"] for record in job.records()] == list(range(100))

@@ -2,23 +2,21 @@
 
 import shutil
 
-import pytest
 import torch
 
 from support.adapters import peft_logprobs, random_adapter
 
 
-@pytest.mark.slow
 def test_a_job_resumed_from_elsewhere_still_answers_with_its_adapter(job, tmp_path_factory):
     adapter, prompts = random_adapter(job.folder / "tuned", job.model), [[5, 6, 7], [8, 9]]
     job.write([{"prompt_token_ids": prompt} for prompt in prompts])
     options = "--lora", "tuned", "--max-tokens", 5, "--ignore-eos", "--logprobs", 0
-    assert "with the adapter tuned" in job.run(*options, "--limit", 1).stderr
+    assert "with the adapter tuned" in job.run_inline(*options, "--limit", 1).stderr
 
     away = shutil.move(adapter, tmp_path_factory.mktemp("away"))
-    assert "is not a folder" in job.infer("resume", job.output, cwd="/", expect=2).stderr
+    assert "is not a folder" in job.infer_inline("resume", job.output, cwd="/", expect=2).stderr
     shutil.move(away, adapter)
-    job.infer("resume", job.output, cwd="/")
+    job.infer_inline("resume", job.output, cwd="/")
     for prompt, record in zip(prompts, job.records(), strict=True):
         tokens, ours = ([score[field] for score in record["logprobs"]] for field in ("id", "logprob"))
         torch.testing.assert_close(

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from infer.cli import vllm_flags
-from support.command import Workplace, children_of
+from support.command import Workplace, children_of, sampled_tokens
 from support.models import TOKENIZER, token
 from support.openai import chat, completions, responses, validated
 
 
-def test_logprobs_are_transformers_in_every_form(job):
+def test_logprobs_match_transformers_in_every_form(job):
     from transformers import AutoModelForCausalLM
 
     prompt = TOKENIZER.encode("<|user|>Hi<|end|><|assistant|>").ids
@@ -23,7 +23,7 @@ def test_logprobs_are_transformers_in_every_form(job):
         responses(include=included, top_logprobs=3),
     ]
     job.write([{"prompt": "Hi", "logprobs": 3}, *requests, chat(logprobs=False), {"prompt": "Hi", "n": 2}, "null"])
-    job.run("--max-tokens", 6, "--ignore-eos", "--logprobs", 0, "--token-ids", "--dtype", "float32", expect=3)
+    job.run_inline("--max-tokens", 6, "--ignore-eos", "--logprobs", 0, "--token-ids", "--dtype", "float32", expect=3)
     plain, *replies, several, bad = job.records()
 
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
@@ -65,7 +65,7 @@ def test_replies_tell_how_an_answer_ended_and_keep_what_is_asked_for(job, script
             responses(metadata={"k": "v"}),
         ]
     )
-    job.run()
+    job.run_inline()
     *chats, loop, scored, response = map(validated, job.records())
     texts = ["abc", "abc", "a<|other|>b", "a<|other|>bc</s>", "ab", "abc"]
     assert [(body.choices[0].message.content, body.choices[0].finish_reason) for body in chats] == [
@@ -83,7 +83,7 @@ def long_answers(tmp_path_factory, tiny):
     long = {"max_tokens": 300, "temperature": 1, "ignore_eos": True}
     rows = [{"prompt": "Hi", "logprobs": 2, "n": 2} | long, completions(prompt=["a", "b"], logprobs=1, **long)]
     job.write(rows)
-    job.run("--seed", 1, "--device", "cpu")
+    job.run_inline("--seed", 1, "--device", "cpu")
     return rows, job.output.read_bytes()
 
 
@@ -100,8 +100,8 @@ def test_logprobs_outlast_a_crashed_engine_and_a_stop_and_nothing_is_drawn_twice
     process.terminate()
     assert process.wait() == 75
     saved, trace = job.status()["completion_tokens"], job.folder / "trace"
-    job.infer("resume", job.output, "--device", "cpu", faults={"trace": str(trace)})
-    assert sum(map(int, trace.read_text().split())) == 4 * 300 - saved
+    job.infer_inline("resume", job.output, "--device", "cpu", faults={"trace": str(trace)})
+    assert sampled_tokens(trace) == 4 * 300 - saved
     assert job.output.read_bytes() == unbroken
 
 
@@ -109,16 +109,16 @@ def test_run_batch_takes_vllms_flags_and_is_the_same_job_as_run(job):
     job.write([chat(model="a", max_tokens=3), chat(model="b", max_tokens=3)])
     flags = "--served-model-name a b --dtype=float --max_model_len 1k -tp 1 --enable-prefix-caching --port 80 --seed -1"
     command = ["run-batch", "-i", job.input, "--output-file", job.output, "--model", job.model, *flags.split()]
-    log = job.infer(*command, "--generation-config", "vllm").stderr
+    log = job.infer_inline(*command, "--generation-config", "vllm").stderr
     assert "no effect: --enable-prefix-caching, --port" in log
     assert "context 1,000" in log
     assert "requests name the model" not in log
     assert [validated(reply).model for reply in job.records()] == ["a", "a"]
     same = ["--served-model-name", "a", "--served-model-name", "b", "--generation-config", "none"]
-    assert "already finished" in job.run(*same).stderr
-    assert "--pipeline-parallel-size 2 is not supported" in job.infer(*command, "-pp", 2, expect=2).stderr
+    assert "already finished" in job.run_inline(*same).stderr
+    assert "--pipeline-parallel-size 2 is not supported" in job.infer_inline(*command, "-pp", 2, expect=2).stderr
     assert vllm_flags.translate(["-dp", "4"], {"--workers"}.__contains__).arguments == ["--workers", "4"]
-    assert "--no-such-flag" in job.infer(*command, "--no-such-flag", expect=2).stderr
+    assert "--no-such-flag" in job.infer_inline(*command, "--no-such-flag", expect=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ import subprocess
 import pytest
 
 from support.command import wait_for
+from support.inline import NO_ENGINE
 
 OPTIONS = ("-o", "out.jsonl", "--max-tokens", 2, "--template", "Say {{ word }}")
-NO_ENGINE = {"load_delay": "an engine must not be started"}
 
 
-def piped(job, text, *more, **options):
-    return job.infer("run", "-", "-m", job.model, *OPTIONS, *more, input=text, **options).stderr
+def piped_inline(job, text, *more, **options):
+    return job.infer_inline("run", "-", "-m", job.model, *OPTIONS, *more, input=text, **options).stderr
 
 
 def copies(job):
@@ -23,16 +23,17 @@ def copies(job):
 
 def test_standard_input_resumes_grows_and_is_refused_when_it_differs(job):
     table = "id;word\n007;a\n008;b\n"
-    assert "standard input is read as csv" in piped(job, table, "--limit", 1)
-    job.infer("resume", "out.jsonl", stdin=subprocess.DEVNULL)
+    assert "standard input is read as csv" in piped_inline(job, table, "--limit", 1)
+    job.infer_inline("resume", "out.jsonl")
     assert [record["id"] for record in job.records("out.jsonl")] == ["007", "008"]
-    piped(job, table, faults=NO_ENGINE)
-    assert "nothing came from standard input" in piped(job, "", faults=NO_ENGINE)
-    assert "the input has changed" in piped(job, table.replace("a\n", "z\n"), expect=2)
+    log = job.infer("run", "-", "-m", job.model, *OPTIONS, input=table, faults={"load_delay": "no engine may load"})
+    assert "Finished 2 rows" in log.stderr
+    assert "nothing came from standard input" in piped_inline(job, "", machinery=NO_ENGINE)
+    assert "the input has changed" in piped_inline(job, table.replace("a\n", "z\n"), expect=2)
     assert copies(job) == [table]
-    assert "standard input line 4" in piped(job, table + "009;\n", expect=3)
+    assert "standard input line 4" in piped_inline(job, table + "009;\n", expect=3)
     assert (len(job.records("out.jsonl")), copies(job)) == (3, [table + "009;\n"])
-    piped(job, "other\n", "--overwrite")
+    piped_inline(job, "other\n", "--overwrite")
     assert ([record["input"] for record in job.records("out.jsonl")], copies(job)) == ([{"word": "other"}], ["other\n"])
 
 
@@ -44,7 +45,7 @@ def test_a_pipe_that_is_cut_off_by_a_signal_is_never_taken_for_whole(job):
     log = process.communicate()[1]
     assert (process.returncode, copies(job)) == (75, [])
     assert "infer run -" in log
-    assert "no whole copy of standard input" in job.infer("resume", "out.jsonl", expect=2).stderr
+    assert "no whole copy of standard input" in job.infer_inline("resume", "out.jsonl", expect=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,7 @@ def test_check_tells_the_format_of_any_pipe(job, content, first):
     theirs, ours = os.pipe()
     os.write(ours, content)
     os.close(ours)
-    report = job.infer("check", f"/dev/fd/{theirs}", "-m", job.model, pass_fds=[theirs]).stdout
+    report = job.infer_inline("check", f"/dev/fd/{theirs}", "-m", job.model).stdout
     os.close(theirs)
     assert "2 good" in report
     assert f"<|user|>{first}<|end|>" in report
@@ -64,7 +65,7 @@ def test_check_tells_the_format_of_any_pipe(job, content, first):
 
 def test_a_terminal_is_not_waited_on(job):
     ends = pty.openpty()
-    assert "is a terminal" in piped(job, None, stdin=ends[1], expect=2)
+    assert "is a terminal" in job.infer("run", "-", "-m", job.model, *OPTIONS, stdin=ends[1], expect=2).stderr
     assert list(job.folder.iterdir()) == []
     for end in ends:
         os.close(end)

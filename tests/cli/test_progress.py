@@ -2,7 +2,6 @@
 
 import json
 
-from infer.jobs.core.status import GENERATING
 from support.command import children_of, is_alive
 
 
@@ -18,27 +17,27 @@ def test_results_are_on_disk_as_they_finish_and_100_percent_means_done(job):
     assert [record["index"] for record in job.records()] == list(range(2001))
     events = [json.loads(line) for line in job.log().splitlines()]
     assert [event["event"] for event in events if event.get("progress") == 1] == ["summary"]
-    assert {"loading the model", GENERATING} & {event.get("phase") for event in events}
+    assert {"loading the model", "generating"} & {event.get("phase") for event in events}
 
 
 def test_progress_follows_tokens_and_the_status_names_what_limits_the_job(job):
     job.write({"prompt": f"{i}", "id": f"row-{i}", "max_tokens": 1000 if i == 5 else 200} for i in range(64))
-    job.start("--ignore-eos", faults={"delay": 0.02})
-    status = job.wait_for_status(lambda status: status.progress > 0.1 and status.eta_seconds)
-    assert (status.finished, status.running, status.limited_by) == (0, 64, "compute")
-    status = job.wait_for_status(lambda status: status.finished == 63)
+    with job.running_inline({"delay": 0.015}, ignore_eos=True):
+        status = job.wait_for_status(lambda status: status.progress > 0.1 and status.eta_seconds)
+        assert (status.finished, status.running, status.limited_by) == (0, 64, "compute")
+        status = job.wait_for_status(lambda status: status.finished == 63)
+        shown = job.infer_inline("status", job.output).stdout
     (row,) = status.longest_running
     assert (status.limited_by, row.id, row.cap) == ("tail", "row-5", 1000)
     assert row.tokens >= 190
-    shown = job.infer("status", job.output).stdout
     assert "tail" in shown
     assert "row-5" in shown
 
 
 def test_a_tight_cache_is_named_as_the_limit(job):
     job.write({"prompt": f"{i}" * 20} for i in range(40))
-    job.start("--ignore-eos", "--max-tokens", 150, "--kv-cache-tokens", 500, faults={"delay": 0.01})
-    status = job.wait_for_status(lambda status: status.swapped)
+    with job.running_inline({"delay": 0.01}, ignore_eos=True, max_tokens=150, kv_cache_tokens=500):
+        status = job.wait_for_status(lambda status: status.swapped)
     assert status.limited_by == "kv_cache"
     assert status.queued + status.running + status.swapped + status.finished == status.total == 40
     assert status.swap_used_tokens > 0

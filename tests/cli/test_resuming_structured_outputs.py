@@ -1,12 +1,10 @@
-"""Thinking, calls, schemas, labels and scores come through a stop and a kill as they would have come anyway."""
+"""Reasoning, tool calls, schemas, labels and prompt logprobs are unchanged by a stop and a kill."""
 
 import json
 import signal
 
 import pytest
 
-from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.checkpoint.journal_index import JournalIndex
 from support.command import wait_for
 from support.openai import chat
 from support.talkers import PRINTS_TOOLS, answers, talker
@@ -37,7 +35,7 @@ def test_a_stop_a_kill_and_a_resume_give_the_records_of_an_unbroken_run(job, tmp
         wait_for(lambda trace=trace: trace.exists() and trace.read_text().count("\n") > 40)
         process.send_signal(number)
         assert process.wait() in (75, -signal.SIGKILL)
-    half_written = JournalIndex.replay(JobFolder(job.output).segments()).half_written
-    assert [0 < len(half_written[index, 0][0]) < 300 for index in range(len(LONG))] == [True] * len(LONG)
-    job.infer("resume", job.output.name, "--device", "cpu")
+    half_written = job.half_written()
+    assert [0 < half_written[index, 0] < 300 for index in range(len(LONG))] == [True] * len(LONG)
+    job.infer_inline("resume", job.output.name, "--device", "cpu")
     assert job.records() == unbroken

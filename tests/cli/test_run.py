@@ -1,13 +1,13 @@
 """`infer run`, from rows to records."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from infer.engine.tokenizer.tokenizer import load_vocabulary
 from support import oracle
 from support.families import save_family
 from support.models import SMOLLM, TOKENIZER, token
@@ -15,8 +15,10 @@ from support.models import SMOLLM, TOKENIZER, token
 SAMPLES = Path(__file__).parents[2] / "sample_data"
 
 
-def test_the_sample_runs_on_smollm_and_agrees_with_transformers(job, smollm):
-    shutil.copy(SAMPLES / "prompts.jsonl", job.input)
+@pytest.mark.parametrize("stride", [4, pytest.param(1, marks=pytest.mark.slow)], ids=["every fourth row", "whole"])
+def test_the_sample_runs_on_smollm_and_agrees_with_transformers(job, smollm, stride):
+    job.write((SAMPLES / "prompts.jsonl").read_text().splitlines()[::stride])
+    load_vocabulary(smollm)  # here, where transformers is imported once for all tests
     job.model = SMOLLM
     log = job.run("--token-ids").stderr
     rows, records = job.records("in.jsonl"), job.records()
@@ -24,7 +26,7 @@ def test_the_sample_runs_on_smollm_and_agrees_with_transformers(job, smollm):
     assert "cpu kernels" in log or "triton kernels" in log
     assert "Paris" in records[0]["text"]
     tokenizer = oracle.reference_tokenizer(str(smollm))
-    for row, record in list(zip(rows, records, strict=True))[::4]:
+    for row, record in zip(rows, records, strict=True):
         chat = row.get("messages") or [{"role": "user", "content": row["prompt"]}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         assert record["prompt_tokens"] == len(prompt)
@@ -35,7 +37,7 @@ def test_the_sample_runs_on_smollm_and_agrees_with_transformers(job, smollm):
 def test_a_record_has_the_documented_form(job, script):
     script({"<|assistant|>": "o", "o": "k"})
     job.write([{"id": "a", "prompt": "Hi", "topic": "x"}, '"Hi"', {"prompt_token_ids": [token("o")], "n": 2, "id": 7}])
-    job.run()
+    job.run_inline()
     answer = {"text": "ok", "finish_reason": "stop", "stop_reason": "</s>", "completion_tokens": 3}
     usual = {"prompt_tokens": 6, "error": None} | answer
     short = answer | {"text": "k", "completion_tokens": 2}
@@ -79,7 +81,7 @@ def test_bad_rows_get_error_records_with_true_line_numbers_and_the_job_goes_on(j
         ({"prompt": "good", "temperature": None, "max_tokens": 2.0}, None),
     ]
     job.write(line for row, _ in cases for line in (row, ""))
-    log = job.run("--max-tokens", 3, expect=3).stderr
+    log = job.run_inline("--max-tokens", 3, expect=3).stderr
     records = job.records()
     assert [record["error"] and record["error"]["code"] for record in records] == [code for _, code in cases]
     for index, record in list(enumerate(records))[1:-1]:
@@ -88,9 +90,9 @@ def test_bad_rows_get_error_records_with_true_line_numbers_and_the_job_goes_on(j
     assert records[0]["input"] == cases[0][0]
     assert "3004 tokens, and the context holds 2048" in records[2]["error"]["message"]
     assert "in.jsonl line 3" in log
-    job.run("--max-tokens", 3, "--max-errors", len(cases) - 3, expect=3)
-    job.run("--max-tokens", 3, "--max-errors", len(cases) - 2)
-    job.run("--max-tokens", 3, "--max-errors", "95%")
+    job.run_inline("--max-tokens", 3, "--max-errors", len(cases) - 3, expect=3)
+    job.run_inline("--max-tokens", 3, "--max-errors", len(cases) - 2)
+    job.run_inline("--max-tokens", 3, "--max-errors", "95%")
 
 
 def test_a_rows_field_beats_the_option_which_beats_the_generation_config(job, script):
@@ -98,12 +100,12 @@ def test_a_rows_field_beats_the_option_which_beats_the_generation_config(job, sc
     (job.model / "generation_config.json").write_text('{"max_new_tokens": 3}')
     rows = [{}, {"max_tokens": 7}, {"max_tokens": 7, "max_completion_tokens": 9}, {"max_token": 1}, {"max_tokens": 0}]
     job.write({"prompt": "x", "id": "same"} | row for row in rows)
-    log = job.run().stderr
+    log = job.run_inline().stderr
     assert [record["completion_tokens"] for record in job.records()] == [3, 7, 9, 3, 0]
     assert "columns taken as settings: max_tokens, max_completion_tokens" in log
     assert "Did you mean the setting `max_tokens`" in log
     assert "in.jsonl line 1 and in.jsonl line 2 have the same id" in log
-    log = job.run("--max-tokens", 5, "--overwrite", "--stop", r"\n", "--n", 2, "--keep", "id").stderr
+    log = job.run_inline("--max-tokens", 5, "--overwrite", "--stop", r"\n", "--n", 2, "--keep", "id").stderr
     assert [len(record["text"]) for record in job.records()] == [5, 7, 9, 5, 0]
     assert job.records()[0]["input"] == {"id": "same"}
     assert "not a newline" in log
@@ -112,7 +114,9 @@ def test_a_rows_field_beats_the_option_which_beats_the_generation_config(job, sc
 
 def test_a_data_set_takes_no_column_for_a_setting(job):
     job.write([{"key": "007", "question": "Hi", "n": 3, "labels": ["gold"]}])
-    job.run("--prompt-field", "question", "--id-field", "key", "--system", "Be", "--max-tokens", 2, "--keep", "none")
+    job.run_inline(
+        "--prompt-field", "question", "--id-field", "key", "--system", "Be", "--max-tokens", 2, "--keep", "none"
+    )
     (record,) = job.records()
     prompt = TOKENIZER.encode("<|system|>Be<|end|><|user|>Hi<|end|><|assistant|>").ids
     assert (record["id"], record["prompt_tokens"], record["input"], "samples" in record) == (
@@ -128,7 +132,7 @@ def test_parquet_gives_the_same_answers_as_jsonl_and_several_files_name_their_so
     rows = [{"id": 1, "prompt": "Hi", "temperature": 0.7, "seed": 3}, {"id": 2, "messages": chat, "stop": ["e"]}]
     job.write(rows)
     pq.write_table(pa.Table.from_struct_array(pa.array(rows)), job.folder / "in.parquet")
-    job.run("in.parquet", "-o", "out.parquet", "--max-tokens", 12, "--token-ids")
+    job.run_inline("in.parquet", "-o", "out.parquet", "--max-tokens", 12, "--token-ids")
     records = pq.read_table(job.folder / "out.parquet").to_pylist()
     assert [record["token_ids"] for record in records[:2]] == [record["token_ids"] for record in records[2:]]
     assert [tuple(record["source"].values()) for record in records] == [
@@ -140,7 +144,8 @@ def test_parquet_gives_the_same_answers_as_jsonl_and_several_files_name_their_so
 def test_the_triton_kernels_run_a_job_without_a_gpu(job):
     pytest.importorskip("triton")
     job.write([{"prompt": "The first"}, {"prompt": "The second"}])
-    log = job.run("--raw", "--kernels", "triton", "--dtype", "float32", "--max-tokens", 6, "--token-ids").stderr
+    options = ("--raw", "--kernels", "triton", "--dtype", "float32", "--max-tokens", 6, "--token-ids")
+    log = job.run_inline(*options).stderr
     assert "triton kernels" in log
     for record in job.records():
         oracle.assert_greedy(job.model, TOKENIZER.encode(record["input"]["prompt"]).ids, record["token_ids"])
@@ -168,42 +173,40 @@ def test_the_triton_kernels_run_a_job_without_a_gpu(job):
 )
 def test_a_refusal_says_why_and_leaves_nothing_behind(job, arguments, message):
     job.write([{"prompt": "Hi", "topic": "x"}])
-    assert message in job.run(*arguments, expect=2).stderr
+    assert message in job.run_inline(*arguments, expect=2).stderr
     assert list(job.folder.iterdir()) == [job.input]
 
 
-@pytest.mark.slow
 def test_max_model_len_may_go_as_far_as_a_rotary_scaling_reaches(job, tmp_path_factory):
     scaled = {"max_position_embeddings": 16, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
     job.model = save_family(tmp_path_factory.mktemp("scaled"), "qwen2", **scaled)
     job.write([{"prompt": "Hi", "ignore_eos": True, "stop_loops": False}])
-    assert "64 tokens with its rotary scaling" in job.run("--max-model-len", "65", expect=2).stderr
-    job.run("--max-model-len", "64", "--raw")
+    assert "64 tokens with its rotary scaling" in job.run_inline("--max-model-len", "65", expect=2).stderr
+    job.run_inline("--max-model-len", "64", "--raw")
     (record,) = job.records()
     assert record["prompt_tokens"] + record["completion_tokens"] == 64
 
 
 def test_a_file_in_another_format_than_its_name_says_is_refused(job):
     job.write(["id,prompt\n1,Hi"])
-    log = job.run(expect=2).stderr
+    log = job.run_inline(expect=2).stderr
     assert "in.jsonl line 1: it is not valid JSON" in log
     assert "--input-format" in log
 
 
 def test_an_empty_file_is_a_finished_job_that_pins_nothing(job):
     job.write([])
-    assert "0 rows" in job.infer("check", "in.jsonl", "-m", job.model).stdout
-    assert "no rows" in job.run("--model", "./misspelt").stderr
+    assert "0 rows" in job.infer_inline("check", "in.jsonl", "-m", job.model).stdout
+    assert "no rows" in job.run_inline("--model", "./misspelt").stderr
     job.write([{"prompt": "Hi"}])
-    job.run("--max-tokens", 1)
+    job.run_inline("--max-tokens", 1)
     assert len(job.records()) == 1
 
 
 def test_json_log_lines_are_all_json(job):
     job.write([{"prompt": "Hi"}, "null"])
-    events = [
-        json.loads(line) for line in job.run("--log-format", "json", "--max-tokens", 2, expect=3).stderr.splitlines()
-    ]
+    log = job.run_inline("--log-format", "json", "--max-tokens", 2, expect=3).stderr
+    events = [json.loads(line) for line in log.splitlines()]
     assert {"notice", "row_error"} < {event["event"] for event in events}
     assert (events[-1]["event"], events[-1]["finished"], events[-1]["errors"]) == ("summary", 2, 1)
 
@@ -212,7 +215,7 @@ def test_check_reports_on_the_rows_without_weights_and_writes_nothing(job, scrip
     script({})
     (job.model / "model.safetensors").unlink()
     job.write([{"prompt": "abcdef"}, {"prompt": "abcdeg"}, {"prompt": ""}])
-    report = job.infer("check", "in.jsonl", "-m", job.model, "--top-k", 5, expect=3).stdout
+    report = job.infer_inline("check", "in.jsonl", "-m", job.model, "--top-k", 5, expect=3).stdout
     assert "2 good, 1 bad" in report
     assert "in.jsonl line 3" in report
     assert "<s><|user|>abcdef<|end|><|assistant|>" in report
@@ -221,4 +224,4 @@ def test_check_reports_on_the_rows_without_weights_and_writes_nothing(job, scrip
     assert "Prompt tokens: 20" in report
     assert "35% of them, which leaves 13" in report
     assert list(job.folder.iterdir()) == [job.input]
-    assert "safetensors" in job.run(expect=2).stderr
+    assert "safetensors" in job.run_inline(expect=2).stderr

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from infer.jobs.reading import read_status
-from support.command import PATIENCE, wait_for
+from support.command import PATIENCE, sampled_tokens, wait_for
 
 OPTIONS = ("--temperature", 1, "--seed", 5, "--ignore-eos", "--max-num-seqs", 2)
 ROWS = [{"prompt": f"Row {i}", "max_tokens": 10 + 4 * i, "n": 1 + i % 2} for i in range(18)]
@@ -35,12 +35,12 @@ def stop_in_mid_run(job, shard, how, *options):
 
 
 def unbroken(job, *options):
-    job.run(*options, "-o", "unbroken.jsonl")
+    job.run_inline(*options, "-o", "unbroken.jsonl")
     return job.records("unbroken.jsonl")
 
 
 @pytest.mark.slow
-def test_three_shards_give_one_processs_records_though_one_is_killed(job):
+def test_three_shards_give_an_unsharded_runs_records_though_one_is_killed(job):
     job.write(ROWS)
     stop_in_mid_run(job, "1/3", signal.SIGKILL, *OPTIONS)
     for process in [start(job, shard, *OPTIONS) for shard in ("0/3", "2/3")]:
@@ -54,7 +54,7 @@ def test_three_shards_give_one_processs_records_though_one_is_killed(job):
 
 
 @pytest.mark.slow
-def test_the_arrangement_changes_at_every_resume(job):
+def test_the_number_of_shards_may_change_at_every_resume(job):
     job.write(ROWS)
     stop_in_mid_run(job, None, signal.SIGTERM, *OPTIONS)
     assert "infer resume in.results.jsonl --shard 0/2" in stop_in_mid_run(job, "0/2", signal.SIGTERM, *OPTIONS)
@@ -64,7 +64,7 @@ def test_the_arrangement_changes_at_every_resume(job):
     resumes = [("resume", job.output, "--shard", f"{number}/3") for number in range(3)]
     for process in [job.spawn(each, stderr=subprocess.PIPE, faults={"trace": str(trace)}) for each in resumes]:
         ends_with(process, 0)
-    assert sum(map(int, trace.read_text().split())) == job.status()["completion_tokens"] - saved
+    assert sampled_tokens(trace) == job.status()["completion_tokens"] - saved
     assert job.records() == unbroken(job, *OPTIONS)
 
 
@@ -89,7 +89,7 @@ def test_shards_of_several_workers_share_a_pipe_and_answer_for_their_own_errors(
         process.stdin.close()
     assert sorted(process.wait(PATIENCE) for process in shards) == [0, 3]
     assert len(list(job.checkpoint.glob("piped-*"))) == 1
-    job.run(*OPTIONS, "-o", "unbroken.jsonl", expect=3)
+    job.run_inline(*OPTIONS, "-o", "unbroken.jsonl", expect=3)
     assert job.records()[:5] == job.records("unbroken.jsonl")[:5]
 
 

@@ -8,9 +8,7 @@ import time
 
 import pytest
 
-from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.checkpoint.journal_index import JournalIndex
-from support.command import Workplace, children_of, is_alive, wait_for
+from support.command import Workplace, children_of, is_alive, sampled_tokens, wait_for
 
 ROWS = [{"prompt": f"Row {i}", "max_tokens": 400 if i < 2 else 3 + i % 7, "n": 1 + i % 2} for i in range(40)]
 OPTIONS = ("--temperature", 1, "--seed", 5, "--ignore-eos", "--token-ids", "--device", "cpu")
@@ -21,7 +19,7 @@ SLOW = {"delay": 0.02}
 def unbroken(tmp_path_factory, tiny):
     job = Workplace(tmp_path_factory.mktemp("unbroken"), tiny)
     job.write(ROWS)
-    job.run(*OPTIONS)
+    job.run_inline(*OPTIONS)
     return job.output.read_bytes()
 
 
@@ -37,11 +35,6 @@ def start_and_wait_for_records(job, *arguments, **options):
     return process
 
 
-def saved_tokens(job):
-    ledger = JournalIndex.replay(JobFolder(job.output).segments())
-    return sum(len(tokens) for samples in ledger.half_written.values() for tokens in samples.values())
-
-
 def test_kill_then_the_same_command_gives_each_row_once(job, unbroken):
     process = start_and_wait_for_records(job, "--max-num-seqs", 4)
     (engine,) = children_of(process.pid)
@@ -52,11 +45,15 @@ def test_kill_then_the_same_command_gives_each_row_once(job, unbroken):
     assert 0 < len(job.records()) <= status["finished"] < status["total"] == 40
     with job.output.open("a") as output:
         output.write('{"index": 39, "te')
-    assert "resuming" in job.run(*OPTIONS).stderr
+    assert "resuming" in job.run_inline(*OPTIONS).stderr
     assert job.output.read_bytes() == unbroken
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 75), (signal.SIGUSR1, 75), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("number", "code"),
+    [(signal.SIGTERM, 75), (signal.SIGINT, 130), pytest.param(signal.SIGUSR1, 75, marks=pytest.mark.slow)],
+    ids=["TERM", "INT", "USR1"],
+)
 def test_a_signal_saves_half_written_answers_however_often_it_comes(job, unbroken, number, code):
     process = start_and_wait_for_records(job)
     job.wait_for_status(lambda status: status.finished == 38 and status.longest_running[0].tokens > 20)
@@ -65,12 +62,12 @@ def test_a_signal_saves_half_written_answers_however_often_it_comes(job, unbroke
         time.sleep(0.005)
     assert process.returncode == code
     assert "infer resume in.results.jsonl" in job.log()
-    saved = saved_tokens(job)
+    saved = sum(job.half_written().values())
     assert saved > 3 * 20
     assert job.status()["completion_tokens"] == saved + sum(record["completion_tokens"] for record in job.records())
     trace = job.folder / "trace"
-    job.infer("resume", job.output, "--device", "cpu", cwd="/", faults={"trace": str(trace)})
-    assert sum(map(int, trace.read_text().split())) == 3 * 400 - saved
+    job.infer_inline("resume", job.output, "--device", "cpu", cwd="/", faults={"trace": str(trace)})
+    assert sampled_tokens(trace) == 3 * 400 - saved
     assert job.output.read_bytes() == unbroken
 
 
@@ -86,23 +83,25 @@ def test_a_signal_is_heeded_while_the_model_loads_and_while_a_step_hangs(job, un
     process.terminate()
     assert process.wait() == 75
     assert not is_alive(engine)
-    job.infer("resume", job.checkpoint, "--device", "cpu")
+    job.infer_inline("resume", job.checkpoint, "--device", "cpu")
     assert job.output.read_bytes() == unbroken
 
 
 def test_the_time_limit_and_slurms_end_time_stop_the_run(job):
-    assert "time limit" in job.run(*OPTIONS, "--time-limit", "2s", faults={"delay": 1}, expect=75).stderr
-    soon = {"SLURM_JOB_END_TIME": str(int(time.time()) + 7)}
-    assert "SLURM's end time" in job.run(*OPTIONS, env=soon, faults={"delay": 1}, expect=75).stderr
-    job.run(*OPTIONS, env={"SLURM_JOB_END_TIME": "1000"})
+    assert "time limit" in job.run_inline(*OPTIONS, "--time-limit", "1s", faults=SLOW, expect=75).stderr
+    soon = {"SLURM_JOB_END_TIME": str(int(time.time()) + 7)}  # of which the job keeps 5 s to save in
+    assert "SLURM's end time" in job.run_inline(*OPTIONS, env=soon, faults=SLOW, expect=75).stderr
+    job.run_inline(*OPTIONS, env={"SLURM_JOB_END_TIME": "1000"})
 
 
 def test_a_second_run_exits_75_and_touches_nothing(job):
-    process = start_and_wait_for_records(job)
+    job.run_inline(*OPTIONS, "--limit", 1)
+    process = job.start(*OPTIONS, faults={"load_delay": 1000})
+    job.wait_for_status(lambda status: status.phase == "loading the model")
     process.send_signal(signal.SIGSTOP)
     before = job.files()
-    assert f"process {process.pid}" in job.run(*OPTIONS, "--overwrite", "--top-k", 3, expect=75).stderr
-    assert job.run(*OPTIONS, "--quiet", expect=75).stderr == ""
+    assert f"process {process.pid}" in job.run_inline(*OPTIONS, "--overwrite", "--top-k", 3, expect=75).stderr
+    assert job.run_inline(*OPTIONS, "--quiet", expect=75).stderr == ""
     assert job.files() == before
 
 

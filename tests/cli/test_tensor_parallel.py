@@ -27,7 +27,7 @@ def start_slowly(job, *options):
     return process, first, second
 
 
-def assert_finished_rightly(job):
+def assert_matches_transformers(job):
     for prompt, record in zip(PROMPTS, job.records(), strict=True):
         assert len(record["token_ids"]) == 40
         assert_greedy(job.model, prompt, record["token_ids"])
@@ -40,7 +40,7 @@ def test_a_killed_rank_takes_its_group_along_and_a_new_one_finishes_the_job(job,
     assert process.wait(PATIENCE) == 0, job.log()
     assert "rank 1 died: Killed" in job.log()
     assert not is_alive(first)
-    assert_finished_rightly(job)
+    assert_matches_transformers(job)
 
 
 @pytest.mark.slow
@@ -51,7 +51,7 @@ def test_a_wedged_rank_stalls_the_job_which_resumes_unsplit(job, rows):
     wait_for(lambda: not any(map(is_alive, ranks)))
     assert 0 < len(job.records()) < len(PROMPTS)
     job.infer("resume", job.output)
-    assert_finished_rightly(job)
+    assert_matches_transformers(job)
 
 
 @pytest.mark.slow
@@ -72,7 +72,7 @@ def test_each_worker_is_a_group_of_ranks(job, rows):
     said = job.infer(*command, "-tp", 2, "--workers", 2).stderr
     assert "2 ranks" in said
     assert "2 workers" in said
-    assert_finished_rightly(job)
+    assert_matches_transformers(job)
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Models that the fused decoder lacks, through the command line."""
+"""Jobs on the transformers back end, which runs the models that the fused decoder lacks."""
 
 import json
 import subprocess
@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-from infer.engine.core.errors import Refusal
 from infer.engine.tokenizer.tokenizer import load_vocabulary
-from infer.jobs.core.errors import Conflict
+from infer.jobs.api import Refusal
 from support import oracle
 from support.models import random_model
 from support.shrinking import save_random, tiny_config
@@ -34,7 +33,7 @@ class BackwardsForCausalLM(LlamaForCausalLM):
 """
 ASKING = """
 import pathlib, sys
-from infer.engine.model.choice import read_config
+from infer.engine.registry import read_config
 
 try:
     read_config(pathlib.Path(sys.argv[1]))
@@ -52,7 +51,7 @@ def with_own_code(job, model_type):
     return job.folder / "witness"
 
 
-def test_a_model_s_own_code_is_not_run_unasked(job):
+def test_a_models_own_code_is_not_run_unasked(job):
     witness = with_own_code(job, "backwards")
     with pytest.raises(Refusal, match="add --trust-remote-code"):
         job.fake_run()
@@ -62,14 +61,14 @@ def test_a_model_s_own_code_is_not_run_unasked(job):
 
 
 @pytest.mark.slow
-def test_a_model_s_own_code_is_run_when_it_is_trusted(job, tiny):
+def test_a_models_own_code_is_run_when_it_is_trusted(job, tiny):
     witness = with_own_code(job, "backwards")
     job.run("--trust-remote-code", "--max-tokens", 1, "--token-ids", env={"HF_MODULES_CACHE": str(job.folder / "code")})
     assert witness.exists()
     assert job.records()[0]["token_ids"] == [int(oracle.logits_along(tiny, [40, 41, 42], [0]).argmin())]
 
 
-def test_a_model_s_own_code_may_not_change_under_a_job_that_runs_it(job, monkeypatch):
+def test_a_models_own_code_may_not_change_under_a_job_that_runs_it(job, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(job.folder / "code"))
     monkeypatch.syspath_prepend(job.folder / "code")
     (job.folder / "code").mkdir()
@@ -78,7 +77,7 @@ def test_a_model_s_own_code_may_not_change_under_a_job_that_runs_it(job, monkeyp
     job.fake_run(trust_remote_code=True)
     with (job.model / "own.py").open("a") as file:
         file.write("BackwardsForCausalLM.forward = LlamaForCausalLM.forward")
-    with pytest.raises(Conflict, match=r"model's files .* have changed"):
+    with pytest.raises(Refusal, match=r"model's files .* have changed"):
         job.fake_run(trust_remote_code=True)
 
 
@@ -89,19 +88,19 @@ def test_code_that_a_job_does_not_run_may_change(job):
     assert len(job.fake_run()) == 1
 
 
-def test_the_path_is_announced_and_pinned_and_promises_no_equal_bits(job):
+def test_the_transformers_back_end_is_announced_and_pinned_and_refuses_deterministic(job):
     job.write(['"Hello"'])
     with pytest.raises(Refusal, match="Drop --deterministic"):
         job.fake_run(model_impl="transformers", deterministic=True)
     job.fake_run(model_impl="transformers")
     assert "through transformers' own modules" in job.said()
-    with pytest.raises(Conflict, match="--model-impl"):
+    with pytest.raises(Refusal, match="--model-impl"):
         job.fake_run()
     job.fake_run(model_impl="transformers", trust_remote_code=True)  # which it does not need
 
 
 @pytest.mark.slow
-def test_a_refusal_needs_no_weights_and_leaves_the_job_s_process_without_torch(tmp_path):
+def test_a_refusal_needs_no_weights_and_leaves_the_jobs_process_without_torch(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mpt"}))
     said = subprocess.run([sys.executable, "-P", "-c", ASKING, tmp_path], capture_output=True, text=True).stdout
     assert "ALiBi" in said
@@ -109,7 +108,7 @@ def test_a_refusal_needs_no_weights_and_leaves_the_job_s_process_without_torch(t
 
 
 @pytest.mark.slow
-def test_a_hybrid_that_is_stopped_in_mid_answer_goes_on_rightly(job):
+def test_a_hybrid_model_that_is_stopped_in_mid_answer_resumes_and_matches_transformers(job):
     job.model = save_random(job.folder / "model", tiny_config("qwen3_5"))
     load_vocabulary(job.model)
     prompts = [[*range(40, 80), last] for last in (5, 6, 7)]

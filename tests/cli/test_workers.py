@@ -1,4 +1,4 @@
-"""Several engines' processes in one job, and a job that changes its arrangement."""
+"""Data parallelism: several engines' processes in one job, whose number may change at each resume."""
 
 import json
 import os
@@ -8,10 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from infer.cli.main import main
 from infer.jobs import api
-from infer.jobs.runtime.loop import Generation
-from infer.jobs.workers.placement import physical_cores
 from support.command import Workplace, children_of, is_alive, wait_for
 from support.scale import OPTIONS, ROWS, busy_workers
 
@@ -22,7 +19,7 @@ SLOWLY = {"delay": 0.03}
 def alone(tmp_path_factory, tiny):
     job = Workplace(tmp_path_factory.mktemp("alone"), tiny)
     job.write(ROWS)
-    job.run(*OPTIONS)
+    job.run_inline(*OPTIONS)
     return job.records()
 
 
@@ -32,11 +29,17 @@ def job(job):
     return job
 
 
+def has_several_cores():
+    """Hardware threads of one core do not count."""
+    lists = (Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in os.sched_getaffinity(0))
+    return len({path.read_text() if path.exists() else path for path in lists}) > 1
+
+
 def test_two_workers_give_the_same_records_when_one_is_killed(job, alone):
-    process = job.start(*OPTIONS, "--workers", 2, faults=SLOWLY)
+    process = job.start(*OPTIONS, "--workers", 2, faults={"delay": 0.02})
     workers = busy_workers(job)
     assert sorted(worker.pid for worker in workers) == sorted(children_of(process.pid))
-    if len(physical_cores()) > 1:
+    if has_several_cores():
         assert os.sched_getaffinity(workers[0].pid).isdisjoint(os.sched_getaffinity(workers[1].pid))
     assert b"INFER_MEMORY_BYTES=" in Path(f"/proc/{workers[0].pid}/environ").read_bytes()
     os.kill(workers[1].pid, signal.SIGKILL)
@@ -46,7 +49,7 @@ def test_two_workers_give_the_same_records_when_one_is_killed(job, alone):
 
 
 @pytest.mark.slow
-def test_a_job_changes_its_arrangement_at_each_resume_and_no_child_outlives_it(job, alone):
+def test_a_job_changes_its_number_of_workers_at_each_resume_and_no_child_outlives_it(job, alone):
     process = job.start(*OPTIONS, "--workers", 2, faults=SLOWLY)
     engines = [worker.pid for worker in busy_workers(job)]
     process.terminate()
@@ -113,12 +116,12 @@ def test_labels_schemas_and_scores_are_the_same_on_two_workers_from_python(tiny)
 
 def test_a_jobs_window_grows_with_its_workers(job, monkeypatch):
     monkeypatch.setattr("infer.jobs.runtime.window.MOST_SEQUENCES", 5)
-    opened = []
-    tick = Generation._tick
-    monkeypatch.setattr(Generation, "_tick", lambda self: opened.append(len(self._window.rows)) or tick(self))
-    job.write({"prompt": f"Row {i}"} for i in range(200))
+    job.write({"prompt": f"Row {i}"} for i in range(30))
     assert job.fake_run(workers=3, temperature=1) == job.fake_run(output="alone.jsonl", temperature=1)
-    assert 5 < max(opened) <= 15
+    endless = {"max_tokens": 2000, "ignore_eos": True, "stop_loops": False}
+    with job.running_inline(SLOWLY, workers=3, device="cpu", kernels="reference", **endless) as told:
+        job.wait_for_status(lambda status: status.running > 5)
+    assert 5 < max(status.running for status in told.statuses) <= 15
 
 
 @pytest.mark.parametrize("cores", [2, 3])
@@ -137,8 +140,7 @@ def test_more_workers_than_cores_get_a_warning(job, monkeypatch, cores):
         (["--ray", "auto"], "pip install 'infer-batch[ray]'"),
     ],
 )
-def test_an_arrangement_that_cannot_be_is_refused(job, monkeypatch, capfd, arguments, message):
+def test_an_impossible_workers_or_ray_option_is_refused(job, monkeypatch, arguments, message):
     monkeypatch.setitem(sys.modules, "ray", None)
-    assert main(["run", str(job.input), "--model", str(job.model), *arguments]) == 2
-    assert message in capfd.readouterr().err
+    assert message in job.run_inline(*arguments, expect=2).stderr
     assert not job.checkpoint.exists()

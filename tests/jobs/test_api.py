@@ -19,8 +19,8 @@ from infer.engine.core.options import EngineOptions
 from infer.jobs import api
 from infer.jobs.core import options
 from infer.jobs.runtime import launch, window
+from support import inline
 from support.command import children_of, is_alive, wait_for
-from support.fake_runner import FakeRunner
 from support.fakes import FAKE_MACHINERY
 from support.openai import chat, validated
 
@@ -48,7 +48,7 @@ def test_run_generate_and_the_command_give_the_same_records(job):
     others = children_of(os.getpid())
     summary = api.run(job.input, model=job.model, limit=2, device="cpu", **OPTIONS)
     assert summary == api.Summary(output=job.output, rows=2, errors=1, prompt_tokens=7, completion_tokens=8, seed=1)
-    job.run("--max-tokens", 4, "--ignore-eos", "--temperature", 1, "--device", "cpu", expect=3)
+    job.run_inline("--max-tokens", 4, "--ignore-eos", "--temperature", 1, "--device", "cpu", expect=3)
     expected = job.records()
     expected[1]["error"]["message"] = expected[1]["error"]["message"].replace("in.jsonl line", "row")
     generated = list(api.generate(rows, model=job.model, device="cpu", **OPTIONS))
@@ -113,13 +113,18 @@ def test_notices_go_to_the_logger_once(fake, tiny, caplog):
 
 
 @pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, api.Stopped)])
-def test_a_signal_is_raised_once_the_work_is_saved(fake, job, monkeypatch, number, raised):
+def test_a_signal_is_raised_once_the_work_is_saved(fake, job, number, raised):
     job.write([{"prompt": "a", "max_tokens": 2000}])
-    handler, sent = signal.getsignal(number), []
-    with monkeypatch.context() as patch:
-        patch.setattr(FakeRunner, "forward", lambda self, step: sent or sent.append(os.kill(os.getpid(), number)))
+    handler = signal.getsignal(number)
+
+    def signal_in_mid_answer():
+        job.wait_for_status(lambda status: status.phase == "generating")
+        os.kill(os.getpid(), number)
+
+    with inline.engines({"delay": 0.02}), ThreadPoolExecutor(1) as pool:
+        pool.submit(signal_in_mid_answer)
         with pytest.raises(raised):
-            api.run(job.input, model=job.model, **OPTIONS)
+            api.run(job.input, model=job.model, device="cpu", **OPTIONS)
     assert signal.getsignal(number) == handler
     assert job.status()["state"] == "stopped"
     assert api.run(job.input, model=job.model, **OPTIONS).completion_tokens == 2000
@@ -174,10 +179,11 @@ def test_a_data_frames_rows_gaps_and_numbers_are_taken_as_they_come(fake, tiny):
     assert {record["completion_tokens"] for record in records} == {2}
 
 
-def test_ctrl_c_as_a_job_ends_still_ends_the_script(fake, job, monkeypatch):
+def test_ctrl_c_as_a_job_ends_still_ends_the_script(fake, job, monkeypatch, caplog):
     job.write([{"prompt": "a"}])
     api.run(job.input, model=job.model, **OPTIONS)
-    monkeypatch.setattr(api._Logged, "notice", lambda *_: signal.raise_signal(signal.SIGINT))
+    caplog.set_level(logging.INFO, "infer")
+    monkeypatch.setattr(logging.getLogger("infer"), "filters", [lambda record: signal.raise_signal(signal.SIGINT)])
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -12,9 +12,6 @@ from tokenizers import Tokenizer
 from infer.cli.main import main
 from infer.engine.core.errors import Refusal
 from infer.engine.weights import hub as finding
-from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.core.options import JobSpec
-from infer.jobs.requests.model import JobModel, JobTokenizer
 from support.adapters import random_adapter, resizing
 from support.hub import serving_models
 from support.models import TEMPLATE, VOCABULARY, random_model
@@ -274,10 +271,9 @@ def test_an_adapters_added_tokens_may_be_in_a_prompt_and_end_an_answer(hub, job,
     tokenizer.save(str(grown / "tokenizer.json"))
     settings = json.loads((tiny / "tokenizer_config.json").read_text()) | {"eos_token": f"<added {VOCABULARY}>"}
     (grown / "tokenizer_config.json").write_text(json.dumps(settings))
-    manifest = Manifest.begin(JobSpec([], NAME, {"lora": str(grown)}))
-    model = JobModel(manifest, None)
-    assert VOCABULARY in JobTokenizer(model, manifest).eos_tokens
-    assert not any("adds tokens" in warning for warning in model.warnings())
+    job.fake_run(lora=grown, output="with its tokenizer.jsonl", ignore_eos=False)
+    assert f"<added {VOCABULARY}>" in job.said().partition("stop tokens: ")[2].splitlines()[0]
+    assert "adds tokens" not in job.said()
 
 
 def test_an_adapter_that_lies_beside_a_whole_model_is_not_passed_over_in_silence(job, adapter, tiny):

@@ -34,7 +34,7 @@ def wait_for(condition):
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
+        time.sleep(0.02)
     return result
 
 
@@ -132,12 +132,12 @@ class Workplace:
 
     @contextlib.contextmanager
     def running_inline(self, faults, **options):
-        """A run in a thread, which is stopped when the block ends. `options` are named as in the Python API."""
+        """A run in a thread, with the Python API's `options`, that stops when the block ends. Gives its Listener."""
         invocation = invocations.for_run([str(self.input)], str(self.model), None, options)
         with inline.engines(faults), Interrupts() as interrupts, ThreadPoolExecutor(1) as pool:
-            run = pool.submit(run_job, invocation, Listener(), interrupts)
+            run = pool.submit(run_job, invocation, told := Listener(), interrupts)
             try:
-                yield
+                yield told
             finally:
                 signal.raise_signal(signal.SIGTERM)
                 run.result(PATIENCE)
@@ -166,6 +166,19 @@ class Workplace:
     def records(self, name=None):
         path = self.folder / name if name else self.output
         return [strict_json(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+    def half_written(self):
+        """How many tokens the journal has of each unfinished (index, sample), as docs/checkpoint.md describes it."""
+        lengths, finished = {}, set()
+        for segment in sorted(self.checkpoint.glob("journal/*.log")):
+            for line in segment.read_bytes().split(b"\n")[:-1]:
+                (kind, *header), payload = map(json.loads, line.split(b"\t")[1:])
+                if kind == "record":
+                    finished.add(header[0])
+                elif kind in ("tokens", "scored"):
+                    index, _, sample, start = header
+                    lengths[index, sample] = start + len(payload if kind == "tokens" else payload[0])
+        return {key: length for key, length in lengths.items() if key[0] not in finished}
 
     def status(self):
         return json.loads(self.infer_inline("status", self.output.name, "--json").stdout)
