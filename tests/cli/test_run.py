@@ -20,18 +20,21 @@ def test_the_sample_runs_on_smollm_and_agrees_with_transformers(job, smollm, str
     job.write((SAMPLES / "prompts.jsonl").read_text().splitlines()[::stride])
     load_vocabulary(smollm)  # here, where transformers is imported once for all tests
     job.model = SMOLLM
-    log = job.run("--token-ids").stderr
+    log = job.run("--token-ids", "--dtype", "float32").stderr  # the type in which transformers is run
     rows, records = job.records("in.jsonl"), job.records()
     assert [(record["index"], record["input"]) for record in records] == list(enumerate(rows))
     assert "cpu kernels" in log or "triton kernels" in log
     assert "Paris" in records[0]["text"]
     tokenizer = oracle.reference_tokenizer(str(smollm))
+    compared = 0
     for row, record in zip(rows, records, strict=True):
         chat = row.get("messages") or [{"role": "user", "content": row["prompt"]}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         assert record["prompt_tokens"] == len(prompt)
-        if not row.get("temperature") and job.status()["dtype"] == "float32":
+        if not row.get("temperature"):
             oracle.assert_greedy(smollm, prompt, record["token_ids"])
+            compared += 1
+    assert compared >= len(rows) - 2 > 0  # two of the sample's rows have a temperature
 
 
 def test_a_record_has_the_documented_form(job, script):
