@@ -90,7 +90,6 @@ class Manifest:
     retrying: bool = False  # whether the last of them has yet to finish
     max_errors: str | None = None  # the latest run's, for `resume`
     gathered: bool = False  # whether the input has been named by a folder or a pattern
-    exact_names: bool = False  # in a job begun under format 1, a column such as `Seed` is data, and must stay so
     adapter_folder: str | None = None
     shards: int | None = None  # how many share the job, until it is next run unsharded
     deals: list[Partition] = field(default_factory=list)  # the last for each number of shards
@@ -114,20 +113,19 @@ class Manifest:
             stored = json.loads(content)
             if (version := stored["format"]) > FORMAT:  # no Conflict: --overwrite in a requeued script would wipe it
                 raise Refusal(f"{folder.path} has format {version}, and this release reads {FORMAT}: upgrade infer")
+            if version < FORMAT:
+                raise ValueError(f"no release has written format {version}")
             was_in = stored["output_folder"]
             manifest = group_from(cls, stored)
             manifest.pinned = stored["pinned"] and group_from(PinnedModel, stored["pinned"])
             manifest.retries = [group_from(Retry, retry) for retry in stored["retries"]]
             manifest.sources = [group_from(Source, source) for source in stored["sources"]]
             manifest.extents = [Extent(*extent[: len(Extent._fields)]) for extent in stored["extents"]]
-            manifest.deals = [group_from(Partition, deal) for deal in stored.get("deals", [])]
+            manifest.deals = [group_from(Partition, deal) for deal in stored["deals"]]
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise Conflict(f"{folder.manifest} is damaged ({error})") from None
         manifest.basis = revisions.digest(content)
-        manifest.exact_names |= version == 1
         for source in manifest.sources:
-            if version == 1:  # which knew two formats, by their extensions
-                source.format = "parquet" if source.name.lower().endswith(".parquet") else "jsonl"
             if source.piped:
                 source.path = source.path and str(folder.path / os.path.basename(source.path))
             elif not is_url(source.path):

@@ -122,13 +122,10 @@ class InputLint:
                 "Name the one that holds the prompt with --prompt-field, or use them in a --template"
             )
 
-    def _is_setting(self, name: str) -> bool:
-        return name in native.SETTING_FIELDS if self._manifest.exact_names else folded(name) in _SETTINGS
-
     def _tell_of_columns(self, observer: Observer) -> None:
         options = self._options
         if options.takes_row_settings:
-            if taken := [name for name in self._columns if self._is_setting(name)]:
+            if taken := [name for name in self._columns if folded(name) in _SETTINGS]:
                 observer.notice(f"columns taken as settings: {', '.join(taken)}")
             for name in self._columns:
                 close = difflib.get_close_matches(name.strip().lower(), sorted(native.SETTING_FIELDS), 1, cutoff=0.82)

@@ -39,8 +39,6 @@ class ParamResolver:
         self._settings = manifest.sampling
         self._retry_settings = [checked(SamplingParams, retry.options) for retry in manifest.retries]
         self._tags = tags_of(language.vocabulary.tokenizer, model.pinned.chat_template)
-        if "thinking_tags" not in model.pinned.defaults:  # the job's earlier records have their thinking in `text`
-            self._tags = None
         self._shape = lru_cache(_MOST_REMEMBERED)(self._new_shape)
         self._has_tried_the_tokenizer = False
         self.tool_spec = group_from(ToolSpec, manifest.options)

@@ -30,7 +30,6 @@ class RowParser:
         if options.template and options.prompt_field:
             raise Refusal("--template and --prompt-field both say what the prompt is. Give one of them")
         self._options = options
-        self._exact_names = manifest.exact_names
         self._is_data_set = options.is_data_set
         self._takes_settings = options.takes_row_settings
         self._id_fields = (options.id_field,) if options.id_field else ("id", "custom_id")
@@ -91,4 +90,4 @@ class RowParser:
     @cached_property
     def _names(self) -> Names:
         settings = native.SETTING_FIELDS if self._takes_settings else ()
-        return Names([] if self._exact_names else [*self.prompt_columns, *self._id_fields, *sorted(settings)])
+        return Names([*self.prompt_columns, *self._id_fields, *sorted(settings)])

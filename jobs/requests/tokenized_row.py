@@ -99,7 +99,7 @@ class RowTokenizer:
         self._system = options.system
         self._truncate = options.truncate
         self._keep = list(record_options.keep)
-        self._kept_names = Names([] if manifest.exact_names else self._keep)
+        self._kept_names = Names(self._keep)
         self._model_name = (*record_options.served_model_name, manifest.model)[0]
         self._cap_is_chosen = "max_tokens" in manifest.options
         self._context = model.context

@@ -1,7 +1,5 @@
 """From a row to the prompt that the model sees: templates, chats and truncation."""
 
-import json
-
 import pytest
 
 from infer.engine.core.errors import BadRow, Refusal
@@ -133,16 +131,6 @@ def test_every_spelling_of_a_chat_gives_the_same_prompt(job, prompts):
 def test_an_unknown_speaker_is_not_passed_on_as_a_role(job):
     job.write([{"conversations": [{"from": "human.", "value": "Hi"}]}])
     assert "message 1 is from 'human.'" in job.fake_run()[0]["error"]["message"]
-
-
-def test_a_job_begun_under_format_1_keeps_its_columns_meaning(job):
-    job.write([{"prompt": "a"}, {"prompt": "b", "N": 2, "ID": 1}])
-    job.fake_run(limit=1)
-    manifest = job.folder / "out.jsonl.job" / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 1}))
-    record = job.fake_run()[1]
-    assert (record["id"], "samples" in record) == (None, False)
-    assert "the column `N` is kept as data" in job.said()
 
 
 def test_a_last_assistant_turn_is_continued_and_the_run_says_so(job, prompts):
