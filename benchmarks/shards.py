@@ -23,8 +23,9 @@ import job_layer
 import workloads
 
 from infer.jobs import invocations
+from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.checkpoint.manifest import InputIndex, Manifest
 from infer.jobs.core.options import JobSpec
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import GENERATING, Status
@@ -32,7 +33,6 @@ from infer.jobs.inputs.extents import Inputs
 from infer.jobs.inputs.listing import list_inputs
 from infer.jobs.job import run_job
 from infer.jobs.reading import read_status
-from infer.jobs.requests.input_lint import InputLint
 from infer.jobs.runtime.launch import Machinery
 
 OPTIONS = {"max_tokens": job_layer.ANSWER_TOKENS}
@@ -71,17 +71,17 @@ def run(inputs: Path, output: Path, shard: str, limit: int | None = None, *, sto
 def count_by_repeating(first: Path, files: int, output: Path) -> float:
     """Returns the seconds that the one file took."""
     spec, folder = JobSpec([first.parent], job_layer.MODEL, OPTIONS), JobFolder(output)
-    manifest, began = Manifest.begin(spec), time.time()
-    inputs = Inputs(manifest)
+    config, index, began = JobConfig.of(spec), InputIndex(), time.time()
+    inputs = Inputs(config, index)
     inputs.name_files(list_inputs(spec, None))
-    inputs.scan(None, InputLint(manifest), lambda done, total: None)
-    seconds, rows, extents = time.time() - began, manifest.rows, list(manifest.extents)
+    inputs.count(None, Phases(stop=False))
+    seconds, rows, extents = time.time() - began, index.rows, list(index.extents)
     for number in range(1, files):
         os.link(first, path := first.with_stem(str(number)))
-        manifest.sources.append(replace(manifest.sources[0], name=str(path), path=str(path)))
-        manifest.extents += [e._replace(source=number, first_index=e.first_index + number * rows) for e in extents]
+        index.sources.append(replace(index.sources[0], name=str(path), path=str(path)))
+        index.extents += [e._replace(source=number, first_index=e.first_index + number * rows) for e in extents]
     folder.path.mkdir()
-    manifest.save(folder)
+    Manifest(config, index).save(folder)
     return seconds
 
 

@@ -11,7 +11,7 @@ from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.jobs import invocations
 from infer.jobs.api_options import Options, RunOptions
-from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.errors import Busy, Failure, Interrupted, Stopped
 from infer.jobs.core.options import PINNED_GROUPS, JobSpec, given
 from infer.jobs.core.options import RunOptions as OneRun
@@ -76,15 +76,14 @@ def generate(
 
     `index` says which row a record is for. Rows are drawn only as there is room for them, so they may be endless.
     """
-    from infer.jobs.runtime.launch import Machinery
-    from infer.jobs.unsaved import records_for
+    from infer.jobs.generate import records_for
 
     values = _known("generate", options, Options)
     if isinstance(rows, str | bytes | Mapping) or hasattr(rows, "itertuples"):
         raise TypeError(f"generate() takes an iterable of rows, and a {type(rows).__name__} iterates over other things")
-    manifest = Manifest.begin(JobSpec([], os.fspath(model), given(values, *PINNED_GROUPS)))
+    config = JobConfig.of(JobSpec([], os.fspath(model), given(values, *PINNED_GROUPS)))
     run_options, engine = OneRun(**given(values, OneRun)), EngineOptions(**given(values, EngineOptions))
-    return records_for(iter(rows), manifest, run_options, engine, _Logged(), Machinery())
+    return records_for(iter(rows), config, run_options, engine, _Logged())
 
 
 def _known(function: str, options: Mapping[str, Any], known: type) -> dict[str, Any]:

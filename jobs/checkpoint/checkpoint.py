@@ -1,29 +1,85 @@
-"""A job's checkpoint as one run sees it. Nothing that an earlier run left is changed before `commit`."""
+"""A job's checkpoint as one process sees it: the manifest, the journal, and the summary of the last run."""
 
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
 
-from infer.jobs.checkpoint import journal
-from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.checkpoint.journal import Segment
+from infer.engine.core.report import Progress
+from infer.jobs.checkpoint.config import JobConfig
+from infer.jobs.checkpoint.folder import JobFolder, read_hint, write_json
+from infer.jobs.checkpoint.journal import PARTIAL_KINDS, Segment
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.checkpoint.run_summary import RunSummary
+from infer.jobs.checkpoint.row_set import ALL_ROWS, RowSet
+from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.core import atomic_files
+from infer.jobs.core.status import NEVER_QUITE, Status
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """How a run ended. It spares `status` and a finished job the reading of the journal."""
+
+    status: Status
+    output_stamp: list[int] | None = None  # of OUT, if it then had a record for every finished row
+    stalls: int = 0  # in a row, with no progress between them
+    segments: list[str] = field(default_factory=list)  # those of a shard, by name
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        with suppress(KeyError, TypeError, AttributeError):
+            stored = read_hint(path) or {}
+            return cls(Status.from_dict(stored["status"]), stored["output_stamp"], stored["stalls"], stored["segments"])
+        return None
+
+    def save(self, path: Path) -> None:
+        write_json(path, asdict(self))
 
 
 class Checkpoint:
+    """Nothing that an earlier run left is changed before `commit`, so a refused command does no harm."""
+
     def __init__(self, folder: JobFolder, manifest: Manifest, *, replaces: bool = False) -> None:
         self.folder = folder
         self.manifest = manifest
-        self.ledger = JournalIndex()
+        self.journal = JournalIndex()  # empty until `replay`
+        self.todo: Todo | None = None  # None until `plan`
         self.replaces = replaces  # another job's files, which stay until this one is sure to run
         self.begun = not replaces and bool(folder.segments())
-        self.last_ending = None if replaces else RunSummary.read(folder)
+        self.last_run = None if replaces else RunSummary.read(folder.summary)
         self.committed = False
         self._segment: Segment | None = None
         self._segment_number = 0
+
+    def replay(
+        self, progress: Progress = lambda done, total: None, rows: RowSet = ALL_ROWS, unlisted: Iterable[Path] = ()
+    ) -> None:
+        """Reads the journal, for those `rows`. On NFS a listing may lack new segments, so some can be named."""
+        segments = sorted({*self.folder.segments(), *filter(Path.exists, unlisted)})
+        self.journal = JournalIndex.replay([*self.folder.assignments, *segments], progress, rows)
+        self.begun = bool(segments)
+
+    def plan(self, limit: int | None = None, *, retrying: bool = False) -> Todo:
+        self.todo = Todo(self.journal, self.manifest.inputs, limit, self.manifest.runs.retries if retrying else [])
+        return self.todo
+
+    def status(self) -> Status:
+        """As far as the checkpoint alone can tell."""
+        todo, last_run = self.todo, self.last_run
+        if not todo and last_run and not self.journal.totals.rows:  # the journal has yet to be read
+            progress = min(NEVER_QUITE, last_run.status.progress)
+            return replace(
+                last_run.status, output=self.folder.name, message=None, stalled_seconds=0.0, progress=progress
+            )
+        status = self.journal.status(todo.total if todo else self.manifest.inputs.rows)
+        if todo:  # rows that a retry has yet to reach count as queued
+            status = replace(
+                status, queued=todo.left, finished=todo.total - todo.left, errors=status.errors - todo.errors_left
+            )
+        return with_config(status, self.folder, self.manifest.config)
 
     def save_draft(self) -> None:
         """Lets `status` and `resume` find a new job while its model is still on its way."""
@@ -31,9 +87,9 @@ class Checkpoint:
             self.manifest.save(self.folder)
 
     def commit(self) -> None:
-        """From here on the run changes the job, and can no longer be refused."""
+        """For a run that has the job to itself. From here on it changes the job, and can no longer be refused."""
         folder = self.folder
-        folder.ending.unlink(missing_ok=True)
+        folder.summary.unlink(missing_ok=True)
         if self.replaces:
             # In this order, a kill leaves the old job whole, or a job that has not begun.
             folder.output.unlink(missing_ok=True)
@@ -46,34 +102,45 @@ class Checkpoint:
             self.replaces = False
         self.manifest.save(folder)
         atomic_files.sync_folder(folder.path.parent)
-        self._remove_unused_deals()
+        self._remove_unused_partitions()
         self.committed = True
 
-    def keep_manifest(self) -> None:
-        """After a stop that came before `commit`, so that `resume` knows of the new rows, or of the retry."""
-        if not self.committed:
-            self.manifest.save(self.folder)
-
-    def leave(self, ending: RunSummary) -> None:
-        ending.save(self.folder)
-
     def append(self, entries: list[tuple[list[Any], bytes]]) -> None:
-        """The ledger learns only of what is durable."""
+        """Makes (header, payload) pairs durable, and only then adds them to the index."""
         if self._segment is None:
             self._segment = Segment(self.folder)
-            self._segment_number = self.ledger.add_segment(self._segment.path)
+            self._segment_number = self.journal.add_segment(self._segment.path)
         for offset, (header, payload) in zip(self._segment.append(entries), entries, strict=True):
-            if header[0] not in journal.KINDS:  # those are of use only to a later run
-                self.ledger.apply(self._segment_number, offset, header, payload)
+            if header[0] not in PARTIAL_KINDS:  # those are of use only to a later run
+                self.journal.apply(self._segment_number, offset, header, payload)
+
+    def save_summary(self, summary: RunSummary) -> None:
+        """Unless the run ended before it knew what the journal holds."""
+        if self.todo or self.last_run or not self.begun:
+            summary.save(self.folder.summary)
 
     def close(self) -> None:
-        self.ledger.close()
+        self.journal.close()
         if self._segment:
             self._segment.close()
 
-    def _remove_unused_deals(self) -> None:
-        used = {name for deal in self.manifest.deals for name in deal.names}
+    def _remove_unused_partitions(self) -> None:
+        used = {name for partition in self.manifest.runs.partitions for name in partition.names}
         for path in self.folder.shards.glob("*"):
             if path.name not in used:
                 with suppress(OSError):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def with_config(status: Status, folder: JobFolder, config: JobConfig) -> Status:
+    """Adds to a status's figures which job they are of, and what it runs with."""
+    pinned = config.pinned
+    return replace(
+        status,
+        output=folder.name,
+        model=config.model,
+        revision=pinned.commit if pinned else None,
+        seed=config.seed,
+        settings={**config.options, **config.sampling, **({"max_model_len": pinned.context} if pinned else {})},
+        dtype=config.dtype,
+    )

@@ -23,7 +23,8 @@ class JobFolder:
         self.revisions = self.path / "revisions"
         self.journal = self.path / "journal"
         self.shards = self.path / "shards"
-        self.ending = self.path / "ending.json"
+        self.summary = self.path / "ending.json"
+        self.assignments: list[Path] = []  # a shard's
         self.own = self.path  # has the files of the one process that holds its lease
         self.leases = 1  # how many may be held at once
         self.tag = "-"  # follows the number in the names of that process's segments
@@ -44,12 +45,9 @@ class JobFolder:
     def stacks(self) -> Path:
         return self.own / "stacks.txt"
 
-    def of_shard(self, deals: list[str], number: int) -> "ShardFolder":
-        return ShardFolder(self, deals, number)
-
-    def before_deal(self, deal: str) -> Path:
-        """An ending for all the work that came before it."""
-        return self.shards / deal / "before.json"
+    def summary_before(self, partition: str) -> Path:
+        """Of all the work that came before that partition."""
+        return self.shards / partition / "before.json"
 
     def segments(self) -> list[Path]:
         """The journal's files, oldest first. A job that has none has not begun, and has nothing to lose."""
@@ -63,10 +61,6 @@ class JobFolder:
     def holds_a_job(self) -> bool:
         return self.manifest.exists() or bool(self.segments())
 
-    def write_json(self, path: Path, content: dict[str, Any], *, durable: bool = True) -> None:
-        with atomic_files.replacing(path, path.parent, durable=durable) as file:
-            file.write(json.dumps(content).encode() + b"\n")
-
     def remove_leftovers(self) -> None:
         for path in self.own.glob(f".*{atomic_files.TEMPORARY}"):
             with suppress(OSError):
@@ -74,20 +68,25 @@ class JobFolder:
 
 
 class ShardFolder(JobFolder):
-    """The same folder as one shard sees it, with a lease, an ending and segments of its own."""
+    """The same folder as one shard sees it, with a lease, a summary and segments of its own."""
 
-    def __init__(self, job: JobFolder, deals: list[str], number: int) -> None:
-        """`deals` has the name of the deal, and those of its extensions. Each begins with the number of shards."""
+    def __init__(self, job: JobFolder, names: list[str], number: int) -> None:
+        """`names` are the partition's and its extensions'. Each begins with the number of shards."""
         vars(self).update(vars(job))
-        self.deal = deals[0]
-        self.shard = Shard(number, int(self.deal.partition("-")[0]))
+        self.partition = names[0]
+        self.shard = Shard(number, int(self.partition.split("-")[0]))
         self.title = f"shard {self.shard} of {self.name}"
         self.leases = self.shard.of
-        self.own = self.shards / self.deal / str(number)
-        self.tag = f"-shard-{number}-of-{self.deal}-"
-        self.hands = [self.shards / deal / f"{number}.hand" for deal in deals]
-        # Beside the other shards' endings: a node that has just written to a folder sees all that is in it.
-        self.ending = self.shards / self.deal / f"{number}.json"
+        self.own = self.shards / self.partition / str(number)
+        self.tag = f"-shard-{number}-of-{self.partition}-"
+        self.assignments = [self.shards / name / f"{number}.hand" for name in names]
+        # Beside the other shards' summaries: on NFS, a node that has just written to a folder sees all that is in it.
+        self.summary = self.shards / self.partition / f"{number}.json"
+
+
+def write_json(path: Path, content: dict[str, Any], *, durable: bool = True) -> None:
+    with atomic_files.replacing(path, path.parent, durable=durable) as file:
+        file.write(json.dumps(content).encode() + b"\n")
 
 
 def read_hint(path: Path) -> dict[str, Any] | None:

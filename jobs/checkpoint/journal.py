@@ -1,9 +1,11 @@
-"""The journal's files: lines that each carry a checksum, so that a torn or damaged one is dropped by itself.
+"""The journal, a write-ahead log. Each line carries a checksum, so a torn or damaged one is dropped by itself.
 
-Half-written answers, and their form in the journal.
+A shard's assignment has the same form. Its first entry lists the shard's rows, as the start and the stop of each run of
+indices, and the others hold their half-written answers. So a shard reads no other shard's journal.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,11 @@ import orjson
 
 from infer.engine.core.request import Score, Tokens, tokens_of
 from infer.jobs.checkpoint.folder import JobFolder
+from infer.jobs.checkpoint.row_set import RowSet
 from infer.jobs.core import atomic_files
+
+PARTIAL_KINDS = ("tokens", "scored")  # the kinds of entry that hold a part of a half-written answer
+LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 
 
 class Segment:
@@ -22,7 +28,7 @@ class Segment:
     def __init__(self, folder: JobFolder) -> None:
         folder.journal.mkdir(exist_ok=True)
         self.path = folder.new_segment()
-        self._file = atomic_files.OutputFile(self.path, new=True)
+        self._file = atomic_files.AppendFile(self.path, new=True)
         atomic_files.sync_folder(folder.journal)
         atomic_files.sync_folder(folder.path)
 
@@ -62,15 +68,14 @@ def parse_entry(line: bytes) -> tuple[bytes, bytes] | None:
     return header, payload
 
 
-LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
-
-
 def finite(logprob: float) -> float:
     return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB
 
 
 @dataclass(slots=True)
-class Answer:
+class PartialOutput:
+    """A half-written answer."""
+
     tokens: Tokens = field(default_factory=tokens_of)
     scores: list[Score] | None = None  # one for each token, where logprobs are asked for
 
@@ -96,4 +101,27 @@ class Answer:
         self.tokens[start:] = tokens_of(tokens)
 
 
-KINDS = ("tokens", "scored")
+def write_assignment(path: Path, rows: RowSet, half_written: Mapping[int, Mapping[int, PartialOutput]]) -> None:
+    """`half_written` is by index, then by sample."""
+    with closing(atomic_files.AppendFile(path, new=True)) as file:
+        file.write(line_of(["rows"], orjson.dumps([(run.start, run.stop) for run in rows.runs()])))
+        for index, outputs in half_written.items():
+            for sample, output in outputs.items():
+                kind, payload = output.entry_from(0)
+                file.write(line_of([kind, index, 0, sample, 0], payload))
+        file.sync()
+
+
+def assigned_rows(assignments: Iterable[Path]) -> RowSet | None:
+    """None if one of them is lost or damaged."""
+    runs: list[range] = []
+    for path in assignments:
+        try:
+            with path.open("rb") as file:
+                entry = parse_entry(file.readline())
+        except FileNotFoundError:
+            return None
+        if entry is None:
+            return None
+        runs += (range(*run) for run in orjson.loads(entry[1]))
+    return RowSet(runs)

@@ -1,21 +1,20 @@
-"""Running totals over a job's records.
-
-What the journal adds up to: where each row's record lies, the half-written answers, and the totals.
-"""
+"""What the journal adds up to: where each row's record lies, the half-written answers, and running totals."""
 
 import re
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import orjson
 
+from infer.engine.core.report import Progress
 from infer.jobs.checkpoint import journal
-from infer.jobs.checkpoint.journal import KINDS, Answer
+from infer.jobs.checkpoint.journal import PARTIAL_KINDS, PartialOutput
 from infer.jobs.checkpoint.row_set import ALL_ROWS, RowSet
 from infer.jobs.core.errors import Failure
+from infer.jobs.core.status import NEVER_QUITE, Status
 
 
 class Outcome(NamedTuple):
@@ -33,7 +32,7 @@ class Totals:
         self.prompt_tokens = 0
         self.completion_tokens = 0
         self.error_codes: Counter[str] = Counter()
-        self.endings: Counter[tuple[str, str | None]] = Counter()
+        self._finishes: Counter[tuple[str, str | None]] = Counter()
         self._lengths: Counter[int] = Counter()
 
     def add(self, outcome: Outcome, weight: int = 1) -> None:
@@ -44,19 +43,19 @@ class Totals:
             self.errors += weight
             self.error_codes[outcome.error_code] += weight
         for reason, limit, tokens in outcome.samples:
-            self.endings[reason, limit] += weight
+            self._finishes[reason, limit] += weight
             if reason != "error":
                 self.completion_tokens += weight * tokens
                 self._lengths[tokens] += weight
 
     def finish_reasons(self) -> dict[str, int]:
         counts: Counter[str] = Counter()
-        for (reason, _), count in self.endings.items():
+        for (reason, _), count in self._finishes.items():
             counts[reason] += count
         return dict(+counts)
 
     def length_limits(self) -> dict[str, int]:
-        return {limit: count for (_, limit), count in self.endings.items() if limit and count}
+        return {limit: count for (_, limit), count in self._finishes.items() if limit and count}
 
     def length_percentiles(self) -> dict[str, int]:
         total, seen, found = self._lengths.total(), 0, dict[str, int]()
@@ -77,13 +76,13 @@ _MOST_OPEN_FILES = 128
 class JournalIndex:
     """Holds 13 bytes a row, and never the records. Of a row's records, the first of the latest attempt counts."""
 
-    def __init__(self, share: RowSet = ALL_ROWS) -> None:
-        """The arrays go by a row's slot in `share`, which in a whole job is its index."""
-        self.share = share
+    def __init__(self, rows: RowSet = ALL_ROWS) -> None:
+        """The arrays go by a row's slot in `rows`, which in a whole job is its index."""
+        self.rows = rows
         self.totals = Totals()
         self.reasons = bytearray()  # for each row, the REASON_BITS of its samples; 0 without a record
         self.attempts = array("I")
-        self.half_written: dict[tuple[int, int], dict[int, Answer]] = {}  # by (index, attempt), then by sample
+        self.half_written: dict[tuple[int, int], dict[int, PartialOutput]] = {}  # by (index, attempt), then by sample
         self.segments: list[Path] = []
         self._places = array("q")
         self._earlier_retries: dict[int, tuple[int, ...]] = {}  # only of rows that have been through several
@@ -94,17 +93,17 @@ class JournalIndex:
     def replay(
         cls,
         segments: list[Path],
-        progress: Callable[[int, int], None] = lambda done, total: None,
-        share: RowSet = ALL_ROWS,
+        progress: Progress = lambda done, total: None,
+        rows: RowSet = ALL_ROWS,
     ) -> "JournalIndex":
-        ledger, sizes = cls(share), [path.stat().st_size for path in segments]
+        index, sizes = cls(rows), [path.stat().st_size for path in segments]
         for path in segments:
-            number = ledger.add_segment(path)
+            number = index.add_segment(path)
             for count, (offset, header, payload) in enumerate(journal.read_segment(path)):
-                ledger.apply(number, offset, header, payload)
+                index.apply(number, offset, header, payload)
                 if not count % 4096:
                     progress(sum(sizes[:number]) + offset, sum(sizes))
-        return ledger
+        return index
 
     def add_segment(self, path: Path) -> int:
         self.segments.append(path)
@@ -114,16 +113,17 @@ class JournalIndex:
         kind, *fields = header
         if kind == "record":
             self._add_record(fields[0], fields[1], Outcome(*fields[2:5]), segment << _OFFSET_BITS | offset)
-        elif kind in KINDS:
+        elif kind in PARTIAL_KINDS:
             index, attempt, sample, start = fields
-            if not self._is_settled(self.share.slot(index), attempt):
-                answer = self.half_written.setdefault((index, attempt), {}).setdefault(sample, Answer())
+            if not self._has_record(self.rows.slot(index), attempt):
+                answer = self.half_written.setdefault((index, attempt), {}).setdefault(sample, PartialOutput())
                 answer.take_entry(kind, start, payload)
         elif kind == "counters":
             self._counters[segment] = orjson.loads(payload)
 
-    def make_room(self, rows: int) -> None:
-        more = max(0, self.share.count_below(rows) - len(self.reasons))
+    def make_room(self, stop: int) -> None:
+        """For the rows whose index is below `stop`."""
+        more = max(0, self.rows.count_below(stop) - len(self.reasons))
         self.reasons += bytes(more)
         self.attempts.frombytes(bytes(more * self.attempts.itemsize))
         self._places.frombytes(bytes(more * self._places.itemsize))
@@ -135,17 +135,41 @@ class JournalIndex:
             totals.update(figures)
         return totals
 
+    def status(self, total: int) -> Status:
+        """The figures of a job, or a shard, of `total` rows."""
+        totals, counters = self.totals, self.counters()
+        return Status(
+            output="",
+            model="",
+            total=total,
+            queued=total - totals.rows,
+            finished=totals.rows,
+            errors=totals.errors,
+            prompt_tokens=totals.prompt_tokens,
+            computed_prompt_tokens=counters["computed_prompt_tokens"],
+            completion_tokens=totals.completion_tokens + self._half_written_tokens(),
+            swap_outs=counters["swap_outs"],
+            recomputes=counters["recomputes"],
+            load_seconds=float(counters["load_seconds"]),
+            run_seconds=float(counters["run_seconds"]),
+            progress=min(NEVER_QUITE, totals.rows / max(1, total)),
+            finish_reasons=totals.finish_reasons(),
+            length_limits=totals.length_limits(),
+            error_codes=dict(+totals.error_codes),
+            lengths=totals.length_percentiles(),
+        )
+
     def retries_of(self, index: int) -> tuple[int, ...]:
-        attempt = self.attempts[self.share.slot(index)]
+        attempt = self.attempts[self.rows.slot(index)]
         return (*self._earlier_retries.get(index, ()), attempt) if attempt else ()
 
-    def half_written_tokens(self) -> int:
+    def _half_written_tokens(self) -> int:
         """Of rows that have no record."""
         firsts = (answers for (_, attempt), answers in self.half_written.items() if not attempt)
         return sum(len(answer) for answers in firsts for answer in answers.values())
 
     def without_record(self, start: int, stop: int) -> Iterator[range]:
-        """The runs of such rows, among those indices. For a whole job's ledger."""
+        """The runs of such rows, among those indices. For a whole job's index."""
         known = max(start, min(stop, len(self.reasons)))
         yield from (range(*found.span()) for found in _NO_RECORDS.finditer(self.reasons, start, known))
         yield range(known, stop)
@@ -158,22 +182,20 @@ class JournalIndex:
 
     def records(self) -> Iterator[tuple[int, bytes]]:
         """In input order."""
-        return (
-            (index, self.record(index)) for index, reasons in zip(self.share, self.reasons, strict=False) if reasons
-        )
+        return ((index, self.record(index)) for index, reasons in zip(self.rows, self.reasons, strict=False) if reasons)
 
     def close(self) -> None:
         while self._files:
             self._files.popitem()[1].close()
 
-    def _is_settled(self, slot: int, attempt: int) -> bool:
-        """Also true of another's row."""
+    def _has_record(self, slot: int, attempt: int) -> bool:
+        """Whether that attempt, or a later one, has a record. Also true of another shard's row."""
         return slot < 0 or (slot < len(self.reasons) and self.reasons[slot] > 0 and self.attempts[slot] >= attempt)
 
     def _add_record(self, index: int, attempt: int, outcome: Outcome, place: int) -> None:
-        if (slot := self.share.slot(index)) >= len(self.reasons):
+        if (slot := self.rows.slot(index)) >= len(self.reasons):
             self.make_room(index + 4096)
-        elif self._is_settled(slot, attempt):
+        elif self._has_record(slot, attempt):
             return
         elif self.reasons[slot]:
             self.totals.add(self.outcome(index), -1)
@@ -187,7 +209,7 @@ class JournalIndex:
         self.half_written.pop((index, attempt), None)
 
     def _entry(self, index: int) -> tuple[bytes, bytes]:
-        segment, offset = divmod(self._places[self.share.slot(index)], 1 << _OFFSET_BITS)
+        segment, offset = divmod(self._places[self.rows.slot(index)], 1 << _OFFSET_BITS)
         if (file := self._files.get(segment)) is None:
             if len(self._files) == _MOST_OPEN_FILES:
                 self._files.pop(next(iter(self._files))).close()

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from infer.engine.core.errors import Refusal
-from infer.jobs.checkpoint.folder import JobFolder, read_hint
+from infer.jobs.checkpoint.folder import JobFolder, read_hint, write_json
 from infer.jobs.core.errors import Busy, Held
 from infer.jobs.core.status import Status
 
@@ -59,7 +59,7 @@ class Heartbeat:
         return str((self.status or {}).get("phase") or "starting")
 
     @property
-    def obituary(self) -> str:
+    def cause_of_death(self) -> str:
         return f"process {self.pid} on {self.host} died"
 
     def live_status(self) -> Status:
@@ -88,19 +88,19 @@ class Lease:
         try:
             self._wait_for_turn(notice, while_waiting)
             folder.remove_leftovers()
-            self._beat(None)
+            self._write_heartbeat(None)
         except BaseException:
             os.close(self._lock)
             raise
 
     def renew(self, status: Status) -> None:
-        """Among very many holders it lets some calls pass, to spare the file server."""
+        """Raises Held if the lease was taken over. With very many shards it skips some calls, to spare the server."""
         if status.phase == self._phase and time.monotonic() < self._due:
             return
         self._phase, self._due = status.phase, time.monotonic() + min(_MOST_SKIPPED, self._folder.leases // 200)
         if self._other_holder():
             raise self._held()
-        self._beat(asdict(status))
+        self._write_heartbeat(asdict(status))
 
     def release(self) -> None:
         if not self._other_holder():
@@ -130,10 +130,10 @@ class Lease:
     def _held(self) -> Held:
         return Held(_being_run(self._folder, self._other_holder()))
 
-    def _beat(self, status: dict[str, Any] | None) -> None:
+    def _write_heartbeat(self, status: dict[str, Any] | None) -> None:
         heartbeat = Heartbeat(self._token, *self._identity, time.time(), status, self._shard)
         try:
-            self._folder.write_json(self._folder.heartbeat, vars(heartbeat), durable=False)
+            write_json(self._folder.heartbeat, vars(heartbeat), durable=False)
         except FileNotFoundError:  # a rival on another node may have swept the half-written file away
             if not self._folder.own.exists():
                 raise
@@ -145,7 +145,7 @@ def living_holder(
     while_waiting: Callable[[], None],
     counts: Callable[[Heartbeat], bool] = lambda heartbeat: True,
 ) -> tuple[JobFolder, Heartbeat] | None:
-    """A fresh heartbeat from another node may be a dead process's last. Only time tells."""
+    """The first live holder whose heartbeat `counts`. One on another node is watched until it beats again or lapses."""
     firsts = {folder: beat for folder in folders if (beat := Heartbeat.read(folder)) and beat.alive and counts(beat)}
     began = time.monotonic()
     if firsts and not any(beat.local for beat in firsts.values()):

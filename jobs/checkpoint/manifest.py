@@ -1,22 +1,20 @@
-"""The manifest: all that shapes a job's results, pinned for its life, and the list of its input."""
+"""`manifest.json`. In memory it is the job's configuration, an index of its input, and the state of its runs."""
 
 import json
 import os
-import secrets
 import shutil
+from bisect import bisect_right
 from dataclasses import asdict, dataclass, field, replace
-from datetime import datetime
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from infer.engine.core.errors import Refusal
-from infer.engine.core.sampling_params import SamplingParams
-from infer.engine.core.settings import checked, group_from
+from infer.engine.core.settings import group_from
 from infer.jobs.checkpoint import revisions
+from infer.jobs.checkpoint.config import JobConfig, ModelPin, as_stored
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.core import atomic_files
 from infer.jobs.core.errors import Conflict
-from infer.jobs.core.options import InputOptions, JobSpec, ModelOptions, PromptOptions, RecordOptions, Retry, real_path
+from infer.jobs.core.options import Retry
 from infer.jobs.formats.locations import is_url
 
 FORMAT = 3  # readers pass over fields that they do not know; one that they must not pass over calls for a new format
@@ -25,23 +23,25 @@ DIGEST_DIGITS = 32  # of an extent's SHA-256
 
 @dataclass
 class Source:
+    """One input file."""
+
     name: str  # as first typed
     path: str  # or URL
-    stamp: list[int] | None = None  # when it was last scanned
+    stamp: list[int] | None = None  # its size and time when it was last scanned
     whole: bool = False  # whether the extents then covered all of it
     column_types: str | None = None
-    format: str = ""  # a name in READERS, once it has been looked at
-    piped: bool = False  # whether `path` is the job's own copy, or empty for want of one
+    format: str = ""  # a name in READERS, once it has been detected
+    piped: bool = False  # `path` is then the job's own copy of the pipe, or empty if it has none yet
     requests: bool = False  # whether it is an OpenAI batch file, so that even a torn line gets a record in that form
 
 
 class Extent(NamedTuple):
-    """Consecutive rows of one file."""
+    """Consecutive rows of one file, with a digest that shows whether they are still the same."""
 
     source: int
-    first_row: int
+    first_row: int  # in the file
     rows: int
-    first_index: int
+    first_index: int  # in the job
     digest: str
     offset: int | None = None  # of its first row, in a file where reading can begin there
     place: int = 0  # that row's line
@@ -52,17 +52,24 @@ class Extent(NamedTuple):
 
 
 @dataclass
-class PinnedModel:
-    commit: str | None  # of a model from the Hub
-    fingerprint: str | None  # of a model in a folder
-    stamp: str | None
-    context: int
-    chat_template: str | None
-    defaults: dict[str, Any]  # every sampling setting, as it is where neither a row nor an option gives it
-    adapter_commit: str | None = None
-    adapter_fingerprint: str | None = None
-    adapter_stamp: str | None = None
-    code_fingerprint: str | None = None  # of a folder's own Python files, if the job runs them
+class InputIndex:
+    """Which row of which file each index stands for. It is only ever appended to."""
+
+    sources: list[Source] = field(default_factory=list)
+    extents: list[Extent] = field(default_factory=list)
+    gathered: bool = False  # whether the input has been named by a folder or a pattern
+
+    @property
+    def rows(self) -> int:
+        return self.extents[-1].indices.stop if self.extents else 0
+
+    def rows_within(self, limit: int | None) -> int:
+        return self.rows if limit is None else min(limit, self.rows)
+
+    def locate(self, index: int) -> tuple[Source, int]:
+        """The row's file, and its number there."""
+        extent = self.extents[bisect_right(self.extents, index, key=lambda extent: extent.first_index) - 1]
+        return self.sources[extent.source], extent.first_row + index - extent.first_index
 
 
 @dataclass(frozen=True)
@@ -76,35 +83,41 @@ class Partition:
 
 
 @dataclass
-class Manifest:
-    model: str  # as typed
-    model_folder: str | None
-    options: dict[str, Any]  # the pinned options that were given
-    seed: int
-    began: str  # the time that chat templates take for now
-    pinned: PinnedModel | None = None  # known once the model is found
-    dtype: str | None = None  # known once it is loaded
-    sources: list[Source] = field(default_factory=list)
-    extents: list[Extent] = field(default_factory=list)
+class RunState:
+    """What one run leaves for the next, beside its records."""
+
     retries: list[Retry] = field(default_factory=list)  # a record's attempt counts them from 1
     retrying: bool = False  # whether the last of them has yet to finish
     max_errors: str | None = None  # the latest run's, for `resume`
-    gathered: bool = False  # whether the input has been named by a folder or a pattern
-    adapter_folder: str | None = None
     shards: int | None = None  # how many share the job, until it is next run unsharded
-    deals: list[Partition] = field(default_factory=list)  # the last for each number of shards
+    partitions: list[Partition] = field(default_factory=list)  # the last for each number of shards
+
+    @property
+    def partition(self) -> Partition | None:
+        """The one in force."""
+        return self.partition_for(self.shards)
+
+    def partition_for(self, shards: int | None) -> Partition | None:
+        return next((each for each in self.partitions if len(each.sizes) == shards), None)
+
+    def begin_retry(self, asked: Retry) -> None:
+        """The same retry again goes on from where it was cut off."""
+        retry = Retry(sorted(asked.finish_reasons), as_stored(asked.options))
+        if not self.retrying or retry != self.retries[-1]:
+            self.retries.append(retry)
+        self.retrying = True
+
+
+@dataclass
+class Manifest:
+    config: JobConfig
+    inputs: InputIndex = field(default_factory=InputIndex)
+    runs: RunState = field(default_factory=RunState)
     basis: str = revisions.NO_MANIFEST  # the digest of the stored manifest that this one is to replace
 
     @classmethod
-    def begin(cls, spec: JobSpec) -> "Manifest":
-        seed = spec.options.get("seed", secrets.randbelow(2**31))
-        began = datetime.now().isoformat(timespec="seconds")
-        manifest = cls(spec.model, folder_named(spec.model), as_stored(spec.options), seed, began)
-        manifest.adapter_folder = folder_named(spec.options.get("lora"))
-        return manifest
-
-    @classmethod
-    def load(cls, folder: JobFolder) -> "Manifest | None":
+    def load(cls, folder: JobFolder) -> Self | None:
+        """None if there is no job."""
         if (content := revisions.latest(folder)) is None and not folder.segments():
             return None
         if content is None and (content := revisions.latest(folder)) is None:  # shards may have begun just now
@@ -115,105 +128,64 @@ class Manifest:
                 raise Refusal(f"{folder.path} has format {version}, and this release reads {FORMAT}: upgrade infer")
             if version < FORMAT:
                 raise ValueError(f"no release has written format {version}")
-            was_in = stored["output_folder"]
-            manifest = group_from(cls, stored)
-            manifest.pinned = stored["pinned"] and group_from(PinnedModel, stored["pinned"])
-            manifest.retries = [group_from(Retry, retry) for retry in stored["retries"]]
-            manifest.sources = [group_from(Source, source) for source in stored["sources"]]
-            manifest.extents = [Extent(*extent[: len(Extent._fields)]) for extent in stored["extents"]]
-            manifest.deals = [group_from(Partition, deal) for deal in stored["deals"]]
+            return cls(_config(stored, folder), _inputs(stored, folder), _runs(stored), revisions.digest(content))
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise Conflict(f"{folder.manifest} is damaged ({error})") from None
-        manifest.basis = revisions.digest(content)
-        for source in manifest.sources:
-            if source.piped:
-                source.path = source.path and str(folder.path / os.path.basename(source.path))
-            elif not is_url(source.path):
-                source.path = _followed(source.path, was_in, folder.output.parent)
-        manifest.model_folder, manifest.adapter_folder = (
-            path and _followed(path, was_in, folder.output.parent)
-            for path in (manifest.model_folder, manifest.adapter_folder)
-        )
-        return manifest
+
+    @classmethod
+    def require(cls, folder: JobFolder) -> Self:
+        if manifest := cls.load(folder):
+            return manifest
+        raise Refusal(f"there is no job at {folder.name}: {folder.manifest} does not exist. Name the job's output file")
 
     def save(self, folder: JobFolder) -> None:
-        """For a run that has the job to itself. The shards' deal no longer tells what is left."""
-        self.shards = None
+        """For a run that has the job to itself. It ends the shards' partition, which no longer tells what is left."""
+        self.runs.shards = None
         with atomic_files.replacing(folder.manifest, folder.path) as file:
             file.write(self._content(folder))
         shutil.rmtree(folder.revisions, ignore_errors=True)
 
     def propose(self, folder: JobFolder) -> bool:
-        """For a shard. It saves nothing, and says so, if another has saved a manifest since this one was loaded."""
+        """For a shard, a compare-and-swap: False if another has saved a manifest since this one was loaded."""
         content = self._content(folder)
         if accepted := revisions.propose(folder, self.basis, content):
             self.basis = revisions.digest(content)
         return accepted
 
-    @property
-    def is_draft(self) -> bool:
-        """No run has loaded its model. So it has no work, and may be what a refused command has left."""
-        return self.dtype is None
-
-    def deal_to(self, shards: int | None) -> Partition | None:
-        return next((deal for deal in self.deals if len(deal.sizes) == shards), None)
-
-    @property
-    def deal(self) -> Partition | None:
-        return self.deal_to(self.shards)
-
-    def begin_retry(self, asked: Retry) -> None:
-        """The same retry again goes on from where it was cut off."""
-        retry = Retry(sorted(asked.finish_reasons), as_stored(asked.options))
-        if not self.retrying or retry != self.retries[-1]:
-            self.retries.append(retry)
-        self.retrying = True
-
-    @property
-    def rows(self) -> int:
-        return self.extents[-1].indices.stop if self.extents else 0
-
-    def rows_within(self, limit: int | None) -> int:
-        return self.rows if limit is None else min(limit, self.rows)
-
-    @property
-    def model_options(self) -> ModelOptions:
-        return group_from(ModelOptions, self.options)
-
-    @property
-    def input_options(self) -> InputOptions:
-        return group_from(InputOptions, self.options)
-
-    @property
-    def prompt_options(self) -> PromptOptions:
-        return group_from(PromptOptions, self.options)
-
-    @property
-    def record_options(self) -> RecordOptions:
-        return group_from(RecordOptions, self.options)
-
-    @property
-    def sampling(self) -> dict[str, Any]:
-        """The settings of a row that has none of its own."""
-        settings = checked(SamplingParams, (self.pinned.defaults if self.pinned else {}) | self.options)
-        return {name: value for name, value in settings.items() if name != "seed"}
-
     def _content(self, folder: JobFolder) -> bytes:
-        stored = {"format": FORMAT, "output_folder": str(folder.output.parent), **asdict(replace(self, extents=[]))}
-        return json.dumps(stored | {"extents": self.extents}).encode() + b"\n"  # asdict is slow on many thousands
+        runs = asdict(self.runs)
+        runs["deals"] = runs.pop("partitions")
+        inputs = asdict(replace(self.inputs, extents=[])) | {"extents": self.inputs.extents}  # asdict is slow on those
+        head = {"format": FORMAT, "output_folder": str(folder.output.parent), "basis": self.basis}
+        return json.dumps(head | asdict(self.config) | runs | inputs).encode() + b"\n"
 
 
-def as_stored(options: dict[str, Any]) -> dict[str, Any]:
-    """Tuples become lists, so that what is given compares equal to what is read back."""
-    return dict(json.loads(json.dumps(options)))
+def _config(stored: dict[str, Any], folder: JobFolder) -> JobConfig:
+    paths = {
+        name: _followed(stored[name], stored, folder) for name in ("model_folder", "adapter_folder") if stored[name]
+    }
+    pinned = stored["pinned"] and group_from(ModelPin, stored["pinned"])
+    return group_from(JobConfig, stored | paths | {"pinned": pinned})
 
 
-def folder_named(typed: str | None) -> str | None:
-    """Its whole path, unless it is a Hub id."""
-    return str(folder) if typed and os.path.isdir(folder := real_path(Path(typed))) else None
+def _inputs(stored: dict[str, Any], folder: JobFolder) -> InputIndex:
+    sources = [group_from(Source, source) for source in stored["sources"]]
+    for source in sources:
+        if source.piped:
+            source.path = source.path and str(folder.path / os.path.basename(source.path))
+        elif not is_url(source.path):
+            source.path = _followed(source.path, stored, folder)
+    extents = [Extent(*extent[: len(Extent._fields)]) for extent in stored["extents"]]
+    return InputIndex(sources, extents, stored["gathered"])
 
 
-def _followed(path: str, was_in: str, is_in: Path) -> str:
+def _runs(stored: dict[str, Any]) -> RunState:
+    retries = [group_from(Retry, retry) for retry in stored["retries"]]
+    partitions = [group_from(Partition, partition) for partition in stored["deals"]]
+    return group_from(RunState, stored | {"retries": retries, "partitions": partitions})
+
+
+def _followed(path: str, stored: dict[str, Any], folder: JobFolder) -> str:
     """Where a file is now, if it was moved or copied together with the checkpoint."""
-    moved = os.path.normpath(is_in / os.path.relpath(path, was_in))
+    moved = os.path.normpath(folder.output.parent / os.path.relpath(path, stored["output_folder"]))
     return moved if os.path.exists(moved) else path

@@ -13,7 +13,7 @@ _BUFFER = 1 << 20
 _STALE_TRIES = 5
 
 
-class OutputFile:
+class AppendFile:
     """A file that is only ever added to. Its errors name it."""
 
     def __init__(self, path: Path, *, new: bool) -> None:
@@ -61,9 +61,9 @@ class OutputFile:
 
 
 @contextmanager
-def replacing(path: Path, scratch: Path, *, durable: bool = True) -> Iterator[OutputFile]:
+def replacing(path: Path, scratch: Path, *, durable: bool = True) -> Iterator[AppendFile]:
     """Readers see the old file or the whole new one. `scratch` is a folder on the same file system."""
-    file = OutputFile(scratch / f".{path.name[:100]}.{secrets.token_hex(4)}{TEMPORARY}", new=True)
+    file = AppendFile(scratch / f".{path.name[:100]}.{secrets.token_hex(4)}{TEMPORARY}", new=True)
     try:
         yield file
         file.sync() if durable else file.flush()

@@ -1,7 +1,4 @@
-"""Measures how long a job has gone without a sign of progress.
-
-What the main thread does however busy the job is: heed signals, watch for stalls, and publish the status.
-"""
+"""What the main thread does however busy the job is: heed signals, watch for stalls, and publish the status."""
 
 import threading
 import time
@@ -10,18 +7,23 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from infer.jobs.checkpoint.lease import Lease
+from infer.engine.core.report import Progress
 from infer.jobs.core.errors import Stalled, Stopped
 from infer.jobs.core.options import spoken
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import GENERATING, Observer, Status
 
-_SHOWN_AFTER = 10.0  # seconds
+T = TypeVar("T")
+
+TICK = 0.05  # seconds, as are the others
+_SHOW_EVERY = 0.25
+_RENEW_EVERY = 1.0
+_SHOWN_AFTER = 10.0  # without progress, after which the status says that the job is stalled
 _LEAST_TIMEOUT_BETWEEN_STEPS = 120.0
 
 
 class Watchdog:
-    """Time during which the whole process was suspended, by Ctrl-Z or by SLURM, is not a stall."""
+    """Measures the time since the last sign of progress. Time spent suspended, by Ctrl-Z or SLURM, does not count."""
 
     def __init__(self, timeout: float, share: float = 1.0) -> None:
         """It expires after that `share` of the timeout."""
@@ -56,27 +58,19 @@ class Watchdog:
         return self.idle >= self.timeout * self._share
 
 
-T = TypeVar("T")
-
-TICK = 0.05  # seconds
-_SHOW_EVERY = 0.25
-_RENEW_EVERY = 1.0
-
-
 class Monitor:
     def __init__(
         self,
         status: Callable[[], Status],
         observer: Observer,
         interrupts: Interrupts,
-        watchdog: Watchdog,
-        lease: Lease | None,
+        stall_timeout: float,
     ) -> None:
-        self.watchdog = watchdog
+        self.watchdog = Watchdog(stall_timeout)
         self._status = status
         self._observer = observer
         self._interrupts = interrupts
-        self._leases = [lease] if lease else []
+        self._renewals: list[Callable[[Status], None]] = []
         self._phase, self._unit, self._progress = "starting", "", (0, 0)
         self._shown_at = self._renewed_at = 0.0
 
@@ -108,19 +102,20 @@ class Monitor:
             status = self._current()
             self._observer.progress(status)
             if now - self._renewed_at >= _RENEW_EVERY:
-                for lease in self._leases:
-                    lease.renew(status)
+                for renew in self._renewals:
+                    renew(status)
                 self._renewed_at = now
 
     @contextmanager
-    def renewing(self, lease: Lease) -> Iterator[None]:
-        self._leases.append(lease)
+    def renewing(self, renew: Callable[[Status], None]) -> Iterator[None]:
+        """Meanwhile, ticks renew a lease with the current status."""
+        self._renewals.append(renew)
         try:
             yield
         finally:
-            self._leases.remove(lease)
+            self._renewals.remove(renew)
 
-    def run(self, phase: str, unit: str, work: Callable[[Callable[[int, int], None]], T]) -> T:
+    def run(self, phase: str, unit: str, work: Callable[[Progress], T]) -> T:
         """Do `work` in a thread and tick meanwhile. On a stop it is left behind, and ends at its next report."""
         ended: dict[str, Any] = {}
         abandoned = threading.Event()
@@ -154,9 +149,11 @@ class Monitor:
         return result
 
     @classmethod
-    def apart(cls, model: str, observer: Observer, interrupts: Interrupts, stall_timeout: float) -> "Monitor":
-        """For work outside any checkpoint, which has no lease to renew and no rows to count."""
-        return cls(lambda: Status("", model), observer, interrupts, Watchdog(stall_timeout), None)
+    def without_checkpoint(
+        cls, model: str, observer: Observer, interrupts: Interrupts, stall_timeout: float
+    ) -> "Monitor":
+        """For work that has no rows to count."""
+        return cls(lambda: Status("", model), observer, interrupts, stall_timeout)
 
     def _current(self) -> Status:
         stalled, (done, total) = self.watchdog.stalled, self._progress

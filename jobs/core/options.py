@@ -1,14 +1,11 @@
-"""Lengths of time as people type them.
-
-What a job is asked to do: its files, its model and its settings.
-"""
+"""What a command asks for: the options of a job and of one run, each declared once, with its check and its help."""
 
 import codecs
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -257,12 +254,19 @@ class Invocation:
 def given(values: Mapping[str, Any], *groups: Any) -> dict[str, Any]:
     """The groups' options that were given, checked."""
     present = {name: value for name, value in values.items() if value != []}
-    try:
+    with refusing_bad_settings():
         for group in groups:
             for name, declared in group.__dataclass_fields__.items():
                 if declared.metadata["kind"].may_be_a_file and name in present:
                     present[name] = _json_in_file(name, present[name])
         return {name: value for group in groups for name, value in checked(group, present).items()}
+
+
+@contextmanager
+def refusing_bad_settings() -> Iterator[None]:
+    """A bad setting of the job's own refuses the job, under its option's name."""
+    try:
+        yield
     except BadSetting as error:
         raise Refusal(f"{option_name(error.name)} {error.problem}") from None
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from infer.engine.core.errors import Refusal
+from infer.jobs.checkpoint.checkpoint import RunSummary
 from infer.jobs.checkpoint.folder import SUFFIX, JobFolder
-from infer.jobs.checkpoint.run_summary import RunSummary
 from infer.jobs.core.options import JobSpec, real_path
 from infer.jobs.formats import EXTENSIONS, extension_of
 from infer.jobs.formats.locations import base_name, is_url, shown_name
@@ -161,7 +161,9 @@ def _leave_out_results(listing: Listing, own: JobFolder | None) -> None:
     listing.inputs = others
     for name, location, _ in (each for each in others if isinstance(each, Found) and not is_url(each.location)):
         job = JobFolder(Path(location))
-        if job.holds_a_job() and not ((ending := RunSummary.read(job)) and ending.status.state == "finished"):
+        if job.holds_a_job() and not (
+            (last_run := RunSummary.read(job.summary)) and last_run.status.state == "finished"
+        ):
             raise Refusal(
                 f"{name} is the output of a job that has not finished. Finish it with `infer resume {name}`, or take "
                 f"a copy of what it has with `infer export {name} COPY.jsonl`"

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 
 from infer.engine.core.errors import Refusal
-from infer.jobs.checkpoint.manifest import DIGEST_DIGITS, Extent, Manifest, Source
+from infer.jobs.checkpoint.manifest import DIGEST_DIGITS, Extent, InputIndex, Source
 from infer.jobs.core.errors import Conflict
 from infer.jobs.formats import locations
 from infer.jobs.formats.interface import RawRow
@@ -16,17 +16,17 @@ from infer.jobs.inputs.pipes import Pipe
 Rows = Callable[[Source], Iterator[RawRow]]
 
 
-def match_files(manifest: Manifest, listing: Listing, rows_of: Rows) -> list[str]:
-    """Brings the manifest's sources up to date, and returns what the user should be told of that."""
-    sources, notes = manifest.sources, []
-    if listing.empty and not manifest.extents:
+def match_files(index: InputIndex, listing: Listing, rows_of: Rows, is_draft: bool) -> list[str]:
+    """Brings the index's sources up to date, and returns what the user should be told of that."""
+    sources, notes = index.sources, []
+    if listing.empty and not index.extents:
         others = f" (passed over: {', '.join(listing.passed_over[:5])})" if listing.passed_over else ""
         raise Refusal(f"there is no input file in {listing.empty[0]}{others}. Check the path, or name the files")
-    manifest.gathered |= listing.gathered
+    index.gathered |= listing.gathered
     named = {each.name if isinstance(each, Pipe) else each.location: each for each in listing.inputs}
     known = {source.name if source.piped else source.path: source for source in sources}
     unnamed = [source for key, source in known.items() if key not in named]
-    firsts = {sources[each.source].path: each for each in manifest.extents if not each.first_row}
+    firsts = {sources[each.source].path: each for each in index.extents if not each.first_row}
     for new in (each for key, each in named.items() if key not in known):
         if isinstance(new, Pipe):
             sources.append(Source(new.name, "", piped=True))
@@ -40,7 +40,7 @@ def match_files(manifest: Manifest, listing: Listing, rows_of: Rows) -> list[str
         else:
             sources.append(Source(new.name, new.location))
     for source in unnamed:
-        mistaken = manifest.is_draft and not listing.gathered and source.path in firsts
+        mistaken = is_draft and not listing.gathered and source.path in firsts
         if mistaken or locations.stamp(source.path):
             raise Conflict(f"the job's input was {source.name}, which this command does not name")
         # An empty folder may only be a disk that is not mounted.

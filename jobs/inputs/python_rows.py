@@ -9,33 +9,30 @@ from typing import Any
 import orjson
 
 from infer.engine.core.errors import BadRow
-from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core import json_values
 from infer.jobs.core.monitor import TICK
 from infer.jobs.core.status import Observer
 from infer.jobs.formats.interface import RawRow
-from infer.jobs.inputs.extents import Origin
 from infer.jobs.requests.input_lint import InputLint
-from infer.jobs.runtime.feeder import BATCH_BYTES, BATCH_ROWS
+from infer.jobs.requests.row_parser import BATCH_BYTES, BATCH_ROWS, Origin, RowBatch
 
-ORIGIN = Origin("row")
+_ORIGIN = Origin("row")
 
 _ADVICE = "Convert it, or leave it out"
 
 
 class PythonRows:
-    def __init__(self, rows: Iterator[Any], manifest: Manifest, observer: Observer) -> None:
+    def __init__(self, rows: Iterator[Any], config: JobConfig, observer: Observer) -> None:
         self.ended = False
         self.error: Exception | None = None  # with which the iterable ended
         self._rows = self._until_error(rows)
         self._observer = observer
-        self._lint = InputLint(manifest)
-        self._lint.begin_file(ORIGIN.place_name)
+        self._lint = InputLint(config)
+        self._lint.begin_file(_ORIGIN.place_name)
 
-    def draw(self) -> list[tuple[int, tuple[int, ...], RawRow]]:
+    def draw(self) -> RowBatch:
         """As many as come in a moment, so that a slow iterable holds up no record for long."""
-        if self.ended:
-            return []
         first, raws, size, deadline = self._lint.rows, list[RawRow](), 0, time.monotonic() + TICK
         for row in self._rows:
             raws.append(_as_raw(first + len(raws) + 1, row))
@@ -48,7 +45,7 @@ class PythonRows:
         if not first or self.ended:
             # The few rows that a slow iterable has given so far are no ground for refusing the rest.
             self._lint.conclude(self._observer, first_look=not first and (self.ended or len(raws) == BATCH_ROWS))
-        return [(index, (), raw) for index, raw in enumerate(raws, first)]
+        return RowBatch(_ORIGIN, [(index, (), raw) for index, raw in enumerate(raws, first)])
 
     def _until_error(self, rows: Iterator[Any]) -> Iterator[Any]:
         """Rows are drawn far ahead, and an iterable cannot give them again. So they must run before it is raised."""

@@ -1,15 +1,14 @@
-"""OUT, which is derived from the journal and can always be rebuilt from it."""
+"""The output file, OUT, which is derived from the journal and can always be rebuilt from it."""
 
 import os
 import re
-from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from infer.engine.core.report import Progress
 from infer.jobs.checkpoint.checkpoint import Checkpoint
-from infer.jobs.checkpoint.journal_index import JournalIndex
-from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.checkpoint.manifest import InputIndex
 from infer.jobs.core import atomic_files, json_values
 from infer.jobs.core.errors import Conflict
 from infer.jobs.core.status import Observer
@@ -17,20 +16,18 @@ from infer.jobs.formats import writer_for
 from infer.jobs.outputs import records
 from infer.jobs.outputs.openai_replies import presented
 
-Progress = Callable[[int, int], None]
-
 _INDEX = re.compile(rb'{"(?:index": ?|id": ?"batch_req_)(\d{1,18})[,"]')
 
 
-class Results:
+class Output:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._folder = checkpoint.folder
         self._format = Path(self._folder.name)
-        self._live: atomic_files.OutputFile | None = None
-        ending = checkpoint.last_ending
-        self.stamp = ending.output_stamp if ending else None  # OUT's, while it has a record for every finished row
-        self._in_order = bool(ending and ending.status.state == "finished")
+        self._live: atomic_files.AppendFile | None = None
+        last_run = checkpoint.last_run
+        self.stamp = last_run.output_stamp if last_run else None  # OUT's, while it has a record for every finished row
+        self._in_order = bool(last_run and last_run.status.state == "finished")
         self._edited = False
 
     @property
@@ -48,7 +45,7 @@ class Results:
             if self._checkpoint.begun and writer.OPENING.startswith(opening):
                 file.seek(0)
                 if writer.APPENDS:
-                    verdicts = self._verdicts_on_lines(file, lambda done: progress(done, stamp[0]))
+                    verdicts = self._compare_lines(file, lambda done: progress(done, stamp[0]))
                     ours = True in verdicts or False not in verdicts
                     self._edited = ours and bool(verdicts - {True})
                 else:
@@ -66,14 +63,14 @@ class Results:
         if writer_for(self._format).APPENDS:
             if not self._is_untouched():  # after a kill it may lack the last records, or end in half of one
                 self.rewrite(progress)
-            self._live = atomic_files.OutputFile(self._folder.output, new=False)
+            self._live = atomic_files.AppendFile(self._folder.output, new=False)
         self._in_order = False
 
     def append(self, finished: list[tuple[int, bytes]]) -> None:
         """Call it only for records that the journal already has, and then at once."""
         if self._live and finished:
-            manifest = self._checkpoint.manifest
-            lines = (with_source(manifest, index, presented(record)) + b"\n" for index, record in finished)
+            inputs = self._checkpoint.manifest.inputs
+            lines = (with_source(inputs, index, presented(record)) + b"\n" for index, record in finished)
             self._live.write(b"".join(lines))
             self._live.flush()
 
@@ -90,23 +87,22 @@ class Results:
                 live.close()
 
     def rewrite(self, progress: Progress) -> None:
-        checkpoint = self._checkpoint
         with atomic_files.replacing(self._folder.output, self._folder.path) as file:
-            write_records(file, self._format, checkpoint.manifest, checkpoint.ledger, progress)
+            write_records(file, self._format, self._checkpoint, progress)
         self.stamp = atomic_files.stamp_of(self._folder.output)
 
-    def _verdicts_on_lines(self, file: BinaryIO, progress: Callable[[int], None]) -> set[bool | None]:
-        """Whether whole lines are the journal's records. None for the record of a row that has none."""
-        ledger, verdicts = self._checkpoint.ledger, set[bool | None]()
+    def _compare_lines(self, file: BinaryIO, progress: Callable[[int], None]) -> set[bool | None]:
+        """For each whole line: True if it is the journal's record, None if its row has none there, or else False."""
+        journal, verdicts = self._checkpoint.journal, set[bool | None]()
         for count, line in enumerate(file):
             if not count % 4096:
                 progress(file.tell())
             if not line.endswith(b"\n") or b"\0" in line:
                 continue
             index = int(found[1]) if (found := _INDEX.match(line)) else None
-            if index is not None and index < len(ledger.reasons) and ledger.reasons[index]:
+            if index is not None and index < len(journal.reasons) and journal.reasons[index]:
                 # After a retry was cut off, OUT still has the earlier records.
-                verdicts.add(ledger.attempts[index] > 0 or _is_record(line, presented(ledger.record(index))))
+                verdicts.add(journal.attempts[index] > 0 or _is_record(line, presented(journal.record(index))))
             else:
                 verdicts.add(False if index is None else None)
         return verdicts
@@ -120,32 +116,31 @@ def _is_record(line: bytes, record: bytes) -> bool:
 
 
 def write_records(
-    file: atomic_files.OutputFile,
+    file: atomic_files.AppendFile,
     name: Path,
-    manifest: Manifest,
-    ledger: JournalIndex,
+    checkpoint: Checkpoint,
     progress: Progress,
     per_sample: bool = False,
 ) -> None:
     """Every finished row's record, in input order, in the format that `name` stands for."""
+    inputs, journal = checkpoint.manifest.inputs, checkpoint.journal
 
     def in_order() -> Iterator[bytes]:
-        for count, (index, stored) in enumerate(ledger.records()):
+        for count, (index, stored) in enumerate(journal.records()):
             if not count % 1024:
-                progress(count, ledger.totals.rows)
-            record = with_source(manifest, index, stored if per_sample else presented(stored))
+                progress(count, journal.totals.rows)
+            record = with_source(inputs, index, stored if per_sample else presented(stored))
             if per_sample:
                 yield from map(json_values.dumps, records.per_sample(json_values.loads(record)))
             else:
                 yield record
 
-    writer_for(name).write(file, in_order, [source.column_types for source in manifest.sources])
+    writer_for(name).write(file, in_order, [source.column_types for source in inputs.sources])
 
 
-def with_source(manifest: Manifest, index: int, record: bytes) -> bytes:
+def with_source(inputs: InputIndex, index: int, record: bytes) -> bytes:
     """Added on the way out, so that a job which gains a second file has it in its earlier records too."""
-    if len(manifest.sources) < 2 and not manifest.gathered:
+    if len(inputs.sources) < 2 and not inputs.gathered:
         return record
-    extent = manifest.extents[bisect_right(manifest.extents, index, key=lambda extent: extent.first_index) - 1]
-    source = {"file": manifest.sources[extent.source].name, "row": extent.first_row + index - extent.first_index}
-    return record[:-1] + b',"source":' + json_values.dumps(source) + b"}"
+    source, row = inputs.locate(index)
+    return record[:-1] + b',"source":' + json_values.dumps({"file": source.name, "row": row}) + b"}"

@@ -22,20 +22,20 @@ _OPTIONAL_FIELDS = (
 _SAMPLE_FIELDS = ("text", "finish_reason", "stop_reason", "completion_tokens", *_OPTIONAL_FIELDS)
 
 
-def result_record(task: "TokenizedRow", samples: list[Sample]) -> Record:
-    record = _record(task, samples[0], task.prompt_tokens, sum(sample["completion_tokens"] for sample in samples), None)
+def result_record(row: "TokenizedRow", samples: list[Sample]) -> Record:
+    record = _record(row, samples[0], row.prompt_tokens, sum(sample["completion_tokens"] for sample in samples), None)
     return record | {"samples": samples} if len(samples) > 1 else record
 
 
-def error_record(task: "TokenizedRow", error: BadRow, token_ids: bool) -> Record:
+def error_record(row: "TokenizedRow", error: BadRow, token_ids: bool) -> Record:
     nothing = {"text": None, "finish_reason": "error", "stop_reason": None}
-    sampling = task.sampling
+    sampling = row.sampling
     asked = {"token_ids": token_ids, "logprobs": sampling.logprobs is not None}
     asked |= {"prompt_logprobs": sampling.prompt_logprobs is not None}
     asked |= dict.fromkeys(LABEL_FIELDS, bool(sampling.labels))
-    asked |= {"reasoning": bool(sampling.tags), "tool_calls": bool(task.tool_spec.tools)}
-    asked |= {"truncated_tokens": task.truncated is not None, "samples": sampling.n > 1}
-    record = _record(task, nothing, 0, 0, {"code": error.code, "message": f"{task.where}: {error.message}"})
+    asked |= {"reasoning": bool(sampling.tags), "tool_calls": bool(row.tool_spec.tools)}
+    asked |= {"truncated_tokens": row.truncated is not None, "samples": sampling.n > 1}
+    record = _record(row, nothing, 0, 0, {"code": error.code, "message": f"{row.where}: {error.message}"})
     return record | {name: None for name, is_asked in asked.items() if is_asked}
 
 
@@ -57,24 +57,24 @@ def outcome_of(record: Record) -> Outcome:
     return Outcome(record["prompt_tokens"], record["error"] and record["error"]["code"], endings)
 
 
-def _record(task: "TokenizedRow", first: Sample, prompt_tokens: int, completion_tokens: int, error: Any) -> Record:
+def _record(row: "TokenizedRow", first: Sample, prompt_tokens: int, completion_tokens: int, error: Any) -> Record:
     record = {
-        "index": task.index,
-        "id": task.id,
+        "index": row.index,
+        "id": row.id,
         "text": first["text"],
         "finish_reason": first["finish_reason"],
         "stop_reason": first["stop_reason"],
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "error": error,
-        "input": task.input,
+        "input": row.input,
     }
     for name in _OPTIONAL_FIELDS:
         if name in first:
             record[name] = first[name]
-    if task.truncated is not None and not error:
-        record["truncated_tokens"] = task.truncated
-    if task.reply is None:
+    if row.truncated is not None and not error:
+        record["truncated_tokens"] = row.truncated
+    if row.reply is None:
         return record
-    prompts = {"prompt_token_ids": [prompt.tolist() for prompt in task.prompts]} if task.extras.token_ids else {}
-    return {REPLY: task.reply | prompts} | record
+    prompts = {"prompt_token_ids": [prompt.tolist() for prompt in row.prompts]} if row.extras.token_ids else {}
+    return {REPLY: row.reply | prompts} | record

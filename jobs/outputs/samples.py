@@ -1,4 +1,4 @@
-"""Words a finished sample as a record holds it."""
+"""Builds a record's fields from a finished sample."""
 
 import math
 from collections.abc import Callable
@@ -24,39 +24,39 @@ Entry = dict[str, Any]
 class SampleMaker:
     def __init__(self, tokenizer: Tokenizer, token_ids: bool, warn: Callable[[str], None] | None = None) -> None:
         self.token_ids = token_ids
-        self._spelling = TokenBytes(tokenizer)
+        self._token_bytes = TokenBytes(tokenizer)
         self._detokenizer = Detokenizer(tokenizer)
         self._warn = warn
 
-    def make(self, task: TokenizedRow, prompt: Tokens, completion: Completion) -> Sample:
-        sampling = task.sampling
+    def make(self, row: TokenizedRow, prompt: Tokens, completion: Completion) -> Sample:
+        sampling = row.sampling
         sample: Sample = {
-            "text": completion.text if task.reply is None else self._text_for_request(task, prompt, completion),
+            "text": completion.text if row.reply is None else self._text_for_request(row, prompt, completion),
             "finish_reason": completion.finish_reason,
             "stop_reason": completion.stop_reason,
             "completion_tokens": len(completion.tokens),
         }
         if completion.error:  # the row's record is the error
             return sample
-        if self.token_ids or task.extras.token_ids:
+        if self.token_ids or row.extras.token_ids:
             sample["token_ids"] = completion.tokens.tolist()
         if sampling.logprobs is not None:
             pairs = zip(completion.tokens, completion.scores or (), strict=True)
-            sample["logprobs"] = [self._entry(task, token, score) for token, score in pairs]
+            sample["logprobs"] = [self._entry(row, token, score) for token, score in pairs]
         if sampling.prompt_logprobs is not None:
-            sample["prompt_logprobs"] = self._prompt_entries(task, prompt, completion)
+            sample["prompt_logprobs"] = self._prompt_entries(row, prompt, completion)
         if completion.label_scores:
-            sample |= self._label_fields(task, completion.text, completion.label_scores)
+            sample |= self._label_fields(row, completion.text, completion.label_scores)
         if sampling.tags:
             sample["reasoning"] = (completion.thought and completion.thought.text) or None
-            if task.reply is not None and completion.thought:
+            if row.reply is not None and completion.thought:
                 sample["reasoning_tokens"] = completion.thought.tokens
-        if task.tool_spec.tools:
-            sample |= self._call_fields(task, prompt, completion)
+        if row.tool_spec.tools:
+            sample |= self._call_fields(row, prompt, completion)
         return sample
 
-    def _text_for_request(self, task: TokenizedRow, prompt: Tokens, completion: Completion) -> str:
-        extras, (stop, by_token) = task.extras, self._stop(completion)
+    def _text_for_request(self, row: TokenizedRow, prompt: Tokens, completion: Completion) -> str:
+        extras, (stop, by_token) = row.extras, self._stop(completion)
         text = self._with_control_tokens(prompt, completion) if extras.keep_special_tokens else completion.text
         hidden = by_token and not extras.keep_special_tokens and self._detokenizer.is_control(completion.tokens[-1])
         return text + stop if stop and extras.keep_stop and not hidden else text
@@ -78,30 +78,30 @@ class SampleMaker:
             text = text if at == -1 else text[:at]
         return text
 
-    def _call_fields(self, task: TokenizedRow, prompt: Tokens, completion: Completion) -> Sample:
-        functions = task.tool_spec.functions
+    def _call_fields(self, row: TokenizedRow, prompt: Tokens, completion: Completion) -> Sample:
+        functions = row.tool_spec.functions
         calls, rest = calls_in(self._with_control_tokens(prompt, completion), functions) if functions else ([], "")
         if not calls:
             return {"tool_calls": None}
         for token in set(filter(self._detokenizer.is_control, completion.tokens)):
-            rest = rest if task.extras.keep_special_tokens else rest.replace(self._detokenizer.spelling(token), "")
-        origin = task.index, completion.sample, len(prompt)  # a chat that goes on in another job has grown
+            rest = rest if row.extras.keep_special_tokens else rest.replace(self._detokenizer.spelling(token), "")
+        origin = row.index, completion.sample, len(prompt)  # a chat that goes on in another job has grown
         listed = [
             {"id": call_id(*origin, number), "type": "function", "function": call._asdict()}
-            for number, call in enumerate(calls if task.tool_spec.parallel_tool_calls else calls[:1])
+            for number, call in enumerate(calls if row.tool_spec.parallel_tool_calls else calls[:1])
         ]
         return {"text": rest.strip(), "tool_calls": listed}
 
-    def _label_fields(self, task: TokenizedRow, label: str, scores: LabelScores) -> Sample:
-        logprobs = dict(zip(task.sampling.labels, map(finite, scores.logprobs), strict=True))
+    def _label_fields(self, row: TokenizedRow, label: str, scores: LabelScores) -> Sample:
+        logprobs = dict(zip(row.sampling.labels, map(finite, scores.logprobs), strict=True))
         total = log_of_sum(list(logprobs.values()))
         if self._warn and total < math.log(_HARDLY_ANY):
-            rival = self._spelling.bytes_of(scores.rival).decode(errors="replace")
+            rival = self._token_bytes.bytes_of(scores.rival).decode(errors="replace")
             advice = "Mind the labels' case and leading space, and ask for one of them in the prompt"
-            if task.sampling.tags:
+            if row.sampling.tags:
                 advice += ". Turn thinking off with --chat-template-kwargs, or allow it with `guided_choice`"
             self._warn(
-                f"{task.where}, and perhaps other rows: the labels together have a probability of only "
+                f"{row.where}, and perhaps other rows: the labels together have a probability of only "
                 f"{math.exp(total):.1e}, so `label_probs` may mean little. The model would rather begin with "
                 f"{rival!r}. {advice}"
             )
@@ -109,22 +109,22 @@ class SampleMaker:
         probs = {name: math.exp(logprob - total) for name, logprob in logprobs.items()}
         return {"label": label, "label_probs": probs, "label_logprobs": logprobs}
 
-    def _prompt_entries(self, task: TokenizedRow, prompt: Tokens, completion: Completion) -> list[Entry] | None:
+    def _prompt_entries(self, row: TokenizedRow, prompt: Tokens, completion: Completion) -> list[Entry] | None:
         """Nothing comes before the first token, so it has no logprob."""
         if completion.prompt_scores is not None:
-            entries: list[Entry] = [self._token(task, prompt[0], 0) | {"logprob": None, "top": []}]
+            entries: list[Entry] = [self._token(row, prompt[0], 0) | {"logprob": None, "top": []}]
             for token, score in zip(prompt[1:], completion.prompt_scores, strict=True):
-                entries.append(self._entry(task, token, score))
-                if task.reply is not None:
+                entries.append(self._entry(row, token, score))
+                if row.reply is not None:
                     entries[-1]["rank"] = score.rank
-            task.prompt_entries[completion.request_id] = entries
-        return task.prompt_entries.get(completion.request_id)
+            row.prompt_entries[completion.request_id] = entries
+        return row.prompt_entries.get(completion.request_id)
 
-    def _entry(self, task: TokenizedRow, token: int, score: Score | PromptScore) -> Entry:
-        return self._token(task, token, score.logprob) | {"top": [self._token(task, *each) for each in score.top]}
+    def _entry(self, row: TokenizedRow, token: int, score: Score | PromptScore) -> Entry:
+        return self._token(row, token, score.logprob) | {"top": [self._token(row, *each) for each in score.top]}
 
-    def _token(self, task: TokenizedRow, token: int, logprob: float) -> Entry:
-        data = self._spelling.bytes_of(token)
-        text = f"token_id:{token}" if task.extras.tokens_as_ids else data.decode(errors="replace")
+    def _token(self, row: TokenizedRow, token: int, logprob: float) -> Entry:
+        data = self._token_bytes.bytes_of(token)
+        text = f"token_id:{token}" if row.extras.tokens_as_ids else data.decode(errors="replace")
         entry = {"token": text, "id": token, "logprob": finite(logprob)}
-        return entry if task.reply is None else entry | {"bytes": list(data)}
+        return entry if row.reply is None else entry | {"bytes": list(data)}

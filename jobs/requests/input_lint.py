@@ -1,16 +1,14 @@
-"""What can be said of the input as a whole, before any of it runs.
-
-What is worth saying once about a job's requests: the models that they name, and the fields that come to nothing.
-"""
+"""Lints the input as a whole before any of it runs: a wrong column, a misspelt setting, repeated ids and the like."""
 
 import difflib
 from array import array
 from bisect import bisect_right
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from itertools import islice
 
 from infer.engine.core.errors import BadRow, Refusal
-from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.column_names import Columns, folded
 from infer.jobs.core.status import Observer
 from infer.jobs.formats.interface import RawRow
@@ -21,6 +19,7 @@ from infer.jobs.requests.row_parser import Row, RowParser
 _MOST_COLUMNS = 1000
 _MOST_IDS = 20_000_000  # 16 bytes each
 _MOST_NOTES = 10
+_MOST_NAMES = 20
 _CLOSELY_READ = 1000  # rows, whose prompts are made as well
 _OTHER_NAMES = {"stop_sequences": ["stop"], "max_output_tokens": ["max_tokens"], "max_length": ["max_tokens"]}
 _OTHER_NAMES |= {"json_schema": ["response_format"], "regex": ["guided_regex"]}
@@ -29,13 +28,13 @@ _SETTINGS = frozenset(map(folded, native.SETTING_FIELDS))
 
 
 class InputLint:
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, config: JobConfig) -> None:
         self.rows = 0
         self.file_has_requests: bool | None = None  # as the present file's first readable row tells
-        self._manifest = manifest
-        self._options = options = manifest.prompt_options
-        self._reader = RowParser(manifest)
-        self._requests = RequestLint([manifest.model, *manifest.record_options.served_model_name], options.ignore_field)
+        self._config = config
+        self._options = options = config.prompt_options
+        self._parser = RowParser(config)
+        self._requests = RequestLint([config.model, *config.record_options.served_model_name], options.ignore_field)
         self._columns: dict[str, None] = {}  # of the rows that are no requests
         self._unreadable: str | None = None  # the first such row, and why
         self._looks_like_rows = self._has_prompts = self._wraps_rows = False
@@ -59,7 +58,7 @@ class InputLint:
         for raw in raws:
             self.rows += 1
             try:
-                row = self._reader.read(raw)
+                row = self._parser.read(raw)
             except BadRow as error:
                 self._unreadable = self._unreadable or f"{file} {raw.place}: {error.message}"
                 self._looks_like_rows |= raw.data.startswith((b"{", b'"'))
@@ -75,15 +74,16 @@ class InputLint:
                     self._wraps_rows = any(isinstance(value, list | dict) for value in row.columns.values())
                 if self.rows <= _CLOSELY_READ or not self._has_prompts:
                     self._try_prompt(row, f"{file} {raw.place}")
-            if (row_id := self._reader.id_of(row)) is not None and len(self._id_hashes) < _MOST_IDS:
+            if (row_id := self._parser.id_of(row)) is not None and len(self._id_hashes) < _MOST_IDS:
                 self._id_hashes.append(hash(repr(row_id)))
                 self._id_places.append(raw.place)
 
-    def conclude(self, observer: Observer, *, first_look: bool) -> None:
+    def conclude(self, observer: Observer, *, first_look: bool, names: Iterable[str] = ()) -> None:
+        """Tells what was found. A `first_look` at the files with these `names` may refuse the job."""
         for note in self._notes:
             observer.notice(note)
         if first_look and self.rows and not self._has_prompts:
-            self._refuse_if_hopeless(", ".join(source.name for source in self._manifest.sources[:3]) or "the input")
+            self._refuse_if_hopeless(", ".join(islice(names, 3)) or "the input")
         self._tell_of_columns(observer)
         self._requests.tell(observer)
         if self._continued:
@@ -93,7 +93,7 @@ class InputLint:
 
     def _try_prompt(self, row: Row, where: str) -> None:
         with suppress(BadRow):
-            prompt = self._reader.prompt_of(row)
+            prompt = self._parser.prompt_of(row)
             if isinstance(prompt, Filled):
                 prompt.template.render(prompt.values)
             elif isinstance(prompt, Chat) and prompt.messages[-1]["role"] == "assistant":
@@ -113,10 +113,10 @@ class InputLint:
         columns = f"Its columns are: {', '.join(column[:40] for column in list(self._columns)[:30])}"
         if self._wraps_rows and self.rows == 1:
             columns += ". If its rows are inside one of them, save those alone, as an array or as JSON Lines"
-        absent = self._absent(self._reader.prompt_columns)
+        absent = self._absent(self._parser.prompt_columns)
         if absent and self._options.template:
             raise Refusal(f"no row of {name} has `{absent[0]}`, which --template uses. {columns}")
-        if absent and len(absent) == len(self._reader.prompt_columns):
+        if absent and len(absent) == len(self._parser.prompt_columns):
             raise Refusal(
                 f"no row of {name} has {' or '.join(f'`{field}`' for field in absent)}. {columns}. "
                 "Name the one that holds the prompt with --prompt-field, or use them in a --template"
@@ -132,11 +132,11 @@ class InputLint:
                 close = close or _OTHER_NAMES.get(name.lower(), [])
                 if close and name not in taken and folded(name) not in _PLAINLY_DATA:
                     observer.warning(f"the column `{name}` is kept as data. Did you mean the setting `{close[0]}`?")
-        used = self._reader.prompt_columns if options.template else ()
+        used = self._parser.prompt_columns if options.template else ()
         for name in self._columns:
             if folded(name) in ("system", "systemprompt") and folded(name) not in map(folded, used):
                 observer.warning(f"the column `{name}` is kept as data. For a system turn, use `messages` or --system")
-        named = [name for name in (options.id_field, *self._manifest.record_options.keep) if name and name != "none"]
+        named = [name for name in (options.id_field, *self._config.record_options.keep) if name and name != "none"]
         for wanted in self._absent([*named, *used]):
             observer.warning(f"no row has the column `{wanted}`")
 
@@ -159,10 +159,9 @@ class InputLint:
         return f"{name} {self._id_places[at]}"
 
 
-_MOST_NAMES = 20
-
-
 class RequestLint:
+    """For OpenAI requests: the models that they name, and the fields that have no effect or are refused."""
+
     def __init__(self, model_names: list[str], ignored: Collection[str]) -> None:
         """The first of `model_names` is --model."""
         self._model_names = model_names

@@ -1,8 +1,8 @@
-"""The job's model short of its weights: where it and its adapter lie, its configuration and its language."""
+"""The job's model short of its weights: where it and its adapter lie, its configuration, and its tokenizer."""
 
-import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
@@ -13,57 +13,56 @@ from infer.engine.core.model_config import read_json
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.report import Progress
 from infer.engine.core.sampling_params import SamplingParams, overlaid
-from infer.engine.core.settings import BadSetting, checked, option_name
+from infer.engine.core.settings import BadSetting, checked
 from infer.engine.tokenizer.chat_template import ChatTemplate
 from infer.engine.tokenizer.prompt_encoder import PromptEncoder
 from infer.engine.tokenizer.tokenizer import Vocabulary, load_vocabulary
 from infer.engine.weights import files, hub
 from infer.engine.weights.lora import Adapter, match
 from infer.engine.weights.quantization import read_quantization
-from infer.jobs.checkpoint.manifest import Manifest, PinnedModel, as_stored
-from infer.jobs.core.options import Retry
+from infer.jobs.checkpoint.config import JobConfig, ModelPin, as_stored
+from infer.jobs.core.options import Retry, refusing_bad_settings
 
 T = TypeVar("T")
 
 
 class JobModel:
-    """Finding it pins it in the manifest, unless it is pinned already. `latest` looks past the cache.
+    """Making one finds the model, and writes nothing. `job` is the job's configuration with the model pinned.
 
     An adapter is downloaded at once, with `progress` in bytes, since its tensors may change the vocabulary.
     """
 
     def __init__(
         self,
-        manifest: Manifest,
-        retry: Retry | None,
+        job: JobConfig,
+        retries: Sequence[Retry],
         progress: Progress = lambda done, total: None,
         *,
         latest: bool = False,
     ) -> None:
-        options, pinned = manifest.model_options, manifest.pinned
-        name, commit = manifest.model_folder or manifest.model, pinned.commit if pinned else None
+        """`retries` is as in Todo. `latest` asks the Hub even for a model that is in the cache."""
+        options, pinned = job.model_options, job.pinned
+        name, commit = job.model_folder or job.model, pinned.commit if pinned else None
         self.source = _located(name, commit, options.revision, hub.MODEL, latest, options.trust_remote_code)
         self.config = read_config(self.source.folder, options.model_impl, options.trust_remote_code)
         self._options, self._own_vocabulary = options, self.config.vocabulary
         self.adapter: hub.ModelSource | None = None
         if options.lora:
-            name, commit = manifest.adapter_folder or options.lora, pinned.adapter_commit if pinned else None
+            name, commit = job.adapter_folder or options.lora, pinned.adapter_commit if pinned else None
             self.adapter = _located(name, commit, options.lora_revision, hub.ADAPTER, latest)
             hub.fetch_weights(self.adapter, progress)
-            self.config = _vetted(self.adapter.folder, self.source.folder).applied_to(self.config)
+            self.config = _checked_adapter(self.adapter.folder, self.source.folder).applied_to(self.config)
         elif options.lora_revision:
             raise Refusal("--lora-revision needs --lora")
-        manifest.pinned = self.pinned = pinned or self._pin(manifest)
-        contexts = [each.options["max_model_len"] for each in manifest.retries if "max_model_len" in each.options]
-        self.context = self._checked_context(contexts[-1] if retry and contexts else self.pinned.context)
-        try:
-            sampling = SamplingParams(
-                **overlaid(manifest.sampling, checked(SamplingParams, retry.options if retry else {}))
-            )
-            if sampling.has_grammar:
+        self.pin = pinned or self._new_pin()
+        self.job = replace(job, pinned=self.pin)
+        self.retries = retries
+        contexts = [retry.options["max_model_len"] for retry in retries if "max_model_len" in retry.options]
+        self.context = self._checked_context(contexts[-1] if contexts else self.pin.context)
+        with refusing_bad_settings():
+            self.sampling = overlaid(self.job.sampling, checked(SamplingParams, retries[-1].options if retries else {}))
+            if (sampling := SamplingParams(**self.sampling)).has_grammar:
                 check_grammar(sampling)
-        except BadSetting as error:
-            raise Refusal(f"{option_name(error.name)} {error.problem}") from None
 
     @property
     def is_downloaded(self) -> bool:
@@ -73,7 +72,7 @@ class JobModel:
         hub.fetch_weights(self.source, progress)
 
     def loader(self, make: Callable[..., T], dtype: str, options: EngineOptions) -> T:
-        """`make` is ModelLoader, or a stand-in for it."""
+        """`make` is ModelLoader, or a fake."""
         return make(
             self.source.folder,
             dtype,
@@ -97,9 +96,9 @@ class JobModel:
         if adapter and self.config.vocabulary > self._own_vocabulary and not files.has_tokenizer(adapter.folder):
             yield "the adapter adds tokens but has no tokenizer, so answers will lack their text. Save it with one"
 
-    def _pin(self, manifest: Manifest) -> PinnedModel:
-        options, folder, commit = manifest.model_options, self.source.folder, self.source.commit
-        defaults: dict[str, Any] = dataclasses.asdict(SamplingParams())
+    def _new_pin(self) -> ModelPin:
+        options, folder, commit = self._options, self.source.folder, self.source.commit
+        defaults: dict[str, Any] = asdict(SamplingParams())
         if options.generation_config == "auto":
             try:
                 defaults |= checked(SamplingParams, self.config.generation_defaults)
@@ -107,15 +106,15 @@ class JobModel:
                 raise Refusal(f"in the model's generation_config.json, {error}. Add --generation-config none") from None
         fingerprint, stamp = (None, None) if commit else (files.fingerprint(folder), files.stamp(folder))
         context = self._checked_context(options.max_model_len or self.config.context)
-        pinned = PinnedModel(commit, fingerprint, stamp, context, None, as_stored(defaults))
+        pin = ModelPin(commit, fingerprint, stamp, context, None, as_stored(defaults))
         if not commit and isinstance(self.config, HFConfig) and self.config.code.trusted:
-            pinned.code_fingerprint = files.code_fingerprint(folder)
-        if adapter := self.adapter:
-            pinned.adapter_commit = adapter.commit
-            if not adapter.commit:
-                pinned.adapter_fingerprint = files.fingerprint(adapter.folder, adapter=True)
-                pinned.adapter_stamp = files.stamp(adapter.folder, adapter=True)
-        return pinned
+            pin = replace(pin, code_fingerprint=files.code_fingerprint(folder))
+        if not (adapter := self.adapter):
+            return pin
+        if adapter.commit:
+            return replace(pin, adapter_commit=adapter.commit)
+        fingerprint, stamp = files.fingerprint(adapter.folder, adapter=True), files.stamp(adapter.folder, adapter=True)
+        return replace(pin, adapter_fingerprint=fingerprint, adapter_stamp=stamp)
 
     def _checked_context(self, context: int) -> int:
         if context > (longest := self.config.longest_context):
@@ -135,7 +134,7 @@ def _located(
     return source
 
 
-def _vetted(folder: Path, model: Path) -> Adapter:
+def _checked_adapter(folder: Path, model: Path) -> Adapter:
     """As far as the model's files that are at hand allow. The engine checks the rest as it loads."""
     adapter = Adapter(folder, model)
     if keys := files.weight_keys(model):
@@ -159,18 +158,19 @@ def _vocabulary(model: JobModel) -> Vocabulary:
         elif (path := folder / "tokenizer_config.json").exists():
             own = read_json(path).get("chat_template")
             template = own if isinstance(own, str) else template
-    return dataclasses.replace(vocabulary, chat_template=template)
+    return replace(vocabulary, chat_template=template)
 
 
 class JobTokenizer:
     """How the job's prompts become tokens, and which tokens end an answer."""
 
-    def __init__(self, model: JobModel, manifest: Manifest) -> None:
-        options, pinned = manifest.prompt_options, model.pinned
+    def __init__(self, model: JobModel) -> None:
+        options = model.job.prompt_options
         self.vocabulary = vocabulary = _vocabulary(model)
-        pinned.chat_template = source = pinned.chat_template or options.chat_template or vocabulary.chat_template
+        self.backend = vocabulary.tokenizer
+        self.chat_template = source = model.pin.chat_template or options.chat_template or vocabulary.chat_template
         variables = vocabulary.special_tokens | (options.chat_template_kwargs or {})
-        template = ChatTemplate(source, variables, datetime.fromisoformat(manifest.began)) if source else None
+        template = ChatTemplate(source, variables, datetime.fromisoformat(model.job.began)) if source else None
         self.encoder = PromptEncoder(vocabulary, template)
         self.applies_template = template is not None and not options.raw
         named = {*model.config.eos_tokens, vocabulary.eos, self.encoder.turns.closer}
@@ -197,4 +197,4 @@ class JobTokenizer:
         raise Refusal(f"{'--system' if system else 'a plain chat'} cannot be used: {problems[0]}")
 
     def stop_token_names(self) -> list[str]:
-        return [self.vocabulary.tokenizer.id_to_token(token) or str(token) for token in sorted(self.eos_tokens)]
+        return [self.backend.id_to_token(token) or str(token) for token in sorted(self.eos_tokens)]

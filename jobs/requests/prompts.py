@@ -15,9 +15,9 @@ Text = str | Chat | Verbatim | Filled
 
 
 class Prompts:
-    def __init__(self, language: JobTokenizer, system: str | None, tools: list[Tool] | None = None) -> None:
-        self._language = language
-        self._encoder = language.encoder
+    def __init__(self, tokenizer: JobTokenizer, system: str | None, tools: list[Tool] | None = None) -> None:
+        self._tokenizer = tokenizer
+        self._encoder = tokenizer.encoder
         self._system = system
         self._tools = tools
 
@@ -38,20 +38,20 @@ class Prompts:
     def of_template(self, template: "RowTemplate", text: str) -> Prompt:
         """Plain words around a value make a user's turn, whatever the value opens with."""
         is_plain = template.words.strip() and not self._encoder.turns.has_marker(template.words)
-        if is_plain and self._language.applies_template:
+        if is_plain and self._tokenizer.applies_template:
             return self._chat(Chat([{"role": "user", "content": text}]))
         return self.render(text)
 
     def echo(self, content: Content) -> str:
         """The text that an answer goes on from."""
         if isinstance(content, list):
-            return str(self._language.vocabulary.tokenizer.decode(content))
+            return str(self._tokenizer.backend.decode(content))
         if isinstance(content, Chat) and content.ending != "new turn":
             return str(content.messages[-1]["content"])
         return content.text if isinstance(content, Verbatim) else ""
 
     def stays_as_typed(self, text: str) -> bool:
-        return not self._language.applies_template or self._encoder.turns.is_rendered(text)
+        return not self._tokenizer.applies_template or self._encoder.turns.is_rendered(text)
 
     def _chat(self, chat: Chat) -> Prompt:
         messages = chat.messages

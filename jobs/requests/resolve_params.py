@@ -1,4 +1,4 @@
-"""Settles what shapes an answer, from the settings of the job, the row and the retries, and checks it can be had."""
+"""Merges a row's sampling parameters with the job's and the retries', and checks that the model can honour them."""
 
 from collections import Counter
 from dataclasses import replace
@@ -9,9 +9,9 @@ from infer.engine.api import USUAL_TAGS, Path, check_grammar, check_tokenizer_fo
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.randomness import row_key
 from infer.engine.core.sampling_params import SamplingParams, overlaid
-from infer.engine.core.settings import BadSetting, checked, group_from, option_name
+from infer.engine.core.settings import BadSetting, checked
 from infer.engine.tokenizer.token_bytes import TokenBytes
-from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.core.options import refusing_bad_settings
 from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.requests.model import JobModel, JobTokenizer
 
@@ -30,27 +30,26 @@ class ResolvedParams(NamedTuple):
 
 
 class ParamResolver:
-    """Making one refuses a job whose own settings cannot be had."""
+    """Making one refuses a job whose own parameters cannot be honoured."""
 
-    def __init__(self, manifest: Manifest, model: JobModel, language: JobTokenizer) -> None:
-        self._language = language
+    def __init__(self, model: JobModel, tokenizer: JobTokenizer) -> None:
+        self._tokenizer = tokenizer
         self._vocabulary_size = model.config.vocabulary
-        self._seed = manifest.seed
-        self._settings = manifest.sampling
-        self._retry_settings = [checked(SamplingParams, retry.options) for retry in manifest.retries]
-        self._tags = tags_of(language.vocabulary.tokenizer, model.pinned.chat_template)
-        self._shape = lru_cache(_MOST_REMEMBERED)(self._new_shape)
+        self._seed = model.job.seed
+        self._settings = model.job.sampling
+        self._retry_settings = [checked(SamplingParams, retry.options) for retry in model.retries]
+        self._tags = tags_of(tokenizer.backend, tokenizer.chat_template)
+        self._resolved = lru_cache(_MOST_REMEMBERED)(self._resolve_anew)
         self._has_tried_the_tokenizer = False
-        self.tool_spec = group_from(ToolSpec, manifest.options)
+        self.tool_spec = model.job.tool_spec
         try:
-            if self.tool_spec.tools:
-                self._try_tools()
-            own = self._with_calls({}, self.tool_spec)
-            self.usual = self._shape(tuple(own.items()))
-            if manifest.retrying:
-                self._shape(tuple(overlaid(own, self._retry_settings[-1]).items()))
-        except BadSetting as error:
-            raise Refusal(f"{option_name(error.name)} {error.problem}") from None
+            with refusing_bad_settings():
+                if self.tool_spec.tools:
+                    self._try_tools()
+                own = self._with_calls({}, self.tool_spec)
+                self.usual = self._resolved(tuple(own.items()))  # of a row that has no parameters of its own
+                if model.retries:
+                    self._resolved(tuple(overlaid(own, self._retry_settings[-1]).items()))
         except BadRow as error:
             raise Refusal(error.message) from None
 
@@ -61,7 +60,7 @@ class ParamResolver:
     def resolve(
         self, index: int, retries: tuple[int, ...], own: dict[str, Any], tool_spec: ToolSpec
     ) -> tuple[ResolvedParams, int]:
-        """With the key that the row's randomness follows from. Raises BadRow."""
+        """Also returns the key that seeds the row's sampling. Raises BadRow."""
         job_seed, own_seed = self._seed, own.pop("seed", -1)
         try:
             own = self._with_calls(own, tool_spec)
@@ -69,7 +68,7 @@ class ParamResolver:
                 own = overlaid(own, self._retry_settings[number - 1])
                 if "seed" in own:
                     job_seed, own_seed = own.pop("seed"), -1
-            return self._shape(tuple(own.items())), row_key(job_seed, index, None if own_seed == -1 else own_seed)
+            return self._resolved(tuple(own.items())), row_key(job_seed, index, None if own_seed == -1 else own_seed)
         except BadSetting as error:
             raise BadRow("invalid_setting", str(error)) from None
 
@@ -90,7 +89,7 @@ class ParamResolver:
             raise BadSetting("tool_choice", f"calls for parameters whose schema {error.problem}") from None
         return overlaid(own, {"json_schema": schema})
 
-    def _new_shape(self, own: tuple[tuple[str, Any], ...]) -> ResolvedParams:
+    def _resolve_anew(self, own: tuple[tuple[str, Any], ...]) -> ResolvedParams:
         sampling = SamplingParams(**overlaid(self._settings, dict(own)))
         self.require_known(list(sampling.stop_token_ids), "`stop_token_ids`")
         self.require_known([token for token, _ in sampling.logit_bias], "`logit_bias`")
@@ -100,14 +99,14 @@ class ParamResolver:
         if sampling.has_grammar:
             self._try_grammar(sampling)
         if sampling.tags and sampling.thinking_token_budget is not None:
-            self.require_known(self._spelling.tokens_of(sampling.tags[1]), f"the tag {sampling.tags[1]}")
+            self.require_known(self._token_bytes.tokens_of(sampling.tags[1]), f"the tag {sampling.tags[1]}")
         labels = self._label_tokens(sampling.labels)
         return ResolvedParams(sampling, labels, len(questions_for(list(labels))) or 1)
 
     def _label_tokens(self, labels: tuple[str, ...]) -> tuple[Path, ...]:
-        paths = tuple(tuple(self._spelling.tokens_of(label)) for label in labels)
+        paths = tuple(tuple(self._token_bytes.tokens_of(label)) for label in labels)
         self.require_known([token for path in paths for token in path], "a label")
-        uses, unknown = Counter(paths), self._language.vocabulary.unknown
+        uses, unknown = Counter(paths), self._tokenizer.vocabulary.unknown
         for label, path in zip(labels, paths, strict=True):
             if not path or uses[path] > 1 or unknown in path:
                 raise BadSetting("labels", f"has {label!r}, which has no tokens of its own in this model. Change it")
@@ -116,13 +115,13 @@ class ParamResolver:
     def _try_grammar(self, sampling: SamplingParams) -> None:
         check_grammar(sampling)
         if not self._has_tried_the_tokenizer:
-            check_tokenizer_for_grammars(self._language.vocabulary.tokenizer, self._vocabulary_size)
+            check_tokenizer_for_grammars(self._tokenizer.backend, self._vocabulary_size)
             self._has_tried_the_tokenizer = True
 
     def _try_tools(self) -> None:
-        if self._language.applies_template and self.tool_spec.functions:
-            self._language.encoder.chat([{"role": "user", "content": "Hi"}], tools=self.tool_spec.tools)
+        if self._tokenizer.applies_template and self.tool_spec.functions:
+            self._tokenizer.encoder.chat([{"role": "user", "content": "Hi"}], tools=self.tool_spec.tools)
 
     @cached_property
-    def _spelling(self) -> TokenBytes:
-        return TokenBytes(self._language.vocabulary.tokenizer)
+    def _token_bytes(self) -> TokenBytes:
+        return TokenBytes(self._tokenizer.backend)

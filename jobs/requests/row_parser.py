@@ -1,10 +1,10 @@
-"""Reads a job's rows as its options say: in infer's own form, as OpenAI requests, or as a data set."""
+"""Parses a job's rows as its options say: in infer's own form, as OpenAI requests, or as a data set."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from infer.engine.core.errors import BadRow, Refusal
-from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.column_names import Columns, Names, folded
 from infer.jobs.core.json_values import parse_row
 from infer.jobs.formats.interface import RawRow
@@ -14,7 +14,24 @@ from infer.jobs.requests.parsed_row import Content, Filled, ParsedRow
 if TYPE_CHECKING:
     from infer.jobs.requests.template import RowTemplate
 
+BATCH_ROWS = 256
+BATCH_BYTES = 1 << 19
+
 _JSON_KINDS = {type(None): "null", bool: "true or false", int: "a number", float: "a number", list: "a list"}
+
+
+class Origin(NamedTuple):
+    """What a row needs to know of its file."""
+
+    place_name: str  # such as "prompts.jsonl line", to be followed by a number
+    requests: bool = False  # whether it is an OpenAI batch file
+
+
+class RowBatch(NamedTuple):
+    """Rows of one file, which are tokenized together."""
+
+    origin: Origin
+    rows: list[tuple[int, tuple[int, ...], RawRow]]  # (index, the retries whose options apply to it, row)
 
 
 class Row(NamedTuple):
@@ -25,8 +42,8 @@ class Row(NamedTuple):
 
 
 class RowParser:
-    def __init__(self, manifest: Manifest) -> None:
-        options = manifest.prompt_options
+    def __init__(self, config: JobConfig) -> None:
+        options = config.prompt_options
         if options.template and options.prompt_field:
             raise Refusal("--template and --prompt-field both say what the prompt is. Give one of them")
         self._options = options

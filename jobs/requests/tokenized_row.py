@@ -1,4 +1,4 @@
-"""Turns rows into tasks: tokens and settings for the engine, or the reason why there are none."""
+"""Turns rows into what the engine takes, tokens and sampling parameters, or into the reason why they cannot run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -8,16 +8,14 @@ from infer.engine.core.errors import BadRow, prompt_too_long
 from infer.engine.core.request import Tokens, tokens_of
 from infer.engine.core.sampling_params import MOST_SAMPLES, SamplingParams
 from infer.engine.tokenizer.prompt_encoder import TOKENIZED_AT_ONCE, Prompt
-from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.column_names import Columns, Names
 from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.formats.interface import RawRow
-from infer.jobs.inputs.extents import Origin
 from infer.jobs.requests.model import JobModel, JobTokenizer
 from infer.jobs.requests.parsed_row import Content, Extras, ParsedRow
 from infer.jobs.requests.prompts import Prompts
 from infer.jobs.requests.resolve_params import ParamResolver, ResolvedParams
-from infer.jobs.requests.row_parser import RowParser
+from infer.jobs.requests.row_parser import RowBatch, RowParser
 from infer.jobs.requests.truncator import Truncator
 
 _NO_EXTRAS = Extras()
@@ -32,7 +30,7 @@ class TokenizedRow:
     file: str  # such as "prompts.jsonl line"
     place: int
     size: int  # in bytes: the row, and what its labels or its prompt's scores will take
-    shape: ResolvedParams
+    params: ResolvedParams
     tool_spec: ToolSpec
     truncated: int | None  # tokens cut from its prompts, or None if none may be
     reply: dict[str, Any] | None  # of an OpenAI request, what its reply needs beside the record
@@ -46,7 +44,7 @@ class TokenizedRow:
 
     @property
     def sampling(self) -> SamplingParams:
-        return self.shape.sampling
+        return self.params.sampling
 
     @property
     def attempt(self) -> int:
@@ -66,17 +64,17 @@ class TokenizedRow:
         return len(self.prompts) * self.sampling.n
 
 
-def _added_size(task: TokenizedRow) -> int:
-    """Labels go on from copies of the prompt. Scores pile up if the engine makes them faster than they are written."""
-    tokens, top = task.prompt_tokens, task.sampling.prompt_logprobs
+def _added_size(row: TokenizedRow) -> int:
+    """Each label sequence copies the prompt, and prompt logprobs pile up if they come faster than they are saved."""
+    tokens, top = row.prompt_tokens, row.sampling.prompt_logprobs
     scores = 0 if top is None else tokens * (1 + top)
-    return (task.shape.sequences - 1) * (_SEQUENCE_BYTES + 4 * tokens) + scores * _SCORE_BYTES
+    return (row.params.sequences - 1) * (_SEQUENCE_BYTES + 4 * tokens) + scores * _SCORE_BYTES
 
 
-class _Draft(NamedTuple):
+class _Pending(NamedTuple):
     """A prompt that waits for the others of its batch, since they are tokenized together."""
 
-    task: TokenizedRow
+    row: TokenizedRow
     content: Content
     prompts: Prompts
     text: Prompt | None  # None for token ids, and for a text too huge to tokenize at once
@@ -86,76 +84,76 @@ class _Draft(NamedTuple):
 class RowTokenizer:
     def __init__(
         self,
-        manifest: Manifest,
         model: JobModel,
-        language: JobTokenizer,
-        look: Callable[[TokenizedRow], None] = lambda _: None,
+        tokenizer: JobTokenizer,
+        on_row: Callable[[TokenizedRow], None] = lambda _: None,
     ) -> None:
-        """`look` is shown each task that is made."""
-        self._look = look
-        options, record_options = manifest.prompt_options, manifest.record_options
-        self._rows = RowParser(manifest)
-        self.resolver = ParamResolver(manifest, model, language)
+        """`on_row` is shown each result."""
+        config = model.job
+        self._on_row = on_row
+        options, record_options = config.prompt_options, config.record_options
+        self._parser = RowParser(config)
+        self.resolver = ParamResolver(model, tokenizer)
         self._system = options.system
         self._truncate = options.truncate
         self._keep = list(record_options.keep)
         self._kept_names = Names(self._keep)
-        self._model_name = (*record_options.served_model_name, manifest.model)[0]
-        self._cap_is_chosen = "max_tokens" in manifest.options
+        self._model_name = (*record_options.served_model_name, config.model)[0]
+        self._cap_is_chosen = "max_tokens" in config.options
         self._context = model.context
         self._vocabulary_size = model.config.vocabulary
-        self._language = language
+        self._tokenizer = tokenizer
 
-    def make(self, batch: list[tuple[int, tuple[int, ...], RawRow]], origin: Origin) -> list[TokenizedRow]:
-        """`batch` holds (index, retries, row)."""
-        tasks, drafts = [], []
+    def tokenize(self, batch: RowBatch) -> list[TokenizedRow]:
+        origin = batch.origin
+        rows, waiting = [], []
         truncated, reply = 0 if self._truncate else None, dict[str, Any]() if origin.requests else None
-        shape, tool_spec = self.resolver.usual, self.resolver.tool_spec
-        for index, retries, raw in batch:
-            task = TokenizedRow(
-                index, retries, origin.place_name, raw.place, len(raw.data), shape, tool_spec, truncated, reply
+        params, tool_spec = self.resolver.usual, self.resolver.tool_spec
+        for index, retries, raw in batch.rows:
+            row = TokenizedRow(
+                index, retries, origin.place_name, raw.place, len(raw.data), params, tool_spec, truncated, reply
             )
-            tasks.append(task)
+            rows.append(row)
             try:
-                drafts += self._fill(task, raw)
+                waiting += self._fill(row, raw)
             except BadRow as error:
-                task.error = error.with_traceback(None)
-        encoded = iter(self._language.encoder.encode([draft.text for draft in drafts if draft.text]))
-        for draft in drafts:
+                row.error = error.with_traceback(None)
+        encoded = iter(self._tokenizer.encoder.encode([pending.text for pending in waiting if pending.text]))
+        for pending in waiting:
             try:
-                draft.task.prompts.append(self._fitted(draft, next(encoded) if draft.text else None))
+                pending.row.prompts.append(self._fitted(pending, next(encoded) if pending.text else None))
             except BadRow as error:
-                draft.task.error = draft.task.error or error.with_traceback(None)
-        for task in tasks:
-            if task.error:
-                task.prompts = []
-            task.size += _added_size(task)
-            self._look(task)
-        return tasks
+                pending.row.error = pending.row.error or error.with_traceback(None)
+        for row in rows:
+            if row.error:
+                row.prompts = []
+            row.size += _added_size(row)
+            self._on_row(row)
+        return rows
 
-    def _fill(self, task: TokenizedRow, raw: RawRow) -> list[_Draft]:
-        row = self._rows.read(raw)
-        task.id = self._rows.id_of(row)
-        if row.is_request:
-            task.reply = {}
-        elif task.reply is None or self._rows.has_prompt(row):  # otherwise it is a request that went wrong
-            task.reply, task.input = None, self._kept(row.columns)
-        ask = self._rows.parse(row)
-        if ask.reply is not None:
-            task.extras, task.reply = ask.extras, ask.reply | {"model": self._model_name}
-        task.tool_spec = replace(task.tool_spec, **ask.tool_spec) if ask.tool_spec else task.tool_spec
-        task.shape, task.key = self.resolver.resolve(task.index, task.retries, ask.settings, task.tool_spec)
-        if len(ask.prompts) * task.sampling.n > MOST_SAMPLES:
+    def _fill(self, row: TokenizedRow, raw: RawRow) -> list[_Pending]:
+        decoded = self._parser.read(raw)
+        row.id = self._parser.id_of(decoded)
+        if decoded.is_request:
+            row.reply = {}
+        elif row.reply is None or self._parser.has_prompt(decoded):  # otherwise it is a request that went wrong
+            row.reply, row.input = None, self._kept(decoded.columns)
+        parsed = self._parser.parse(decoded)
+        if parsed.reply is not None:
+            row.extras, row.reply = parsed.extras, parsed.reply | {"model": self._model_name}
+        row.tool_spec = replace(row.tool_spec, **parsed.tool_spec) if parsed.tool_spec else row.tool_spec
+        row.params, row.key = self.resolver.resolve(row.index, row.retries, parsed.settings, row.tool_spec)
+        if len(parsed.prompts) * row.sampling.n > MOST_SAMPLES:
             problem = f"its prompts times `n` are over {MOST_SAMPLES:,} answers"
             raise BadRow("invalid_setting", f"{problem}. Spread them over several requests")
-        budgets = self._budgets(task, ask) if self._truncate or ask.extras.most_prompt_tokens else []
-        prompts = Prompts(self._language, self._system, task.tool_spec.tools if task.tool_spec.functions else None)
-        drafts = [
-            _Draft(task, each, prompts, self._text(each, prompts, bool(budgets)), budgets) for each in ask.prompts
+        budgets = self._budgets(row, parsed) if self._truncate or parsed.extras.most_prompt_tokens else []
+        prompts = Prompts(self._tokenizer, self._system, row.tool_spec.tools if row.tool_spec.functions else None)
+        waiting = [
+            _Pending(row, each, prompts, self._text(each, prompts, bool(budgets)), budgets) for each in parsed.prompts
         ]
-        if task.reply and ask.extras.echo:
-            task.reply["echo"] = list(map(prompts.echo, ask.prompts))
-        return drafts
+        if row.reply and parsed.extras.echo:
+            row.reply["echo"] = list(map(prompts.echo, parsed.prompts))
+        return waiting
 
     def _kept(self, columns: Columns) -> Columns | None:
         if self._keep in ([], ["none"]):
@@ -163,13 +161,13 @@ class RowTokenizer:
         spellings = self._kept_names.spellings(tuple(columns))
         return {name: columns[name] for kept in self._keep for name in spellings.get(kept, [kept]) if name in columns}
 
-    def _budgets(self, task: TokenizedRow, ask: ParsedRow) -> list[int]:
+    def _budgets(self, row: TokenizedRow, parsed: ParsedRow) -> list[int]:
         """Room is left for the whole answer. But a cap that nobody chose must not crowd out the prompt."""
-        least = task.shape.least_room
-        cap = least if task.shape.labels else task.sampling.max_tokens
-        chosen = [cap] if self._cap_is_chosen or "max_tokens" in ask.settings else []
+        least = row.params.least_room
+        cap = least if row.params.labels else row.sampling.max_tokens
+        chosen = [cap] if self._cap_is_chosen or "max_tokens" in parsed.settings else []
         budgets = [self._context - room for room in (*chosen, max(least, min(cap, self._context // 2)), least)]
-        most = ask.extras.most_prompt_tokens or -1
+        most = parsed.extras.most_prompt_tokens or -1
         return budgets if most == -1 else [min(most, budgets[-1])]
 
     def _text(self, content: Content, prompts: Prompts, may_be_cut: bool) -> Prompt | None:
@@ -179,24 +177,24 @@ class RowTokenizer:
         text = prompts.render(content)
         if len(text.text) <= TOKENIZED_AT_ONCE:
             return text
-        if not may_be_cut and (count := self._language.encoder.count(text, 2 * self._context)) > 2 * self._context:
+        if not may_be_cut and (count := self._tokenizer.encoder.count(text, 2 * self._context)) > 2 * self._context:
             raise self._too_long(f"about {count}")
         return None if may_be_cut else text
 
-    def _fitted(self, draft: _Draft, tokens: "Tokens | None") -> Tokens:
-        task, content, prompts, _, budgets = draft
+    def _fitted(self, pending: _Pending, tokens: "Tokens | None") -> Tokens:
+        row, content, prompts, _, budgets = pending
         if isinstance(content, list):
             tokens = tokens_of(content)
         if tokens is None or (budgets and len(tokens) > budgets[0]):
-            side = task.extras.cut_side or self._truncate or "left"
-            shortened = Truncator(self._language, prompts).shorten(content, budgets, side)
+            side = row.extras.cut_side or self._truncate or "left"
+            shortened = Truncator(self._tokenizer, prompts).shorten(content, budgets, side)
             if shortened is None:
                 problem = f"the prompt has over {budgets[-1]} tokens even with its content cut"
                 raise BadRow("prompt_too_long", f"{problem}. Shorten the template, the system message or the chat")
-            tokens, task.truncated = shortened.tokens, (task.truncated or 0) + shortened.dropped
+            tokens, row.truncated = shortened.tokens, (row.truncated or 0) + shortened.dropped
         if not tokens:
             raise BadRow("empty_prompt", "the prompt has no tokens. Fill it in, or drop the row")
-        if len(tokens) + task.shape.least_room > self._context:
+        if len(tokens) + row.params.least_room > self._context:
             raise self._too_long(str(len(tokens)))
         if (highest := max(tokens)) >= self._vocabulary_size:
             raise BadRow("invalid_token", f"the tokenizer gives token {highest}, which the model lacks. Remove it")

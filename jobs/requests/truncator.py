@@ -21,9 +21,9 @@ _SHORT = 40  # characters
 
 
 class Truncator:
-    def __init__(self, language: JobTokenizer, prompts: Prompts) -> None:
-        self._bos = language.vocabulary.bos
-        self._encoder = language.encoder
+    def __init__(self, tokenizer: JobTokenizer, prompts: Prompts) -> None:
+        self._bos = tokenizer.vocabulary.bos
+        self._encoder = tokenizer.encoder
         self._prompts = prompts
 
     def shorten(self, content: Content, budgets: Sequence[int], side: str) -> Shortened | None:

@@ -1,52 +1,43 @@
-"""Reads and tokenizes rows in a thread, so that a slow disk or a huge row never holds up the job's loop."""
+"""The job loop's sources of tokenized rows: one for files, and one for a Python iterable."""
 
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
-from infer.jobs.checkpoint.todo import Todo
-from infer.jobs.formats.interface import RawRow
-from infer.jobs.inputs.extents import Inputs
+from infer.jobs.inputs.python_rows import PythonRows
+from infer.jobs.requests.row_parser import RowBatch
 from infer.jobs.requests.tokenized_row import RowTokenizer, TokenizedRow
 
-BATCH_ROWS = 256
-BATCH_BYTES = 1 << 19
 _BATCHES_AHEAD = 16
 
 
-def task_batches(inputs: Inputs, todo: Todo, maker: RowTokenizer) -> Iterator[list[TokenizedRow]]:
-    for extent, raws in inputs.read(todo.any_of):
-        origin = inputs.origin(extent.source)
-        batch: list[tuple[int, tuple[int, ...], RawRow]] = []
-        size = 0
-        for index, raw in zip(extent.indices, raws, strict=True):
-            if index in todo:
-                batch.append((index, todo.retries_of(index), raw))
-                size += len(raw.data)
-            if batch and (len(batch) == BATCH_ROWS or size >= BATCH_BYTES or index == extent.indices[-1]):
-                yield maker.make(batch, origin)
-                batch, size = [], 0
-
-
 class Feeder:
-    def __init__(self, batches: Iterator[list[TokenizedRow]], on_batch: Callable[[], None]) -> None:
-        self._on_batch = on_batch
-        self._ready: deque[TokenizedRow] = deque()
+    """Reads and tokenizes in a thread, so that a slow disk or a huge row never holds up the job loop."""
+
+    def __init__(self, batches: Iterator[list[TokenizedRow]], rows: int) -> None:
+        """`rows` is how many the batches hold in all."""
+        self.given, self.left = 0, rows
+        self._batch: deque[TokenizedRow] = deque()
         self._queue: queue.Queue[list[TokenizedRow] | BaseException] = queue.Queue(_BATCHES_AHEAD)
         self._closed = False
         threading.Thread(target=self._fill, args=(batches,), name="feeder", daemon=True).start()
 
-    def take(self) -> TokenizedRow | None:
-        """The next task, if one is ready."""
-        if not self._ready and not self._queue.empty():
-            item = self._queue.get()
-            if isinstance(item, BaseException):
+    @property
+    def exhausted(self) -> bool:
+        return not self.left
+
+    def ready(self) -> Iterator[TokenizedRow]:
+        """Raises what reading raised, once the rows before it have been taken."""
+        while self._batch or not self._queue.empty():
+            if self._batch:
+                self.given, self.left = self.given + 1, self.left - 1
+                yield self._batch.popleft()
+            elif isinstance(item := self._queue.get(), BaseException):
                 raise item
-            self._ready.extend(item)
-            self._on_batch()
-        return self._ready.popleft() if self._ready else None
+            else:
+                self._batch.extend(item)
 
     def close(self) -> None:
         self._closed = True
@@ -65,3 +56,23 @@ class Feeder:
                 self._queue.put(item, timeout=0.2)
                 return True
         return False
+
+
+class InlineFeeder:
+    """Draws rows in the caller's thread, as a database cursor needs, and only when the window has room for them."""
+
+    def __init__(self, source: PythonRows, first: RowBatch, tokenizer: RowTokenizer) -> None:
+        """`first` has been drawn already."""
+        self._source = source
+        self._tokenizer = tokenizer
+        self._batch = deque(tokenizer.tokenize(first))
+
+    @property
+    def exhausted(self) -> bool:
+        return self._source.ended and not self._batch
+
+    def ready(self) -> Iterator[TokenizedRow]:
+        if not self._batch and not self._source.ended:
+            self._batch.extend(self._tokenizer.tokenize(self._source.draw()))
+        while self._batch:
+            yield self._batch.popleft()

@@ -1,7 +1,8 @@
-"""Gets a job ready to generate: finds the model, starts its workers, and says what will be done."""
+"""Gets a job ready to generate: finds the model, starts the workers, and waits until an engine has loaded."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,14 +14,14 @@ from infer.engine.core.options import EngineOptions
 from infer.engine.core.report import Loaded
 from infer.engine.core.request import tokens_of
 from infer.engine.tokenizer.prompt_encoder import Form, Prompt
-from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.monitor import TICK, Monitor
 from infer.jobs.core.options import Retry, RunOptions
 from infer.jobs.core.status import Observer
 from infer.jobs.outputs.samples import SampleMaker
 from infer.jobs.requests.model import JobModel, JobTokenizer
 from infer.jobs.requests.tokenized_row import RowTokenizer
-from infer.jobs.runtime.notices import RowSlips, describe_job
+from infer.jobs.runtime.notices import RowWarnings, describe_job
 from infer.jobs.workers.coordinator import Coordinator, Watch
 from infer.jobs.workers.messages import Loader, Post, Setup, Start, Worker
 from infer.jobs.workers.placement import Placement, local_placements
@@ -28,8 +29,7 @@ from infer.jobs.workers.process import ProcessWorker
 from infer.jobs.workers.ray.client import Cluster, Connect
 
 _LONGEST_WAIT_FOR_THE_REST = 20.0  # seconds
-
-_GENERAL = "this model runs through transformers' own modules"
+_THROUGH_TRANSFORMERS = "this model runs through transformers' own modules"
 
 
 class Machinery(NamedTuple):
@@ -39,82 +39,105 @@ class Machinery(NamedTuple):
     loader: Callable[..., Loader] = ModelLoader
 
 
+class Engines(NamedTuple):
+    """Loaded engines, and what turns a job's rows into their requests and their completions into samples."""
+
+    coordinator: Coordinator
+    loaded: Loaded
+    job: JobConfig  # with all that loading has resolved
+    rows: RowTokenizer
+    samples: SampleMaker
+
+
 class Launch:
+    """It owns the workers that it starts, until it is closed."""
+
     def __init__(
-        self, manifest: Manifest, log: Path, monitor: Monitor, observer: Observer, machinery: Machinery
+        self,
+        run: RunOptions,
+        options: EngineOptions,
+        log: Path,
+        monitor: Monitor,
+        observer: Observer,
+        machinery: Machinery | None = None,
     ) -> None:
         """`log` gets the engine's output."""
-        self.coordinator: Coordinator | None = None
-        self.loaded: Loaded | None = None
-        self._cluster: Cluster | None = None
-        self._manifest = manifest
+        self._run = run
+        self._options = options
         self._log = log
         self._monitor = monitor
         self._observer = observer
-        self._machinery = machinery
+        self._machinery = machinery or Machinery()
+        self._starts: list[Start] = []
+        self._cluster: Cluster | None = None
+        self._coordinator: Coordinator | None = None
 
-    def start(
-        self, run: RunOptions, options: EngineOptions, retry: Retry | None
-    ) -> tuple[Coordinator, RowTokenizer, SampleMaker]:
-        manifest, monitor = self._manifest, self._monitor
-        starts = self._find_places(run, options)
-        model = monitor.run("finding the model", "bytes", lambda progress: JobModel(manifest, retry, progress))
-        if options.tensor_parallel_size > 1:
-            splittable(model.config, options.tensor_parallel_size)
+    def find_model(self, job: JobConfig, retries: Sequence[Retry]) -> JobModel:
+        """Whatever the devices or the model's configuration rule out is refused here, before any long download."""
+        self._starts = self._place_workers()
+        model = self._monitor.run("finding the model", "bytes", partial(JobModel, job, retries))
+        if self._options.tensor_parallel_size > 1:
+            splittable(model.config, self._options.tensor_parallel_size)
         if isinstance(model.config, HFConfig):
-            if options.deterministic:
-                raise Refusal(f"{_GENERAL}, which round by the batch. Drop --deterministic")
-            self._observer.notice(_GENERAL)
+            if self._options.deterministic:
+                raise Refusal(f"{_THROUGH_TRANSFORMERS}, which round by the batch. Drop --deterministic")
+            self._observer.notice(_THROUGH_TRANSFORMERS)
         for warning in model.warnings():
             self._observer.warning(warning)
+        return model
 
-        def load_language(_: object) -> tuple[JobTokenizer, RowTokenizer]:
-            language = JobTokenizer(model, manifest)
-            return language, RowTokenizer(manifest, model, language, RowSlips(manifest, self._observer).look)
+    def start(self, model: JobModel) -> Engines:
+        job, monitor, observer = model.job, self._monitor, self._observer
+
+        def load_tokenizer(_: object) -> tuple[JobTokenizer, RowTokenizer]:
+            tokenizer = JobTokenizer(model)
+            return tokenizer, RowTokenizer(model, tokenizer, RowWarnings(job, observer).check)
 
         # The tokenizer loads beside the weights. But it may be refused, so it goes before a long download.
-        early = None if model.is_downloaded else monitor.run("loading the tokenizer", "", load_language)
+        early = None if model.is_downloaded else monitor.run("loading the tokenizer", "", load_tokenizer)
         monitor.run("downloading the model", "bytes", model.fetch)
-        self.coordinator = coordinator = Coordinator(
-            starts,
-            lambda dtype: model.loader(self._machinery.loader, dtype, options),
-            manifest.dtype or manifest.model_options.dtype,
+        self._coordinator = coordinator = Coordinator(
+            self._starts,
+            lambda dtype: model.loader(self._machinery.loader, dtype, self._options),
+            job.dtype or job.model_options.dtype,
             self._log,
-            Watch(self._observer, monitor.watchdog, run.stall_timeout),
+            Watch(observer, monitor.watchdog, self._run.stall_timeout),
         )
-        language, tasks = early or monitor.run("loading the tokenizer", "", load_language)
-        probe = language.encoder.encode([Prompt("Hello", Form.RENDERED)])[0][:1] or tokens_of([0])
-        setup = Setup(language.vocabulary.tokenizer.to_str(), language.eos_tokens, vocabulary=model.config.vocabulary)
-        coordinator.set_up(setup, probe)
+        tokenizer, rows = early or monitor.run("loading the tokenizer", "", load_tokenizer)
+        canary = tokenizer.encoder.encode([Prompt("Hello", Form.RENDERED)])[0][:1] or tokens_of([0])
+        coordinator.set_up(
+            Setup(tokenizer.backend.to_str(), tokenizer.eos_tokens, vocabulary=model.config.vocabulary), canary
+        )
 
-        self.loaded = loaded = self._await_loading(coordinator)
-        manifest.dtype = loaded.dtype
-        describe_job(self._observer, manifest, language, tasks.resolver, loaded, retry)
+        loaded = self._await_loading(coordinator)
+        describe_job(observer, model, tokenizer, rows.resolver, loaded)
         if len(workers := coordinator.workers) > 1:
             places = [worker.placed.place for worker in workers if worker.placed]
-            self._observer.notice(f"{len(workers)} workers: {'; '.join(places[:8])}{'; ...' * (len(places) > 8)}")
-        samples = SampleMaker(language.vocabulary.tokenizer, manifest.record_options.token_ids, self._observer.warning)
-        return coordinator, tasks, samples
+            observer.notice(f"{len(workers)} workers: {'; '.join(places[:8])}{'; ...' * (len(places) > 8)}")
+        job = replace(job, pinned=replace(model.pin, chat_template=tokenizer.chat_template), dtype=loaded.dtype)
+        samples = SampleMaker(tokenizer.backend, job.record_options.token_ids, observer.warning)
+        return Engines(coordinator, loaded, job, rows, samples)
 
     def stacks(self) -> str | None:
-        return self.coordinator.stacks() if self.coordinator else None
+        return self._coordinator.stacks() if self._coordinator else None
 
     def close(self) -> None:
-        if self.coordinator:
-            self.coordinator.close()
+        if self._coordinator:
+            self._coordinator.close()
         if self._cluster:
             self._cluster.close()
 
-    def _find_places(self, run: RunOptions, options: EngineOptions) -> list[Start]:
+    def _place_workers(self) -> list[Start]:
+        run, options = self._run, self._options
         wanted = run.workers, options.device, options.tensor_parallel_size
         if not run.ray:
-            seats = self._monitor.run("finding the devices", "", lambda _: local_placements(*wanted))
-            if len(seats) > (cores := machine.usable_cores()) and not seats[0].gpus:
+            placements = self._monitor.run("finding the devices", "", lambda _: local_placements(*wanted))
+            if len(placements) > (cores := machine.usable_cores()) and not placements[0].gpus:
                 self._observer.warning(
-                    f"--workers is {len(seats)}, and this job has cores for {cores}. Each loads the whole model and "
+                    f"--workers is {len(placements)}, and this job has cores for {cores}. Each loads the whole model and "
                     "answers many rows at once, so fewer will be quicker"
                 )
-            return [partial(self._machinery.worker, seat) for seat in seats]
+            return [partial(self._machinery.worker, placement) for placement in placements]
         self._cluster = cluster = Cluster(Connect(run.ray, *wanted), self._log.with_stem(f"{self._log.stem}-ray"))
         workers, room = self._monitor.run("connecting to Ray", "", lambda _: cluster.opened.result())
         if room < workers:
@@ -122,7 +145,7 @@ class Launch:
         return [cluster.start] * workers
 
     def _await_loading(self, coordinator: Coordinator) -> Loaded:
-        """The others get as long again as the first took. One that is later still takes its rows from them."""
+        """Waits for the first engine, and as long again for the rest. One that is later steals work from them."""
 
         def wait() -> None:
             coordinator.poll(TICK)

@@ -2,32 +2,60 @@
 
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import chain, pairwise
 
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Gauges
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.core.status import NEVER_QUITE, Limit, LongRow, Status, WorkerStatus
-from infer.jobs.runtime.window import Window, rows_of
+from infer.jobs.runtime.feeder import Feeder
+from infer.jobs.runtime.window import Window
 from infer.jobs.workers.coordinator import Coordinator
 
 _HISTORY = 60  # samples, about a second apart
 _WORKERS_HISTORY = 5
+_MOST_LISTED = 5
+_SAVED = ("computed_prompt_tokens", "swap_outs", "recomputes")
 
-Engines = list[tuple[Gauges, EngineLimits]]  # of the workers that have loaded
+_Engines = list[tuple[Gauges, EngineLimits]]  # of the workers that have loaded
 
 
 class Meter:
-    def __init__(self, coordinator: Coordinator, window: Window, earlier_counts: dict[str, float]) -> None:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        window: Window,
+        feeder: Feeder,
+        journal: JournalIndex,
+        load_seconds: float,
+        counting_seconds: float,
+    ) -> None:
         self._coordinator = coordinator
         self._window = window
-        self._earlier = earlier_counts
+        self._feeder = feeder
+        self._computed_earlier = int(journal.counters()["computed_prompt_tokens"])
+        self._load_seconds = load_seconds
         now = time.monotonic()
+        self._began = now - counting_seconds
         self._samples: deque[tuple[float, int, int]] = deque([(now, 0, 0)], _HISTORY + 1)
         self._workers_tokens = deque([(now, [0] * len(coordinator.workers))], _WORKERS_HISTORY + 1)
 
-    def add_to(self, status: Status, opened: int, unread: int) -> Status:
-        """`opened` rows were read in this run, and `unread` are still to come."""
+    def counters(self) -> dict[str, float]:
+        """This run's totals, for the journal."""
+        counts, run_seconds = self._coordinator.counts, time.monotonic() - self._began
+        return {"load_seconds": self._load_seconds, "run_seconds": run_seconds} | {
+            name: counts[name] for name in _SAVED
+        }
+
+    def half_written_tokens(self) -> int:
+        """Those that the journal has, of rows with no record."""
+        return sum(sum(entry.saved.values()) for entry in self._window.rows.values() if not entry.earlier)
+
+    def add_to(self, status: Status) -> Status:
+        """`status` is the checkpoint's."""
+        opened, unread = self._feeder.given, self._feeder.left
         workers, counts = self._coordinator.workers, self._coordinator.counts
         engines = [(worker.gauges, worker.loaded.limits) for worker in workers if worker.loaded]
         computed, drawn = counts["computed_prompt_tokens"], counts["drawn_tokens"]
@@ -35,18 +63,18 @@ class Meter:
             self._samples.append((now, computed, drawn))
             tokens = [each["computed_prompt_tokens"] + each["drawn_tokens"] for each in (w.counts for w in workers)]
             self._workers_tokens.append((now, tokens))
-        rows = self._window.rows
-        started = [rows[index] for index in rows.keys() & rows_of(self._coordinator.started_at)]
-        running = rows.keys() & rows_of(set().union(*(gauges.running_rows for gauges, _ in engines)))
-        swapped = (rows.keys() & rows_of(set().union(*(gauges.swapped_rows for gauges, _ in engines)))) - running
+        started = [self._window.rows[index] for index in self._rows_of(self._coordinator.started_at)]
+        running = self._rows_of(chain.from_iterable(gauges.running_rows for gauges, _ in engines))
+        swapped = self._rows_of(chain.from_iterable(gauges.swapped_rows for gauges, _ in engines)) - running
         status = replace(
             status,
             queued=status.queued - len(running) - len(swapped),
             running=len(running),
             swapped=len(swapped),
-            prompt_tokens=status.prompt_tokens + sum(row.task.prompt_tokens for row in started),
-            completion_tokens=status.completion_tokens + sum(len(t) for row in started for t in row.answers.values()),
-            computed_prompt_tokens=int(self._earlier.get("computed_prompt_tokens", 0)) + computed,
+            prompt_tokens=status.prompt_tokens + sum(entry.row.prompt_tokens for entry in started),
+            completion_tokens=status.completion_tokens
+            + sum(sum(map(len, entry.outputs.values())) for entry in started),
+            computed_prompt_tokens=self._computed_earlier + computed,
             prompt_rates=self._rates(1),
             output_rates=self._rates(2),
             running_sequences=sum(gauges.running_sequences for gauges, _ in engines),
@@ -56,8 +84,8 @@ class Meter:
             return status
         # Rows that no engine has seen are taken to be like those that one has.
         done, planned = status.computed_prompt_tokens + status.completion_tokens, sum(g.work_left for g, _ in engines)
-        undealt = len(self._coordinator.backlog)
-        left = planned + (unread + undealt) * (computed + drawn + planned) / max(1, opened - undealt)
+        unsent = len(self._coordinator.backlog)
+        left = planned + (unread + unsent) * (computed + drawn + planned) / max(1, opened - unsent)
         (began, *first), (ended, *last) = self._samples[0], self._samples[-1]
         rate = (sum(last) - sum(first)) / (ended - began) if ended > began else 0
         return replace(
@@ -71,6 +99,11 @@ class Meter:
             limited_by=_limit(engines, unread) if counts["steps"] else None,
             longest_running=self._longest_running(running, max(min(c.context, c.cache_tokens) for _, c in engines)),
         )
+
+    def _rows_of(self, request_ids: Iterable[int]) -> set[int]:
+        """Their rows' indices. An engine's last report may name requests that have since finished."""
+        requests = self._window.requests
+        return {requests[each][0].row.index for each in request_ids if each in requests}
 
     def _rates(self, column: int) -> list[float]:
         return [(b[column] - a[column]) / (b[0] - a[0]) for a, b in pairwise(self._samples)]
@@ -97,22 +130,22 @@ class Meter:
         return statuses
 
     def _longest_running(self, running: set[int], longest_sequence: int) -> list[LongRow]:
-        rows, now = self._window.rows, time.monotonic()
-        oldest = ((rows[index], at) for index, at in self._coordinator.started_at.items() if index in running)
-        return [
-            LongRow(
-                row.task.index,
-                row.task.id,
-                max(len(answer) for sample, answer in row.answers.items() if sample not in row.samples),
-                min(row.task.sampling.max_tokens, longest_sequence - len(row.task.prompts[0])),
-                now - began,
-            )
-            for row, began in islice(oldest, 5)
-        ]
+        oldest: dict[int, LongRow] = {}
+        for request_id, began in self._coordinator.started_at.items():
+            entry, _ = self._window.requests[request_id]
+            if (row := entry.row).index in running and row.index not in oldest:
+                tokens = max(
+                    (len(each) for sample, each in entry.outputs.items() if sample not in entry.samples), default=0
+                )
+                cap = min(row.sampling.max_tokens, longest_sequence - len(row.prompts[0]))
+                oldest[row.index] = LongRow(row.index, row.id, tokens, cap, time.monotonic() - began)
+                if len(oldest) == _MOST_LISTED:
+                    break
+        return list(oldest.values())
 
 
-def _limit(engines: Engines, unread: int) -> Limit:
-    """What limits most of them."""
+def _limit(engines: _Engines, unread: int) -> Limit:
+    """The bottleneck of most of the engines."""
     causes: list[Limit] = []
     for gauges, limits in engines:
         if gauges.short_of_blocks:

@@ -1,1 +1,1 @@
-"""`--shard I/N`: independent processes that each run a share of one job. docs/shards.md has the protocol."""
+"""`--shard I/N`: independent processes that each run a part of one job. docs/shards.md has the protocol."""

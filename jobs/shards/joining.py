@@ -1,16 +1,14 @@
-"""How a shard comes by its rows. The first to come counts the input and deals it, and the rest find that done."""
+"""How a shard comes by its rows. The first to come counts the input and partitions it, and the rest find that done."""
 
 import shutil
-import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple
 
 from infer.engine.core.errors import Refusal
-from infer.jobs.checkpoint.changes import require_same_job
-from infer.jobs.checkpoint.checkpoint import Checkpoint
+from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.checkpoint.folder import JobFolder, ShardFolder
-from infer.jobs.checkpoint.journal_index import JournalIndex
+from infer.jobs.checkpoint.journal import assigned_rows
 from infer.jobs.checkpoint.lease import require_no_holder
 from infer.jobs.checkpoint.manifest import Manifest, Partition
 from infer.jobs.checkpoint.row_set import RowSet
@@ -21,23 +19,19 @@ from infer.jobs.core.options import Invocation, Shard
 from infer.jobs.core.status import Observer
 from infer.jobs.inputs.extents import Inputs
 from infer.jobs.inputs.listing import Listing
-from infer.jobs.outputs.output_file import Results
-from infer.jobs.reading import require_manifest
-from infer.jobs.requests.input_lint import InputLint
-from infer.jobs.shards import assignment
+from infer.jobs.runtime.opening import OpenJob, stored_manifest
 from infer.jobs.shards.leader_lease import LeaderLease
 from infer.jobs.shards.partition import Partitioner
 from infer.jobs.shards.shard_status import shard_folders
 
 
 class Assignment(NamedTuple):
-    """A shard's place in the present deal."""
+    """A shard's part in the present partition."""
 
     manifest: Manifest
     inputs: Inputs
     folder: ShardFolder
     rows: RowSet
-    counting_seconds: float = 0.0
 
 
 class ShardJoiner:
@@ -50,9 +44,9 @@ class ShardJoiner:
         monitor: Monitor,
         observer: Observer,
     ) -> None:
-        self.turns = LeaderLease(folder, shard, monitor, observer)
-        self._spec = invocation.spec
-        self._options = invocation.run
+        self.leader = LeaderLease(folder, shard, monitor, observer)
+        self._invocation = invocation
+        self._limit = invocation.run.limit
         self._shard = shard
         self._listing = listing
         self._folder = folder
@@ -62,47 +56,48 @@ class ShardJoiner:
 
     def join(self) -> Assignment:
         """Raises Refusal, or Busy while the job runs unsharded or in another number of shards."""
-        self.turns.require_no_unsharded_run()
-        for pipe in self._listing.pipes:  # before the turn, or each shard would wait for the others' pipes
+        self.leader.require_no_unsharded_run()
+        for pipe in self._listing.pipes:  # before it leads, or each shard would wait for the others' pipes
             if not pipe.is_terminal:
                 self._folder.shards.mkdir(parents=True, exist_ok=True)
                 copy = partial(pipe.copy_to, self._folder.path, scratch=self._folder.shards)
                 self._monitor.run(f"reading {pipe.name}", "bytes", copy)
-        seat = self.turns.take(self._seat_if_dealt, self._prepare)
+        assignment = self.leader.once(self._assignment_if_current, self._prepare)
         self._may_replace = False  # or two shards with different settings would replace each other's job for ever
-        return seat
+        return assignment
 
-    def with_more_rows(self, seat: Assignment) -> Assignment | None:
-        """If another shard has dealt it some since. It looks for none itself, or a growing input would never end."""
-        manifest = require_manifest(self._folder)
-        deal, limit = manifest.deal, self._options.limit
-        if not deal or deal.names[0] != seat.folder.deal or deal.rows > manifest.rows_within(limit):
+    def with_more_rows(self, earlier: Assignment) -> Assignment | None:
+        """If another shard has since assigned it some. It looks for none itself, or a growing input would never end."""
+        manifest = Manifest.require(self._folder)
+        partition, rows = manifest.runs.partition, manifest.inputs.rows_within(self._limit)
+        if not partition or partition.names[0] != earlier.folder.partition or partition.rows > rows:
             return None
-        manifest.max_errors = seat.manifest.max_errors
-        later = self._seat(manifest, Inputs(manifest), deal)
-        return later if later and len(later.rows) > len(seat.rows) else None
+        manifest.runs.max_errors = earlier.manifest.runs.max_errors
+        later = self._assignment(manifest, Inputs(manifest.config, manifest.inputs), partition)
+        return later if later and len(later.rows) > len(earlier.rows) else None
 
-    def _seat_if_dealt(self) -> Assignment | None:
-        """It reads no rows and no journal."""
+    def _assignment_if_current(self) -> Assignment | None:
+        """If the job is partitioned as this command wants. It reads no rows and no journal."""
         manifest = self._stored()
-        if manifest is None or not (deal := manifest.deal) or manifest.shards != self._shard.of:
+        if manifest is None or not (partition := manifest.runs.partition) or manifest.runs.shards != self._shard.of:
             return None
         named = _naming(manifest)
         try:
-            inputs = self._inputs_of(manifest)
+            inputs = self._open(manifest).inputs
         except Conflict:
             if self._gives_way(manifest):
                 return None
             raise
-        limit = self._options.limit
-        if named == _naming(manifest) and inputs.is_current(limit) and deal.rows == manifest.rows_within(limit):
-            return self._seat(manifest, inputs, deal)
+        is_current = named == _naming(manifest) and inputs.is_current(self._limit)
+        if is_current and partition.rows == manifest.inputs.rows_within(self._limit):
+            return self._assignment(manifest, inputs, partition)
         # Before it counts any new rows, the shard makes sure that it is not running already.
-        own = self._folder.of_shard(deal.names, self._shard.number)
+        own = ShardFolder(self._folder, partition.names, self._shard.number)
         require_no_holder([own], self._observer.notice, self._monitor.tick)
         return None
 
     def _prepare(self) -> Assignment:
+        """The leader's work."""
         manifest = self._stored()
         try:
             if manifest:
@@ -110,104 +105,90 @@ class ShardJoiner:
         except Conflict:
             if not manifest or not self._gives_way(manifest):
                 raise
-        if self._spec is None:
+        if self._invocation.spec is None:
             raise Refusal(f"{self._folder.manifest} has vanished")
-        fresh = Manifest.begin(self._spec)
+        fresh = Manifest(JobConfig.of(self._invocation.spec))
         fresh.basis = manifest.basis if manifest else fresh.basis
         return self._bring_up_to_date(fresh)
 
     def _bring_up_to_date(self, manifest: Manifest) -> Assignment:
         from infer.jobs.requests.model import JobModel
 
-        inputs, monitor = self._inputs_of(manifest), self._monitor
-        if manifest.shards != self._shard.of:
+        job = self._open(manifest)
+        if manifest.runs.shards != self._shard.of:
             self._require_no_shards(manifest)
-        if not manifest.pinned:  # before any shard fetches it, so that all fetch the same commit
-            monitor.run("finding the model", "bytes", lambda progress: JobModel(manifest, None, progress))
-        lint, known, began = InputLint(manifest), manifest.rows, time.monotonic()
-        monitor.run("counting rows", "rows", partial(inputs.scan, self._options.limit, lint))
-        if manifest.rows > known:
-            lint.conclude(self._observer, first_look=not known)
-        seconds = time.monotonic() - began
-        if seat := self._seat(manifest, inputs, self._deal(manifest, inputs)):
-            return seat._replace(counting_seconds=seconds)
+        if not manifest.config.pinned:  # before any shard fetches it, so that all fetch the same commit
+            manifest.config = self._monitor.run(
+                "finding the model", "bytes", partial(JobModel, manifest.config, ())
+            ).job
+        job.count_rows(self._monitor, self._observer)
+        if assignment := self._assignment(manifest, job.inputs, self._partition(job)):
+            return assignment
         raise Outdated
 
-    def _deal(self, manifest: Manifest, inputs: Inputs) -> Partition:
-        """Deals what has not been dealt, and saves the manifest."""
-        deal, rows = manifest.deal, manifest.rows_within(self._options.limit)
-        if deal and (manifest.shards != self._shard.of or deal.rows > rows or not self._seat(manifest, inputs, deal)):
+    def _partition(self, job: OpenJob) -> Partition:
+        """Assigns the rows that no shard has yet, and saves the manifest."""
+        manifest = job.checkpoint.manifest
+        partition, rows = manifest.runs.partition, manifest.inputs.rows_within(self._limit)
+        if partition and not (
+            manifest.runs.shards == self._shard.of
+            and partition.rows <= rows
+            and self._assignment(manifest, job.inputs, partition)
+        ):
             self._require_no_shards(manifest)
-            deal = None
-        if deal and deal.rows == rows:
-            return self._publish(manifest, deal)
+            partition = None
+        if partition and partition.rows == rows:
+            return self._publish(manifest, partition)
         # Rows that no earlier run knew of can have no record. So the journal is needed only to judge a touched OUT.
-        all_new = deal and deal.rows >= deal.untouched_from
-        touched = self._folder.ending.exists() and not Results(Checkpoint(self._folder, manifest)).is_final
-        ledger = JournalIndex() if all_new and not touched else self._earlier_work(manifest)
-        dealer = Partitioner(self._folder, manifest, inputs, ledger, self._shard.of)
+        all_new = partition and partition.rows >= partition.untouched_from
+        if not all_new or (self._folder.summary.exists() and not job.output.is_final):
+            with closing(job.checkpoint):
+                job.read_journal(self._monitor)
+        partitioner = Partitioner(job.checkpoint, job.inputs, self._shard.of)
         try:
-            work = partial(dealer.extend, deal, rows) if deal else partial(dealer.open, rows)
-            deal = self._monitor.run("dealing the rows", "", work)
-            self._folder.ending.unlink(missing_ok=True)
+            work = partial(partitioner.extend, partition, rows) if partition else partial(partitioner.create, rows)
+            partition = self._monitor.run("dealing the rows", "", work)
+            self._folder.summary.unlink(missing_ok=True)
         except BaseException:
-            dealer.discard()
+            partitioner.discard()
             raise
         try:
-            return self._publish(manifest, deal)
+            return self._publish(manifest, partition)
         except Outdated:
-            dealer.discard()
+            partitioner.discard()
             raise
 
-    def _earlier_work(self, manifest: Manifest) -> JournalIndex:
-        checkpoint = Checkpoint(self._folder, manifest)
-        try:
-            if checkpoint.begun:
-                replay = partial(JournalIndex.replay, self._folder.segments())
-                checkpoint.ledger = self._monitor.run("reading the checkpoint", "bytes", replay)
-            self._monitor.run("checking the results", "bytes", Results(checkpoint).refuse_if_foreign)
-        finally:
-            checkpoint.close()
-        return checkpoint.ledger
-
-    def _publish(self, manifest: Manifest, deal: Partition) -> Partition:
-        earlier = manifest.deal_to(self._shard.of)
-        manifest.deals = [*(each for each in manifest.deals if each is not earlier), deal]
-        manifest.shards = self._shard.of
+    def _publish(self, manifest: Manifest, partition: Partition) -> Partition:
+        runs = manifest.runs
+        earlier = runs.partition_for(self._shard.of)
+        runs.partitions = [*(each for each in runs.partitions if each is not earlier), partition]
+        runs.shards = self._shard.of
         if not manifest.propose(self._folder):
             raise Outdated
         atomic_files.sync_folder(self._folder.path.parent)
-        for name in set(earlier.names if earlier else ()) - set(deal.names):
+        for name in set(earlier.names if earlier else ()) - set(partition.names):
             shutil.rmtree(self._folder.shards / name, ignore_errors=True)
-        return deal
+        return partition
 
     def _stored(self) -> Manifest | None:
-        if self._spec:
-            return Manifest.load(self._folder)
-        manifest = require_manifest(self._folder)
-        if manifest.retrying:
+        manifest = stored_manifest(self._invocation, self._folder)
+        if manifest and manifest.runs.retrying and not self._invocation.spec:
             raise Refusal("a retry of this job was cut off, and retries are not sharded. Resume it without --shard")
         return manifest
 
-    def _inputs_of(self, manifest: Manifest) -> Inputs:
-        """Raises Conflict if it is another job."""
-        require_same_job(manifest, self._spec, self._folder.name)
-        inputs = Inputs(manifest)
-        if self._spec:
-            inputs.name_files(self._listing)
-        if self._spec or self._options.max_errors:
-            manifest.max_errors = self._options.max_errors
-        inputs.copy_pipes(self._listing, self._folder.path, self._monitor, self._observer)
-        return inputs
+    def _open(self, manifest: Manifest) -> OpenJob:
+        job = OpenJob(self._invocation, self._listing, self._folder, manifest)
+        job.copy_pipes(self._monitor, self._observer)
+        return job
 
-    def _seat(self, manifest: Manifest, inputs: Inputs, deal: Partition) -> Assignment | None:
-        own = self._folder.of_shard(deal.names, self._shard.number)
-        rows = assignment.rows_in(own.hands)
+    def _assignment(self, manifest: Manifest, inputs: Inputs, partition: Partition) -> Assignment | None:
+        own = ShardFolder(self._folder, partition.names, self._shard.number)
+        rows = assigned_rows(own.assignments)
         return None if rows is None else Assignment(manifest, inputs, own, rows)
 
     def _gives_way(self, manifest: Manifest) -> bool:
         """Whether no shard has loaded its model, or is about to. So a command that was refused can be put right."""
-        if not self._may_replace or not manifest.is_draft or self._folder.segments():
+        if not self._may_replace or not manifest.config.is_draft or self._folder.segments():
             return False
         with suppress(Busy):
             self._require_no_shards(manifest)
@@ -220,4 +201,4 @@ class ShardJoiner:
 
 def _naming(manifest: Manifest) -> object:
     """What a command may change in the list of the input without adding a row."""
-    return manifest.gathered, [(source.path, source.whole) for source in manifest.sources]
+    return manifest.inputs.gathered, [(source.path, source.whole) for source in manifest.inputs.sources]

@@ -1,7 +1,7 @@
-"""Shards take turns at what one must do for all: dealing the rows, and assembling the output.
+"""One shard at a time is the leader, and does what must be done for all: partitioning the rows, or merging the output.
 
-They borrow the lease that an unsharded run holds throughout. It only saves work. Two that deal at once are put in
-order by the manifest's revisions, and two that assemble at once write the same file.
+The leader borrows the lease that an unsharded run holds throughout. The lease only saves work: two shards that
+partition at once are put in order by the manifest's revisions, and two that merge at once write the same file.
 """
 
 import random
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from infer.engine.core.report import Progress
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.lease import Heartbeat, Lease, require_no_holder
 from infer.jobs.core.errors import Held, Outdated
@@ -33,24 +34,24 @@ class LeaderLease:
     def require_no_unsharded_run(self) -> None:
         require_no_holder([self._folder], self._observer.notice, self._monitor.tick, lambda beat: not beat.shard)
 
-    def take(self, done: Callable[[], T | None], work: Callable[[], T]) -> T:
-        """What `done` finds, as soon as it finds anything. Otherwise what `work` gives, in this shard's turn."""
+    def once(self, done: Callable[[], T | None], work: Callable[[], T]) -> T:
+        """What `done` finds, as soon as it finds anything. Otherwise this shard leads, and does the `work`."""
         while (found := done()) is None:
             self.require_no_unsharded_run()
-            if holder := self._shard_at_work():
+            if holder := self._leader():
                 self._wait_for(holder)
                 continue
             with suppress(Held, Outdated):
-                return self._in_turn(lambda: done() or work())
+                return self._as_leader(lambda: done() or work())
             time.sleep(random.uniform(0, self._pause))
             self._monitor.enter("waiting for a turn")
             self._monitor.tick()
         return found
 
-    def _in_turn(self, work: Callable[[], T]) -> T:
+    def _as_leader(self, work: Callable[[], T]) -> T:
         lease = Lease(self._folder, self._observer.notice, self._monitor.tick, str(self._shard))
         try:
-            with self._monitor.renewing(lease):
+            with self._monitor.renewing(lease.renew):
                 return work()
         except OSError:
             if lease.is_lost:  # the new holder has swept this one's half-written file away
@@ -59,15 +60,15 @@ class LeaderLease:
         finally:
             lease.release()
 
-    def _shard_at_work(self) -> Heartbeat | None:
+    def _leader(self) -> Heartbeat | None:
         holder = Heartbeat.read(self._folder)
         return holder if holder and holder.shard and holder.alive else None
 
     def _wait_for(self, first: Heartbeat) -> None:
         """Until it has left, or has gone on to another phase."""
 
-        def follow(progress: Callable[[int, int], None]) -> None:
-            while (now := self._shard_at_work()) and (now.token, now.phase) == (first.token, first.phase):
+        def follow(progress: Progress) -> None:
+            while (now := self._leader()) and (now.token, now.phase) == (first.token, first.phase):
                 progress((now.status or {}).get("phase_done", 0), (now.status or {}).get("phase_total", 0))
                 time.sleep(self._pause)
 

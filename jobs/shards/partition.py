@@ -1,31 +1,31 @@
-"""Divides rows among shards: equal numbers, from all over the input, with those that share a prefix together.
+"""Partitions the rows that have no record among the shards. The result counts once the manifest names it.
 
-Deals the rows that have no record. One shard does it for all, and the deal counts once the manifest names it.
+The shards get equal numbers of rows, from all over the input, and rows that share a prefix stay together.
 """
 
 import heapq
 import secrets
 import shutil
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, pairwise
 
 from infer.engine.core.errors import BadRow
-from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.checkpoint.journal import Answer
-from infer.jobs.checkpoint.journal_index import JournalIndex
-from infer.jobs.checkpoint.manifest import Manifest, Partition
+from infer.engine.core.report import Progress
+from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary
+from infer.jobs.checkpoint.folder import ShardFolder
+from infer.jobs.checkpoint.journal import PartialOutput, assigned_rows, write_assignment
+from infer.jobs.checkpoint.manifest import Partition
 from infer.jobs.checkpoint.row_set import RowSet
-from infer.jobs.checkpoint.run_summary import RunSummary, figures_of
 from infer.jobs.core import atomic_files
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.inputs.extents import Inputs
 from infer.jobs.requests.parsed_row import Chat, Filled, Verbatim
 from infer.jobs.requests.row_parser import RowParser
-from infer.jobs.shards import assignment
 
-TURNS = 8  # so many pieces for each shard, since one stretch of the input may be far costlier than another
+MOST_SORTED_ROWS = 500_000  # more are divided by position, which needs no second reading of the input
+PIECES = 8  # for each shard, since one stretch of the input may be far costlier than another
 _SORTED_AT_ONCE = 2**27  # characters
 _WORK_PER_REPEAT = 20  # a piece may end where the prefix that another shard must repeat is this small a part of it
 
@@ -38,12 +38,12 @@ def quotas(rows: int, held: Sequence[int]) -> list[int]:
 
 
 def by_position(rows: RowSet, wanted: Sequence[int]) -> list[RowSet]:
-    """Reads nothing. Every other turn goes backwards, which evens out a cost that grows along the input."""
+    """Reads nothing. Every other round goes backwards, which evens out a cost that grows along the input."""
     runs: list[list[range]] = [[] for _ in wanted]
     taken = 0
-    for turn in range(TURNS):
-        for shard in range(len(wanted))[:: -1 if turn % 2 else 1]:
-            size = wanted[shard] * (turn + 1) // TURNS - wanted[shard] * turn // TURNS
+    for piece in range(PIECES):
+        for shard in range(len(wanted))[:: -1 if piece % 2 else 1]:
+            size = wanted[shard] * (piece + 1) // PIECES - wanted[shard] * piece // PIECES
             runs[shard] += rows.part(taken, taken + size).runs()
             taken += size
     return [RowSet(each) for each in runs]
@@ -65,7 +65,7 @@ def by_prefix(prompts: Iterable[tuple[str, int]], wanted: Sequence[int]) -> list
             while at < end:
                 work += len(group[at][0]) - common - ties[at]
                 at += 1
-                if (at - first) * TURNS >= wanted[shard] and ties[at] * _WORK_PER_REPEAT <= work:
+                if (at - first) * PIECES >= wanted[shard] and ties[at] * _WORK_PER_REPEAT <= work:
                     break
             indices[shard] += (index for _, index in group[first:at])
             heapq.heappush(rooms, (negative_room + at - first, shard))
@@ -88,61 +88,60 @@ def _shared_length(one: str, other: str) -> int:
     return bisect_left(range(len(one)), True, key=lambda last: not other.startswith(one[: last + 1]))
 
 
-MOST_SORTED_ROWS = 500_000  # more are divided by position, which needs no second reading of the input
-
-Progress = Callable[[int, int], None]
-
-
 class Partitioner:
-    def __init__(self, folder: JobFolder, manifest: Manifest, inputs: Inputs, ledger: JournalIndex, count: int) -> None:
-        """`ledger` must know of all earlier work on the rows that are to be dealt."""
-        self._folder = folder
-        self._manifest = manifest
+    def __init__(self, checkpoint: Checkpoint, inputs: Inputs, count: int) -> None:
+        """The checkpoint's journal must have been read, if there is earlier work on the rows to be assigned."""
+        self._folder = checkpoint.folder
+        self._manifest = checkpoint.manifest
+        self._journal = checkpoint.journal
         self._inputs = inputs
-        self._ledger = ledger
         self._count = count
         self._name = f"{count}-{secrets.token_hex(4)}"
 
-    def open(self, rows: int, progress: Progress) -> Partition:
-        """A row stays with the shard that an earlier deal to as many gave it to, so any one may be submitted again."""
-        kept, start = self._earlier_hands(rows)
+    def create(self, rows: int, progress: Progress) -> Partition:
+        """A row keeps its shard from an earlier partition into as many, so any one shard may be submitted again."""
+        kept, start = self._earlier_assignments(rows)
         new = self._divided(start, rows, [len(each) for each in kept], progress)
-        shares = [RowSet(chain(old.runs(), more.runs())) for old, more in zip(kept, new, strict=True)]
-        self._write(shares, progress)
-        figures = figures_of(self._ledger, self._ledger.totals.rows)
-        figures = replace(figures, completion_tokens=self._ledger.totals.completion_tokens)  # the hands have the rest
-        segments = [path.name for path in self._ledger.segments]
-        RunSummary(figures, None, 0, segments).save(self._folder, self._folder.before_deal(self._name))
-        untouched = self._manifest.rows if segments else 0
-        return Partition([self._name], rows, [len(share) for share in shares], untouched)
+        assignments = [RowSet(chain(old.runs(), more.runs())) for old, more in zip(kept, new, strict=True)]
+        self._write(assignments, progress)
+        figures = self._journal.status(self._journal.totals.rows)
+        figures = replace(
+            figures, completion_tokens=self._journal.totals.completion_tokens
+        )  # the assignments have the rest
+        segments = [path.name for path in self._journal.segments]
+        RunSummary(figures, segments=segments).save(self._folder.summary_before(self._name))
+        untouched = self._manifest.inputs.rows if segments else 0
+        return Partition([self._name], rows, [len(assigned) for assigned in assignments], untouched)
 
-    def extend(self, deal: Partition, rows: int, progress: Progress) -> Partition:
-        """Every shard gets one more hand, so those that are running are not disturbed."""
-        shares = self._divided(deal.rows, rows, deal.sizes, progress)
-        self._write(shares, progress)
-        sizes = [size + len(share) for size, share in zip(deal.sizes, shares, strict=True)]
-        return replace(deal, names=[*deal.names, self._name], rows=rows, sizes=sizes)
+    def extend(self, partition: Partition, rows: int, progress: Progress) -> Partition:
+        """Every shard gets one more assignment, so those that are running are not disturbed."""
+        assignments = self._divided(partition.rows, rows, partition.sizes, progress)
+        self._write(assignments, progress)
+        sizes = [size + len(assigned) for size, assigned in zip(partition.sizes, assignments, strict=True)]
+        return replace(partition, names=[*partition.names, self._name], rows=rows, sizes=sizes)
 
     def discard(self) -> None:
         shutil.rmtree(self._folder.shards / self._name, ignore_errors=True)
 
-    def _earlier_hands(self, rows: int) -> tuple[list[RowSet], int]:
+    def _earlier_assignments(self, rows: int) -> tuple[list[RowSet], int]:
         """What is left of them, and the index from which no row was in any."""
-        if deal := self._manifest.deal_to(self._count):
-            earlier = [assignment.rows_in(self._folder.of_shard(deal.names, n).hands) for n in range(self._count)]
-            kept = [self._left_of(share, rows) for share in earlier if share is not None]
-            start = min(rows, deal.rows)
+        if partition := self._manifest.runs.partition_for(self._count):
+            earlier = [
+                assigned_rows(ShardFolder(self._folder, partition.names, n).assignments) for n in range(self._count)
+            ]
+            kept = [self._left_of(assigned, rows) for assigned in earlier if assigned is not None]
+            start = min(rows, partition.rows)
             # They are of no use if one is lost, or if a row that was finished then has since lost its record.
-            if len(kept) == self._count and sum(map(len, kept)) == len(RowSet(self._ledger.without_record(0, start))):
+            if len(kept) == self._count and sum(map(len, kept)) == len(RowSet(self._journal.without_record(0, start))):
                 return kept, start
         return [RowSet([])] * self._count, 0
 
-    def _left_of(self, share: RowSet, rows: int) -> RowSet:
-        runs = share.part(0, share.count_below(rows)).runs()
-        return RowSet(left for run in runs for left in self._ledger.without_record(run.start, run.stop))
+    def _left_of(self, assigned: RowSet, rows: int) -> RowSet:
+        runs = assigned.part(0, assigned.count_below(rows)).runs()
+        return RowSet(left for run in runs for left in self._journal.without_record(run.start, run.stop))
 
     def _divided(self, start: int, stop: int, held: list[int], progress: Progress) -> list[RowSet]:
-        left = RowSet(self._ledger.without_record(start, stop))
+        left = RowSet(self._journal.without_record(start, stop))
         wanted = quotas(len(left), held)
         if len(left) > MOST_SORTED_ROWS or self._count == 1:
             return by_position(left, wanted)
@@ -152,37 +151,37 @@ class Partitioner:
         def any_of(indices: range) -> bool:
             return rows.count_below(indices.start) < rows.count_below(indices.stop)
 
-        reader = RowParser(self._manifest)
+        parser = RowParser(self._manifest.config)
         self._inputs.require_sources(any_of)
         for extent, raws in self._inputs.read(any_of):
             progress(rows.count_below(extent.first_index), len(rows))
             for index, raw in zip(extent.indices, raws, strict=True):
                 if rows.slot(index) >= 0:
-                    yield _prompt_text(reader, raw), index
+                    yield _prompt_text(parser, raw), index
 
-    def _write(self, shares: list[RowSet], progress: Progress) -> None:
+    def _write(self, assignments: list[RowSet], progress: Progress) -> None:
         folder = self._folder.shards / self._name
         folder.mkdir(parents=True)
-        half_written = sorted(index for index, attempt in self._ledger.half_written if not attempt)
-        for number, share in enumerate(shares):
-            progress(number, len(shares))
-            (hand,) = self._folder.of_shard([self._name], number).hands
-            assignment.write(hand, share, self._answers_of(share, half_written))
+        half_written = sorted(index for index, attempt in self._journal.half_written if not attempt)
+        for number, assigned in enumerate(assignments):
+            progress(number, len(assignments))
+            (path,) = ShardFolder(self._folder, [self._name], number).assignments
+            write_assignment(path, assigned, self._answers_of(assigned, half_written))
         for path in (folder, folder.parent, self._folder.path):
             atomic_files.sync_folder(path)
 
-    def _answers_of(self, share: RowSet, half_written: list[int]) -> dict[int, dict[int, Answer]]:
+    def _answers_of(self, assigned: RowSet, half_written: list[int]) -> dict[int, dict[int, PartialOutput]]:
         found = (
             half_written[bisect_left(half_written, run.start) : bisect_left(half_written, run.stop)]
-            for run in share.runs()
+            for run in assigned.runs()
         )
-        return {index: self._ledger.half_written[index, 0] for indices in found for index in indices}
+        return {index: self._journal.half_written[index, 0] for indices in found for index in indices}
 
 
-def _prompt_text(reader: RowParser, raw: RawRow) -> str:
+def _prompt_text(parser: RowParser, raw: RawRow) -> str:
     """Near enough to what the model will see that a shared prefix shows, without the cost of a tokenizer."""
     try:
-        content = reader.parse(reader.read(raw)).prompts[0]
+        content = parser.parse(parser.read(raw)).prompts[0]
         if isinstance(content, Filled):
             return content.template.render(content.values)
     except BadRow:

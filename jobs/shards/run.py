@@ -1,72 +1,92 @@
-"""One run of a shard: join the job, run its rows, and assemble the output if no other shard has any left."""
+"""One run of a shard: join the job, run its rows, and merge the output if no other shard has any left."""
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import partial
 
 from infer.engine.core.errors import Refusal
-from infer.jobs.checkpoint.folder import JobFolder
+from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary, with_config
+from infer.jobs.checkpoint.folder import JobFolder, ShardFolder
 from infer.jobs.checkpoint.lease import Lease
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.checkpoint.run_summary import RunSummary, of_job
+from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.core.errors import Conflict, Failure, Interrupted, Outdated, Stopped
-from infer.jobs.core.monitor import Monitor, Watchdog
-from infer.jobs.core.options import Invocation, Shard, too_many_errors
-from infer.jobs.core.signals import Interrupts
+from infer.jobs.core.monitor import Monitor
+from infer.jobs.core.options import Shard
 from infer.jobs.core.status import NEVER_QUITE, Observer, Status
 from infer.jobs.inputs import pipes
 from infer.jobs.inputs.listing import Listing
-from infer.jobs.job import Result, Run, explained
-from infer.jobs.reading import require_manifest
+from infer.jobs.runtime.run import Context, Result, Run, explained
 from infer.jobs.shards.joining import Assignment, ShardJoiner
-from infer.jobs.shards.merge import Merge, Outcome
-from infer.jobs.shards.opening import OpenShard
+from infer.jobs.shards.merge import Merge, MergeState
 from infer.jobs.shards.shard_status import shard_status
 
-if TYPE_CHECKING:
-    from infer.jobs.runtime.launch import Machinery
 
-_LAST_WORDS: dict[Outcome, str] = {
-    "too early": "other shards have rows left, and the last to finish assembles the results",
-    "left to another": "every shard has finished, and another is assembling the results",
-    "complete": "every shard has finished, and the results are complete",
-}
+class ShardWork:
+    """A shard's rows as a run's `Work`. It reads only its own part of the journal, and shares the manifest."""
+
+    output = None
+
+    def __init__(self, assignment: Assignment) -> None:
+        self.checkpoint = Checkpoint(assignment.folder, assignment.manifest)
+        _, self.inputs, self._folder, self._rows = assignment
+
+    def find_work(self, monitor: Monitor, observer: Observer) -> Todo:
+        total = self.checkpoint.manifest.inputs.rows
+        observer.notice(f"shard {self._folder.shard} has {len(self._rows):,} of the job's {total:,} rows")
+        monitor.run("reading the checkpoint", "bytes", partial(self.checkpoint.replay, rows=self._rows))
+        return self.checkpoint.plan()
+
+    def status(self) -> Status:
+        status, total = self.checkpoint.status(), len(self._rows)
+        return replace(status, shard=str(self._folder.shard), total=total, queued=total - status.finished)
+
+    def commit(self, observer: Observer) -> None:
+        """The first shard to load its model fixes the number type. Raises Outdated if this one has another."""
+        own = self.checkpoint.manifest
+        dtype = own.config.dtype
+        while True:
+            latest = Manifest.load(self._folder)
+            if not latest or not latest.runs.partition or latest.runs.partition.names[0] != self._folder.partition:
+                raise Outdated
+            if dtype and latest.config.dtype not in (None, dtype):
+                raise Outdated
+            wanted = replace(latest, runs=replace(latest.runs, max_errors=own.runs.max_errors))
+            if dtype and not latest.config.dtype:
+                wanted.config = replace(latest.config, dtype=dtype, pinned=own.config.pinned)
+            if wanted == latest or wanted.propose(self._folder):
+                break
+        self._folder.summary.unlink(missing_ok=True)
+        self.checkpoint.committed = True
+
+    def save_summary(self, summary: RunSummary) -> None:
+        """The other shards tell by this alone that it has finished, and where its records are."""
+        try:
+            self.checkpoint.save_summary(replace(summary, segments=[path.name for path in self._folder.segments()]))
+        except OSError as error:
+            if summary.status.state == "finished":
+                raise Failure(
+                    f"cannot write {self._folder.summary}: {error.strerror}. Finished rows are kept"
+                ) from None
 
 
 class ShardRun:
-    def __init__(
-        self,
-        invocation: Invocation,
-        shard: Shard,
-        listing: Listing,
-        folder: JobFolder,
-        observer: Observer,
-        interrupts: Interrupts,
-        machinery: "Machinery | None",
-    ) -> None:
-        self._invocation = invocation
+    def __init__(self, shard: Shard, listing: Listing, folder: JobFolder, context: Context) -> None:
+        invocation, self._observer, interrupts, _ = self._context = context
         self._shard = shard
-        self._listing = listing
         self._folder = folder
-        self._observer = observer
-        self._interrupts = interrupts
-        self._machinery = machinery
         self._status = Status(folder.name, invocation.spec.model if invocation.spec else "", shard=str(shard))
-        watchdog = Watchdog(invocation.run.stall_timeout)
-        self._monitor = Monitor(lambda: self._status, observer, interrupts, watchdog, None)
-        self._table = ShardJoiner(invocation, shard, listing, folder, self._monitor, observer)
+        self._monitor = Monitor(lambda: self._status, self._observer, interrupts, invocation.run.stall_timeout)
+        self._joiner = ShardJoiner(invocation, shard, listing, folder, self._monitor, self._observer)
+        self._merge = Merge(folder, self._monitor, self._observer)
 
-    def to_its_end(self, finished: Result | None) -> Result:
-        """`finished` is the whole job's result, if it has one. Raises Refusal or Busy, or Stopped before any work."""
-        if finished:
-            self._observer.notice("the job has already finished")
-            return self._part_in(finished)
-        self._interrupts.set_deadlines(self._invocation.run.time_limit)
+    def to_its_end(self) -> Result:
+        """Raises Refusal or Busy, or Stopped before any work."""
         was_there = self._folder.path.exists()
         try:
             while True:
                 with suppress(Outdated):
-                    return self._run_all(self._table.join())
+                    return self._run_all(self._joiner.join())
                 self._observer.notice("the job was settled otherwise while this shard started, so it starts again")
         except Refusal as refusal:
             if not was_there:
@@ -76,64 +96,58 @@ class ShardRun:
                 raise Refusal(f"{refusal.problem}. {advice}") from None
             raise
 
-    def _run_all(self, seat: Assignment) -> Result:
-        while (result := self._run(seat)).status.state == "finished" and (later := self._table.with_more_rows(seat)):
-            seat = later
+    def part_in(self, job: Result) -> Result:
+        """Of a job that has finished: what the shard said of itself, for as long as its partition stands."""
+        manifest = Manifest.require(self._folder)
+        if not (partition := manifest.runs.partition) or manifest.runs.shards != self._shard.of:
+            return job
+        own = ShardFolder(self._folder, partition.names, self._shard.number)
+        status = shard_status(own, partition.sizes[self._shard.number], [])
+        return self._finished(manifest, replace(status, message=MergeState.COMPLETE.value))
+
+    def _run_all(self, assignment: Assignment) -> Result:
+        while (result := self._run(assignment)).status.state == "finished":
+            if not (later := self._joiner.with_more_rows(assignment)):
+                break
+            assignment = later
         return result
 
-    def _run(self, seat: Assignment) -> Result:
-        ending, assembly = RunSummary.read(seat.folder), Merge(self._folder, self._monitor, self._observer)
-        result = None
-        if ending and ending.status.finished == len(seat.rows) and not seat.inputs.awaited:
+    def _run(self, assignment: Assignment) -> Result:
+        last_run, rows, result = RunSummary.read(assignment.folder.summary), len(assignment.rows), None
+        if last_run and last_run.status.finished == rows and not assignment.inputs.awaited:
             self._observer.notice(f"shard {self._shard} has already finished")
-            result = self._finished(seat.manifest, replace(ending.status, message=None))
-            if outcome := assembly.needless():
-                return _with_last_word(result, outcome)
-        lease = Lease(seat.folder, self._observer.notice, self._interrupts.check)
+            result = self._finished(assignment.manifest, replace(last_run.status, message=None))
+            if state := self._merge.needless():
+                return _with_message(result, state)
+        lease = Lease(assignment.folder, self._observer.notice, self._context.interrupts.check)
         try:
-            self._table.turns.require_no_unsharded_run()  # which looks for this lease once it has its own
-            result = result or self._generate(seat, lease)
-            if result.status.finished < len(seat.rows) or result.status.state == "failed":
+            self._joiner.leader.require_no_unsharded_run()  # which looks for this lease once it has its own
+            result = result or Run(ShardWork(assignment), self._context).to_its_end(lease)
+            if result.status.finished < rows or result.status.state == "failed":
                 return result
             self._status = replace(result.status, message=None, progress=min(result.status.progress, NEVER_QUITE))
-            with self._monitor.renewing(lease):
-                return self._assemble(assembly, result)
+            with self._monitor.renewing(lease.renew):
+                return self._merge_if_last(result)
         finally:
             lease.release()
 
-    def _generate(self, seat: Assignment, lease: Lease) -> Result:
-        invocation, job = self._invocation, OpenShard(self._invocation, seat)
-        run = Run(invocation, self._listing, seat.folder, lease, self._observer, self._interrupts, self._machinery, job)
-        return run.to_its_end()
-
-    def _assemble(self, assembly: Merge, result: Result) -> Result:
+    def _merge_if_last(self, result: Result) -> Result:
         try:
-            return _with_last_word(result, self._table.turns.take(assembly.needless, assembly.write))
+            return _with_message(result, self._joiner.leader.once(self._merge.needless, self._merge.write))
         except (Stopped, Failure, OSError, Conflict) as error:
             message = f"the shard's rows are finished, but the results were not assembled: {explained(error)}"
             status = replace(self._status, state="stopped" if isinstance(error, Stopped) else "failed", message=message)
             return Result(status, interrupted=isinstance(error, Interrupted))
 
-    def _part_in(self, job: Result) -> Result:
-        """Of a job that has finished: what the shard said of itself, for as long as its deal stands."""
-        manifest = require_manifest(self._folder)
-        if not manifest.deal or manifest.shards != self._shard.of:
-            return job
-        own = self._folder.of_shard(manifest.deal.names, self._shard.number)
-        status = shard_status(own, manifest.deal.sizes[self._shard.number], [])
-        return self._finished(manifest, replace(status, message=_LAST_WORDS["complete"]))
-
     def _finished(self, manifest: Manifest, status: Status) -> Result:
-        status = replace(
-            of_job(status, self._folder.name, manifest), state="finished", progress=1.0, stalled_seconds=0.0
-        )
-        options = self._invocation.run
-        allowed = options.max_errors if self._invocation.spec else options.max_errors or manifest.max_errors
-        return Result(status, too_many_errors(allowed, status.errors, status.total))
+        status = with_config(status, self._folder, manifest.config)
+        invocation = self._context.invocation
+        max_errors = invocation.run.max_errors or (None if invocation.spec else manifest.runs.max_errors)
+        return Result.finished(replace(status, state="finished", progress=1.0, stalled_seconds=0.0), max_errors)
 
 
-def _with_last_word(result: Result, outcome: Outcome) -> Result:
-    return result._replace(status=replace(result.status, message=result.status.message or _LAST_WORDS[outcome]))
+def _with_message(result: Result, state: MergeState) -> Result:
+    return result._replace(status=replace(result.status, message=result.status.message or state.value))
 
 
 def _remove_if_unused(folder: JobFolder) -> None:

@@ -1,4 +1,4 @@
-"""Adds up the shards of a job. It asks for their files by name, since a listing may be a minute old."""
+"""A sharded job's status, as the sum of its shards'. It reads their files by name: on NFS a listing may be stale."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,16 +8,16 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from infer.jobs.checkpoint.checkpoint import RunSummary, with_config
 from infer.jobs.checkpoint.folder import JobFolder, ShardFolder
+from infer.jobs.checkpoint.journal import assigned_rows
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.lease import Heartbeat
 from infer.jobs.checkpoint.manifest import Manifest, Partition
 from infer.jobs.checkpoint.row_set import RowSet
-from infer.jobs.checkpoint.run_summary import RunSummary, figures_of, of_job
 from infer.jobs.core import atomic_files
 from infer.jobs.core.options import MOST_SHARDS
 from infer.jobs.core.status import GENERATING, NEVER_QUITE, Status
-from infer.jobs.shards import assignment
 
 _SUMS = (
     *("total", "queued", "running", "swapped", "finished", "errors", "running_sequences"),
@@ -31,39 +31,41 @@ _NOT_STARTED = "it has not started"
 
 
 def shard_folders(folder: JobFolder, manifest: Manifest) -> list[ShardFolder]:
-    """Those of the present deal, if there is one."""
-    if not (deal := manifest.deal):
+    """Those of the present partition, if there is one."""
+    if not (partition := manifest.runs.partition):
         return []
-    atomic_files.look_again(folder.shards / deal.names[0])
-    return [folder.of_shard(deal.names, number) for number in range(len(deal.sizes))]
+    atomic_files.look_again(folder.shards / partition.names[0])
+    return [ShardFolder(folder, partition.names, number) for number in range(len(partition.sizes))]
 
 
-def job_ending(folder: JobFolder, manifest: Manifest) -> RunSummary | None:
-    """Unless it is older than the deal: a shard that lost its lease may assemble while another adds rows."""
-    ending, deal = RunSummary.read(folder), manifest.deal
-    return None if ending and deal and ending.status.finished < deal.rows else ending
+def job_summary(folder: JobFolder, manifest: Manifest) -> RunSummary | None:
+    """Unless it is older than the partition: a shard that lost its lease may merge while another adds rows."""
+    summary, partition = RunSummary.read(folder.summary), manifest.runs.partition
+    return None if summary and partition and summary.status.finished < partition.rows else summary
 
 
-def endings_if_all_finished(folder: JobFolder, manifest: Manifest, deal: Partition) -> list[RunSummary] | None:
+def summaries_if_all_finished(folder: JobFolder, manifest: Manifest) -> list[RunSummary] | None:
     """A shard with no rows need never run. The last are looked at first, as they are the likeliest to be at work."""
-    endings = []
-    for own, size in reversed(list(zip(shard_folders(folder, manifest), deal.sizes, strict=True))):
-        if ending := RunSummary.read(own):
-            endings.append(ending)
-        if size > (ending.status.finished if ending else 0):
+    if not (partition := manifest.runs.partition):
+        return None
+    summaries = []
+    for own, size in reversed(list(zip(shard_folders(folder, manifest), partition.sizes, strict=True))):
+        if summary := RunSummary.read(own.summary):
+            summaries.append(summary)
+        if size > (summary.status.finished if summary else 0):
             return None
-    return endings
+    return summaries
 
 
-def job_status(folder: JobFolder, manifest: Manifest, deal: Partition, in_turn: Status | None) -> Status:
-    """Of a job whose output has yet to be assembled. `in_turn` is of a shard that is dealing or assembling."""
+def job_status(folder: JobFolder, manifest: Manifest, partition: Partition, leader: Status | None) -> Status:
+    """Of a job whose output has yet to be merged. `leader` is of a shard that is partitioning or merging."""
     journal, folders = folder.segments(), shard_folders(folder, manifest)
-    parts = [shard_status(own, size, journal) for own, size in zip(folders, deal.sizes, strict=True)]
+    parts = [shard_status(own, size, journal) for own, size in zip(folders, partition.sizes, strict=True)]
     live = {number: part for number, part in enumerate(parts) if part.state in ("running", "stalled")}
     missing = {number: part for number, part in enumerate(parts) if part.state in ("stopped", "failed")}
-    before = RunSummary.read(folder, folder.before_deal(deal.names[0]))
+    before = RunSummary.read(folder.summary_before(partition.names[0]))
     status = replace(
-        of_job(_sum([*parts, before.status] if before else parts), folder.name, manifest),
+        with_config(_sum([*parts, before.status] if before else parts), folder, manifest.config),
         state="failed" if any(part.state == "failed" for part in parts) else "stopped",
         message=_reasons(missing) if missing else None if live else "no shard has assembled the results",
         shards=len(parts),
@@ -72,7 +74,7 @@ def job_status(folder: JobFolder, manifest: Manifest, deal: Partition, in_turn: 
     )
     if live:
         return _with_live(status, list(live.values()), bool(missing))
-    return busy_with(status, in_turn) if in_turn else status
+    return busy_with(status, leader) if leader else status
 
 
 def busy_with(status: Status, shard: Status) -> Status:
@@ -86,16 +88,16 @@ def shard_status(own: ShardFolder, size: int, journal: list[Path]) -> Status:
     heartbeat = Heartbeat.read(own)
     if heartbeat and heartbeat.alive:
         status = heartbeat.live_status()
-    elif ending := RunSummary.read(own):
-        status = ending.status
+    elif summary := RunSummary.read(own.summary):
+        status = summary.status
         if status.state == "finished":
             status = replace(status, state="stopped", message="it has been dealt more rows since it finished")
         if status.finished == size:
             status = replace(status, state="finished", message=None, stalled_seconds=0.0)
     else:  # its records may be all there, but only its next run can say so to the others
         segments = tuple((path, path.stat().st_size) for path in journal if own.tag in path.name)
-        message = heartbeat.obituary if heartbeat else "its last run left no word" if segments else _NOT_STARTED
-        status = _replayed(tuple(own.hands), segments)
+        message = heartbeat.cause_of_death if heartbeat else "its last run left no word" if segments else _NOT_STARTED
+        status = _replayed(tuple(own.assignments), segments)
         status = replace(status, state="stopped", message=message) if size else replace(status, state="finished")
     done = size if status.state == "finished" else status.progress * min(size, status.total)
     queued = size - status.finished - status.running - status.swapped
@@ -103,12 +105,12 @@ def shard_status(own: ShardFolder, size: int, journal: list[Path]) -> Status:
 
 
 @lru_cache(MOST_SHARDS)  # for `status --watch`. The sizes are there to make the key
-def _replayed(hand_files: tuple[Path, ...], segments: tuple[tuple[Path, int], ...]) -> Status:
-    if (rows := assignment.rows_in(hand_files)) is None:
-        hand_files, rows = (), RowSet([])
-    ledger = JournalIndex.replay([*hand_files, *(path for path, _ in segments)], share=rows)
-    ledger.close()
-    return figures_of(ledger, len(rows))
+def _replayed(assignments: tuple[Path, ...], segments: tuple[tuple[Path, int], ...]) -> Status:
+    if (rows := assigned_rows(assignments)) is None:
+        assignments, rows = (), RowSet([])
+    index = JournalIndex.replay([*assignments, *(path for path, _ in segments)], rows=rows)
+    index.close()
+    return index.status(len(rows))
 
 
 def _sum(parts: list[Status]) -> Status:

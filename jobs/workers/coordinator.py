@@ -10,7 +10,7 @@ from threading import Thread
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.report import Loaded, Report
-from infer.engine.core.request import Completion, Request, Tokens
+from infer.engine.core.request import Request, Tokens
 from infer.jobs.core.errors import Failure
 from infer.jobs.core.monitor import Watchdog
 from infer.jobs.core.options import spoken
@@ -19,7 +19,7 @@ from infer.jobs.workers.backlog import Backlog
 from infer.jobs.workers.load_balancer import LoadBalancer
 from infer.jobs.workers.messages import Exited, Loader, Loading, Returned, Setup, Start, Started
 from infer.jobs.workers.process import drain
-from infer.jobs.workers.supervisor import Envelope, Supervisor, WorkerConfig
+from infer.jobs.workers.supervisor import Envelope, Outputs, Supervisor, WorkerConfig
 
 _REPORTS_A_SECOND = 40  # full ones, from all workers together
 _LONGEST_REPORT_GAP = 2.0  # seconds
@@ -90,31 +90,32 @@ class Coordinator:
             worker.worker.send(self._briefing.setup)
 
     def submit(self, requests: list[Request], *, more_to_come: bool = False) -> None:
+        """The requests become the coordinator's, which adds to their tokens. No unfinished one may have the same id."""
         self._dealer.more_to_come = more_to_come
         if requests:
             self._unfinished.update((request.request_id, len(request.samples)) for request in requests)
             self.backlog.add(requests)
             self._dealer.deal()
 
-    def poll(self, timeout: float) -> list[Completion]:
+    def poll(self, timeout: float) -> Outputs:
         """Raises Refusal or Failure when no worker is left."""
-        completions: list[Completion] = []
+        outputs = Outputs()
         for worker, life, message in drain(self._inbox, timeout):
             if life == worker.life:
                 self._watch.watchdog.touch()
                 worker.watchdog.touch()
                 try:
-                    completions += self._take(worker, message)
+                    self._take(worker, message, outputs)
                 except (Refusal, Failure) as error:
                     self._retire(worker, error)
-        for completion in completions:
+        for completion in outputs.completions:
             self._count(completion.request_id)
         if len(self.workers) > 1:  # a lone worker's stall is the job's
             self._look_for_stalls()
         while self.loaded and self._untold:
             self._watch.observer.warning(self._untold.pop(0))
         self._dealer.deal()
-        return completions
+        return outputs
 
     def stacks(self) -> str:
         if len(self.workers) == 1:
@@ -132,7 +133,7 @@ class Coordinator:
         for closer in closers:
             closer.join()
 
-    def _take(self, worker: Supervisor, message: object) -> list[Completion]:
+    def _take(self, worker: Supervisor, message: object, outputs: Outputs) -> None:
         match message:
             case Report(counters=counters) if counters.shrinks > worker.shrinks:
                 self._watch.observer.warning(
@@ -148,7 +149,7 @@ class Coordinator:
             case Loaded() if self.loaded and message.dtype != self.loaded.dtype:  # on an unlike device, by `auto`
                 worker.worker.close()
                 worker.start(probe=True)
-                return []
+                return
             case Loaded() if self.loaded:
                 self._untold += [
                     self._whose(worker) + each for each in message.warnings if each not in self.loaded.warnings
@@ -157,7 +158,7 @@ class Coordinator:
                 self._replace(worker, "crashed", how)
             case Refusal() | Failure():
                 raise message
-        return worker.take(message)
+        worker.take(message, outputs)
 
     def _count(self, row: int) -> None:
         self._unfinished[row] -= 1

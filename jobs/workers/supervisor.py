@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from infer.engine.core.errors import BadRow
 from infer.engine.core.report import Counters, Gauges, Loaded, Report
-from infer.engine.core.request import Completion, Request, Tokens, tokens_of
+from infer.engine.core.request import Completion, Request, Score, Tokens, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
 from infer.jobs.core.errors import Failure
 from infer.jobs.core.monitor import Watchdog
@@ -36,6 +36,15 @@ class Envelope(NamedTuple):
     sender: "Supervisor"
     life: int  # tells a replaced engine's last words from its successor's
     message: object
+
+
+@dataclass(slots=True)
+class Outputs:
+    """What the engines have produced since the last poll. A sample's new tokens all come before its completion."""
+
+    new_tokens: list[tuple[int, int, Tokens]] = field(default_factory=list)  # (request id, sample, tokens)
+    new_scores: list[tuple[int, int, list[Score]]] = field(default_factory=list)  # of those, under `logprobs`
+    completions: list[Completion] = field(default_factory=list)
 
 
 class Supervisor:
@@ -124,10 +133,10 @@ class Supervisor:
         self.owes_an_answer, self.dealt_at = True, time.monotonic()
         self.worker.send(Steal(share))
 
-    def take(self, message: object) -> list[Completion]:
+    def take(self, message: object, outputs: Outputs) -> None:
         match message:
             case Report():
-                return self._take_report(message)
+                self._take_report(message, outputs)
             case Started(rows):
                 self._take_started(rows)
             case WantsWork():
@@ -138,7 +147,6 @@ class Supervisor:
                 self.loading = message
             case Loaded():
                 self._take_loaded(message)
-        return []
 
     def hand_back(self, samples: list[tuple[int, int]]) -> list[Request]:
         """After the engine has given them up."""
@@ -205,17 +213,20 @@ class Supervisor:
             running, swapped = self.gauges.running_rows | rows, self.gauges.swapped_rows - rows
             self.gauges = self.gauges._replace(running_rows=running, swapped_rows=swapped)
 
-    def _take_report(self, report: Report) -> list[Completion]:
+    def _take_report(self, report: Report, outputs: Outputs) -> None:
         if not self._probing:
             self.gauges, self._counters = report.gauges or self.gauges, report.counters
             self.in_flight.follow(report)
+            outputs.new_tokens += report.new_tokens
+            outputs.new_scores += report.new_scores
             for row, _, tokens in report.new_tokens if self._bisect.under_way else ():
                 self._bisect.wrote(row, len(tokens) / len(self.in_flight.unfinished[row]))
             completions = report.completions
         elif report.completions:
             completions = self._after_probe(report.completions[0])
         else:
-            return []
+            return
+        outputs.completions += completions
         for completion in completions:
             if self.in_flight.remove(completion.request_id, completion.sample):
                 self._started.discard(completion.request_id)
@@ -224,7 +235,6 @@ class Supervisor:
         if self._bisect.under_way and (rows := self._bisect.admit(self._withheld)):
             self._withheld.difference_update(rows)
             self._send([self.in_flight.rest_of(row) for row in rows])
-        return completions
 
     def _after_probe(self, probe: Completion) -> list[Completion]:
         if probe.error:

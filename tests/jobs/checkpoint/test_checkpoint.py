@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from infer.jobs.checkpoint import lease
-from infer.jobs.checkpoint.folder import JobFolder
+from infer.jobs.checkpoint.folder import JobFolder, write_json
 from infer.jobs.checkpoint.journal import Segment
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.core.errors import Busy
@@ -52,9 +52,9 @@ def run(job, listener=None, limit=None, **options):
 def test_the_first_record_of_the_latest_attempt_counts(folder):
     write_segment(folder, record(1, 0, "old", "length"), record(0, 0, "first"))
     write_segment(folder, record(0, 0, "duplicate"), record(1, 1, "retried"), record(1, 0, "stale"))
-    ledger = JournalIndex.replay(folder.segments())
-    assert list(ledger.records()) == [(0, b'"first"'), (1, b'"retried"')]
-    assert (ledger.totals.rows, ledger.totals.finish_reasons(), ledger.totals.prompt_tokens) == (2, {"stop": 2}, 10)
+    index = JournalIndex.replay(folder.segments())
+    assert list(index.records()) == [(0, b'"first"'), (1, b'"retried"')]
+    assert (index.totals.rows, index.totals.finish_reasons(), index.totals.prompt_tokens) == (2, {"stop": 2}, 10)
 
 
 def test_damage_to_any_byte_loses_only_the_entries_that_it_touches(folder):
@@ -91,7 +91,7 @@ def test_rows_stream_through_a_small_window_and_many_extents(job, monkeypatch):
     monkeypatch.setattr(extents, "EXTENT_ROWS", 7)
     monkeypatch.setattr(window, "MOST_SEQUENCES", 5)
     sizes, opened = [], window.Window.open
-    monkeypatch.setattr(window.Window, "open", lambda self, task: (sizes.append(len(self.rows)), opened(self, task))[1])
+    monkeypatch.setattr(window.Window, "open", lambda self, row: (sizes.append(len(self.rows)), opened(self, row))[1])
     job.write({"id": i, "prompt": f"Row {i}"} for i in range(60))
     assert run(job, limit=24, max_tokens=2).total == 24
     assert run(job, max_tokens=2).total == 60
@@ -111,13 +111,13 @@ def test_input_that_changes_under_a_running_job_is_never_run(job):
 def beat_from_another_node(folder, age=0.0):
     status = asdict(Status("out", "model", total=9, running=9))
     heartbeat = lease.Heartbeat("theirs", "node7", "another machine", 1, "0", time.time() - age, status)
-    folder.write_json(folder.heartbeat, asdict(heartbeat))
+    write_json(folder.heartbeat, asdict(heartbeat))
 
 
 def test_status_tells_a_live_job_on_another_node_from_a_dead_one(job, folder):
     job.write([{"prompt": "a"}])
     run(job, max_tokens=1)
-    folder.ending.unlink()
+    folder.summary.unlink()
     states = []
     for age in (1, lease.LAPSES_AFTER / 2, lease.LAPSES_AFTER + 1):
         beat_from_another_node(folder, age)
@@ -146,7 +146,7 @@ def test_without_file_locks_the_heartbeat_decides(folder, monkeypatch):
     first = lease.Lease(folder, print, lambda: None)
     with pytest.raises(Busy):
         lease.Lease(folder, print, lambda: None)
-    folder.write_json(folder.heartbeat, asdict(replace(lease.Heartbeat.read(folder), process_start="an earlier one")))
+    write_json(folder.heartbeat, asdict(replace(lease.Heartbeat.read(folder), process_start="an earlier one")))
     second = lease.Lease(folder, print, lambda: None)
     with pytest.raises(Busy):
         first.renew(Status("out", "model"))

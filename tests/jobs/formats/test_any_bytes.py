@@ -12,8 +12,9 @@ import pyarrow as pa
 import pytest
 
 from infer.engine.core.errors import Refusal
+from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.checkpoint.journal_index import JournalIndex
-from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.checkpoint.manifest import InputIndex
 from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.core import json_values
 from infer.jobs.core.options import JobSpec
@@ -22,10 +23,8 @@ from infer.jobs.inputs.extents import Inputs
 from infer.jobs.inputs.listing import list_inputs
 from infer.jobs.outputs import records
 from infer.jobs.outputs.openai_replies import presented
-from infer.jobs.requests.input_lint import InputLint
 from infer.jobs.requests.model import JobModel, JobTokenizer
 from infer.jobs.requests.tokenized_row import RowTokenizer
-from infer.jobs.runtime.feeder import task_batches
 from support.command import strict_json
 from support.fakes import Listener
 
@@ -93,30 +92,27 @@ class Reader:
     """All that a job does to a file, short of generating."""
 
     def __init__(self, model, options):
-        self.spec = JobSpec([], str(model), options)
-        manifest = Manifest.begin(self.spec)
-        model = JobModel(manifest, None)
-        self.maker = RowTokenizer(manifest, model, JobTokenizer(model, manifest))
+        self.config = JobConfig.of(JobSpec([], str(model), options))
+        model = JobModel(self.config, ())
+        self.tokenizer = RowTokenizer(model, JobTokenizer(model))
 
     def outcomes(self, path):
-        manifest = Manifest.begin(self.spec)
-        inputs, lint = Inputs(manifest), InputLint(manifest)
+        index = InputIndex()
+        inputs = Inputs(self.config, index)
         try:
             inputs.name_files(list_inputs(JobSpec([path], "", {}), None))
-            inputs.scan(None, lint, lambda done, total: None)
-            lint.conclude(Listener(), first_look=True)
+            inputs.count(None, Listener())
         except Refusal as refusal:
             return ["refusal" if path.name in str(refusal) else f"a refusal that names no file: {refusal}"]
-        tasks = [
-            task for batch in task_batches(inputs, Todo(manifest, JournalIndex(), None), self.maker) for task in batch
-        ]
-        assert [task.index for task in tasks] == list(range(manifest.rows))
-        assert all(task.error or all(task.prompts) for task in tasks)
-        lines = [presented(json_values.dumps(records.error_record(t, t.error, False))) for t in tasks if t.error]
+        batches = inputs.batches(Todo(JournalIndex(), index, None))
+        rows = [row for batch in batches for row in self.tokenizer.tokenize(batch)]
+        assert [row.index for row in rows] == list(range(index.rows))
+        assert all(row.error or all(row.prompts) for row in rows)
+        lines = [presented(json_values.dumps(records.error_record(t, t.error, False))) for t in rows if t.error]
         assert all(strict_json(line)["error"]["message"].startswith(path.name) for line in lines)
         if lines:
-            parquet_writer.write(io.BytesIO(), lambda: iter(lines), [manifest.sources[0].column_types])
-        return ["error" if task.error else "row" for task in tasks]
+            parquet_writer.write(io.BytesIO(), lambda: iter(lines), [index.sources[0].column_types])
+        return ["error" if row.error else "row" for row in rows]
 
 
 @pytest.mark.parametrize("name", FILES)

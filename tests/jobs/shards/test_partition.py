@@ -69,5 +69,5 @@ def test_every_shard_gets_some_of_each_kind_of_row():
 def test_a_billion_rows_are_divided_in_few_pieces_from_all_over_the_input():
     shares = partition.by_position(RowSet([range(10**9)]), partition.quotas(10**9, [0] * 1000))
     assert {len(share) for share in shares} == {10**6}
-    assert max(len(list(share.runs())) for share in shares) == partition.TURNS
+    assert max(len(list(share.runs())) for share in shares) == partition.PIECES
     assert {share.count_below(10**9 // 4) for share in shares} == {10**6 // 4}

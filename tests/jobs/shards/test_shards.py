@@ -20,7 +20,7 @@ from infer.cli.display.summary import summary_lines
 from infer.engine.core.errors import Refusal
 from infer.jobs import reading
 from infer.jobs.checkpoint import journal, lease, revisions
-from infer.jobs.checkpoint.folder import JobFolder
+from infer.jobs.checkpoint.folder import JobFolder, ShardFolder, write_json
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.errors import Busy, Stopped
 from infer.jobs.core.options import Retry
@@ -366,11 +366,11 @@ def test_a_run_that_would_repeat_anothers_work_is_turned_away(array, first, seco
 def test_shards_on_other_nodes_are_known_by_their_heartbeats(array):
     array.run("0/3")
     folder = JobFolder(array.output)
-    own = folder.of_shard(Manifest.load(folder).deal.names, 1)
+    own = ShardFolder(folder, Manifest.load(folder).runs.partition.names, 1)
     own.own.mkdir()
 
     def beat(age=0.0):
-        folder.write_json(own.heartbeat, asdict(lease.Heartbeat("t", "node7", "far", 1, "0", time.time() - age, None)))
+        write_json(own.heartbeat, asdict(lease.Heartbeat("t", "node7", "far", 1, "0", time.time() - age, None)))
 
     beat()
     assert (array.status().state, array.status().running_shards, array.status().missing_shards) == ("running", [1], [2])
@@ -436,7 +436,7 @@ def test_what_a_refused_shard_was_given_does_not_stay_with_the_job(array, monkey
     (array.job.folder / "other.jsonl").unlink()
     array.inputs = [array.job.input]
     array.run(then)
-    assert not slip.keys() & Manifest.load(JobFolder(array.output)).options.keys()
+    assert not slip.keys() & Manifest.load(JobFolder(array.output)).config.options.keys()
     assert array.records() == array.unsharded()
 
 
@@ -547,7 +547,8 @@ def test_a_file_that_has_grown_since_it_was_counted_is_read_only_once(array, mon
     array.job.write([{"prompt": "appended"}], "a")
     seen, read = [], jsonl._lines
     monkeypatch.setattr(jsonl, "_lines", lambda *given: (seen.append(row) or row for row in read(*given)))
-    found = extents.Inputs(Manifest.load(JobFolder(array.output))).read(lambda indices: indices.start % 2)
+    manifest = Manifest.load(JobFolder(array.output))
+    found = extents.Inputs(manifest.config, manifest.inputs).read(lambda indices: indices.start % 2)
     assert [json.loads(raw.data)["id"] for _, (raw,) in found] == [1, 3, 5, 7, 9, 11]
     assert len(seen) == 12
 

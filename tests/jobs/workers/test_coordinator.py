@@ -73,7 +73,7 @@ class Crew:
         deadline, completions = time.monotonic() + PATIENCE, []
         while not condition(completions):
             assert time.monotonic() < deadline, "it never happened"
-            completions += self.coordinator.poll(0.005)
+            completions += self.coordinator.poll(0.005).completions
         return completions
 
     def run(self, requests, ready=None):

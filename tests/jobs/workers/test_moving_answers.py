@@ -4,6 +4,7 @@ import copy
 import random
 import threading
 import time
+from collections import defaultdict
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -104,18 +105,23 @@ def test_answers_and_scores_are_those_of_one_sound_engine(tiny, monkeypatch, see
         [start] * (1 + seed % 4), lambda dtype: ModelLoader(tiny, dtype, 128, options), "float32", Path("log"), watch
     )
     deadline, completions = time.monotonic() + PATIENCE, []
+    tokens, scores = defaultdict(list), defaultdict(list)  # what the journal would be given
     try:
         coordinator.set_up(Setup(TOKENIZER.to_str(), frozenset()), requests[0].prompt[:1])
         coordinator.submit(requests)
         while len(completions) < len(expected):
             assert time.monotonic() < deadline, "it hangs"
-            completions += coordinator.poll(0.005)
+            outputs = coordinator.poll(0.005)
+            completions += outputs.completions
+            for request_id, sample, new in outputs.new_tokens:
+                tokens[request_id, sample] += new
+            for request_id, sample, new in outputs.new_scores:
+                scores[request_id, sample] += new
     finally:
         coordinator.close()
     assert len(completions) == len(expected)
     assert outcome(completions) == outcome(expected.values())
-    for each in requests:  # what the journal would have been given
-        for sample, tokens in each.samples.items():
-            whole = expected[each.request_id, sample]
-            assert tokens == whole.tokens[: len(tokens)]
-            assert each.scores.get(sample) == (whole.scores and whole.scores[: len(tokens)])
+    for sample, whole in expected.items():
+        assert tokens[sample] == list(whole.tokens[: len(tokens[sample])])
+        assert scores[sample] == (whole.scores or [])[: len(tokens[sample])]
+    assert any(tokens.values())

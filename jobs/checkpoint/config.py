@@ -1,0 +1,176 @@
+"""A job's configuration: all that shapes its results, fixed for its life, and whether a command still matches it."""
+
+import dataclasses
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from infer.engine.core.sampling_params import SamplingParams
+from infer.engine.core.settings import checked, group_from, option_name
+from infer.engine.weights import files
+from infer.jobs.core.errors import Conflict
+from infer.jobs.core.options import (
+    PINNED_GROUPS,
+    InputOptions,
+    JobSpec,
+    ModelOptions,
+    PromptOptions,
+    RecordOptions,
+    real_path,
+)
+from infer.jobs.core.tool_spec import ToolSpec
+
+
+@dataclass(frozen=True)
+class ModelPin:
+    """The exact model that a job runs, so that a resume cannot go on with another."""
+
+    commit: str | None  # of a model from the Hub
+    fingerprint: str | None  # of a model in a folder
+    stamp: str | None  # its files' sizes and times. While they are unchanged, the fingerprint is not taken again
+    context: int
+    chat_template: str | None  # None until the tokenizer has been loaded
+    defaults: dict[str, Any]  # every sampling parameter, as it is where neither a row nor an option gives it
+    adapter_commit: str | None = None
+    adapter_fingerprint: str | None = None
+    adapter_stamp: str | None = None
+    code_fingerprint: str | None = None  # of a folder's own Python files, if the job runs them
+
+
+@dataclass(frozen=True)
+class JobConfig:
+    """It is never changed in place. Finding the model and loading it each give a fuller copy."""
+
+    model: str  # as typed
+    model_folder: str | None  # None for a model on the Hub
+    adapter_folder: str | None
+    options: Mapping[str, Any]  # those of PINNED_GROUPS that were given
+    seed: int
+    began: str  # the time that chat templates take for now
+    pinned: ModelPin | None = None  # known once the model is found
+    dtype: str | None = None  # known once it is loaded
+
+    @classmethod
+    def of(cls, spec: JobSpec) -> Self:
+        folders = _folder_named(spec.model), _folder_named(spec.options.get("lora"))
+        seed = spec.options.get("seed", secrets.randbelow(2**31))
+        return cls(spec.model, *folders, as_stored(spec.options), seed, datetime.now().isoformat(timespec="seconds"))
+
+    @property
+    def is_draft(self) -> bool:
+        """No run has loaded its model. So the job has no work yet, and may be what a refused command has left."""
+        return self.dtype is None
+
+    @cached_property
+    def model_options(self) -> ModelOptions:
+        return group_from(ModelOptions, self.options)
+
+    @cached_property
+    def input_options(self) -> InputOptions:
+        return group_from(InputOptions, self.options)
+
+    @cached_property
+    def prompt_options(self) -> PromptOptions:
+        return group_from(PromptOptions, self.options)
+
+    @cached_property
+    def record_options(self) -> RecordOptions:
+        return group_from(RecordOptions, self.options)
+
+    @cached_property
+    def tool_spec(self) -> ToolSpec:
+        return group_from(ToolSpec, self.options)
+
+    @cached_property
+    def sampling(self) -> Mapping[str, Any]:
+        """The sampling parameters of a row that has none of its own."""
+        settings = checked(SamplingParams, {**(self.pinned.defaults if self.pinned else {}), **self.options})
+        return {name: value for name, value in settings.items() if name != "seed"}
+
+
+def as_stored(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Tuples become lists, so that what is given compares equal to what is read back."""
+    return dict(json.loads(json.dumps(options)))
+
+
+def require_same_job(config: JobConfig, spec: JobSpec | None, output: str) -> JobConfig:
+    """The configuration, with its model's and adapter's folders where the command says that they now are.
+
+    Raises Conflict if the command, or the files in those folders, would give other results.
+    """
+    if spec and config.pinned:
+        if config.adapter_folder and (moved := _folder_named(lora := spec.options.get("lora"))):
+            config = replace(config, adapter_folder=moved, options={**config.options, "lora": lora})
+        if config.model_folder and (moved := _folder_named(spec.model)):
+            config = replace(config, model_folder=moved)
+    changes = _changed_options(config, as_stored(spec.options)) if spec else []
+    if _adapter_files_changed(config):
+        changes.append(f"the files in {config.adapter_folder} are not those of the job's adapter (--lora)")
+    files_changed = _model_files_changed(config)
+    if spec and spec.model != config.model:
+        if files_changed or not (config.pinned and config.model_folder and _folder_named(spec.model)):
+            changes.append(f"--model was {config.model} and is now {spec.model}")
+    elif files_changed:
+        changes.append(f"the model's files in {config.model_folder} have changed")
+    if changes:
+        raise Conflict(f"{output} belongs to a job with other settings: {'; '.join(changes)}")
+    return config
+
+
+def _folder_named(typed: str | None) -> str | None:
+    """Its whole path, or None for a Hub id."""
+    return str(folder) if typed and os.path.isdir(folder := real_path(Path(typed))) else None
+
+
+def _model_files_changed(config: JobConfig) -> bool:
+    folder, pinned = config.model_folder and Path(config.model_folder), config.pinned
+    if not folder or not pinned or not folder.is_dir():
+        return False
+    if pinned.code_fingerprint and files.code_fingerprint(folder) != pinned.code_fingerprint:
+        return True
+    return files.stamp(folder) != pinned.stamp and files.fingerprint(folder) != pinned.fingerprint
+
+
+def _adapter_files_changed(config: JobConfig) -> bool:
+    folder, pinned = config.adapter_folder and Path(config.adapter_folder), config.pinned
+    if not folder or not pinned or not folder.is_dir() or files.stamp(folder, adapter=True) == pinned.adapter_stamp:
+        return False
+    return files.fingerprint(folder, adapter=True) != pinned.adapter_fingerprint
+
+
+def _changed_options(config: JobConfig, given: dict[str, Any]) -> list[str]:
+    pinned = config.pinned
+    defaults = as_stored({field.name: field.default for group in PINNED_GROUPS for field in dataclasses.fields(group)})
+    defaults |= pinned.defaults if pinned else {}
+    # The job has resolved these for itself. A command may leave them out, or spell out the resolved value.
+    resolved = {
+        "seed": config.seed,
+        "dtype": config.dtype,
+        "max_model_len": pinned and pinned.context,
+        "revision": pinned and pinned.commit,
+        "lora_revision": pinned and pinned.adapter_commit,
+    }
+    changes = []
+    for name, default in defaults.items():
+        was, now = config.options.get(name, default), given.get(name, default)
+        # A draft's option may be the very mistake that its command was refused for, so dropping it is a change.
+        may_be_left_out = not config.is_draft or name == "seed"
+        if name in resolved and (may_be_left_out if now == default else now == resolved[name]):
+            continue
+        if name == "trust_remote_code" and now and not config.is_draft:  # a job that began without it goes on so
+            continue
+        if was != now and name in ("chat_template", "template"):
+            changes.append(f"the {name.replace('_', ' ')} ({option_name(name)}) is not the same")
+        elif was != now:
+            changes.append(f"{option_name(name)} was {_shown(resolved.get(name) or was)} and is now {_shown(now)}")
+    return changes
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value in (None, []) else repr(value)[:80]

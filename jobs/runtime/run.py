@@ -1,0 +1,206 @@
+"""One run of a job or of a shard, phase by phase, from finding its work to saying how it ended."""
+
+import faulthandler
+import time
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from infer.engine.core.errors import Refusal
+from infer.engine.core.machine import collecting_seldom
+from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary
+from infer.jobs.checkpoint.lease import Lease
+from infer.jobs.checkpoint.todo import Todo
+from infer.jobs.core.errors import Conflict, Failure, Interrupted, Stalled, Stopped
+from infer.jobs.core.monitor import Monitor
+from infer.jobs.core.options import Invocation, too_many_errors
+from infer.jobs.core.signals import Interrupts
+from infer.jobs.core.status import Observer, Status
+from infer.jobs.inputs.extents import Inputs
+from infer.jobs.outputs.output_file import Output
+
+if TYPE_CHECKING:  # a job with nothing to generate does without them, and without the time that they take to import
+    from infer.jobs.runtime.launch import Engines, Launch, Machinery
+    from infer.jobs.runtime.meter import Meter
+    from infer.jobs.runtime.recorder import Recorder
+
+MOST_STALLS = 3  # with no progress between them, after which running the job again is no use
+_LOOK_AHEAD = 1.5  # seconds
+
+
+class Work(Protocol):
+    """What a run is given to do: a whole job, or one shard's rows."""
+
+    checkpoint: Checkpoint
+    inputs: Inputs
+
+    @property
+    def output(self) -> Output | None:
+        """A shard has none."""
+
+    def find_work(self, monitor: Monitor, observer: Observer) -> Todo: ...
+
+    def status(self) -> Status: ...
+
+    def commit(self, observer: Observer) -> None:
+        """Saves the manifest. Until then the run has changed nothing, and may be refused."""
+
+    def save_summary(self, summary: RunSummary) -> None: ...
+
+
+class Result(NamedTuple):
+    status: Status
+    too_many_errors: bool = False
+    interrupted: bool = False
+    resumable: bool = True  # False if it stopped before it could replace the job that is there, or copy a pipe
+
+    @classmethod
+    def finished(cls, status: Status, max_errors: str | None) -> "Result":
+        return cls(status, too_many_errors(max_errors, status.errors, status.total))
+
+
+class Context(NamedTuple):
+    """What a run has from its caller."""
+
+    invocation: Invocation
+    observer: Observer
+    interrupts: Interrupts
+    machinery: "Machinery | None"
+
+
+class Run:
+    def __init__(self, work: Work, context: Context) -> None:
+        self._work = work
+        self._checkpoint = work.checkpoint
+        self._invocation, self._observer, interrupts, self._machinery = context
+        self._monitor = Monitor(self._status, self._observer, interrupts, self._invocation.run.stall_timeout)
+        self._launch: Launch | None = None
+        self._engines: Engines | None = None
+        self._meter: Meter | None = None  # these two, only while it generates
+        self._recorder: Recorder | None = None
+
+    def to_its_end(self, lease: Lease) -> Result:
+        """Raises Refusal only while nothing has been changed."""
+        try:
+            with self._monitor.renewing(lease.renew):
+                todo = self._find_work()
+                if todo.left:
+                    self._generate(todo)
+                else:
+                    self._work.commit(self._observer)
+                return self._finish(todo)
+        except (Stopped, Failure, OSError, Refusal) as error:
+            if isinstance(error, Refusal) and not self._checkpoint.committed:
+                raise
+            return self._end_early(error)
+        finally:
+            if self._launch:
+                self._launch.close()
+            self._checkpoint.close()
+
+    def _find_work(self) -> Todo:
+        todo, journal = self._work.find_work(self._monitor, self._observer), self._checkpoint.journal
+        self._work.inputs.require_sources(todo.any_of)
+        if not self._checkpoint.manifest.inputs.rows and not self._work.inputs.awaited:
+            self._observer.warning("there are no rows to run")
+        if todo.retries:
+            self._observer.notice(f"retrying {todo.retried:,} rows that ended in {' or '.join(todo.retry_reasons)}")
+        if todo.left > todo.retried and (journal.totals.rows or journal.half_written):
+            answers = sum(map(len, journal.half_written.values()))
+            half = f", and {answers:,} answers are half-written" if answers else ""
+            self._observer.notice(f"resuming: {journal.totals.rows:,} of {todo.total:,} rows are finished{half}")
+        return todo
+
+    def _generate(self, todo: Todo) -> None:
+        from infer.jobs.runtime import launch
+
+        manifest, began = self._checkpoint.manifest, time.monotonic()
+        options, log = (self._invocation.run, self._invocation.engine), self._checkpoint.folder.engine_log
+        self._launch = launch.Launch(*options, log, self._monitor, self._observer, self._machinery)
+        model = self._launch.find_model(manifest.config, todo.retries)
+        manifest.config = model.job  # so that a stop during the download keeps the pin
+        self._engines = engines = self._launch.start(model)
+        manifest.config, load_seconds = engines.job, time.monotonic() - began
+        self._work.commit(self._observer)
+        if self._work.output:
+            self._monitor.run("restoring the results", "rows", self._work.output.open_for_appending)
+        self._run_loop(todo, engines, load_seconds)
+        self._launch.close()
+
+    @collecting_seldom()
+    def _run_loop(self, todo: Todo, engines: "Engines", load_seconds: float) -> None:
+        from infer.jobs.runtime.feeder import Feeder
+        from infer.jobs.runtime.loop import job_loop
+        from infer.jobs.runtime.meter import Meter
+        from infer.jobs.runtime.recorder import Recorder
+        from infer.jobs.runtime.window import Window
+
+        checkpoint, inputs, coordinator = self._checkpoint, self._work.inputs, engines.coordinator
+        window = Window(engines.samples, len(coordinator.workers), checkpoint.journal, todo.retry_reasons)
+        feeder = Feeder(map(engines.rows.tokenize, inputs.batches(todo)), todo.left)
+        self._meter = Meter(coordinator, window, feeder, checkpoint.journal, load_seconds, inputs.counting_seconds)
+        self._recorder = Recorder(checkpoint, self._work.output, window, todo, self._meter.counters, self._observer)
+        with closing(self._recorder), closing(feeder):
+            for finished in job_loop(feeder, window, coordinator, self._monitor, _LOOK_AHEAD):
+                self._recorder.take(finished, status_is_due=self._monitor.status_is_due)
+        self._meter = self._recorder = None
+
+    def _finish(self, todo: Todo) -> Result:
+        manifest, output = self._checkpoint.manifest, self._work.output
+        if output and not output.is_final:
+            self._monitor.run("writing the results in order", "rows", output.rewrite)
+        if todo.retries:
+            manifest.runs.retrying = False
+            manifest.save(self._checkpoint.folder)
+        if awaited := self._work.inputs.awaited:
+            raise Stopped(f"waiting for {awaited}, which is incomplete and may still be being written")
+        status = replace(self._stored_status(), state="finished", progress=1.0)
+        self._work.save_summary(RunSummary(status))
+        return Result.finished(status, manifest.runs.max_errors)
+
+    def _end_early(self, error: Exception) -> Result:
+        status = self._stored_status()
+        status = replace(
+            status,
+            state="stopped" if isinstance(error, Stopped) else "failed",
+            message=explained(error),
+            completion_tokens=status.completion_tokens + (self._meter.half_written_tokens() if self._meter else 0),
+        )
+        summary = self._after_a_stall(status, error) if isinstance(error, Stalled) else RunSummary(status)
+        self._work.save_summary(summary)
+        resumable = not self._checkpoint.replaces and not self._work.inputs.lacks_a_copy
+        return Result(summary.status, interrupted=isinstance(error, Interrupted), resumable=resumable)
+
+    def _after_a_stall(self, status: Status, stall: Stalled) -> RunSummary:
+        """Leaves the stacks for whoever comes to look, and fails a job that only ever stalls."""
+        stacks, last_run = self._checkpoint.folder.stacks, self._checkpoint.last_run
+        engine = (self._launch and self._launch.stacks()) or "not started"
+        with suppress(OSError), stacks.open("a") as file:
+            print(f"{time.ctime()}: {stall}\n\nThe engine:\n{engine}\n\nThe job:", file=file, flush=True)
+            faulthandler.dump_traceback(file)
+        running = self._status().longest_running
+        names = ", ".join((f"index {row.index}" if row.id is None else f"id {row.id}")[:60] for row in running)
+        message = f"{stall}{f' (longest running: {names})' if names else ''}. The stacks are in {stacks}"
+        status = replace(status, message=message, stalled_seconds=stall.seconds)
+        progressed = self._recorder and self._recorder.saved_work
+        stalls = 1 + (last_run.stalls if last_run and not progressed else 0)
+        if stalls >= MOST_STALLS:
+            status = replace(status, state="failed", message=f"{message}. That is {stalls} stalls with no progress")
+        return RunSummary(status, stalls=stalls)
+
+    def _stored_status(self) -> Status:
+        status, loaded = self._work.status(), self._engines and self._engines.loaded
+        return replace(status, device=loaded.device, kernels=loaded.kernels) if loaded else status
+
+    def _status(self) -> Status:
+        return self._meter.add_to(self._stored_status()) if self._meter else self._stored_status()
+
+
+def explained(error: Exception) -> str:
+    """For the status of a run that it has ended."""
+    if isinstance(error, Conflict):
+        return error.problem
+    if isinstance(error, OSError):
+        where = f" ({error.filename})" if error.filename else ""
+        return f"{error.strerror or error}{where}. Finished rows are kept: mend that, and run the job again"
+    return str(error)
