@@ -74,7 +74,7 @@ _MOST_OPEN_FILES = 128
 
 
 class JournalIndex:
-    """Holds 13 bytes a row, and never the records. Of a row's records, the first of the latest attempt counts."""
+    """It holds 13 bytes a row, and never the records. Of a row's records, the first of the latest attempt counts."""
 
     def __init__(self, rows: RowSet = ALL_ROWS) -> None:
         """The arrays go by a row's slot in `rows`, which in a whole job is its index."""

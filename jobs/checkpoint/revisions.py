@@ -1,4 +1,4 @@
-"""Lets processes that share no lock change the manifest, one after another.
+"""Compare-and-swap on the manifest, for shards that share no lock.
 
 A revision is a folder named for the digest of the manifest that it replaces. It is put in place by a rename, which
 the file server refuses if the name is taken. So each manifest has one successor, whatever any node has cached.

@@ -1,4 +1,4 @@
-"""A set of rows, as the runs of indices that it is made of: all of a job's, or a shard's."""
+"""A set of rows, stored as runs of consecutive indices: all of a job's, or a shard's."""
 
 from array import array
 from bisect import bisect_right
@@ -7,7 +7,7 @@ from itertools import chain
 
 
 class RowSet:
-    """It numbers its rows from 0, so that what is kept for each takes no room for the rows of others."""
+    """A row's slot is its number within the set, so a shard's arrays need no room for other shards' rows."""
 
     def __init__(self, runs: Iterable[range]) -> None:
         """They must ascend, and not overlap."""

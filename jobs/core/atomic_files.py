@@ -1,4 +1,4 @@
-"""The two ways in which a job writes: append and fsync, or write, fsync and rename. Both hold on NFS and Lustre."""
+"""The two ways in which a job writes: append and fsync, or write, fsync and rename. Both are safe on NFS and Lustre."""
 
 import errno
 import os
@@ -48,7 +48,7 @@ class AppendFile:
             os.fsync(self._descriptor)
 
     def close(self) -> None:
-        with suppress(OSError):  # whatever had to last was synced
+        with suppress(OSError):  # whatever had to be durable was synced
             os.close(self._descriptor)
 
     @contextmanager
@@ -84,7 +84,7 @@ def replacing(path: Path, scratch: Path, *, durable: bool = True) -> Iterator[Ap
 
 
 def sync_folder(folder: Path) -> None:
-    """Makes a new name last. Some file systems cannot, and need not."""
+    """Makes a new file's name durable. Some file systems cannot do so, and need not."""
     with suppress(PermissionError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

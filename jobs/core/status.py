@@ -1,7 +1,4 @@
-"""A job's figures at one moment: what the dashboard shows, and what `infer status --json` prints.
-
-How a job tells of itself, without knowing of the terminal.
-"""
+"""A job's status, which the dashboard shows and `infer status --json` prints, and the observer that is told it."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -109,7 +106,10 @@ class Status:
 
 
 class Observer(Protocol):
-    """Methods may be called from any thread. They must neither block nor raise."""
+    """How a job reports without knowing of the terminal.
+
+    Methods may be called from any thread. They must neither block nor raise.
+    """
 
     def notice(self, message: str) -> None: ...
 

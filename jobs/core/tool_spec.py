@@ -74,7 +74,7 @@ class ToolSpec:
         schema: json_schema.Schema = {"anyOf": calls}
         if choice == "required" and self.parallel_tool_calls:
             schema = {"type": "array", "items": schema, "minItems": 1}
-        return json.dumps(schema | {"$defs": {key: _moved(each, f"#/$defs/{key}") for key, each in defined.items()}})
+        return json.dumps(schema | {"$defs": {key: _nested(each, f"#/$defs/{key}") for key, each in defined.items()}})
 
 
 def _call(name: str, parameters: str) -> json_schema.Schema:
@@ -82,8 +82,8 @@ def _call(name: str, parameters: str) -> json_schema.Schema:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-def _moved(parameters: json_schema.Schema | None, place: str) -> Any:
-    """Its references to its own parts follow it."""
+def _nested(parameters: json_schema.Schema | None, place: str) -> Any:
+    """The schema as it must read at `place` inside another, with its references to its own parts rewritten."""
 
     def follow(node: json_schema.Schema) -> json_schema.Schema:
         target = node.get("$ref")

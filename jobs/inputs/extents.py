@@ -45,7 +45,7 @@ class Inputs:
         self._notes = listing.notes() + match_files(self._index, listing, self._rows_of, self._config.is_draft)
 
     def copy_pipes(self, listing: Listing, folder: Path, monitor: Monitor, observer: Observer) -> None:
-        """A job that has a copy goes on with it if nothing comes, as when its command is typed again by itself."""
+        """If nothing comes through a pipe, as when the command is typed again without it, the job's copy serves."""
         for pipe in listing.pipes:
             source = next(source for source in self._index.sources if source.piped and source.name == pipe.name)
             copy = None
@@ -120,7 +120,7 @@ class Inputs:
         return gap > 0 and self._bookmark(extent) is not None
 
     def _bookmark(self, extent: Extent) -> tuple[int, int] | None:
-        """It holds only while the file is as it was. The same rows may since have been spaced otherwise."""
+        """Where the extent begins, while the file is untouched. Otherwise the same rows may lie at other offsets."""
         source = self._index.sources[extent.source]
         return (extent.offset, extent.place) if extent.offset and locations.stamp(source.path) == source.stamp else None
 

@@ -39,7 +39,7 @@ class Listing:
         return [each for each in self.inputs if isinstance(each, Pipe)]
 
     def notes(self) -> list[str]:
-        """Notes to oneself, or a packed copy beside its file, are easily left in a folder and run as rows."""
+        """What to tell the user: a stray file, such as notes or a packed copy, would otherwise run unnoticed."""
         left = [f"not taken for input: {_some(self.passed_over)}"] if self.passed_over else []
         return left + [
             f"{folder} has files of several kinds, and all are input: {_some(examples)}. A pattern chooses among them"
@@ -79,7 +79,7 @@ def local_form(typed: str | Path) -> str:
 
 
 def is_one_local_file(name: str) -> bool:
-    """Or would be, if it were there."""
+    """Also true of a plain name that does not exist."""
     path = os.path.expanduser(name)
     if name == "-" or is_url(name) or _is_pipe(name) or os.path.isdir(path):
         return False
@@ -91,7 +91,7 @@ def _is_pattern(name: str) -> bool:
 
 
 def _files_at(name: str) -> tuple[list[str], str | None]:
-    """And the folder, if it is one."""
+    """The files that a name stands for, and its path if it is a folder."""
     if is_url(name):
         from infer.jobs.formats import remote
 

@@ -51,7 +51,7 @@ def match_files(index: InputIndex, listing: Listing, rows_of: Rows, is_draft: bo
 
 
 def _moved_to(found: Found, candidates: list[Source], firsts: dict[str, Extent], rows_of: Rows) -> Source | None:
-    """The one whose first extent the file begins with. It is read once, though a folder may have lost thousands."""
+    """The source whose first extent the file begins with. The file is read once, however many candidates there are."""
     by_content: dict[str, dict[tuple[int, str], Source]] = {}
     for source in candidates:
         if (first := firsts.get(source.path)) and not found.missing:

@@ -1,4 +1,4 @@
-"""The form of a record."""
+"""The fields of a record, for a result and for an error."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any

@@ -110,7 +110,7 @@ class SampleMaker:
         return {"label": label, "label_probs": probs, "label_logprobs": logprobs}
 
     def _prompt_entries(self, row: TokenizedRow, prompt: Tokens, completion: Completion) -> list[Entry] | None:
-        """Nothing comes before the first token, so it has no logprob."""
+        """One of a request's completions brings the scores for all its samples. The first token has no logprob."""
         if completion.prompt_scores is not None:
             entries: list[Entry] = [self._token(row, prompt[0], 0) | {"logprob": None, "top": []}]
             for token, score in zip(prompt[1:], completion.prompt_scores, strict=True):

@@ -83,7 +83,7 @@ class InputLint:
         for note in self._notes:
             observer.notice(note)
         if first_look and self.rows and not self._has_prompts:
-            self._refuse_if_hopeless(", ".join(islice(names, 3)) or "the input")
+            self._refuse_if_unusable(", ".join(islice(names, 3)) or "the input")
         self._tell_of_columns(observer)
         self._requests.tell(observer)
         if self._continued:
@@ -104,7 +104,7 @@ class InputLint:
         present = set(map(folded, self._columns))
         return [name for name in names if folded(name) not in present] if 0 < len(present) < _MOST_COLUMNS else []
 
-    def _refuse_if_hopeless(self, name: str) -> None:
+    def _refuse_if_unusable(self, name: str) -> None:
         """A wrong file or column should not cost the time that a model takes to load."""
         if self._unreadable and not self._columns and not self._looks_like_rows:
             raise Refusal(

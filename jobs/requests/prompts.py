@@ -1,4 +1,4 @@
-"""Puts what a row asks for into the model's words."""
+"""Renders a row's prompt: through the chat template, or as typed."""
 
 from typing import TYPE_CHECKING
 
@@ -36,7 +36,7 @@ class Prompts:
         return self._chat(Chat([{"role": "user", "content": content}]) if isinstance(content, str) else content)
 
     def of_template(self, template: "RowTemplate", text: str) -> Prompt:
-        """Plain words around a value make a user's turn, whatever the value opens with."""
+        """A template of plain words always makes a user's turn, even if a value opens with the chat's markers."""
         is_plain = template.words.strip() and not self._encoder.turns.has_marker(template.words)
         if is_plain and self._tokenizer.applies_template:
             return self._chat(Chat([{"role": "user", "content": text}]))

@@ -1,4 +1,4 @@
-"""Chooses what to cut from a prompt that does not fit."""
+"""`--truncate`: chooses what to cut from a prompt that does not fit."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +27,7 @@ class Truncator:
         self._prompts = prompts
 
     def shorten(self, content: Content, budgets: Sequence[int], side: str) -> Shortened | None:
-        """To the first of `budgets` that leaves any of the content, or None."""
+        """Cuts it to the first of `budgets` that leaves any of the content. None if none does."""
         if isinstance(content, Chat) and (history := _History(content)).exchanges:
             return self._shorten_chat(history, budgets, side)
         if not isinstance(content, list):

@@ -145,7 +145,7 @@ class Launch:
         return [cluster.start] * workers
 
     def _await_loading(self, coordinator: Coordinator) -> Loaded:
-        """Waits for the first engine, and as long again for the rest. One that is later steals work from them."""
+        """Waits for the first engine, and as long again for the rest. A later one steals work from them."""
 
         def wait() -> None:
             coordinator.poll(TICK)
@@ -156,7 +156,7 @@ class Launch:
         while not coordinator.loaded:
             wait()
         deadline = time.monotonic() + min(time.monotonic() - began, _LONGEST_WAIT_FOR_THE_REST)
-        while not coordinator.all_ask and time.monotonic() < deadline:
+        while not coordinator.all_want_work and time.monotonic() < deadline:
             wait()
         return coordinator.loaded
 

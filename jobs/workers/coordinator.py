@@ -1,4 +1,4 @@
-"""Runs a job's requests on any number of workers, and keeps them running whatever becomes of one."""
+"""Data parallelism: runs a job's requests on any number of workers, and keeps them running if one fails."""
 
 import time
 from collections import Counter
@@ -15,8 +15,7 @@ from infer.jobs.core.errors import Failure
 from infer.jobs.core.monitor import Watchdog
 from infer.jobs.core.options import spoken
 from infer.jobs.core.status import Observer
-from infer.jobs.workers.backlog import Backlog
-from infer.jobs.workers.load_balancer import LoadBalancer
+from infer.jobs.workers.load_balancer import Backlog, LoadBalancer
 from infer.jobs.workers.messages import Exited, Loader, Loading, Returned, Setup, Start, Started
 from infer.jobs.workers.process import drain
 from infer.jobs.workers.supervisor import Envelope, Outputs, Supervisor, WorkerConfig
@@ -42,22 +41,22 @@ class Coordinator:
     def __init__(self, starts: list[Start], loader_for: Callable[[str], Loader], dtype: str, log: Path, watch: Watch):
         self.loaded: Loaded | None = None  # what the first worker to load said
         self.backlog = Backlog()
-        self.started_at: dict[int, float] = {}  # of unfinished rows, oldest first
+        self.started_at: dict[int, float] = {}  # by request id, of those unfinished, oldest first
         self._loader_for = loader_for
         self._watch = watch
-        self._briefing = WorkerConfig(loader_for(dtype))
-        self._unfinished: dict[int, int] = {}  # how many samples each row has left
-        self._involved: dict[int, Supervisor] = {}  # rows that were running when a worker failed, and the first such
+        self._config = WorkerConfig(loader_for(dtype))
+        self._unfinished: dict[int, int] = {}  # how many samples each request has left
+        self._involved: dict[int, Supervisor] = {}  # requests that ran as a worker failed, and the first such
         self._moves: Counter[int] = Counter()  # of suspects, away from a worker that had no machine
-        self._untold: list[str] = []
+        self._warnings: list[str] = []  # held back until some worker has loaded
         # Not a SimpleQueue: in Python 3.11, its timed wait becomes endless if a signal comes at the deadline.
         self._inbox: Queue[Envelope] = Queue()
         self.workers: list[Supervisor] = []
-        self._dealer = LoadBalancer(self.backlog, self.workers)
+        self._balancer = LoadBalancer(self.backlog, self.workers)
         try:
             for number, start in enumerate(starts):
                 own_log = log if len(starts) == 1 else log.with_stem(f"{log.stem}-{number}")
-                self.workers.append(Supervisor(start, own_log, self._briefing, self._inbox, self._new_watchdog))
+                self.workers.append(Supervisor(start, own_log, self._config, self._inbox, self._new_watchdog))
         except BaseException:
             self.close()
             raise
@@ -73,9 +72,9 @@ class Coordinator:
         return min(begun, key=lambda loading: loading.done / loading.total, default=Loading(0, 0))
 
     @property
-    def all_ask(self) -> bool:
-        """Whether rows that were dealt now would be shared among all the workers."""
-        return len(self.workers) == 1 or all(worker.hungry or worker.state == "retired" for worker in self.workers)
+    def all_want_work(self) -> bool:
+        """Whether requests that were submitted now would be shared among all the workers."""
+        return len(self.workers) == 1 or all(worker.wants_work or worker.state == "retired" for worker in self.workers)
 
     @property
     def generating(self) -> bool:
@@ -83,25 +82,26 @@ class Coordinator:
         in_flight = [worker for worker in self.workers if worker.load] or self.workers
         return any(worker.loaded for worker in in_flight)
 
-    def set_up(self, setup: Setup, probe: Tokens) -> None:
+    def set_up(self, setup: Setup, canary: Tokens) -> None:
+        """`canary` is a prompt that any sound engine can answer."""
         gap = min((len(self.workers) - 1) / _REPORTS_A_SECOND, _LONGEST_REPORT_GAP, self._watch.stall_timeout / 4)
-        self._briefing.setup, self._briefing.probe = setup._replace(report_gap=gap), probe
+        self._config.setup, self._config.canary = setup._replace(report_gap=gap), canary
         for worker in self.workers:
-            worker.worker.send(self._briefing.setup)
+            worker.worker.send(self._config.setup)
 
     def submit(self, requests: list[Request], *, more_to_come: bool = False) -> None:
         """The requests become the coordinator's, which adds to their tokens. No unfinished one may have the same id."""
-        self._dealer.more_to_come = more_to_come
+        self._balancer.more_to_come = more_to_come
         if requests:
             self._unfinished.update((request.request_id, len(request.samples)) for request in requests)
             self.backlog.add(requests)
-            self._dealer.deal()
+            self._balancer.balance()
 
     def poll(self, timeout: float) -> Outputs:
         """Raises Refusal or Failure when no worker is left."""
         outputs = Outputs()
-        for worker, life, message in drain(self._inbox, timeout):
-            if life == worker.life:
+        for worker, generation, message in drain(self._inbox, timeout):
+            if generation == worker.generation:
                 self._watch.watchdog.touch()
                 worker.watchdog.touch()
                 try:
@@ -109,12 +109,12 @@ class Coordinator:
                 except (Refusal, Failure) as error:
                     self._retire(worker, error)
         for completion in outputs.completions:
-            self._count(completion.request_id)
+            self._count_completion(completion.request_id)
         if len(self.workers) > 1:  # a lone worker's stall is the job's
             self._look_for_stalls()
-        while self.loaded and self._untold:
-            self._watch.observer.warning(self._untold.pop(0))
-        self._dealer.deal()
+        while self.loaded and self._warnings:
+            self._watch.observer.warning(self._warnings.pop(0))
+        self._balancer.balance()
         return outputs
 
     def stacks(self) -> str:
@@ -139,19 +139,19 @@ class Coordinator:
                 self._watch.observer.warning(
                     f"{self._whose(worker)}a step ran out of memory. Going on with smaller steps"
                 )
-            case Started(rows):
-                for row in sorted(row for row in rows if row in self._unfinished):
-                    self.started_at.setdefault(row, time.monotonic())
+            case Started(request_ids):
+                for request_id in sorted(request_id for request_id in request_ids if request_id in self._unfinished):
+                    self.started_at.setdefault(request_id, time.monotonic())
             case Returned(samples):
-                self.backlog.put_back(worker.hand_back(samples))
+                self.backlog.put_back(worker.take_back(samples))
             case Loaded() if self.loaded is None:
-                self.loaded, self._briefing.loader = message, self._loader_for(message.dtype)
+                self.loaded, self._config.loader = message, self._loader_for(message.dtype)
             case Loaded() if self.loaded and message.dtype != self.loaded.dtype:  # on an unlike device, by `auto`
                 worker.worker.close()
-                worker.start(probe=True)
+                worker.start(canary=True)
                 return
             case Loaded() if self.loaded:
-                self._untold += [
+                self._warnings += [
                     self._whose(worker) + each for each in message.warnings if each not in self.loaded.warnings
                 ]
             case Exited(how):
@@ -160,21 +160,21 @@ class Coordinator:
                 raise message
         worker.take(message, outputs)
 
-    def _count(self, row: int) -> None:
-        self._unfinished[row] -= 1
-        if not self._unfinished[row]:
-            del self._unfinished[row]
-            self.started_at.pop(row, None)
-            self._involved.pop(row, None)
-            self._moves.pop(row, None)
+    def _count_completion(self, request_id: int) -> None:
+        self._unfinished[request_id] -= 1
+        if not self._unfinished[request_id]:
+            del self._unfinished[request_id]
+            self.started_at.pop(request_id, None)
+            self._involved.pop(request_id, None)
+            self._moves.pop(request_id, None)
 
     def _replace(self, worker: Supervisor, event: str, how: str) -> None:
-        """Most failures are no row's fault. So while others can go on with a row, it is tried only once it has been
-        in the failures of two workers.
+        """Most failures are no request's fault. So while other workers can go on with a request, it is bisected only
+        once it has been running in the failures of two workers.
         """
         name, suspects = self._name(worker), worker.suspects()
         others_go_on = any(other.ready for other in self.workers if other is not worker)
-        twice = {row for row in suspects if self._involved.setdefault(row, worker) is not worker}
+        twice = {request_id for request_id in suspects if self._involved.setdefault(request_id, worker) is not worker}
         to_try = twice if others_go_on else set(suspects)
         self.backlog.put_back(worker.replace(how, to_try))
         self._watch.observer.warning(f"{name} {event} ({how}). Starting a new one")
@@ -185,7 +185,7 @@ class Coordinator:
         self.backlog.put_back(worker.retire())
         if all(other.state == "retired" for other in self.workers):
             raise error
-        self._untold.append(f"going on without {name}: {error}")
+        self._warnings.append(f"going on without {name}: {error}")
 
     def _look_for_stalls(self) -> None:
         for worker in self.workers:
@@ -202,11 +202,11 @@ class Coordinator:
                 self._move_suspects_if_due(worker)
 
     def _move_suspects_if_due(self, worker: Supervisor) -> None:
-        """A machine may never come. But a move ends a row's trial, so each doubles the wait before the next."""
-        rows = worker.in_flight.unfinished
-        patience = _WAIT_FOR_A_PLACE * 2 ** max(self._moves[row] for row in rows)
+        """A machine may never come. But a move ends a bisection, so each doubles the wait before the next."""
+        request_ids = worker.in_flight.unfinished
+        patience = _WAIT_FOR_A_PLACE * 2 ** max(self._moves[request_id] for request_id in request_ids)
         if time.monotonic() - worker.since > patience and any(other.ready for other in self.workers):
-            self._moves.update(rows.keys())
+            self._moves.update(request_ids.keys())
             self.backlog.put_back(worker.release_all())
 
     def _new_watchdog(self) -> Watchdog:

@@ -1,4 +1,4 @@
-"""After a crash, decides which rows an engine may have, so as to find the one that caused it, if one did."""
+"""After a crash, bisects the requests that were running, to find the one that caused it, if one did."""
 
 from collections import deque
 from collections.abc import Collection
@@ -7,49 +7,53 @@ CLEARED_AFTER = 16  # new tokens
 
 
 class CrashBisect:
-    """The rows that were running go back in by halves, and the rest wait. Each crash halves the suspects again.
+    """The requests that were running go back in by halves, and the rest wait. Each crash halves the suspects again.
 
     A suspect is cleared by finishing or by writing a few tokens, so a long answer holds up nobody.
     """
 
     def __init__(self) -> None:
         self._groups: deque[list[int]] = deque()
-        self._on_trial: dict[int, float] = {}  # the tokens that each has written since, for each sample
-        self._given = 0  # rows that this engine has had
+        self._under_test: dict[int, float] = {}  # the tokens that each has written since, for each sample
+        self._given = 0  # requests that this engine has had
 
     @property
     def under_way(self) -> bool:
-        return bool(self._groups or self._on_trial)
+        return bool(self._groups or self._under_test)
 
-    def rows(self) -> list[int]:
+    def suspects(self) -> list[int]:
         """Those that are still to be tried."""
-        return [row for group in self._groups for row in group]
+        return [request_id for group in self._groups for request_id in group]
 
     def admit(self, held: set[int]) -> list[int]:
-        """Those of the held rows that the engine is to get now."""
-        while self._groups and not self._on_trial:
-            self._on_trial = dict.fromkeys((row for row in self._groups.popleft() if row in held), 0)
-        rows = sorted(held.intersection(self._on_trial) if self._on_trial else held)
-        self._given += len(rows)
-        return rows
+        """Those of the held requests that the engine is to get now."""
+        while self._groups and not self._under_test:
+            self._under_test = dict.fromkeys(
+                (request_id for request_id in self._groups.popleft() if request_id in held), 0
+            )
+        request_ids = sorted(held.intersection(self._under_test) if self._under_test else held)
+        self._given += len(request_ids)
+        return request_ids
 
-    def wrote(self, row: int, tokens: float) -> None:
-        if row in self._on_trial:
-            self._on_trial[row] += tokens
-            if self._on_trial[row] >= CLEARED_AFTER:
-                del self._on_trial[row]
+    def wrote(self, request_id: int, tokens: float) -> None:
+        if request_id in self._under_test:
+            self._under_test[request_id] += tokens
+            if self._under_test[request_id] >= CLEARED_AFTER:
+                del self._under_test[request_id]
 
-    def finished(self, row: int) -> None:
-        self._on_trial.pop(row, None)
+    def finished(self, request_id: int) -> None:
+        self._under_test.pop(request_id, None)
 
     def crashed(self, suspects: Collection[int]) -> int | None:
-        """The row to blame: one that, on trial, brought down a fresh engine by itself."""
-        on_trial, given = list(self._on_trial), self._given
-        self._on_trial, self._given = {}, 0
-        if given == 1 and on_trial:
-            return on_trial[0]
+        """The request to blame: one that, under test, brought down a fresh engine by itself."""
+        under_test, given = list(self._under_test), self._given
+        self._under_test, self._given = {}, 0
+        if given == 1 and under_test:
+            return under_test[0]
         # Those that were cleared and still ran go last. Among the halves, they would undo each halving.
-        rows = sorted(on_trial or suspects)
-        middle = (len(rows) + 1) // 2
-        self._groups.extendleft([sorted(set(suspects).difference(rows)), rows[middle:], rows[:middle]])
+        request_ids = sorted(under_test or suspects)
+        middle = (len(request_ids) + 1) // 2
+        self._groups.extendleft(
+            [sorted(set(suspects).difference(request_ids)), request_ids[middle:], request_ids[:middle]]
+        )
         return None

@@ -1,4 +1,4 @@
-"""The unfinished samples that one worker answers for."""
+"""The samples that one worker has been given and has not finished, with their tokens so far."""
 
 from collections.abc import Iterable
 
@@ -9,11 +9,11 @@ from infer.engine.core.request import Request
 class InFlight:
     """A request's `samples` and `scores` are kept up to date, so that any engine can go on where this one ended.
 
-    Other workers may hold other samples of the same rows.
+    Other workers may hold other samples of the same requests.
     """
 
     def __init__(self) -> None:
-        self.unfinished: dict[int, set[int]] = {}  # each row's samples
+        self.unfinished: dict[int, set[int]] = {}  # each request's samples
         self.sequences = 0
         self._requests: dict[int, Request] = {}
 
@@ -28,28 +28,28 @@ class InFlight:
                 self._requests[request.request_id] = request
 
     def follow(self, report: Report) -> None:
-        for row, sample, tokens in report.new_tokens:
-            self._requests[row].samples[sample].extend(tokens)
-        for row, sample, scores in report.new_scores:
-            self._requests[row].scores[sample].extend(scores)
+        for request_id, sample, tokens in report.new_tokens:
+            self._requests[request_id].samples[sample].extend(tokens)
+        for request_id, sample, scores in report.new_scores:
+            self._requests[request_id].scores[sample].extend(scores)
 
-    def remove(self, row: int, sample: int) -> bool:
-        """Returns whether it was the last of its row here."""
+    def remove(self, request_id: int, sample: int) -> bool:
+        """Returns whether it was the last of its request here."""
         self.sequences -= 1
-        (samples := self.unfinished[row]).remove(sample)
+        (samples := self.unfinished[request_id]).remove(sample)
         if not samples:
-            del self._requests[row], self.unfinished[row]
+            del self._requests[request_id], self.unfinished[request_id]
         return not samples
 
-    def rest_of(self, row: int) -> Request:
-        return part_of(self._requests[row], sorted(self.unfinished[row]))
+    def rest_of(self, request_id: int) -> Request:
+        return part_of(self._requests[request_id], sorted(self.unfinished[request_id]))
 
     def release(self, samples: Iterable[tuple[int, int]]) -> list[Request]:
-        """Takes out these (row, sample), as requests for another worker."""
-        by_row: dict[int, list[int]] = {}
-        for row, sample in sorted(samples):
-            by_row.setdefault(row, []).append(sample)
-        requests = [part_of(self._requests[row], numbers) for row, numbers in by_row.items()]
+        """Takes out these (request id, sample), as requests for another worker."""
+        by_request: dict[int, list[int]] = {}
+        for request_id, sample in sorted(samples):
+            by_request.setdefault(request_id, []).append(sample)
+        requests = [part_of(self._requests[request_id], numbers) for request_id, numbers in by_request.items()]
         for request in requests:
             for sample in request.samples:
                 self.remove(request.request_id, sample)

@@ -1,4 +1,4 @@
-"""Looks after one worker: starts it, follows its tokens, and after a crash finds out what was to blame."""
+"""Supervises one worker: starts it, follows its tokens, restarts it, and finds out whether a request crashed it."""
 
 import time
 from collections import Counter
@@ -19,7 +19,7 @@ from infer.jobs.workers.crash_bisect import CrashBisect
 from infer.jobs.workers.in_flight import InFlight
 from infer.jobs.workers.messages import Loader, Loading, Placed, Setup, Start, Started, Steal, WantsWork
 
-_PROBE = -1  # the index of the request that shows whether an engine works at all
+_CANARY = -1  # the id of the request that shows whether a restarted engine works at all
 _MOST_FAILED_STARTS = 3
 
 
@@ -29,12 +29,14 @@ class WorkerConfig:
 
     loader: Loader
     setup: Setup | None = None
-    probe: Tokens = field(default_factory=tokens_of)  # a prompt that any sound engine can answer
+    canary: Tokens = field(default_factory=tokens_of)  # a prompt that any sound engine can answer
 
 
 class Envelope(NamedTuple):
+    """A worker's message, as it lies in the coordinator's inbox."""
+
     sender: "Supervisor"
-    life: int  # tells a replaced engine's last words from its successor's
+    generation: int  # counts the worker's engines, so that a replaced one's late messages are dropped
     message: object
 
 
@@ -54,43 +56,43 @@ class Supervisor:
         self,
         start: Start,
         log: Path,
-        briefing: WorkerConfig,
+        config: WorkerConfig,
         inbox: "Queue[Envelope]",
         new_watchdog: Callable[[], Watchdog],
     ) -> None:
         self.log = log
         self.in_flight = InFlight()
-        self.life = self.restarts = 0
-        self.dealt_at = 0.0  # when it was last given rows, or asked for them
+        self.generation = self.restarts = 0
+        self.assigned_at = 0.0  # when it was last given requests, or had some stolen
         self._start_worker = start
-        self._briefing = briefing
+        self._config = config
         self._inbox = inbox
         self._new_watchdog = new_watchdog
         self._withheld: set[int] = set()  # suspects that the present engine has not been given
         self._bisect = CrashBisect()
-        self._accused: tuple[int, str] | None = None
+        self._culprit: tuple[int, str] | None = None
         self._failed_starts = 0
         self._earlier_counts: Counter[str] = Counter()
         self._counters = Counters()
-        self.start(probe=False)
+        self.start(canary=False)
 
     def _forget_engine(self, state: WorkerState) -> None:
-        """All this lasts only as long as one engine."""
-        self.life += 1
+        """Resets all that lasts only as long as one engine."""
+        self.generation += 1
         self.state: WorkerState = state
         self.since = time.monotonic()
         self.placed: Placed | None = None
         self.loading = Loading(0, 0)
         self.loaded: Loaded | None = None
         self.gauges = Gauges()
-        self.hungry = self.owes_an_answer = False
+        self.wants_work = self.steal_pending = False
         self.watchdog = self._new_watchdog()
         self._started: set[int] = set()
         self._earlier_counts, self._counters = self.counts, Counters()
 
     @property
     def ready(self) -> bool:
-        """Whether it takes ordinary rows."""
+        """Whether it takes ordinary requests."""
         return self.state == "working" and not self._bisect.under_way
 
     @property
@@ -99,7 +101,7 @@ class Supervisor:
 
     @property
     def has_room(self) -> bool:
-        return self.hungry and self.loaded is not None and self.load < self.loaded.limits.max_sequences
+        return self.wants_work and self.loaded is not None and self.load < self.loaded.limits.max_sequences
 
     @property
     def shown_state(self) -> WorkerState:
@@ -115,32 +117,32 @@ class Supervisor:
     def shrinks(self) -> int:
         return self._counters.shrinks
 
-    def start(self, *, probe: bool) -> None:
+    def start(self, *, canary: bool) -> None:
         self._forget_engine("waiting")
-        self._probing, life = probe, self.life
+        self._awaits_canary, generation = canary, self.generation
         self.worker = self._start_worker(
-            self._briefing.loader, self.log, lambda message: self._inbox.put(Envelope(self, life, message))
+            self._config.loader, self.log, lambda message: self._inbox.put(Envelope(self, generation, message))
         )
-        if self._briefing.setup:
-            self.worker.send(self._briefing.setup)
+        if self._config.setup:
+            self.worker.send(self._config.setup)
 
     def give(self, requests: list[Request]) -> None:
-        self.dealt_at = time.monotonic()
+        self.assigned_at = time.monotonic()
         self.in_flight.add(requests)
         self._send(requests)
 
-    def recall(self, share: float) -> None:
-        self.owes_an_answer, self.dealt_at = True, time.monotonic()
+    def steal(self, share: float) -> None:
+        self.steal_pending, self.assigned_at = True, time.monotonic()
         self.worker.send(Steal(share))
 
     def take(self, message: object, outputs: Outputs) -> None:
         match message:
             case Report():
                 self._take_report(message, outputs)
-            case Started(rows):
-                self._take_started(rows)
+            case Started(request_ids):
+                self._take_started(request_ids)
             case WantsWork():
-                self.hungry = True
+                self.wants_work = True
             case Placed():
                 self.placed, self.state = message, "loading"
             case Loading():
@@ -148,15 +150,15 @@ class Supervisor:
             case Loaded():
                 self._take_loaded(message)
 
-    def hand_back(self, samples: list[tuple[int, int]]) -> list[Request]:
-        """After the engine has given them up."""
+    def take_back(self, samples: list[tuple[int, int]]) -> list[Request]:
+        """The samples that were stolen, now that the engine has given them up."""
         requests = self.in_flight.release(samples)
         self._started.intersection_update(self.in_flight.unfinished)
-        self.owes_an_answer = False
+        self.steal_pending = False
         return requests
 
     def suspects(self) -> set[int]:
-        """The rows that may be the cause, if the engine fails now."""
+        """The requests that may be the cause, if the engine fails now."""
         return self._started or self.in_flight.unfinished.keys() - self._withheld
 
     def replace(self, how: str, to_try: Collection[int]) -> list[Request]:
@@ -166,18 +168,18 @@ class Supervisor:
             self._failed_starts += 1
             if self._failed_starts == _MOST_FAILED_STARTS:
                 raise Failure(f"the engine could not start ({how}). {self._see_log()}")
-        elif self._probing:
+        elif self._awaits_canary:
             raise self._device_fault(how)
-        elif (row := self._bisect.crashed(to_try)) is not None:
-            self._accused = row, how
-        self._withheld = self.in_flight.unfinished.keys() & {*self._bisect.rows(), *(self._accused or ())[:1]}
+        elif (request_id := self._bisect.crashed(to_try)) is not None:
+            self._culprit = request_id, how
+        self._withheld = self.in_flight.unfinished.keys() & {*self._bisect.suspects(), *(self._culprit or ())[:1]}
         self.restarts += 1
-        self.start(probe=bool(self._briefing.setup))
+        self.start(canary=bool(self._config.setup))
         return self._release(self.in_flight.unfinished.keys() - self._withheld)
 
     def release_all(self) -> list[Request]:
         """Only while it has no engine at work."""
-        self._withheld, self._bisect, self._accused = set(), CrashBisect(), None
+        self._withheld, self._bisect, self._culprit = set(), CrashBisect(), None
         return self._release(self.in_flight.unfinished)
 
     def retire(self) -> list[Request]:
@@ -192,38 +194,40 @@ class Supervisor:
             self.watchdog.touch()
 
     def _send(self, requests: list[Request]) -> None:
-        self.hungry = False
+        self.wants_work = False
         self.worker.send(requests)
 
-    def _release(self, rows: Collection[int]) -> list[Request]:
-        return self.in_flight.release([(row, sample) for row in rows for sample in self.in_flight.unfinished[row]])
+    def _release(self, request_ids: Collection[int]) -> list[Request]:
+        return self.in_flight.release(
+            [(request_id, sample) for request_id in request_ids for sample in self.in_flight.unfinished[request_id]]
+        )
 
     def _take_loaded(self, loaded: Loaded) -> None:
         self.loaded, self._failed_starts = loaded, 0
-        if self._probing:
+        if self._awaits_canary:
             sampling = SamplingParams(max_tokens=2, ignore_eos=True)
-            self._send([Request(_PROBE, self._briefing.probe, sampling, 0, {0: tokens_of()})])
+            self._send([Request(_CANARY, self._config.canary, sampling, 0, {0: tokens_of()})])
         else:
             self.state, self.watchdog.stepping = "working", True
 
-    def _take_started(self, rows: set[int]) -> None:
+    def _take_started(self, request_ids: set[int]) -> None:
         """They count as running at once, since the step may never end."""
-        if not self._probing:
-            self._started |= rows
-            running, swapped = self.gauges.running_rows | rows, self.gauges.swapped_rows - rows
+        if not self._awaits_canary:
+            self._started |= request_ids
+            running, swapped = self.gauges.running_rows | request_ids, self.gauges.swapped_rows - request_ids
             self.gauges = self.gauges._replace(running_rows=running, swapped_rows=swapped)
 
     def _take_report(self, report: Report, outputs: Outputs) -> None:
-        if not self._probing:
+        if not self._awaits_canary:
             self.gauges, self._counters = report.gauges or self.gauges, report.counters
             self.in_flight.follow(report)
             outputs.new_tokens += report.new_tokens
             outputs.new_scores += report.new_scores
-            for row, _, tokens in report.new_tokens if self._bisect.under_way else ():
-                self._bisect.wrote(row, len(tokens) / len(self.in_flight.unfinished[row]))
+            for request_id, _, tokens in report.new_tokens if self._bisect.under_way else ():
+                self._bisect.wrote(request_id, len(tokens) / len(self.in_flight.unfinished[request_id]))
             completions = report.completions
         elif report.completions:
-            completions = self._after_probe(report.completions[0])
+            completions = self._after_canary(report.completions[0])
         else:
             return
         outputs.completions += completions
@@ -232,21 +236,21 @@ class Supervisor:
                 self._started.discard(completion.request_id)
                 self._withheld.discard(completion.request_id)
                 self._bisect.finished(completion.request_id)
-        if self._bisect.under_way and (rows := self._bisect.admit(self._withheld)):
-            self._withheld.difference_update(rows)
-            self._send([self.in_flight.rest_of(row) for row in rows])
+        if self._bisect.under_way and (request_ids := self._bisect.admit(self._withheld)):
+            self._withheld.difference_update(request_ids)
+            self._send([self.in_flight.rest_of(request_id) for request_id in request_ids])
 
-    def _after_probe(self, probe: Completion) -> list[Completion]:
-        if probe.error:
-            raise self._device_fault(probe.error.message)
-        accused, self._accused, self._probing = self._accused, None, False
+    def _after_canary(self, canary: Completion) -> list[Completion]:
+        if canary.error:
+            raise self._device_fault(canary.error.message)
+        culprit, self._culprit, self._awaits_canary = self._culprit, None, False
         self.state, self.watchdog.stepping = "working", True
-        if accused is None:
+        if culprit is None:
             return []
-        row, how = accused
+        request_id, how = culprit
         error = BadRow("engine_crash", f"it crashed a fresh engine by itself ({how}). {self._see_log()}")
-        samples = sorted(self.in_flight.unfinished[row])
-        return [Completion(row, sample, tokens_of(), "", "error", None, error) for sample in samples]
+        samples = sorted(self.in_flight.unfinished[request_id])
+        return [Completion(request_id, sample, tokens_of(), "", "error", None, error) for sample in samples]
 
     def _see_log(self) -> str:
         return f"See {self.log.name} in the job's folder"

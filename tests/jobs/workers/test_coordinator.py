@@ -37,11 +37,11 @@ SETUP = Setup(TOKENIZER.to_str(), frozenset())
 def _no_waiting(monkeypatch):
     monkeypatch.setattr(serve, "REPORT_EVERY", 0)
     monkeypatch.setattr(coordinating, "_LONGEST_REPORT_GAP", 0)
-    monkeypatch.setattr(load_balancer, "_RECALL_EVERY", 0.01)
+    monkeypatch.setattr(load_balancer, "_STEAL_EVERY", 0.01)
 
 
 @pytest.fixture
-def no_recalls(monkeypatch):
+def no_stealing(monkeypatch):
     monkeypatch.setattr(load_balancer.LoadBalancer, "_even_out", lambda *_: None)
 
 
@@ -80,7 +80,7 @@ class Crew:
         """The answers, or the codes of the errors, by (index, sample). It waits for that many workers first."""
         workers, samples = self.coordinator.workers, sum(len(each.samples) for each in requests)
         try:
-            self.poll_until(lambda _: sum(worker.hungry for worker in workers) >= (ready or len(workers)))
+            self.poll_until(lambda _: sum(worker.wants_work for worker in workers) >= (ready or len(workers)))
             self.coordinator.submit(requests)
             completions = self.poll_until(lambda done: len(done) >= samples)
         finally:
@@ -146,13 +146,13 @@ def test_random_jobs_give_the_same_answers_whatever_crashes_and_moves(seed):
 
 
 @pytest.mark.parametrize("requests", [lambda: rows([[1, 2]] * 12), lambda: rows([[1, 2]], n=12)], ids=["rows", "n"])
-def test_a_small_job_spreads_over_the_workers(requests, no_recalls):
+def test_a_small_job_spreads_over_the_workers(requests, no_stealing):
     crew = Crew(3)
     assert crew.run(requests()) == answers_to(requests())
     assert crew.draws() == {0: 32, 1: 32, 2: 32}
 
 
-def test_rows_that_trickle_in_go_to_one_worker_at_a_time(no_recalls):
+def test_rows_that_trickle_in_go_to_one_worker_at_a_time(no_stealing):
     crew = Crew(3)
     crew.poll_until(lambda _: crew.coordinator.all_ask)
     crew.coordinator.submit(rows([[1, 2]] * 12), more_to_come=True)
@@ -160,7 +160,7 @@ def test_rows_that_trickle_in_go_to_one_worker_at_a_time(no_recalls):
     assert sorted(worker.load for worker in crew.coordinator.workers) == [0, 0, 12]
 
 
-def test_each_shared_prefix_is_computed_on_one_worker(no_recalls):
+def test_each_shared_prefix_is_computed_on_one_worker(no_stealing):
     rng = random.Random(0)
     prompts = [[document] * 100 + [50 + question] for document in range(20) for question in range(rng.randint(2, 9))]
     rng.shuffle(prompts)

@@ -74,7 +74,7 @@ def outcome(completions):
 def test_answers_and_scores_are_those_of_one_sound_engine(tiny, monkeypatch, seed):
     monkeypatch.setattr(serve, "REPORT_EVERY", seed % 2 / 100)
     monkeypatch.setattr(coordinating, "_LONGEST_REPORT_GAP", 0)
-    monkeypatch.setattr(load_balancer, "_RECALL_EVERY", 0)
+    monkeypatch.setattr(load_balancer, "_STEAL_EVERY", 0)
     rng = random.Random(seed)
     requests = list(random_requests(rng))
     expected = complete(make_engine(tiny, context=128), copy.deepcopy(requests))

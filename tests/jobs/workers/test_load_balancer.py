@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 from infer.engine.core.request import tokens_of
-from infer.jobs.workers.backlog import Backlog, _in_common
+from infer.jobs.workers.load_balancer import Backlog, _in_common
 from support.engines import request
 
 
