@@ -57,11 +57,12 @@ def check_job(
     inputs = Inputs(manifest.config, manifest.inputs)
     inputs.name_files(listing)
     with tempfile.TemporaryDirectory(prefix="infer-") as scratch:
-        inputs.copy_pipes(listing, Path(scratch), monitor, observer)
-        return _check(manifest, inputs, options, monitor, observer)
+        inputs.copy_pipes(listing, Path(scratch), monitor)
+        return _check(manifest, inputs, options, monitor)
 
 
-def _check(manifest: Manifest, inputs: Inputs, options: RunOptions, monitor: Monitor, observer: Observer) -> Findings:
+def _check(manifest: Manifest, inputs: Inputs, options: RunOptions, monitor: Monitor) -> Findings:
+    observer = monitor.observer
     monitor.run("counting rows", "rows", partial(inputs.count, options.limit, observer))
     if inputs.awaited:
         observer.warning(f"{inputs.awaited} is incomplete, and may still be being written")

@@ -16,9 +16,8 @@ from infer.jobs.core.status import Observer
 from infer.jobs.inputs.python_rows import PythonRows
 from infer.jobs.outputs.openai_replies import reply_to
 from infer.jobs.outputs.records import REPLY, Record
-from infer.jobs.runtime.feeder import InlineFeeder
 from infer.jobs.runtime.launch import Launch
-from infer.jobs.runtime.loop import job_loop
+from infer.jobs.runtime.loop import InlineFeeder, job_loop
 from infer.jobs.runtime.window import Window
 
 _LOG_SHOWN = 4000  # bytes
@@ -30,7 +29,7 @@ def records_for(
     source = PythonRows(rows, config, observer)
     if (first := source.draw()).rows:  # so that a wrong column is refused before the model loads
         monitor = Monitor.without_checkpoint(config.model, observer, Interrupts(), run.stall_timeout)
-        with _launch(run, engine, monitor, observer) as launch:
+        with _launch(run, engine, monitor) as launch:
             engines = launch.start(launch.find_model(config, retries=()))
             feeder = InlineFeeder(source, first, engines.rows)
             window = Window(engines.samples, len(engines.coordinator.workers))
@@ -42,11 +41,11 @@ def records_for(
 
 
 @contextmanager
-def _launch(run: RunOptions, engine: EngineOptions, monitor: Monitor, observer: Observer) -> Iterator[Launch]:
+def _launch(run: RunOptions, engine: EngineOptions, monitor: Monitor) -> Iterator[Launch]:
     """The engine's log goes with its temporary folder, so a failure carries the end of it."""
     with tempfile.TemporaryDirectory(prefix="infer-") as folder:
         log = Path(folder, "engine.log")
-        with closing(Launch(run, engine, log, monitor, observer)) as launch:
+        with closing(Launch(run, engine, log, monitor)) as launch:
             try:
                 yield launch
             except Stalled as stall:

@@ -68,7 +68,7 @@ class Monitor:
     ) -> None:
         self.watchdog = Watchdog(stall_timeout)
         self._status = status
-        self._observer = observer
+        self.observer = observer
         self._interrupts = interrupts
         self._renewals: list[Callable[[Status], None]] = []
         self._phase, self._unit, self._progress = "starting", "", (0, 0)
@@ -100,7 +100,7 @@ class Monitor:
         if self.status_is_due:
             self._shown_at = now = time.monotonic()
             status = self._current()
-            self._observer.progress(status)
+            self.observer.progress(status)
             if now - self._renewed_at >= _RENEW_EVERY:
                 for renew in self._renewals:
                     renew(status)

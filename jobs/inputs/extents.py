@@ -44,7 +44,7 @@ class Inputs:
     def name_files(self, listing: Listing) -> None:
         self._notes = listing.notes() + match_files(self._index, listing, self._rows_of, self._config.is_draft)
 
-    def copy_pipes(self, listing: Listing, folder: Path, monitor: Monitor, observer: Observer) -> None:
+    def copy_pipes(self, listing: Listing, folder: Path, monitor: Monitor) -> None:
         """If nothing comes through a pipe, as when the command is typed again without it, the job's copy serves."""
         for pipe in listing.pipes:
             source = next(source for source in self._index.sources if source.piped and source.name == pipe.name)
@@ -53,7 +53,9 @@ class Inputs:
                 copy = monitor.run(f"reading {pipe.name}", "bytes", partial(pipe.copy_to, folder))
                 monitor.tick()  # a signal that ends the run may have ended the pipe too, before its time
             if source.path and not (copy and copy.stat().st_size):
-                observer.notice(f"nothing came from {pipe.name}, so the job goes on with what it had from there")
+                monitor.observer.notice(
+                    f"nothing came from {pipe.name}, so the job goes on with what it had from there"
+                )
             elif copy is None:
                 raise Refusal("standard input is a terminal. Pipe the rows in, or name a file")
             else:

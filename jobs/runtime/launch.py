@@ -17,7 +17,6 @@ from infer.engine.tokenizer.prompt_encoder import Form, Prompt
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.monitor import TICK, Monitor
 from infer.jobs.core.options import Retry, RunOptions
-from infer.jobs.core.status import Observer
 from infer.jobs.outputs.samples import SampleMaker
 from infer.jobs.requests.model import JobModel, JobTokenizer
 from infer.jobs.requests.tokenized_row import RowTokenizer
@@ -58,7 +57,6 @@ class Launch:
         options: EngineOptions,
         log: Path,
         monitor: Monitor,
-        observer: Observer,
         machinery: Machinery | None = None,
     ) -> None:
         """`log` gets the engine's output."""
@@ -66,7 +64,7 @@ class Launch:
         self._options = options
         self._log = log
         self._monitor = monitor
-        self._observer = observer
+        self._observer = monitor.observer
         self._machinery = machinery or Machinery()
         self._starts: list[Start] = []
         self._cluster: Cluster | None = None
@@ -134,8 +132,8 @@ class Launch:
             placements = self._monitor.run("finding the devices", "", lambda _: local_placements(*wanted))
             if len(placements) > (cores := machine.usable_cores()) and not placements[0].gpus:
                 self._observer.warning(
-                    f"--workers is {len(placements)}, and this job has cores for {cores}. Each loads the whole model and "
-                    "answers many rows at once, so fewer will be quicker"
+                    f"--workers is {len(placements)}, and this job has cores for {cores}. Each loads the whole "
+                    "model and answers many rows at once, so fewer will be quicker"
                 )
             return [partial(self._machinery.worker, placement) for placement in placements]
         self._cluster = cluster = Cluster(Connect(run.ray, *wanted), self._log.with_stem(f"{self._log.stem}-ray"))

@@ -10,7 +10,7 @@ from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Gauges
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.core.status import NEVER_QUITE, Limit, LongRow, Status, WorkerStatus
-from infer.jobs.runtime.feeder import Feeder
+from infer.jobs.runtime.loop import Feeder
 from infer.jobs.runtime.window import Window
 from infer.jobs.workers.coordinator import Coordinator
 

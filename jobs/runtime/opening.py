@@ -79,18 +79,18 @@ class OpenJob:
                 raise
             checkpoint.replaces |= not checkpoint.begun
 
-    def copy_pipes(self, monitor: Monitor, observer: Observer) -> None:
-        self.inputs.copy_pipes(self._listing, self.checkpoint.folder.path, monitor, observer)
+    def copy_pipes(self, monitor: Monitor) -> None:
+        self.inputs.copy_pipes(self._listing, self.checkpoint.folder.path, monitor)
 
-    def count_rows(self, monitor: Monitor, observer: Observer) -> None:
+    def count_rows(self, monitor: Monitor) -> None:
         limit = 0 if self._invocation.retry else self._invocation.run.limit  # a retry takes no new rows
-        monitor.run("counting rows", "rows", partial(self.inputs.count, limit, observer))
+        monitor.run("counting rows", "rows", partial(self.inputs.count, limit, monitor.observer))
 
-    def find_work(self, monitor: Monitor, observer: Observer) -> Todo:
+    def find_work(self, monitor: Monitor) -> Todo:
         self.read_journal(monitor)
         self.checkpoint.save_draft()
-        self.copy_pipes(monitor, observer)
-        self.count_rows(monitor, observer)
+        self.copy_pipes(monitor)
+        self.count_rows(monitor)
         self.checkpoint.save_draft()
         return self.checkpoint.plan(self._invocation.run.limit, retrying=self._retrying)
 

@@ -38,7 +38,7 @@ class Work(Protocol):
     def output(self) -> Output | None:
         """A shard has none."""
 
-    def find_work(self, monitor: Monitor, observer: Observer) -> Todo: ...
+    def find_work(self, monitor: Monitor) -> Todo: ...
 
     def status(self) -> Status: ...
 
@@ -99,7 +99,7 @@ class Run:
             self._checkpoint.close()
 
     def _find_work(self) -> Todo:
-        todo, journal = self._work.find_work(self._monitor, self._observer), self._checkpoint.journal
+        todo, journal = self._work.find_work(self._monitor), self._checkpoint.journal
         self._work.inputs.require_sources(todo.any_of)
         if not self._checkpoint.manifest.inputs.rows and not self._work.inputs.awaited:
             self._observer.warning("there are no rows to run")
@@ -116,7 +116,7 @@ class Run:
 
         manifest, began = self._checkpoint.manifest, time.monotonic()
         options, log = (self._invocation.run, self._invocation.engine), self._checkpoint.folder.engine_log
-        self._launch = launch.Launch(*options, log, self._monitor, self._observer, self._machinery)
+        self._launch = launch.Launch(*options, log, self._monitor, self._machinery)
         model = self._launch.find_model(manifest.config, todo.retries)
         manifest.config = model.job  # so that a stop during the download keeps the pin
         self._engines = engines = self._launch.start(model)
@@ -129,8 +129,7 @@ class Run:
 
     @collecting_seldom()
     def _run_loop(self, todo: Todo, engines: "Engines", load_seconds: float) -> None:
-        from infer.jobs.runtime.feeder import Feeder
-        from infer.jobs.runtime.loop import job_loop
+        from infer.jobs.runtime.loop import Feeder, job_loop
         from infer.jobs.runtime.meter import Meter
         from infer.jobs.runtime.recorder import Recorder
         from infer.jobs.runtime.window import Window

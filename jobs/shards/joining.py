@@ -16,7 +16,6 @@ from infer.jobs.core import atomic_files
 from infer.jobs.core.errors import Busy, Conflict, Outdated
 from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.options import Invocation, Shard
-from infer.jobs.core.status import Observer
 from infer.jobs.inputs.extents import Inputs
 from infer.jobs.inputs.listing import Listing
 from infer.jobs.runtime.opening import OpenJob, stored_manifest
@@ -42,16 +41,14 @@ class ShardJoiner:
         listing: Listing,
         folder: JobFolder,
         monitor: Monitor,
-        observer: Observer,
     ) -> None:
-        self.leader = LeaderLease(folder, shard, monitor, observer)
+        self.leader = LeaderLease(folder, shard, monitor)
         self._invocation = invocation
         self._limit = invocation.run.limit
         self._shard = shard
         self._listing = listing
         self._folder = folder
         self._monitor = monitor
-        self._observer = observer
         self._may_replace = invocation.spec is not None
 
     def join(self) -> Assignment:
@@ -93,7 +90,7 @@ class ShardJoiner:
             return self._assignment(manifest, inputs, partition)
         # Before it counts any new rows, the shard makes sure that it is not running already.
         own = ShardFolder(self._folder, partition.names, self._shard.number)
-        require_no_holder([own], self._observer.notice, self._monitor.tick)
+        require_no_holder([own], self._monitor.observer.notice, self._monitor.tick)
         return None
 
     def _prepare(self) -> Assignment:
@@ -121,7 +118,7 @@ class ShardJoiner:
             manifest.config = self._monitor.run(
                 "finding the model", "bytes", partial(JobModel, manifest.config, ())
             ).job
-        job.count_rows(self._monitor, self._observer)
+        job.count_rows(self._monitor)
         if assignment := self._assignment(manifest, job.inputs, self._partition(job)):
             return assignment
         raise Outdated
@@ -178,7 +175,7 @@ class ShardJoiner:
 
     def _open(self, manifest: Manifest) -> OpenJob:
         job = OpenJob(self._invocation, self._listing, self._folder, manifest)
-        job.copy_pipes(self._monitor, self._observer)
+        job.copy_pipes(self._monitor)
         return job
 
     def _assignment(self, manifest: Manifest, inputs: Inputs, partition: Partition) -> Assignment | None:
@@ -196,7 +193,7 @@ class ShardJoiner:
         return False
 
     def _require_no_shards(self, manifest: Manifest) -> None:
-        require_no_holder(shard_folders(self._folder, manifest), self._observer.notice, self._monitor.tick)
+        require_no_holder(shard_folders(self._folder, manifest), self._monitor.observer.notice, self._monitor.tick)
 
 
 def _naming(manifest: Manifest) -> object:

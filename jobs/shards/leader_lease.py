@@ -16,7 +16,6 @@ from infer.jobs.checkpoint.lease import Heartbeat, Lease, require_no_holder
 from infer.jobs.core.errors import Held, Outdated
 from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.options import Shard
-from infer.jobs.core.status import Observer
 
 T = TypeVar("T")
 
@@ -24,15 +23,16 @@ _PAUSE = 0.1  # seconds between two looks at the holder, for each fifty shards t
 
 
 class LeaderLease:
-    def __init__(self, folder: JobFolder, shard: Shard, monitor: Monitor, observer: Observer) -> None:
+    def __init__(self, folder: JobFolder, shard: Shard, monitor: Monitor) -> None:
         self._folder = folder
         self._shard = shard
         self._monitor = monitor
-        self._observer = observer
         self._pause = _PAUSE * min(20, 1 + shard.of // 50)
 
     def require_no_unsharded_run(self) -> None:
-        require_no_holder([self._folder], self._observer.notice, self._monitor.tick, lambda beat: not beat.shard)
+        require_no_holder(
+            [self._folder], self._monitor.observer.notice, self._monitor.tick, lambda beat: not beat.shard
+        )
 
     def once(self, done: Callable[[], T | None], work: Callable[[], T]) -> T:
         """What `done` finds, as soon as it finds anything. Otherwise this shard leads, and does the `work`."""
@@ -49,7 +49,7 @@ class LeaderLease:
         return found
 
     def _as_leader(self, work: Callable[[], T]) -> T:
-        lease = Lease(self._folder, self._observer.notice, self._monitor.tick, str(self._shard))
+        lease = Lease(self._folder, self._monitor.observer.notice, self._monitor.tick, str(self._shard))
         try:
             with self._monitor.renewing(lease.renew):
                 return work()

@@ -14,7 +14,6 @@ from infer.jobs.checkpoint.row_set import RowSet
 from infer.jobs.core import atomic_files
 from infer.jobs.core.errors import Failure
 from infer.jobs.core.monitor import Monitor
-from infer.jobs.core.status import Observer
 from infer.jobs.inputs import pipes
 from infer.jobs.outputs.output_file import Output
 from infer.jobs.shards.shard_status import job_summary, summaries_if_all_finished
@@ -33,10 +32,9 @@ class MergeState(Enum):
 
 
 class Merge:
-    def __init__(self, folder: JobFolder, monitor: Monitor, observer: Observer) -> None:
+    def __init__(self, folder: JobFolder, monitor: Monitor) -> None:
         self._folder = folder
         self._monitor = monitor
-        self._observer = observer
 
     def needless(self) -> MergeState | None:
         """Why this shard need not merge, if so."""
@@ -45,7 +43,7 @@ class Merge:
             return MergeState.COMPLETE
         if summaries_if_all_finished(self._folder, manifest) is None:
             return MergeState.TOO_EARLY
-        other = living_holder([self._folder], self._observer.notice, self._monitor.tick, _is_merging)
+        other = living_holder([self._folder], self._monitor.observer.notice, self._monitor.tick, _is_merging)
         return MergeState.UNDER_WAY if other else None
 
     def write(self) -> MergeState:
@@ -66,7 +64,7 @@ class Merge:
                 )
             output = Output(checkpoint)
             monitor.run(_CHECKING, "bytes", output.refuse_if_foreign)
-            output.set_aside_if_edited(self._observer)
+            output.set_aside_if_edited(self._monitor.observer)
             monitor.run(_WRITING, "rows", output.rewrite)
         status = with_config(checkpoint.journal.status(checkpoint.journal.totals.rows), folder, manifest.config)
         status = replace(status, state="finished", progress=1.0, shards=manifest.runs.shards)

@@ -31,9 +31,9 @@ class ShardWork:
         self.checkpoint = Checkpoint(assignment.folder, assignment.manifest)
         _, self.inputs, self._folder, self._rows = assignment
 
-    def find_work(self, monitor: Monitor, observer: Observer) -> Todo:
+    def find_work(self, monitor: Monitor) -> Todo:
         total = self.checkpoint.manifest.inputs.rows
-        observer.notice(f"shard {self._folder.shard} has {len(self._rows):,} of the job's {total:,} rows")
+        monitor.observer.notice(f"shard {self._folder.shard} has {len(self._rows):,} of the job's {total:,} rows")
         monitor.run("reading the checkpoint", "bytes", partial(self.checkpoint.replay, rows=self._rows))
         return self.checkpoint.plan()
 
@@ -77,8 +77,8 @@ class ShardRun:
         self._folder = folder
         self._status = Status(folder.name, invocation.spec.model if invocation.spec else "", shard=str(shard))
         self._monitor = Monitor(lambda: self._status, self._observer, interrupts, invocation.run.stall_timeout)
-        self._joiner = ShardJoiner(invocation, shard, listing, folder, self._monitor, self._observer)
-        self._merge = Merge(folder, self._monitor, self._observer)
+        self._joiner = ShardJoiner(invocation, shard, listing, folder, self._monitor)
+        self._merge = Merge(folder, self._monitor)
 
     def to_its_end(self) -> Result:
         """Raises Refusal or Busy, or Stopped before any work."""
