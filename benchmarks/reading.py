@@ -17,13 +17,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from job_layer import peak_memory
+from job_layer import Stopwatch, peak_memory
 
-from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.checkpoint.config import JobConfig
+from infer.jobs.checkpoint.manifest import InputIndex
 from infer.jobs.core.options import JobSpec
 from infer.jobs.inputs.extents import Inputs
 from infer.jobs.inputs.listing import list_inputs
-from infer.jobs.requests.input_lint import InputLint
 
 PROMPT_BYTES = 1000
 # What opens the file, a row's template, and what closes it.
@@ -61,10 +61,9 @@ def write(path: Path, format: str, rows: int) -> None:
 
 def read(path: Path) -> None:
     spec, began = JobSpec([path], "no model", {}), time.monotonic()
-    manifest = Manifest.begin(spec)
-    inputs = Inputs(manifest)
+    inputs = Inputs(JobConfig.of(spec), InputIndex())
     inputs.name_files(list_inputs(spec, None))
-    inputs.scan(None, InputLint(manifest), lambda done, total: None)
+    inputs.count(None, Stopwatch(stop_at=1))
     counted = time.monotonic()
     rows = sum(row.problem is None for _, extent in inputs.read(lambda indices: True) for row in extent)
     seconds = {"counting": counted - began, "reading": time.monotonic() - counted}

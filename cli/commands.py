@@ -74,7 +74,7 @@ class LogOptions:
 
 
 def _with_run_options(command: Any) -> Any:
-    panels = {ModelOptions: "Model", InputOptions: "Input", PromptOptions: "Prompt", SamplingParams: "SamplingParams"}
+    panels = {ModelOptions: "Model", InputOptions: "Input", PromptOptions: "Prompt", SamplingParams: "Sampling"}
     panels |= {ToolSpec: "Tools"}
     panels |= {RecordOptions: "Output", RunOptions: "Job", LogOptions: "Job", EngineOptions: "Engine"}
     for group, panel in panels.items():

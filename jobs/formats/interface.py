@@ -40,7 +40,7 @@ class Reader(NamedTuple):
     """Both functions raise Refusal if the file as a whole cannot be read."""
 
     read: Callable[[InputFile, int], Iterator[RawRow]]  # skips so many rows, and streams the rest in bounded memory
-    PLACE: str = "line"  # what messages call a RawRow's place
+    place: str = "line"  # what messages call a RawRow's place
     column_types: Callable[[InputFile], str | None] = lambda file: None  # kept in the manifest, for a Writer
 
 
@@ -54,5 +54,5 @@ Records = Callable[[], Iterator[bytes]]
 
 class Writer(NamedTuple):
     write: Callable[[Sink, Records, list[str | None]], None]  # in bounded memory. Takes each input's `column_types`
-    APPENDS: bool  # whether records can be added to a finished file
-    OPENING: bytes  # the first bytes of every file of its that holds a record
+    appends: bool  # whether records can be added to a finished file
+    opening: bytes  # the first bytes of every file of its that holds a record

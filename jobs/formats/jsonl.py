@@ -52,4 +52,4 @@ def _digest_of_line(start: bytes, stream: streams.Stream) -> tuple[bytes, int]:
 
 
 READER = Reader(read)
-WRITER = Writer(write, APPENDS=True, OPENING=b'{"i')  # a record opens with `index`, and an OpenAI reply with `id`
+WRITER = Writer(write, appends=True, opening=b'{"i')  # a record opens with `index`, and an OpenAI reply with `id`

@@ -98,4 +98,4 @@ def _raw_row(place: int, row: dict[str, Any]) -> RawRow:
     return RawRow(place, encode(hashlib.sha256(data).hexdigest()).data, problem)
 
 
-READER = Reader(read, PLACE="row", column_types=column_types)
+READER = Reader(read, place="row", column_types=column_types)

@@ -198,4 +198,4 @@ def _column(records: list[Record], field: pa.Field) -> pa.Array:
     return from_json(values, field.type)
 
 
-WRITER = Writer(write, APPENDS=False, OPENING=b"PAR1")
+WRITER = Writer(write, appends=False, opening=b"PAR1")

@@ -113,7 +113,7 @@ class Inputs:
     def _origin(self, number: int) -> Origin:
         source = self._index.sources[number]
         name = source.name if len(self._index.sources) > 1 else locations.base_name(source.name)
-        return Origin(f"{name} {reader_for(source.format).PLACE}", source.requests)
+        return Origin(f"{name} {reader_for(source.format).place}", source.requests)
 
     def _should_seek(self, extent: Extent, gap: int) -> bool:
         """Whether to open the file anew is quicker than to read through so many rows."""

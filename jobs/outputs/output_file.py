@@ -41,10 +41,10 @@ class Output:
             return
         ours = False
         with self._folder.output.open("rb", 1 << 20) as file:
-            opening = file.read(len(writer.OPENING)).rstrip(b"\0")  # a power cut can leave zeros
-            if self._checkpoint.begun and writer.OPENING.startswith(opening):
+            opening = file.read(len(writer.opening)).rstrip(b"\0")  # a power cut can leave zeros
+            if self._checkpoint.begun and writer.opening.startswith(opening):
                 file.seek(0)
-                if writer.APPENDS:
+                if writer.appends:
                     verdicts = self._compare_lines(file, lambda done: progress(done, stamp[0]))
                     ours = True in verdicts or False not in verdicts
                     self._edited = ours and bool(verdicts - {True})
@@ -60,7 +60,7 @@ class Output:
             observer.warning(f"{self._folder.name} has been edited. It is rebuilt, and the edit is kept as {aside}")
 
     def open_for_appending(self, progress: Progress) -> None:
-        if writer_for(self._format).APPENDS:
+        if writer_for(self._format).appends:
             if not self._is_untouched():  # after a kill it may lack the last records, or end in half of one
                 self.rewrite(progress)
             self._live = atomic_files.AppendFile(self._folder.output, new=False)

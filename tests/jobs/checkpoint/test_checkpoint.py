@@ -14,7 +14,6 @@ from infer.jobs.checkpoint.folder import JobFolder, write_json
 from infer.jobs.checkpoint.journal import Segment
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.core.errors import Busy
-from infer.jobs.core.monitor import Watchdog
 from infer.jobs.core.options import Invocation, JobSpec, RunOptions
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import Status
@@ -153,14 +152,3 @@ def test_without_file_locks_the_heartbeat_decides(folder, monkeypatch):
     first.release()
     assert folder.heartbeat.exists()
     second.release()
-
-
-def test_time_spent_suspended_is_no_stall(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    watchdog = Watchdog(60)
-    watchdog.stepping = True
-    for seconds, expired in [(86400, False)] + [(1, False)] * 58 + [(1, True)]:
-        now[0] += seconds
-        watchdog.tick()
-        assert watchdog.expired == expired

@@ -154,7 +154,7 @@ def test_a_small_job_spreads_over_the_workers(requests, no_stealing):
 
 def test_rows_that_trickle_in_go_to_one_worker_at_a_time(no_stealing):
     crew = Crew(3)
-    crew.poll_until(lambda _: crew.coordinator.all_ask)
+    crew.poll_until(lambda _: crew.coordinator.all_want_work)
     crew.coordinator.submit(rows([[1, 2]] * 12), more_to_come=True)
     crew.coordinator.close()
     assert sorted(worker.load for worker in crew.coordinator.workers) == [0, 0, 12]
