@@ -23,8 +23,9 @@ from typing import Any
 
 HERE = Path(__file__).parent
 TESTS = [
-    *(f"tests/kernels/test_triton_{name}.py" for name in ("attention", "rows")),
-    *(f"tests/engine/test_{name}.py" for name in ("gpu", "swaps")),
+    *(f"tests/kernels/triton/test_{name}.py" for name in ("attention", "row_kernels")),
+    "tests/engine/test_gpu.py",
+    "tests/engine/runner/test_swaps.py",
 ]
 REFUSED = 2  # gpu_jobs.py's exit code for a model that the card cannot hold
 

@@ -72,11 +72,11 @@ def cases(kernels: TritonKernels, exact: TritonKernels, shapes: Shapes, shrink: 
     logits = 3 * normal(512 // shrink, vocabulary).float()
     ones = torch.ones_like(logits[:, 0])
     for temperature, top_k, top_p in ((0, 0, 1), (1, 0, 1), (1, 0, 0.9), (1, 50, 0.9)):
-        draws = SamplingBatch(
+        rows = SamplingBatch(
             ones * temperature, ones.int() * top_k, ones * top_p, ones * 0, ones.cumsum(0).long(), False
         )
         name = f"sampling, temperature {temperature}, top-k {top_k}, top-p {top_p}"
-        yield Case(name, partial(kernels.sample, logits, draws), 0, logits.nbytes)
+        yield Case(name, partial(kernels.sample, logits, rows), 0, logits.nbytes)
 
 
 @torch.inference_mode()

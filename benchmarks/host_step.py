@@ -2,7 +2,7 @@
 
     python benchmarks/host_step.py [--sequences N]
 
-It needs no GPU. The engine, scheduler, stop rules, attention's plan, staging and the sampler's inputs are real, at
+It needs no GPU. The engine, scheduler, stop checks, attention's plan, staging and the sampler's inputs are real, at
 Llama-3.1-8B's heads on an H100. The graph's replay and the sampling kernel do nothing, so the dozen calls into CUDA
 that a step makes are not in the figure. A round is the mean of 200 steps. Other programs only ever add to it.
 """
@@ -39,14 +39,14 @@ CPU, VOCABULARY = torch.device("cpu"), 128_000
 ROUNDS, STEPS = 12, 200
 SHAPE = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 2, "num_hidden_layers": 1}
 CONFIG = parse_config({"model_type": "llama", "vocab_size": 2, "hidden_size": 2, "intermediate_size": 2} | SHAPE, {})
-DRAWN = SamplingParams(max_tokens=2000, temperature=0.8, top_p=0.95)
+SAMPLED = SamplingParams(max_tokens=2000, temperature=0.8, top_p=0.95)
 
 # The tokens that all share, the tokens of each prompt, its samples, their settings, and rows that wait for a place.
 CASES = {
     "greedy, prompts of 800": (0, 800, 1, SamplingParams(max_tokens=2000), 0),
-    "sampled, prompts of 800": (0, 800, 1, DRAWN, 0),
-    "sampled, 16 on each question of 200, all on a prefix of 2,000": (2000, 200, 16, DRAWN, 0),
-    "the same, with 4,000 more waiting": (2000, 200, 16, DRAWN, 4000),
+    "sampled, prompts of 800": (0, 800, 1, SAMPLED, 0),
+    "sampled, 16 on each question of 200, all on a prefix of 2,000": (2000, 200, 16, SAMPLED, 0),
+    "the same, with 4,000 more waiting": (2000, 200, 16, SAMPLED, 4000),
 }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from support.engines import complete, make_engine, request
 from support.models import VOCABULARY, random_model
 
 SAMPLES = Path(__file__).parents[2] / "sample_data" / "prompts.jsonl"
+
+assert_greedy = cache(oracle.assert_greedy)  # several tests should give the same answers, which it judges once
 
 
 def random_requests(count, max_tokens, longest=50):
@@ -28,7 +31,7 @@ def assert_agrees(model, engine, requests):
     for each in requests:
         answer = completions[each.request_id, 0].tokens
         assert len(answer) == each.sampling.max_tokens
-        oracle.assert_greedy(model, each.prompt, answer)
+        assert_greedy(model, tuple(each.prompt), tuple(answer))
     return completions
 
 
@@ -47,6 +50,7 @@ def test_smollm_agrees(smollm, real_requests):
     assert list(completions[0, 0].tokens[: len(generated)]) == generated
 
 
+@pytest.mark.slow
 def test_smollm_agrees_with_a_step_budget_of_37(smollm, real_requests):
     assert_agrees(smollm, make_engine(smollm, kernels="cpu", max_num_batched_tokens=37), real_requests)
 
@@ -80,6 +84,7 @@ def test_prompts_that_end_inside_another_ones_chunk_agree(tiny, kernels):
     assert engine.scheduler.counters.computed_prompt_tokens < 155
 
 
+@pytest.mark.slow
 def test_a_tiny_model_agrees_on_the_triton_kernels(tiny):
     pytest.importorskip("triton")
     options = {"max_num_batched_tokens": 37, "kv_cache_tokens": 96, "swap_space": 2 * 16 * 512 / 2**30}

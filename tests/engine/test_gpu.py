@@ -42,11 +42,20 @@ def sharing_requests(stem_length, count, max_tokens, **settings):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, pytest.param({"deterministic": True, "enforce_eager": True}, marks=pytest.mark.slow)], ids=str
+    ("layers", "options"),
+    [
+        (1, {}),
+        pytest.param(2, {}, marks=pytest.mark.slow),
+        pytest.param(2, {"deterministic": True, "enforce_eager": True}, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
-def test_a_job_with_shared_prefixes_and_swaps_agrees_with_transformers_and_never_waits(gpu, model, options):
+def test_a_job_with_shared_prefixes_and_swaps_agrees_with_transformers_and_never_waits(gpu, tmp_path, layers, options):
+    with gpus.on_the_host():
+        model = random_model(tmp_path, num_key_value_heads=1, num_hidden_layers=layers)
+    options = options | {"swap_space": layers * BLOCK_GIB}  # two blocks
     engine, requests = gpu_engine(model, kv_cache_tokens=176, **options), sharing_requests(70, 6, 26)
-    assert isinstance(engine.runner.through_model, CudaGraphs) == (not options)
+    assert isinstance(engine.runner.through_model, CudaGraphs) == ("enforce_eager" not in options)
     with gpu.forbidding_syncs():
         completions = complete(engine, requests)
     with gpus.on_the_host():
@@ -94,7 +103,7 @@ def test_no_sampling_setting_makes_the_host_wait_or_changes_a_token(gpu, model):
 
 
 def test_a_replay_on_new_inputs_equals_an_eager_step(gpu, model):
-    """The graphs were recorded on padding alone. These steps have prompts, shared prefixes and unseen tokens."""
+    """The graphs were recorded on padding alone. These steps have prompts, shared prefixes and pending tokens."""
     engine = gpu_engine(model, max_num_batched_tokens=12)
     graphs, pairs = engine.runner.through_model, []
 
@@ -141,9 +150,10 @@ def test_records_are_the_same_with_the_overlap_on_and_off(gpu, model, options, m
     assert compare_overlaps(model, 0, **options)
 
 
-def test_records_are_the_same_with_the_overlap_on_and_off_in_many_jobs_on_a_cpu(model):
-    eventful = [compare_overlaps(model, seed, device="cpu", kernels="cpu") for seed in range(20)]
-    assert sum(eventful) > 10
+@pytest.mark.parametrize("jobs", [6, pytest.param(20, marks=pytest.mark.slow)])
+def test_records_are_the_same_with_the_overlap_on_and_off_in_many_jobs_on_a_cpu(model, jobs):
+    eventful = [compare_overlaps(model, seed, device="cpu", kernels="cpu") for seed in range(jobs)]
+    assert sum(eventful) > jobs / 2
 
 
 @pytest.mark.slow
@@ -178,7 +188,7 @@ def test_the_simulation_notices_a_sync(simulated_gpu, sync):
         sync(x)
 
 
-def test_a_step_whose_plan_outgrows_the_shelf_runs_eagerly(simulated_gpu, model, monkeypatch):
+def test_a_step_whose_plan_outgrows_its_static_buffer_runs_eagerly(simulated_gpu, model, monkeypatch):
     monkeypatch.setattr("infer.engine.runner.cuda_graphs._PLAN_BYTES", 128)
     engine = gpu_engine(model, max_num_batched_tokens=1, max_num_seqs=1)
     graphs, replays = engine.runner.through_model, simulated_gpu.replays

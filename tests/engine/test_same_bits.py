@@ -30,9 +30,22 @@ def logits_seen(monkeypatch):
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize(("dtype", "config"), [("float32", {}), ("float32", {"mlp_bias": True}), ("bfloat16", {})])
-def test_step_size_neighbours_sharing_swapping_and_resumes_change_no_bit(tmp_path, logits_seen, dtype, config):
-    assert_same_bits(random_model(tmp_path, hidden_size=72, intermediate_size=100, **config), dtype, logits_seen)
+@pytest.mark.parametrize(
+    ("dtype", "bias", "step_sizes"),
+    [
+        ("float32", False, [3, 37, 512]),
+        ("float32", True, [200]),
+        ("bfloat16", False, [200]),
+        pytest.param("float32", True, [3, 37, 512], marks=pytest.mark.slow),
+        pytest.param("bfloat16", False, [3, 37, 512], marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_step_size_neighbours_sharing_swapping_and_resumes_change_no_bit(
+    tmp_path, logits_seen, dtype, bias, step_sizes
+):
+    model = random_model(tmp_path, hidden_size=72, intermediate_size=100, mlp_bias=bias)
+    assert_same_bits(model, dtype, logits_seen, step_sizes)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +55,7 @@ def test_nor_do_they_in_any_other_family(tmp_path, logits_seen, family):
     assert_same_bits(save_family(tmp_path, family), "float32", logits_seen, step_sizes=[5, 200])
 
 
-def assert_same_bits(model, dtype, logits_seen, step_sizes=(3, 37, 512)):
+def assert_same_bits(model, dtype, logits_seen, step_sizes):
     rng = random.Random(0)
     stems = [[rng.randrange(VOCABULARY) for _ in range(200)] for _ in range(2)]
     rows = []
@@ -52,10 +65,10 @@ def assert_same_bits(model, dtype, logits_seen, step_sizes=(3, 37, 512)):
             index,
             *rng.choices(range(VOCABULARY), k=rng.randint(0, 40)),
         ]
-        drawn = rng.choice(
+        settings = rng.choice(
             [{}, {"temperature": 0.9, "top_p": 0.9, "n": 8}, {"temperature": 1.2, "frequency_penalty": 0.4}]
         )
-        rows.append((index, prompt, {"max_tokens": rng.randint(1, 70), **drawn}))
+        rows.append((index, prompt, {"max_tokens": rng.randint(1, 70), **settings}))
 
     alone = {}
     for index, prompt, settings in rows:

@@ -29,7 +29,7 @@ def judge_of(folder, **options):
 
 @torch.no_grad()
 def largest_error(judge, requests, completions):
-    """Of the logprobs of each drawn token, and of the likeliest ones at its position."""
+    """Of the logprobs of each sampled token, and of the likeliest ones at its position."""
     errors = []
     for each in requests:
         for sample in each.samples:
@@ -37,8 +37,8 @@ def largest_error(judge, requests, completions):
             assert len(completion.scores) == len(completion.tokens) > 0, completion
             tokens = torch.tensor([[*each.prompt, *completion.tokens[:-1]]])
             expected = judge(input_ids=tokens, use_cache=False).logits[0, len(each.prompt) - 1 :].log_softmax(-1)
-            for row, drawn, score in zip(expected, completion.tokens, completion.scores, strict=True):
-                errors += [row[token] - logprob for token, logprob in [(drawn, score.logprob), *score.top]]
+            for row, sampled, score in zip(expected, completion.tokens, completion.scores, strict=True):
+                errors += [row[token] - logprob for token, logprob in [(sampled, score.logprob), *score.top]]
     return float(torch.stack(errors).abs().max())
 
 

@@ -1,4 +1,4 @@
-"""A GPU's ways, on a CPU: work is queued on streams and done late, graphs replay fixed buffers, and syncs are seen.
+"""A GPU simulated on a CPU: work is queued on streams and done late, graphs replay fixed buffers, and syncs are seen.
 
 Every torch operation and Triton launch is put in the current stream's queue, and its result holds poison until it has
 run. Nothing runs until the host waits, and then the streams advance as unevenly as their events allow.
@@ -8,12 +8,14 @@ import random
 from collections import deque
 from contextlib import contextmanager
 from functools import cache, partial
+from hashlib import sha1
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from infer.engine.runner import backend, device
 from infer.kernels.reference import TorchOperations
@@ -72,7 +74,8 @@ class Simulated(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, arguments=(), named=None):
         named = named or {}
-        if any(getattr(leaf, "is_meta", False) for leaf in tree_leaves(arguments)):  # a model is being built
+        tensors = _tensors_in(arguments)
+        if any(tensor.is_meta for tensor in tensors):  # a model is being built
             return operation(*arguments, **named)
         if operation is aten.lift_fresh.default:
             self.synchronize("a tensor from pageable memory")
@@ -85,10 +88,7 @@ class Simulated(TorchDispatchMode):
             if self._recording is not None:
                 self._recording.append(partial(_poison, result))
             return result
-        moves_no_data = (
-            operation.is_view or torch.Tag.inplace_view in operation.tags or operation.overloadpacket is aten.set_
-        )
-        if moves_no_data or not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(arguments)):
+        if _moves_no_data(operation) or not tensors:
             return work()
         if operation is aten.copy_.default and any(map(self._is_on_host, arguments[:2])) and not any(arguments[2:]):
             self.synchronize("a blocking copy")
@@ -100,10 +100,12 @@ class Simulated(TorchDispatchMode):
         except (NotImplementedError, RuntimeError):
             self.synchronize(f"{operation}, whose result or its shape depends on the data")
             return work()
-        results = tree_map_only(
-            torch.Tensor, lambda t: self._allocated(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype)), shapes
-        )
-        self._give(lambda: [to.copy_(new) for to, new in zip(tree_leaves(results), tree_leaves(work()), strict=True)])
+        if isinstance(shapes, torch.Tensor):
+            result = self._allocated_like(shapes)
+            self._give(lambda: result.copy_(work()))
+            return result
+        results = tree_map_only(torch.Tensor, self._allocated_like, shapes)
+        self._give(lambda: [to.copy_(new) for to, new in zip(_tensors_in(results), _tensors_in(work()), strict=True)])
         return results
 
     def synchronize(self, why="synchronize()"):
@@ -128,6 +130,9 @@ class Simulated(TorchDispatchMode):
         self.reserved += tensor.nbytes
         self._host_memory.discard(tensor.untyped_storage().data_ptr())
         return _poison(tensor)
+
+    def _allocated_like(self, meta):
+        return self._allocated(torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype))
 
     def _is_on_host(self, tensor):
         """Only staged inputs are bytes."""
@@ -195,7 +200,7 @@ class Simulated(TorchDispatchMode):
             backend, "choose_device", lambda name: (device.Device if name == "cpu" else device.Gpu)(CPU)
         )
         monkeypatch.setattr(
-            launch, "start", lambda *arguments, **named: self._give(partial(start, *arguments, **named))
+            launch, "start", lambda *arguments, **named: self._give(partial(_launch_once, start, *arguments, **named))
         )
         monkeypatch.setattr(TorchOperations, "new_cache", noting_host_memory)
 
@@ -205,6 +210,41 @@ def on_the_host():
     """For a test's own use of torch."""
     with _disable_current_modes():
         yield
+
+
+_LAUNCHES = {}  # what each left in the storages that it changed
+_LARGEST_REMEMBERED = 2**20  # bytes
+
+
+def _launch_once(start, kernel, programs, **arguments):
+    """Every engine's self-check makes the same launches, and the interpreter is slow. So their effects are remembered.
+
+    A launch is the same only if its kernel, its arguments and every byte that they can reach are.
+    """
+    tensors = _tensors_in(arguments.values())
+    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+    if sum(storage.nbytes() for storage in storages.values()) > _LARGEST_REMEMBERED:
+        start(kernel, programs, **arguments)
+        return
+    memory = [torch.empty(0, dtype=torch.uint8).set_(storage).numpy() for storage in storages.values()]
+    places = tuple((list(storages).index(t.untyped_storage().data_ptr()), t.storage_offset()) for t in tensors)
+    before = tuple(sha1(each).digest() for each in memory)
+    key = kernel.fn, programs, _outline(tuple(arguments.items())), places, before, np.matmul  # some tests replace that
+    if key not in _LAUNCHES:
+        start(kernel, programs, **arguments)
+        _LAUNCHES[key] = {at: each.copy() for at, each in enumerate(memory) if sha1(each).digest() != before[at]}
+    for at, content in _LAUNCHES[key].items():
+        memory[at][:] = content
+
+
+def _tensors_in(values):
+    nested = (value if isinstance(value, list | tuple) else (value,) for value in values)
+    return [leaf for leaves in nested for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+@cache
+def _moves_no_data(operation):
+    return operation.is_view or torch.Tag.inplace_view in operation.tags or operation.overloadpacket is aten.set_
 
 
 @cache

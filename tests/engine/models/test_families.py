@@ -86,7 +86,7 @@ def test_a_family_agrees_on_the_triton_kernels(tmp_path, name):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_under_longrope_rows_share_a_prefix_only_with_those_of_their_own_length(model_of, overlap):
-    """The turn is at 59 tokens. These rows end before it, cross it at once or later, or begin beyond it."""
+    """The switch is at 59 tokens. These rows end before it, cross it at once or later, or begin beyond it."""
     model, text = model_of("phi3"), random.Random(1).choices(range(5, 250), k=90)
     settings = {"max_tokens": 6, "n": 2, "temperature": 1.0, "logprobs": 2, "ignore_eos": True}
     requests = [request(length, text[:length], **settings) for length in (40, 53, 54, 57, 58, 59, 60, 61, 90)]
@@ -98,8 +98,8 @@ def test_under_longrope_rows_share_a_prefix_only_with_those_of_their_own_length(
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_tokens_that_a_grammar_forces_may_carry_a_row_past_longropes_turn(model_of, overlap):
-    """Under `logprobs` every token is drawn, so that run crosses the turn a token at a time."""
+def test_tokens_that_a_grammar_forces_may_carry_a_row_past_longropes_short_context(model_of, overlap):
+    """Under `logprobs` every token is sampled, so that run crosses it a token at a time."""
     model, text = model_of("phi3"), random.Random(1).choices(range(5, 250), k=58)
     settings = {"regex": "[a-z]{2}-0-1-2-3-4-5-[a-z]{9}", "temperature": 1.0, "n": 2}
     answers = []

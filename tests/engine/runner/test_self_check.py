@@ -1,4 +1,4 @@
-"""Start-up on a GPU: what is wrong there is found and replaced, and the cache gets what memory is left."""
+"""The self-check at start-up on a GPU: faulty kernels and graphs are found and replaced."""
 
 import re
 
@@ -15,7 +15,6 @@ from infer.kernels.interface import AttentionSpec
 from infer.kernels.triton.backend import TritonKernels
 from support import gpus, oracle
 from support.engines import complete, make_engine, request
-from support.models import VOCABULARY
 
 pytest.importorskip("triton")
 
@@ -143,15 +142,15 @@ def test_graphs_that_replay_stale_inputs_are_dropped(tiny, simulated_gpu, monkey
 
 
 def test_graphs_whose_own_launches_are_wrong_are_dropped(tiny, sabotage):
-    """A plan on a shelf has other grids and buffers than those that the kernels' check saw."""
-    sabotage("_merge_kernel", lambda a: {"part_values": -a["part_values"]} if is_shelved(a["table"]) else {})
+    """A plan in a static buffer has other grids and buffers than those that the kernels' check saw."""
+    sabotage("_merge_kernel", lambda a: {"part_values": -a["part_values"]} if is_static(a["table"]) else {})
     engine = make_engine(tiny, **SMALL)
     (warning,) = failures_of(engine)
     assert warning.startswith("CUDA GRAPHS FAILED")
     assert_answers_rightly(tiny, engine)
 
 
-def is_shelved(tensor):
+def is_static(tensor):
     return tensor.untyped_storage().nbytes() == cuda_graphs._PLAN_BYTES
 
 
@@ -166,33 +165,3 @@ def test_graphs_that_cannot_be_recorded_are_dropped(tiny, sabotage):
     engine = make_engine(tiny, **SMALL)
     assert "capturing" in failures_of(engine)[0]
     assert_answers_rightly(tiny, engine)
-
-
-def sized(model, **options):
-    usual = {"device": "auto", "kernels": "reference", "kv_cache_tokens": None, "swap_space": 0, "max_num_seqs": 32}
-    return make_engine(model, **usual | {"max_num_batched_tokens": 32} | options).loaded.limits
-
-
-def test_the_cache_takes_what_the_hungriest_step_leaves(tiny, simulated_gpu):
-    simulated_gpu.total_memory = total = 16 * 2**20
-    assert sized(tiny, max_num_seqs=8).cache_tokens == 8 * 2048  # all that eight sequences could use
-    usual = sized(tiny).cache_tokens * 512
-    assert total * 0.5 < usual < total * 0.9
-    assert usual - sized(tiny, gpu_memory_utilization=0.5).cache_tokens * 512 == pytest.approx(0.4 * total, abs=512)
-    assert usual - sized(tiny, max_num_seqs=132).cache_tokens * 512 > 3 * 100 * VOCABULARY * 4  # the sampler's copies
-    with pytest.raises(Refusal, match="no room for a KV cache"):
-        sized(tiny, gpu_memory_utilization=0.01)
-
-
-def test_the_graphs_memory_is_counted(tiny, simulated_gpu):
-    simulated_gpu.total_memory = 64 * 2**20
-    options = {"kernels": "triton", "max_num_batched_tokens": 1, "max_num_seqs": 64}
-    assert (
-        sized(tiny, enforce_eager=True, **options).cache_tokens - sized(tiny, **options).cache_tokens
-    ) * 512 > cuda_graphs._PLAN_BYTES
-
-
-def test_steps_are_halved_until_they_fit(tiny, simulated_gpu):
-    simulated_gpu.largest_allocation = 2**20  # the reference's sampler takes that for 487 rows
-    limits = sized(tiny, max_num_seqs=4096, max_num_batched_tokens=8, context=3)
-    assert (limits.max_sequences, limits.step_tokens) == (256, 1)

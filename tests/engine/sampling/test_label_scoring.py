@@ -117,7 +117,7 @@ def test_a_label_that_is_all_but_certain_to_go_on_loses_to_the_longer_one(tmp_pa
     assert completion.label_scores.logprobs[0] == pytest.approx(float(after.logsumexp(dim=0)), abs=1e-3)
 
 
-def test_labels_of_one_token_take_the_steps_and_the_tokens_of_one_draw(tiny):
+def test_labels_of_one_token_take_the_steps_and_the_tokens_of_one_sampled_token(tiny):
     counters = []
     for settings in ({"labels": ("a", "b", "the")}, {"max_tokens": 1}):
         engine = make_engine(tiny)
@@ -126,7 +126,7 @@ def test_labels_of_one_token_take_the_steps_and_the_tokens_of_one_draw(tiny):
     assert counters[0] == counters[1]
 
 
-def test_labels_fail_as_a_row_where_a_draw_would(tmp_path):
+def test_labels_fail_as_a_row_where_sampling_would(tmp_path):
     engine = make_engine(scripted_model(tmp_path, {}, poisoned=["x"]), kv_cache_tokens=32)
     asked = [([5], ("xy", "z")), ([5] * 32, ("a", "bc")), ([5] * 31, ("a", "bc"))]
     completions = complete(engine, [request(n, prompt, labels=labels) for n, (prompt, labels) in enumerate(asked)])
@@ -147,7 +147,6 @@ def test_a_request_that_is_scored_is_given_up_whole(tiny, settings):
 
 
 def test_a_gpu_scores_and_masks_as_a_cpu_does_and_never_waits(gpu, tiny):
-
     settings = [{"labels": ("a", "ab", "c")}, {"prompt_logprobs": 2}, {"regex": "[a-f]xyz[0-9]", "temperature": 1.0}]
     requests = [request(n, tokens_of([5, 6, 7 + n] * 2), max_tokens=5, **each) for n, each in enumerate(settings)]
     limits = {"max_num_batched_tokens": 8, "max_num_seqs": 4, "enforce_eager": True}

@@ -46,12 +46,12 @@ def test_penalties_and_biases_follow_their_definitions(tiny, overlap):
 
 
 def test_first_tokens_follow_the_models_distribution(tiny):
-    draws = 8000
-    completions = complete(make_engine(tiny), [request(0, PROMPT, n=draws, max_tokens=1, temperature=1.5, top_k=20)])
+    samples = 8000
+    completions = complete(make_engine(tiny), [request(0, PROMPT, n=samples, max_tokens=1, temperature=1.5, top_k=20)])
     top = (oracle.logits_along(tiny, PROMPT, [0])[0].double() / 1.5).topk(20)
     counts = Counter(completion.tokens[0] for completion in completions.values())
     assert set(counts) == set(top.indices.tolist())
-    expected, seen = top.values.softmax(0) * draws, torch.tensor([counts[token] for token in top.indices.tolist()])
+    expected, seen = top.values.softmax(0) * samples, torch.tensor([counts[token] for token in top.indices.tolist()])
     assert ((seen - expected) ** 2 / expected).sum() < 43.8  # chi-square, 19 degrees of freedom, p = 0.001
 
 
@@ -74,7 +74,7 @@ def test_min_tokens_masks_the_stop_tokens_until_it_is_met(tiny):
     assert answer(completions, 2) == [9] * 20
 
 
-def test_the_kernels_draw_the_same_tokens(tiny):
+def test_the_kernels_sample_the_same_tokens(tiny):
     requests = [request(index, PROMPT, max_tokens=12, temperature=1.0, top_p=0.9, n=3) for index in range(4)]
     on_cpu, on_reference = (complete(make_engine(tiny, kernels=name), requests) for name in ("cpu", "reference"))
     assert on_cpu == on_reference

@@ -48,7 +48,7 @@ def drive(seed):
     return engine.scheduler.counters
 
 
-@pytest.mark.parametrize("first_seed", range(0, 1200, 300))
+@pytest.mark.parametrize("first_seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (300, 600, 900))])
 def test_random_jobs_end_with_the_right_answers_and_every_block_accounted_for(first_seed):
     counters = []
     for seed in range(first_seed, first_seed + 300):

@@ -53,7 +53,7 @@ def test_every_answer_fits_its_schema(plain):
     assert len({completion.text for completion in plain[0].values()}) > 24
 
 
-def test_forced_tokens_take_no_draws_and_change_nothing(tiny, plain):
+def test_forced_tokens_are_not_sampled_and_change_nothing(tiny, plain):
     engine = make_engine(tiny, eos=EOS)
     one_by_one = complete(engine, sampled_requests(logprobs=0))
     assert {name: each._replace(scores=None) for name, each in one_by_one.items()} == plain[0]
