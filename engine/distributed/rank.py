@@ -13,8 +13,7 @@ from infer.engine.core.batch import ScheduledBatch
 from infer.engine.core.model_config import ModelConfig
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.report import Progress
-from infer.engine.distributed.group import Group
-from infer.engine.distributed.parallel_decoder import SplitDecoder
+from infer.engine.distributed.parallel_decoder import Group, SplitDecoder
 from infer.engine.distributed.partition import RankPartition, splittable
 from infer.engine.models.interface import Model
 from infer.engine.runner import backend

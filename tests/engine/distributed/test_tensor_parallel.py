@@ -15,8 +15,7 @@ from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.report import Loaded
 from infer.engine.distributed import leader
-from infer.engine.distributed.group import Group
-from infer.engine.distributed.parallel_decoder import SplitDecoder
+from infer.engine.distributed.parallel_decoder import Group, SplitDecoder
 from infer.engine.distributed.partition import splittable
 from infer.engine.distributed.rank import Rank, RankConfig
 from infer.engine.loading import ModelLoader
