@@ -1,1 +1,1 @@
-"""Requests in, completions out: the plan, the scheduler, the KV cache, models and sampling."""
+"""Requests in, completions out: the scheduler, the KV cache, models and sampling. Start with engine.py."""

@@ -118,9 +118,9 @@ class Examination:
         new_blocks = partial(self._kernels.new_cache, layers=self._shapes[0].heads * 4)
         cache, moves = new_blocks(64).normal_(), tuple((block, 63 - block) for block in range(64))
         expected, swaps = cache.clone(), Swaps(self._device, cache, new_blocks, len(moves))
-        swaps.send_out(moves)
+        swaps.swap_out(moves)
         cache.zero_()
-        swaps.bring_in(moves)
+        swaps.swap_in(moves)
         return float((cache != expected).float().mean())
 
 

@@ -49,9 +49,9 @@ class Engine:
         self._eos_tokens = eos_tokens
         self._overlap = overlap
         self._in_flight: tuple[Step, Callable[[], RunnerOutput]] | None = None
-        spelling = TokenBytes(detokenizer.tokenizer)
-        self._structured = StructuredManager(detokenizer, spelling, limits.context, vocabulary)
-        self._scoring = ScoringRequests(self.scheduler.block_manager.tree, limits, spelling)
+        token_bytes = TokenBytes(detokenizer.tokenizer)
+        self._structured = StructuredManager(detokenizer, token_bytes, limits.context, vocabulary)
+        self._scoring = ScoringRequests(self.scheduler.block_manager.tree, limits, token_bytes)
         self._stop_checks: dict[Sequence, list[StopCheck]] = {}
         self._dedup = Deduplicator()
         self._completions: list[Completion] = []

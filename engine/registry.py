@@ -11,7 +11,7 @@ from infer.engine.weights.quantization import read_quantization
 
 
 def read_config(folder: Path, implementation: str = "auto", trust_remote_code: bool = False) -> ModelConfig:
-    """`implementation` is auto, fused or transformers. Only the general path imports transformers."""
+    """`implementation` is auto, fused or transformers. Only the last imports transformers."""
     path, generation_path = folder / "config.json", folder / "generation_config.json"
     stored = read_json(path)
     raw = {name: value for name, value in stored.items() if value is not None}
@@ -26,12 +26,12 @@ def read_config(folder: Path, implementation: str = "auto", trust_remote_code: b
             except NotFused as problem:
                 if implementation == "fused":
                     raise Refusal(f"the fused decoder cannot run this model: {problem}. Drop --model-impl") from None
-        return _general(code, raw, generation)
+        return _probed(code, raw, generation)
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise Refusal(f"{path} has a missing or malformed field ({error}). Download the model again") from None
 
 
-def _general(code: Code, raw: dict[str, Any], generation: dict[str, Any]) -> HFConfig:
+def _probed(code: Code, raw: dict[str, Any], generation: dict[str, Any]) -> HFConfig:
     from infer.engine.probe.launcher import model_spec_of
 
     try:

@@ -1,4 +1,4 @@
-"""JSON schemas: a walk through their parts, and the slips that would leave an answer unconstrained."""
+"""Walks through JSON schemas, and finds the mistakes that would leave an answer unconstrained."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,8 +32,8 @@ def tidied(schema: Any) -> Any:
     return rebuilt(schema, tidy)
 
 
-def slip_in(schema: Schema) -> str | None:
-    """The standard passes over keywords that it does not know, and so would allow what they were meant to forbid."""
+def mistake_in(schema: Schema) -> str | None:
+    """The standard ignores keywords that it does not know, and so would allow what they were meant to forbid."""
     for node in nodes(schema):
         for key in (key for key in node if key not in _KEYWORDS | _NOTES):
             if meant := _BY_LETTERS.get(key.lower().replace("_", "").replace("-", "")):

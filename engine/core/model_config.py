@@ -36,7 +36,7 @@ class ModelConfig:
 
     @property
     def longest_context(self) -> int:
-        """That a job may ask for. A rotary scaling can reach past `context`."""
+        """The longest that a job may ask for. A rotary scaling can reach past `context`."""
         return self.context
 
     @property
@@ -51,7 +51,7 @@ class ModelConfig:
 
     @property
     def recordable(self) -> bool:
-        """Whether a pass through it asks the device for no value, so that a graph can hold it."""
+        """Whether a pass through it asks the device for no value, so that a CUDA graph can capture it."""
         return True
 
 

@@ -1,4 +1,4 @@
-"""The settings that fit the engine to a machine."""
+"""The options that a user can give the engine, and the limits that follow from them."""
 
 import re
 from dataclasses import dataclass
@@ -41,10 +41,10 @@ class EngineLimits:
     block_size: int
     max_sequences: int
     step_tokens: int
-    cheap_step_tokens: int  # a step of fewer tokens takes about as long: reading the weights sets its time
+    cheap_step_tokens: int  # a step of fewer tokens takes about as long: it is bound by reading the weights
     kept_states: int = 0  # of shared prefixes, if the model has recurrent layers. Each running sequence has one too
     swap_states: int = 0
-    short_context: int | None = None  # the model's, if it has one
+    short_context: int | None = None  # under longrope, as in `ModelConfig`
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

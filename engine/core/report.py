@@ -1,4 +1,4 @@
-"""What an engine tells its caller now and then."""
+"""What an engine tells its caller: what it loaded, and its progress."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,13 +26,13 @@ class Gauges(NamedTuple):
     used_blocks: int = 0
     used_host_blocks: int = 0
     short_of_blocks: bool = False
-    work_left: int = 0  # tokens, by the plan's estimate
+    work_left: int = 0  # tokens, by the waiting queue's estimate
 
 
 class Report(NamedTuple):
     completions: list[Completion]
     counters: Counters
-    new_tokens: tuple[tuple[int, int, Tokens], ...] = ()  # (index, sample, tokens) of unfinished answers
+    new_tokens: tuple[tuple[int, int, Tokens], ...] = ()  # (request id, sample, tokens) of unfinished answers
     gauges: Gauges | None = None
     new_scores: tuple[tuple[int, int, list[Score]], ...] = ()  # of those tokens, under `logprobs`
 
@@ -47,5 +47,5 @@ class Loaded:
     kernels: str
     dtype: str
     limits: EngineLimits
-    overlap: bool  # whether the device works while the host plans
+    overlap: bool  # whether the device works while the host schedules
     warnings: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""What goes into the engine, and what comes out."""
+"""Requests, which go into the engine, and completions, which come out."""
 
 from array import array
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,7 @@ def tokens_of(ids: Iterable[int] = ()) -> Tokens:
 
 
 class Score(NamedTuple):
-    """What the model thought of a token, before temperature and penalties."""
+    """A token's logprob, before temperature and penalties."""
 
     logprob: float
     top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
@@ -44,7 +44,7 @@ class Request(NamedTuple):
     sampling: SamplingParams
     key: int  # 64 bits, from which all its randomness follows
     samples: dict[int, Tokens]  # the samples to run, by number, each with as much of its answer as is known
-    scores: Mapping[int, list[Score]] = {}  # of those tokens. Under `logprobs`, one that has none is drawn again
+    scores: Mapping[int, list[Score]] = {}  # of those tokens. Under `logprobs`, one that has none is sampled again
 
 
 class Completion(NamedTuple):

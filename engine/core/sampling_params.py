@@ -1,4 +1,4 @@
-"""The settings that shape an answer. Each is an option, a row field and an entry of the manifest."""
+"""Sampling parameters. Each is an option, a row field and an entry of the manifest."""
 
 import json
 from collections.abc import Mapping
@@ -126,12 +126,12 @@ class SamplingParams:
 
     @property
     def tags(self) -> tuple[str, str] | None:
-        """The job puts the model's own in the place of `auto`."""
+        """The opening and closing tag. By now, the job has replaced `auto` with the model's own."""
         opener, *closer = self.thinking_tags.split()
         return (opener, closer[0]) if closer else None
 
 
 def overlaid(settings: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
-    """`more` beats `settings`, and a form of answer in it takes the place of any other."""
+    """`more` overrides `settings`. A grammar or labels in it replace any that `settings` has."""
     replaced = FORMS if any(name in more for name in FORMS) else ()
     return {name: value for name, value in settings.items() if name not in replaced} | dict(more)

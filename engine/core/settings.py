@@ -1,4 +1,4 @@
-"""How a setting is declared: once, as a dataclass field from which its option, check and help follow."""
+"""Declares a setting once, as a dataclass field from which its option, its check and its help follow."""
 
 import dataclasses
 import math

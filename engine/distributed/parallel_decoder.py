@@ -1,7 +1,7 @@
-"""One rank's part of the fused decoder.
+"""One rank's part of the fused decoder, split as in Megatron-LM, and the collectives that join the parts.
 
-It is a narrower decoder on slices of the weights. Attention and the MLP each end in a product over the rank's own
-inputs, so the ranks' results add up to the whole one, twice a layer. The embedding and the head are split by token.
+It is a narrower decoder on slices of the weights. Attention and the MLP each end in a row-parallel matmul, so there are
+two all-reduces a layer. The embedding and the head are split by token.
 """
 
 import os
@@ -36,12 +36,12 @@ _CUTS = (  # the tensors that are split, along which dimension, and by which fie
     (r"\.experts\.\d+\.down_proj\.weight", 1, "expert"),
     (r"^(embed_tokens|lm_head)\.weight", 0, "tokens"),
 )
-
-
 _PATIENCE = timedelta(days=7)  # the job's own watchdog ends a stall, and knows a suspension from one
 
 
 class Group:
+    """The process group, over NCCL or gloo. Every rank must make the same calls in the same order."""
+
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
@@ -64,8 +64,8 @@ class Group:
             timeout=_PATIENCE,
         )
         # NCCL takes the rest of its memory at first use, which must come before the cache is sized.
-        trial = self.from_leader(torch.zeros(2**18, device=place))
-        self.to_leader(self.sum(self.sum(trial, in_order=True), in_order=False))
+        trial = self.broadcast(torch.zeros(2**18, device=place))
+        self.gather(self.all_reduce(self.all_reduce(trial, in_order=True), in_order=False))
 
     @contextmanager
     def apart(self) -> Iterator[None]:
@@ -76,8 +76,8 @@ class Group:
         finally:
             self._apart = False
 
-    def sum(self, own: Tensor, in_order: bool) -> Tensor:
-        """All-reduce, which may overwrite `own`. `in_order` adds by rank, so that the bits do not depend on the batch.
+    def all_reduce(self, own: Tensor, in_order: bool) -> Tensor:
+        """It may overwrite `own`. `in_order` adds by rank, so that the bits do not depend on the batch.
 
         A ring adds in an order that depends on an element's place.
         """
@@ -95,14 +95,14 @@ class Group:
             total += part
         return total.to(own.dtype)
 
-    def from_leader(self, tensor: Tensor) -> Tensor:
-        """Broadcast: overwrites a follower's tensor with the leader's."""
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Overwrites a follower's tensor with the leader's."""
         if not self._apart:
             distributed.broadcast(tensor, 0)
         return tensor
 
-    def to_leader(self, own: Tensor) -> list[Tensor]:
-        """Gather: each rank's tensor, in order. A follower gets only its own."""
+    def gather(self, own: Tensor) -> list[Tensor]:
+        """Each rank's tensor, in order. A follower gets only its own."""
         parts = self._room_for_all(own) if self.rank == 0 else None
         if not self._apart:
             distributed.gather(own, parts, 0)
@@ -142,7 +142,7 @@ class SplitDecoder:
         partitions = [RankPartition.of(whole, rank, group.size) for rank in range(group.size)]
         partition = partitions[group.rank]
         slices = Slices(RemappedWeights(weights, whole), partition, group.rank)
-        all_reduce = partial(group.sum, in_order=kernels.batch_invariant)
+        all_reduce = partial(group.all_reduce, in_order=kernels.batch_invariant)
         self._decoder = Decoder(partition.config, slices, kernels, context, all_reduce)
         self._group = group
         self._tokens = [each.tokens for each in partitions]
@@ -152,13 +152,13 @@ class SplitDecoder:
     def hidden(self, step: ModelInput, cache: Tensor) -> Tensor:
         """The tokens are the leader's, since only its device knows those that were just sampled."""
         own = self._tokens[self._group.rank]
-        rows = self._group.from_leader(step.tokens) - own.start
+        rows = self._group.broadcast(step.tokens) - own.start
         rows = torch.where((rows >= 0) & (rows < own.length), rows, own.length)  # which is a row of zeros
         return self._decoder.hidden(step._replace(tokens=rows), cache)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Of the leader's `hidden`. They are whole on the leader alone."""
-        parts = self._group.to_leader(self._decoder.logits(self._group.from_leader(hidden.contiguous())))
+        parts = self._group.gather(self._decoder.logits(self._group.broadcast(hidden.contiguous())))
         if self._group.rank:
             return parts[0]
         return torch.cat([part[:, : span.length] for part, span in zip(parts, self._tokens, strict=True)], dim=1)

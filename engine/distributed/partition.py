@@ -1,4 +1,4 @@
-"""Which heads, MLP units and tokens fall to each rank, or why a model cannot be split. It needs no torch."""
+"""Decides which heads, MLP units and tokens each rank holds, or why a model cannot be split. It needs no torch."""
 
 from dataclasses import replace
 from typing import NamedTuple, Self

@@ -1,4 +1,4 @@
-"""The cache of a model with recurrent layers: each sequence has a state, which goes where its blocks go."""
+"""The block manager for hybrid models: each sequence also has a recurrent state, which goes where its blocks go."""
 
 from array import array
 from collections import Counter
@@ -82,8 +82,10 @@ class HybridBlockManager(BlockManager):
         self._moves, self._behind = ([], [], []), set()
         return StateStep(Transfers(swap_outs, swap_ins, copies), tuple(runs))
 
-    def _computed_part(self, path: list[RadixNode]) -> tuple["array[int] | None", int]:
-        blocks, known = super()._computed_part(path)
+    def _cached_prefix(self, path: list[RadixNode]) -> tuple["array[int]", int] | None:
+        if (prefix := super()._cached_prefix(path)) is None:
+            return None
+        blocks, known = prefix
         kept = next((node.end for node in path if node.end <= known and node in self.kept_states), 0)
         # A prefix may prove to be shared only after it was computed. Then one user computes it again, for all.
         lacking = [node for node in path if kept < node.end <= known and _worth_keeping(node, kept)]
@@ -92,7 +94,7 @@ class HybridBlockManager(BlockManager):
             for node in lacking
             for each in self.slots
         )
-        return None if under_way else blocks, kept
+        return None if under_way else (blocks, kept)
 
     def _runs(self, sequence: Sequence, end: int, new: set[RadixNode]) -> Iterator[StateRun]:
         """Its tokens up to `end`, cut wherever a copy of the state is to be kept."""
@@ -111,7 +113,7 @@ class HybridBlockManager(BlockManager):
             yield StateRun(slot, end - start, behind)
 
     def _find_room(self, new: set[RadixNode]) -> bool:
-        """Give up the states whose users have all started, or else the one that was used longest ago."""
+        """Evicts the states whose users have all started, or else the one that was used longest ago."""
         if not self._spare:
             started = Counter(node for each in (*self.slots, *self.host_slots) for node in self.tree.path(each))
             old = [node for node in self.kept_states if node not in new]

@@ -1,6 +1,6 @@
-"""Decides whether the general path gives a model's own results, from its configuration alone.
+"""The probe: decides from a model's configuration alone whether the transformers back end gives its own results.
 
-Runs a model on made-up weights, both in transformers' own way and in ours, and compares the logits.
+It runs the model on fake weights, both in transformers' way and in ours, and compares the logits.
 """
 
 import sys
@@ -27,6 +27,9 @@ from infer.kernels.checks import relative_error
 from infer.kernels.interface import Kernels
 
 _TOLERANCE = 1e-3
+_LENGTH = 9
+# Each step's chunks, as (row, start, end). The rows change places, so that neither is always at the front.
+_STEPS = ([(0, 0, 5), (1, 0, 3)], [(1, 3, 8), (0, 5, 6)], [(1, 8, 9), (0, 6, 9)])
 
 
 def examine(code: Code) -> ModelSpec:
@@ -76,11 +79,6 @@ def _original(code: Code) -> Network:
         for name in names:
             put(network, name, tensor)
     return network
-
-
-_LENGTH = 9
-# Each step's chunks, as (row, start, end). The rows change places, so that neither is always at the front.
-_STEPS = ([(0, 0, 5), (1, 0, 3)], [(1, 3, 8), (0, 5, 6)], [(1, 8, 9), (0, 6, 9)])
 
 
 def error_of(model: Model, kernels: Kernels[Any, Any], original: Network) -> float:

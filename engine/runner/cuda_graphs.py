@@ -18,7 +18,7 @@ _PLAN_BYTES = 32 * 2**20  # block tables for about 130 million positions, which 
 
 
 class CudaGraphs:
-    """There is one for each of a few numbers of tokens, and a step is padded to the next.
+    """A graph is captured for each of a few numbers of tokens, and a step is padded up to the next.
 
     What else sets steps apart (lengths, shared prefixes, splits, chunks of prompts) is data in attention's plan.
     """

@@ -1,4 +1,4 @@
-"""The few things that the engine asks of a device beside kernels: order, results, graphs and memory."""
+"""What the engine asks of a device beside kernels: streams and events, downloads, CUDA graphs and free memory."""
 
 import gc
 from collections.abc import Callable
@@ -47,7 +47,7 @@ class Device:
         return nullcontext()
 
     def download(self, *tensors: Tensor) -> Callable[[], list[Any]]:
-        """Start to fetch them as lists. The result waits for these alone, and not for work that is given later."""
+        """Starts to fetch them as lists. The result waits for these alone, and not for work that is given later."""
         copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
         arrived = self.mark()
 

@@ -123,9 +123,9 @@ def _with_cache(
 
 
 def _profile(new_runner: NewRunner, gpu: Gpu, wanted: EngineLimits) -> tuple[EngineLimits, int]:
-    """The steps that fit, and the bytes that are free while a runner with next to no cache holds all that they need.
+    """Halves the steps until they fit. Also returns the bytes that are then free, beside next to no cache.
 
-    That includes its graphs, its staging buffers for swaps, the sampler's memory and the libraries' own.
+    What is in use by then includes the graphs, the staging buffers, the sampler's memory and the libraries' own.
     """
     trial = replace(wanted, cache_tokens=16 * wanted.block_size)
     while True:

@@ -1,4 +1,4 @@
-"""Before a job trusts a GPU, its kernels and graphs must give right results there. Those that do not are dropped."""
+"""The self-check at start-up: kernels and CUDA graphs that give wrong results on this GPU are not used."""
 
 import sys
 from array import array
@@ -46,7 +46,7 @@ def vet_kernels(kernels: Kernels[Any, Any], gpu: Gpu, shapes: Shapes) -> tuple[s
 
 
 def use_graphs(runner: ModelRunner, gpu: Gpu, limits: EngineLimits, vocabulary: int) -> Finding:
-    """Record them, and give them to the runner if each one's replay gives what an eager step does."""
+    """Captures CUDA graphs, and gives them to the runner if each one's replay gives what an eager step does."""
     recorded: list[CudaGraphs] = []
 
     @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""Moves blocks between the cache and host memory, while the steps go on."""
+"""Swaps KV cache blocks to host memory and back, while the steps go on."""
 
 from collections.abc import Callable, Iterator
 
@@ -30,9 +30,9 @@ class HostPool:
 class Swaps:
     """A swapped block is wanted at once: to be written again if it leaves, and to be read if it comes back.
 
-    So the slow copy, on its own stream, never touches the cache. It runs between the host and a dock on the device,
-    and the steps' stream moves blocks between dock and cache. The next step can then overwrite what is still on its
-    way out, and the step before can run while a block is on its way in.
+    So the slow copy, on its own stream, never touches the cache. It runs between the host and a staging buffer on the
+    device, and the steps' stream moves blocks between that and the cache. The next step can then overwrite a block that
+    is still on its way out, and the step before can run while a block is on its way in.
     """
 
     def __init__(self, device: Device, cache: Tensor, new_blocks: Callable[..., Tensor], host_blocks: int) -> None:
@@ -44,12 +44,12 @@ class Swaps:
         self._outbound_free = self._inbound_free = device.mark()
 
     def carry_out(self, transfers: Transfers) -> None:
-        self.send_out(transfers.swap_outs)
-        self.bring_in(transfers.swap_ins)
+        self.swap_out(transfers.swap_outs)
+        self.swap_in(transfers.swap_ins)
         for source, target in transfers.copies:
             self._cache[target].copy_(self._cache[source])
 
-    def send_out(self, moves: Moves) -> None:
+    def swap_out(self, moves: Moves) -> None:
         for load in self._loads(moves):
             self._outbound_free.wait()
             for place, (source, _) in enumerate(load):
@@ -61,7 +61,7 @@ class Swaps:
                     self._host[target].copy_(self._outbound[place], non_blocking=True)
                 self._outbound_free = self._device.mark()
 
-    def bring_in(self, moves: Moves) -> None:
+    def swap_in(self, moves: Moves) -> None:
         for load in self._loads(moves):
             with self._device.copy_stream():
                 self._inbound_free.wait()

@@ -69,11 +69,11 @@ class _ScoringRequest:
 
 
 class ScoringRequests:
-    def __init__(self, tree: RadixTree, limits: EngineLimits, spelling: TokenBytes) -> None:
+    def __init__(self, tree: RadixTree, limits: EngineLimits, token_bytes: TokenBytes) -> None:
         self._tree = tree
         # A scorer's token takes up no room.
         self._limits = replace(limits, context=limits.context + 1, cache_tokens=limits.cache_tokens + 1)
-        self._tokens_of: Callable[[str], Path] = lru_cache(4096)(lambda label: tuple(spelling.tokens_of(label)))
+        self._tokens_of: Callable[[str], Path] = lru_cache(4096)(lambda label: tuple(token_bytes.tokens_of(label)))
         self._of: dict[Sequence, _ScoringRequest] = {}  # until the request's first completion is given out
 
     def __contains__(self, sequence: Sequence) -> bool:

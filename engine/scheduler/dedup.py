@@ -1,4 +1,4 @@
-"""Sequences that are bound to give the same answer, of which only one is computed."""
+"""Deduplication: of the sequences that must give the same answer, only one is computed."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -9,19 +9,19 @@ from infer.engine.core.sequence import Sequence
 
 
 class Deduplicator:
-    """Twins have the same prompt and settings, and are either greedy or have the same randomness."""
+    """Duplicates have the same prompt and sampling parameters, and are either greedy or have the same key."""
 
     def __init__(self) -> None:
         self._leaders: dict[Hashable, Sequence] = {}
         self._followers: dict[Sequence, tuple[Hashable, list[Sequence]]] = {}
 
     def follows(self, sequence: Sequence, prompt: bytes) -> bool:
-        """Whether another will answer for it. If not, it will answer for any twin that comes before it ends."""
+        """Whether another will answer for it. If not, it answers for any duplicate that comes before it ends."""
         sampling = sequence.sampling if sequence.sampling.n == 1 else _single(sequence.sampling)
-        likeness = prompt, sampling, None if sampling.greedy else sequence.key
-        leader = self._leaders.setdefault(likeness, sequence)
+        identity = prompt, sampling, None if sampling.greedy else sequence.key
+        leader = self._leaders.setdefault(identity, sequence)
         if leader is sequence:
-            self._followers[sequence] = likeness, []
+            self._followers[sequence] = identity, []
         elif len(sequence.output) <= len(leader.output):  # a resumed answer that is ahead goes on by itself
             self._followers[leader][1].append(sequence)
             return True
@@ -29,8 +29,8 @@ class Deduplicator:
 
     def release(self, leader: Sequence) -> list[Sequence]:
         """Those that a finished sequence has answered for."""
-        likeness, followers = self._followers.pop(leader, (None, []))
-        self._leaders.pop(likeness, None)
+        identity, followers = self._followers.pop(leader, (None, []))
+        self._leaders.pop(identity, None)
         return followers
 
 

@@ -1,4 +1,8 @@
-"""The order in which waiting sequences start."""
+"""The scheduling policy: the order in which waiting sequences start.
+
+An offline job has no deadlines, so the order serves throughput. Sequences that share a prefix run together, as under
+SGLang's depth-first policy, and those that are predicted to be long go first, so that the job has no slow tail.
+"""
 
 from collections.abc import Hashable, Iterable
 from heapq import nlargest, nsmallest
@@ -10,18 +14,16 @@ from infer.engine.kv_cache.radix_tree import RadixNode
 _WORTH_GROUPING = 32  # tokens. Prompts share fewer by chance, and that should not decide their order
 _WORTH_GROUPING_IF_MOST = 8  # of what is left of the prompt
 _QUICK_ONES = 4
-_MOST_CRITICAL = 32
+_MOST_STRAGGLERS = 32
 _NOT_OVERDUE = 2**62
-_CRITICAL, _CACHED, _QUICK, _ORDINARY = range(4)
-
-
-FIRST_GUESS = 256
+_STRAGGLER, _CACHED, _QUICK, _ORDINARY = range(4)
+_FIRST_GUESS = 256  # output tokens
 _MOST_KINDS = 4096
-_MEMORY = 32  # answers that a mean follows
+_MEMORY = 32  # answers in a running mean
 
 
 class LengthPredictor:
-    """Rows of a kind (the same instructions, cap, and rough prompt length) tend to get answers of a length."""
+    """Predicts output lengths by a running mean for each kind: the same instructions, cap and rough prompt length."""
 
     def __init__(self) -> None:
         self.seen = 0
@@ -44,7 +46,7 @@ class LengthPredictor:
         if known := self._means.get(sequence.kind):
             guess = known[0]
         else:  # a kind that is not yet known may be the long one, so it should be tried early
-            guess = 2 * self._means[None][0] if None in self._means else FIRST_GUESS
+            guess = 2 * self._means[None][0] if None in self._means else _FIRST_GUESS
         return min(sequence.cap, max(round(guess), sequence.sampling.min_tokens, 1))
 
 
@@ -53,7 +55,7 @@ def _runs_to_its_cap(sequence: Sequence) -> bool:
 
 
 def steps_left(sequence: Sequence) -> int:
-    """An answer that has outrun its guess is taken to go on for half as long again."""
+    """An answer that has outrun its prediction is taken to go on for half as long again."""
     written = sequence.length - len(sequence.prompt)
     if written < sequence.expected:
         return sequence.expected - written
@@ -61,7 +63,7 @@ def steps_left(sequence: Sequence) -> int:
 
 
 class Lineage(NamedTuple):
-    """What a prompt's place in the tree tells."""
+    """What a prompt shares with others, by its place in the radix tree."""
 
     groups: tuple[RadixNode, ...] = ()  # the long prefixes that it shares with others, outermost first
     instructions: int = 0  # a hash of how the last of them ends
@@ -69,7 +71,7 @@ class Lineage(NamedTuple):
 
 
 class Lineages:
-    """Holds only while the tree stays as it is."""
+    """Computes each node's lineage once. It is valid only while the tree does not change."""
 
     def __init__(self, roots: Iterable[RadixNode]) -> None:
         self._known = dict.fromkeys(roots, Lineage())
@@ -103,14 +105,14 @@ class Waiting(NamedTuple):
     groups: tuple[RadixNode, ...]
 
 
-def critical_ones(waiting: list[Waiting], steps_for_all: float, spare_tokens: int) -> set[Sequence]:
+def likely_stragglers(waiting: list[Waiting], steps_for_all: float, spare_tokens: int) -> set[Sequence]:
     """The few that are far longer than the rest, and would outlast them unless they start now.
 
     They start ahead of their groups, whose prefixes must then be kept, so `spare_tokens` bounds their prompts.
     """
     longest_usual = max(steps_for_all / 2, 4 * sum(each.steps for each in waiting) / len(waiting))
     chosen = set()
-    for each in nlargest(_MOST_CRITICAL, (w for w in waiting if w.steps > longest_usual), key=lambda w: w.steps):
+    for each in nlargest(_MOST_STRAGGLERS, (w for w in waiting if w.steps > longest_usual), key=lambda w: w.steps):
         spare_tokens -= each.groups[-1].end if each.groups else 0
         if spare_tokens >= 0:
             chosen.add(each.sequence)
@@ -118,16 +120,16 @@ def critical_ones(waiting: list[Waiting], steps_for_all: float, spare_tokens: in
 
 
 def quick_ones(waiting: list[Waiting]) -> set[Sequence]:
-    """They lead a job, so that its first records do not wait for the longest answers."""
+    """The shortest few, which start first, so that a job's first records do not wait for long answers."""
     return {each.sequence for each in nsmallest(_QUICK_ONES, waiting, key=lambda w: (w.steps, len(w.sequence.prompt)))}
 
 
 def in_order(
-    waiting: list[Waiting], overdue_before: int, critical: set[Sequence], quick: set[Sequence]
+    waiting: list[Waiting], overdue_before: int, stragglers: set[Sequence], quick: set[Sequence]
 ) -> list[Waiting]:
     """Depth first through the groups, so that a prefix is needed for one stretch and can then be freed.
 
-    Of those that stand side by side, first come the overdue, then the critical, then groups whose prefix is in the
+    Among siblings, first come the overdue, then stragglers, then groups whose prefix is in the
     cache, then the quick, then the longest. A group ranks as its best member. Among equals the longest prompt leads,
     since it computes any that is a prefix of it.
     """
@@ -135,16 +137,16 @@ def in_order(
     best: dict[RadixNode, tuple[int, ...]] = {}
     for sequence, arrival, steps, groups in waiting:
         age = arrival if arrival < overdue_before else _NOT_OVERDUE
-        standing = _CRITICAL if sequence in critical else _QUICK if sequence in quick else _ORDINARY
+        standing = _STRAGGLER if sequence in stragglers else _QUICK if sequence in quick else _ORDINARY
         ranks.append((age, standing, -steps, -sequence.sampling.max_tokens, -len(sequence.prompt), arrival))
-        for group in groups if standing != _CRITICAL else ():
+        for group in groups if standing != _STRAGGLER else ():
             if group not in best or ranks[-1] < best[group]:
                 best[group] = ranks[-1]
     for group, (age, _, *rest) in best.items():
         if group.kept is not None or group.holder is not None:
             best[group] = (age, _CACHED, *rest)
     keys = [
-        (rank,) if each.sequence in critical else (*map(best.__getitem__, each.groups), rank)
+        (rank,) if each.sequence in stragglers else (*map(best.__getitem__, each.groups), rank)
         for each, rank in zip(waiting, ranks, strict=True)
     ]
     return [waiting[place] for place in sorted(range(len(waiting)), key=keys.__getitem__)]

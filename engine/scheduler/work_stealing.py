@@ -1,4 +1,4 @@
-"""Which sequences an engine should give up to others that are short of work, so that all end sooner."""
+"""Work stealing: chooses the sequences that an engine gives up to idle ones, so that the job ends sooner."""
 
 from collections.abc import Iterator
 
@@ -17,21 +17,21 @@ def sequences_to_give_up(scheduler: Scheduler, share: float, limits: EngineLimit
     """
     left = scheduler.waiting.work_left(scheduler.started())
     takers = share / (1 - share)
-    spared: list[Sequence] = []
+    chosen: list[Sequence] = []
     moved: set[RadixNode] = set()
     theirs = 0
     for sequence, own in _last_to_first(scheduler, limits):
         prefixes = [node for node in scheduler.block_manager.tree.path(sequence) if node not in moved]
         cost = sum(node.end - node.start for node in prefixes) + len(sequence.output) + steps_left(sequence)
         if max(cost, (theirs + cost) / takers) < left:
-            spared.append(sequence)
+            chosen.append(sequence)
             moved.update(prefixes)
             theirs, left = theirs + cost, left - own
-    return spared
+    return chosen
 
 
 def _last_to_first(scheduler: Scheduler, limits: EngineLimits) -> Iterator[tuple[Sequence, int]]:
-    """Each with the tokens that it has left here. The plan's order has those that share a prefix side by side."""
+    """Each with the tokens that it has left here. The queue has those that share a prefix side by side."""
     for sequence in reversed(list(scheduler.waiting.upcoming())):
         yield sequence, scheduler.waiting.work_of(sequence)
     fewest = max(1, limits.cheap_step_tokens // 4)  # a step of fewer sequences is no quicker

@@ -19,7 +19,7 @@ from infer.engine.core.sampling_params import GRAMMARS, SamplingParams
 from infer.engine.core.settings import BadSetting
 
 # JSON is spaced as json.dumps spaces it. So no model can pad it for ever, and more of its tokens are forced.
-# These beat a schema's own `x-guidance`, which could otherwise have keywords ignored.
+# These override a schema's own `x-guidance`, which could otherwise have keywords ignored.
 _JSON_STYLE: Any = {
     "item_separator": ", ",
     "key_separator": ": ",
@@ -63,8 +63,8 @@ def _grammar(name: str, value: Any) -> str:
 
 def _of_schema(schema: json_schema.Schema) -> str:
     _enforced(LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_STYLE))  # as given, for `oneOf`'s sake
-    if slip := json_schema.slip_in(schema):
-        raise BadSetting("json_schema", f"would not constrain the answer: {slip}")
+    if mistake := json_schema.mistake_in(schema):
+        raise BadSetting("json_schema", f"would not constrain the answer: {mistake}")
     return _enforced(LLMatcher.grammar_from_json_schema(closed(schema), overrides=_JSON_STYLE))
 
 

@@ -1,8 +1,7 @@
-"""Follows a reasoning model through its block of thinking, by the bytes of its tokens.
+"""Follows a reasoning model through its block of thinking, and knows the tags that models put around it.
 
-So a tag may be one token or several, and a resumed answer comes to the same state as an unbroken one.
-
-The tags that reasoning models put around their thinking.
+It works on the bytes of tokens. So a tag may be one token or several, and a resumed answer reaches the same state as an
+unbroken one.
 """
 
 import re
@@ -31,13 +30,13 @@ class Phase(Enum):
 
 
 class Tags:
-    """A pair of them, as one tokenizer spells them."""
+    """An opening and a closing tag, as one tokenizer spells them."""
 
-    def __init__(self, opener: str, closer: str, detokenizer: Detokenizer, spelling: TokenBytes) -> None:
+    def __init__(self, opener: str, closer: str, detokenizer: Detokenizer, token_bytes: TokenBytes) -> None:
         self.opener, self.closer = opener.encode(), closer.encode()
         self.detokenizer = detokenizer
-        self.bytes_of = spelling.bytes_of
-        self.tokens_of = cache(lambda data: spelling.tokens_of(data.decode(errors="ignore")))
+        self.bytes_of = token_bytes.bytes_of
+        self.tokens_of = cache(lambda data: token_bytes.tokens_of(data.decode(errors="ignore")))
         added = detokenizer.tokenizer.get_added_tokens_decoder().items()
         markers = {number: each.content for number, each in added if each.special or _BRACKETED.fullmatch(each.content)}
         self._turn_markers = {number for number, text in markers.items() if text not in f"{opener} {closer}"}
@@ -122,7 +121,7 @@ class Thinking:
 
 USUAL_TAGS = "<think> </think>"
 
-# By what tells of them: a token of the model's, or words of its chat template.
+# By the sign that a model uses them: a token of its own, or text in its chat template.
 _TAGS = {
     "</think>": USUAL_TAGS,
     "<think>": USUAL_TAGS,

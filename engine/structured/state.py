@@ -115,7 +115,7 @@ class StructuredState:
             return ""
         start = self.answer_start
         if self.has_grammar:  # the very bytes that it has matched, of which a decoder might drop a space
-            return b"".join(map(self._manager.spelling.bytes_of, output[start:])).decode(errors="replace")
+            return b"".join(map(self._manager.token_bytes.bytes_of, output[start:])).decode(errors="replace")
         text = self._manager.detokenizer.text(prompt + output[:start], output[start:])
         return text.lstrip() if self.trims else self.lead + text
 
@@ -155,13 +155,13 @@ class StructuredState:
 class StructuredManager:
     """Holds the states of an engine's sequences, and what they share. llguidance is imported only for a grammar."""
 
-    def __init__(self, detokenizer: Detokenizer, spelling: TokenBytes, context: int, vocabulary: int | None) -> None:
+    def __init__(self, detokenizer: Detokenizer, token_bytes: TokenBytes, context: int, vocabulary: int | None) -> None:
         self.detokenizer = detokenizer
-        self.spelling = spelling
+        self.token_bytes = token_bytes
         self.states: dict[Sequence, StructuredState] = {}
         self._vocabulary = vocabulary
         self._context = context
-        self._tags = lru_cache(16)(lambda pair: Tags(pair[0], pair[1], detokenizer, spelling))
+        self._tags = lru_cache(16)(lambda pair: Tags(pair[0], pair[1], detokenizer, token_bytes))
 
     def open(self, sequence: Sequence) -> None:
         """Gives it a state, if it has a grammar or may think."""
@@ -210,5 +210,5 @@ class StructuredManager:
 
     @cached_property
     def blanks(self) -> list[int]:
-        spelled = (self.spelling.tokens_of(text) for text in (" ", "\n", "\n\n"))
+        spelled = (self.token_bytes.tokens_of(text) for text in (" ", "\n", "\n\n"))
         return [tokens[0] for tokens in spelled if len(tokens) == 1]

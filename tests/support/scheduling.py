@@ -40,7 +40,7 @@ def assert_blocks_add_up(scheduler):
     owned = Counter(
         block for table in [s.block_table for s in sequences] + [n.kept for n in cache.kept] for block in table
     )
-    assert owned == {block: count for block, count in enumerate(cache.device.owners) if count}
+    assert owned == {block: count for block, count in enumerate(cache.device.ref_counts) if count}
     assert len(owned) == cache.device.used <= cache.device.size
     on_host = [block for sequence in sequences for block in sequence.host_block_table]
     assert len(on_host) == len(set(on_host)) == cache.host.used

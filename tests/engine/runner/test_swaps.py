@@ -33,13 +33,13 @@ def blocks_differ_after_random_steps(gpu, steps):
         for step in range(steps):
             count = rng.choice([0, 1, 2, 5])
             outs = tuple(zip(rng.sample(range(6), count), rng.sample(range(7), count), strict=True))
-            mover.send_out(outs)
+            mover.swap_out(outs)
             for source, target in outs:
                 on_host[target], on_device[source] = on_device[source], 10 * step + source
                 cache[source].fill_(on_device[source])
             count = min(len(on_host), rng.choice([0, 1, 2, 5]))
             ins = tuple(zip(rng.sample(sorted(on_host), count), rng.sample(range(6), count), strict=True))
-            mover.bring_in(ins)
+            mover.swap_in(ins)
             for source, target in ins:
                 on_device[target] = on_host[source]
             started = device.download(*cache.flatten(1).aminmax(dim=1)), [list(on_device)] * 2
