@@ -8,6 +8,7 @@ import pytest
 
 from infer.engine.tokenizer.tokenizer import load_vocabulary
 from infer.jobs.api import Refusal
+from infer.jobs.core.errors import Conflict
 from support import oracle
 from support.models import random_model
 from support.shrinking import save_random, tiny_config
@@ -77,7 +78,7 @@ def test_a_models_own_code_may_not_change_under_a_job_that_runs_it(job, monkeypa
     job.fake_run(trust_remote_code=True)
     with (job.model / "own.py").open("a") as file:
         file.write("BackwardsForCausalLM.forward = LlamaForCausalLM.forward")
-    with pytest.raises(Refusal, match=r"model's files .* have changed"):
+    with pytest.raises(Conflict, match=r"model's files .* have changed"):
         job.fake_run(trust_remote_code=True)
 
 
@@ -94,7 +95,7 @@ def test_the_transformers_back_end_is_announced_and_pinned_and_refuses_determini
         job.fake_run(model_impl="transformers", deterministic=True)
     job.fake_run(model_impl="transformers")
     assert "through transformers' own modules" in job.said()
-    with pytest.raises(Refusal, match="--model-impl"):
+    with pytest.raises(Conflict, match="--model-impl"):
         job.fake_run()
     job.fake_run(model_impl="transformers", trust_remote_code=True)  # which it does not need
 
