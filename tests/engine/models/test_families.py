@@ -63,8 +63,9 @@ def test_a_scaled_model_agrees_past_its_context_where_its_window_begins_to_matte
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_moe", "gemma2"])
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma2", "phi3"])
 def test_a_family_agrees_on_a_gpu_from_graphs_and_never_makes_the_host_wait(tmp_path, name, request):
+    """phi3 has longrope, and these rows cross its short context of 59 tokens."""
     model, requests = save_family(tmp_path, name, num_hidden_layers=2), crowd(max_tokens=4)[2:4]
     gpu = request.getfixturevalue("gpu")  # only now, since transformers cannot make a model on the simulated one
     engine = make_engine(model, device="auto", kernels="triton", overlap=True, max_num_batched_tokens=32)
