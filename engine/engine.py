@@ -166,7 +166,7 @@ class Engine:
         banned = {
             row: tokens_of(s.stop_tokens)
             for row, s in enumerate(sequences)
-            if (s.sampling.min_tokens or s in states) and may_not_stop(s, states.get(s))
+            if (states or s.sampling.min_tokens) and may_not_stop(s, states.get(s))
         }
         return SamplingMetadata([s.prompt for s in sequences], [s.output for s in sequences], banned, bitmask)
 
@@ -177,15 +177,15 @@ class Engine:
         (step, wait), self._in_flight = self._in_flight, None
         output = wait()
         _store_scores(step, output)
-        short, states, nan_rows = self._limits.short_context, self._structured.states, output.nan_rows
-        for row, (sequence, length, token) in enumerate(zip(step.sequences, step.lengths, output.tokens, strict=True)):
+        short, states = self._limits.short_context, self._structured.states
+        failed = {step.sequences[row] for row in output.nan_rows}
+        for sequence, length, token in zip(step.sequences, step.lengths, output.tokens, strict=True):
             if sequence.finished or length <= len(sequence.prompt) + len(sequence.output):
                 continue  # while this token was being sampled, the sequence ended or its grammar filled that place
-            if row in nan_rows:
+            if failed and sequence in failed:
                 self._fail(sequence, _NOT_NUMBERS)
-            else:
-                self._append(sequence, token)
-            if sequence.finished or (sequence in states and self._jump_forward(sequence)):
+                self.scheduler.finish(sequence)
+            elif self._append(sequence, token) or (states and sequence in states and self._jump_forward(sequence)):
                 self.scheduler.finish(sequence)
             elif short and not sequence.long_rope and len(sequence.prompt) + len(sequence.output) > short:
                 self.scheduler.withdraw(sequence)  # longrope's frequencies change, so all its keys are out of date
@@ -202,14 +202,15 @@ class Engine:
 
     def _append(self, sequence: Sequence, token: int) -> bool:
         """Returns whether the token ended the answer."""
-        sequence.output.append(token)
+        output = sequence.output
+        output.append(token)
         checks = self._stop_checks.get(sequence)
         if checks is None:
             state = self._structured.states.get(sequence)
             checks = self._stop_checks[sequence] = checks_for(sequence, state, self._detokenizer)
         try:
             for check in checks:
-                if finish := check(sequence.output):
+                if finish := check(output):
                     self._finish(sequence, finish)
                     break
         except BadRow as error:

@@ -87,7 +87,7 @@ class Decoder:
     def hidden(self, step: ModelInput, cache: Tensor) -> Tensor:
         """Write the step's keys and values to `cache`, and return the head's input: [sampled, hidden]."""
         kernels, all_reduce, scale = self._kernels, self._all_reduce, self.config.attention_scale
-        rows = table_rows(step.rotary_positions, step.long_rope) if self.config.short_context else step.rotary_positions
+        rows = table_rows(step.rotary_positions, step.long_rope)
         rotations = {which: table[rows] for which, table in self._rotations.items()}
         residual, update = all_reduce(kernels.embed(step.tokens, self._embedding)), None
         if self._embedding_scale:

@@ -13,9 +13,9 @@ from infer.kernels.interface import AttentionSpec
 class ModelInput(NamedTuple):
     tokens: Tensor  # [tokens] int64, the chunks end to end
     rotary_positions: Tensor  # [tokens] int64
-    long_rope: Tensor  # [tokens] int64, 1 if the token's sequence is longer than the model's short context
     slot_mapping: Tensor  # [tokens] int64, where in the cache their keys and values go
     plans: Mapping[AttentionSpec, Any]  # for attention from all tokens, in each kind of layer
+    long_rope: Tensor | None = None  # under longrope, [tokens] int64: 1 if its sequence is past the short context
     sampled: Tensor | None = None  # int64, the tokens that are sampled from, unless all are
     sampled_plan: Any = None  # for attention from those alone, in the last layer that caches
     states: tuple[Tensor, Runs] | None = None  # [slots, state size] float32, and the tokens that go through each

@@ -77,7 +77,7 @@ SCALINGS: dict[str, Scaling] = {
 
 
 def rotation_table(rotary: Rotary, context: int, short_context: int | None) -> Tensor:
-    """[rows, width] float32: cosines, then sines. A token's row is its position, or under longrope `table_rows`.
+    """[rows, width] float32: cosines, then sines. `table_rows` gives each token's row.
 
     The rows for sequences longer than `short_context` run backwards from the end, so no index depends on `context`.
     """
@@ -89,8 +89,8 @@ def rotation_table(rotary: Rotary, context: int, short_context: int | None) -> T
     return torch.cat([_rows(torch.arange(short_context), *short), _rows(torch.arange(context).flip(0), *long)])
 
 
-def table_rows(positions: Tensor, long_rope: Tensor) -> Tensor:
-    return torch.where(long_rope.bool(), ~positions, positions)
+def table_rows(positions: Tensor, long_rope: Tensor | None) -> Tensor:
+    return positions if long_rope is None else torch.where(long_rope.bool(), ~positions, positions)
 
 
 def no_rotation(width: int, context: int, device: torch.device) -> Tensor:

@@ -21,8 +21,8 @@ class TokenColumns(NamedTuple):
     tokens: NDArray[np.int64]
     pending_rows: NDArray[np.int64]  # as in `Chunks`
     rotary_positions: NDArray[np.int64]
-    long_rope: NDArray[np.int64]  # 0 or 1
     slot_mapping: NDArray[np.int64]  # where in the cache their keys and values go
+    long_rope: NDArray[np.int64]  # 0 or 1
 
 
 class BatchLayout(NamedTuple):
@@ -72,7 +72,7 @@ class BatchLayout(NamedTuple):
             np.append(paged.blocks, np.int32(spare_block)),
             np.append(paged.block_starts, zeros + len(paged.blocks)),
         )
-        padding = zeros, zeros + NOT_PENDING, zeros, zeros, zeros + np.int64(spare_block * BLOCK_SIZE)
+        padding = zeros, zeros + NOT_PENDING, zeros, zeros + np.int64(spare_block * BLOCK_SIZE), zeros
         return BatchLayout(TokenColumns(*map(np.concatenate, zip(self.columns, padding, strict=True))), longer)
 
 
@@ -111,9 +111,11 @@ class Forward:
     ) -> Staged:
         device, buffers = self._kernels.device, plan_buffers or {}
         plans = {heads: self._kernels.plan_attention(layout.paged, heads, buffers.get(heads)) for heads in self.kinds}
-        tokens, pending_rows, positions, long_rope, slots = upload(device, *layout.columns, static=token_buffer)
+        columns = layout.columns if self._model.config.short_context else layout.columns[:-1]
+        tokens, pending_rows, positions, slots, *long_rope = upload(device, *columns, static=token_buffer)
         states = None if self._states is None else (self._states, Runs.of(layout.runs, device))
-        return Staged(ModelInput(tokens, positions, long_rope, slots, plans, states=states), pending_rows)
+        inputs = ModelInput(tokens, positions, slots, plans, next(iter(long_rope), None), states=states)
+        return Staged(inputs, pending_rows)
 
     def run(self, staged: Staged) -> Tensor:
         """It reads nothing from the host, so a CUDA graph can capture it."""

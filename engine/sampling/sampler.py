@@ -20,9 +20,9 @@ def sample(kernels: Kernels[Any, Any], logits: Tensor, batch: ScheduledBatch, me
         process(logits, batch.params, metadata)
 
     args = np.frombuffer(batch.sampler_args, _ARGS)
-    # A token's noise follows from its sequence's key and its place in the answer, and so from no batch or step.
-    keys = derive(args["key"], np.fromiter(map(len, metadata.outputs), np.uint64)) >> 1
+    keys, all_greedy = args["key"], not args["temperature"].any()
+    if not all_greedy:  # a token's noise follows from its sequence's key and its place in the answer, and nothing else
+        keys = derive(keys, np.fromiter(map(len, metadata.outputs), np.uint64)) >> 1
     settings = (args[name] for name in ("temperature", "top_k", "top_p", "min_p"))
     temperature, top_k, top_p, min_p, noise_keys = upload(logits.device, *settings, keys.astype(np.int64))
-    all_greedy = not args["temperature"].any()
     return kernels.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, noise_keys, all_greedy))

@@ -24,7 +24,9 @@ class BatchBuilder:
         """A step can have hundreds of decodes, so their chunks are made a column at a time."""
         tables = [s.block_table for s in decodes]
         pending = [NOT_PENDING if s.length == len(s.prompt) + len(s.output) else s.row for s in decodes]
-        latest = [s.output[-1] if row == NOT_PENDING else 0 for s, row in zip(decodes, pending, strict=True)]
+        latest = [0] * len(decodes)
+        if NOT_PENDING in pending:  # with overlap, it seldom is
+            latest = [s.output[-1] if row == NOT_PENDING else 0 for s, row in zip(decodes, pending, strict=True)]
         starts = [0, *accumulate(map(len, tables))][:-1]
         self._chunks = Chunks(
             tokens=tokens_of(latest),

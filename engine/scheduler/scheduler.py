@@ -101,8 +101,8 @@ class Scheduler:
         """Returns the decodes, which lack only their latest token, and the budget that is left."""
         decodes = []
         for sequence in list(self.running):
-            if not budget or sequence not in self.running:
-                break
+            if not budget or (self.short_of_blocks and sequence not in self.running):
+                break  # the rest were preempted, or must wait
             length = sequence.length  # this runs for every sequence in every step, so the usual case makes no call
             has_slot = length <= len(sequence.block_table) * self._block_size
             if length < sequence.max_length and (

@@ -48,7 +48,8 @@ class HFModel:
 
     def hidden(self, step: ModelInput, cache: Tensor) -> Tensor:
         self._socket.mixer = PagedMixer(self._kernels, self.config.model_spec.calls, self.cached, step, cache)
-        self._socket.long_rows = step.long_rope.bool()
+        if step.long_rope is not None:
+            self._socket.long_rows = step.long_rope.bool()
         output = self._body(input_ids=step.tokens[None], position_ids=step.rotary_positions[None], use_cache=False)
         del self._socket.mixer  # which would keep the cache alive
         self._output_type = type(output)
