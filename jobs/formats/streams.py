@@ -1,8 +1,10 @@
 """Opens an input file as a stream of bytes, decompressed and in UTF-8. Its content decides how, never its name."""
 
+import bz2
 import codecs
 import io
 import json
+import lzma
 import re
 import shutil
 import tempfile
@@ -103,6 +105,10 @@ def _decompressor(file: InputFile, stored: BinaryIO) -> "Stream | None":
     if source is nameless or _TEXT_LIKE_BZIP2.match(head):
         stored.seek(0)
         return None
+    if isinstance(source, bz2.BZ2File):
+        source = _concatenated(nameless, bz2.BZ2Decompressor)
+    elif isinstance(source, lzma.LZMAFile):
+        source = _concatenated(nameless, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ))
 
     def read(size: int) -> bytes:
         try:
@@ -114,6 +120,32 @@ def _decompressor(file: InputFile, stored: BinaryIO) -> "Stream | None":
                 f"cannot read {file.name}: its compressed data is cut short or damaged ({error}). "
                 "If it is still being written, wait; otherwise copy it again"
             ) from None
+
+    return _stream(read)
+
+
+def _concatenated(compressed: Stream, new_decompressor: Callable[[], Any]) -> Stream:
+    """Decompresses bzip2 or xz streams that follow one another, with or without null padding.
+
+    BZ2File and LZMAFile take padding, or damage early in a later stream, for trailing garbage, and stop in silence.
+    """
+    decompressor = new_decompressor()
+
+    def read(size: int) -> bytes:
+        nonlocal decompressor
+        while True:
+            data = b""
+            if decompressor.eof:
+                data = decompressor.unused_data.lstrip(b"\0")
+                while not data and compressed.peek():
+                    data = compressed.read1().lstrip(b"\0")
+                if not data:
+                    return b""
+                decompressor = new_decompressor()
+            elif decompressor.needs_input and not (data := compressed.read1()):
+                raise EOFError("the file ends inside a stream")
+            if output := decompressor.decompress(data, size):
+                return bytes(output)
 
     return _stream(read)
 

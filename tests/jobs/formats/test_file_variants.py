@@ -102,6 +102,10 @@ VARIANTS = {
     "joined.jsonl.zst": b"".join(map(zstd, HALVES)),
     "pzstd.jsonl": b"".join(map(pzstd, HALVES)),
     "in.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "joined.jsonl.bz2": b"".join(map(bz2.compress, [HALVES[0], b"", HALVES[1]])),
+    "joined.jsonl.xz": b"".join(map(lzma.compress, HALVES)),
+    "padded.jsonl.xz": b"".join(lzma.compress(half) + bytes(4) for half in HALVES),
+    "long-padding.jsonl.xz": b"".join(lzma.compress(half) + bytes(2**15) for half in HALVES),
     "in.csv.xz": lzma.compress(CSV.encode("utf-16")),
     "packed.jsonl": gzip.compress(JSONL.encode()),
     "unpacked.jsonl.gz": JSONL,
@@ -332,12 +336,34 @@ def test_a_first_row_longer_than_the_detected_head_changes_nothing(job, dump):
         ("in.jsonl.zst", b"".join(map(zstd, HALVES))[:-5], "compressed data is cut short"),
         ("in.jsonl.bz2", bz2.compress(JSONL.encode())[:-5], "compressed data is cut short"),
         ("in.jsonl.xz", lzma.compress(JSONL.encode())[:-5], "compressed data is cut short"),
+        ("in.jsonl.bz2", bz2.compress(JSONL.encode()) + bz2.compress(JSONL.encode())[1:], "cut short or damaged"),
+        ("in.jsonl.xz", lzma.compress(JSONL.encode()) + lzma.compress(JSONL.encode())[1:], "cut short or damaged"),
     ],
 )
 def test_a_file_that_cannot_be_read_for_sure_is_refused_with_the_cause(job, name, content, message):
     with pytest.raises(Refusal, match=message):
         run(job, name, content)
     assert os.listdir(job.folder) == [name]
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstd, bz2.compress, lzma.compress], ids=["gz", "zst", "bz2", "xz"])
+def test_damage_to_a_later_compressed_stream_never_loses_rows_in_silence(tmp_path, compress):
+    first, *later = (compress(line) for line in JSONL.encode().splitlines(keepends=True))
+    rest = b"".join(later)
+    flipped = [rest[:at] + bytes([rest[at] ^ 0x55]) + rest[at + 1 :] for at in range(len(rest))]
+    zeroed = [bytes(size) + rest[size:] for size in range(1, len(later[0]) // 2)]
+    cut = [rest[:size] for size in range(1, len(later[0]))]
+    file = InputFile("in.jsonl", str(tmp_path / "in.jsonl"))
+
+    def is_whole_or_refused(damaged):
+        Path(file.location).write_bytes(first + damaged)
+        try:
+            with streams.decompressed(file) as stream:
+                return len(stream.read()) == len(JSONL.encode())  # not every byte is under a checksum
+        except Refusal as refusal:
+            return "cut short or damaged" in str(refusal)
+
+    assert [damaged for damaged in (*flipped, *zeroed, *cut) if not is_whole_or_refused(damaged)] == []
 
 
 @pytest.mark.parametrize("first", ["key,question", "<html> means what?"])
