@@ -21,6 +21,7 @@ _NUMBER = r"(\d+(?:\.\d+)?)"
 _WITH_UNITS = re.compile(rf"(?:{_NUMBER}d)?(?:{_NUMBER}h)?(?:{_NUMBER}m(?:in)?)?(?:{_NUMBER}s)?")
 _AS_SLURM_WRITES = re.compile(r"(?:(\d+)-)?(\d+):([0-5]?\d):([0-5]?\d)")
 _SECONDS = (86400, 3600, 60, 1)
+MOST_SHARDS = 10_000
 
 
 def duration(*, bare_seconds: bool) -> Kind:
@@ -31,9 +32,8 @@ def duration(*, bare_seconds: bool) -> Kind:
         if bare_seconds and re.fullmatch(_NUMBER, typed):
             typed += "s"
         match = _WITH_UNITS.fullmatch(typed) or _AS_SLURM_WRITES.fullmatch(typed)
-        seconds = (
-            sum(float(part or 0) * unit for part, unit in zip(match.groups(), _SECONDS, strict=True)) if match else 0
-        )
+        parts = zip(match.groups(), _SECONDS, strict=True) if match else ()
+        seconds = sum(float(part or 0) * unit for part, unit in parts)
         if not seconds:
             raise ValueError("a length of time, such as 90s, 3h50m or 3:50:00")
         return seconds
@@ -43,9 +43,6 @@ def duration(*, bare_seconds: bool) -> Kind:
 
 def spoken(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-
-
-MOST_SHARDS = 10_000
 
 
 class Shard(NamedTuple):
@@ -82,7 +79,7 @@ def _json_object(value: Any) -> dict[str, Any]:
 
 
 def _json_in_file(name: str, value: Any) -> Any:
-    """JSON itself may stand in the file's place."""
+    """`value` is the name of a JSON file, or the JSON itself."""
     if not isinstance(value, str | os.PathLike):
         return value
     is_json = isinstance(value, str) and value.lstrip().startswith(("{", "["))

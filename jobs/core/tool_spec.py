@@ -29,9 +29,9 @@ def _function(tool: Any) -> Tool | None:
     function = {key: value for key, value in dict(flat).items() if value is not None}
     if not isinstance(function.get("name"), str) or not isinstance(function.get("parameters", {}), dict):
         return None
-    return (
-        function | {"parameters": json_schema.tidied(function["parameters"])} if "parameters" in function else function
-    )
+    if "parameters" in function:
+        function["parameters"] = json_schema.tidied(function["parameters"])
+    return function
 
 
 def _choice(value: Any) -> str:
@@ -55,7 +55,7 @@ class ToolSpec:
 
     @property
     def functions(self) -> dict[str, Tool]:
-        """Those that the model is told of, by name."""
+        """The functions that the chat template is given, by name."""
         tools = [] if self.tool_choice == "none" else self.tools or []
         return {tool["function"]["name"]: tool["function"] for tool in tools}
 

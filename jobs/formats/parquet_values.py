@@ -167,6 +167,9 @@ def from_json(values: list[Any], type_: pa.DataType) -> pa.Array:
 
 def fits(values: list[Any], type_: pa.DataType) -> bool:
     """Whether the values come back unchanged from an array of this type."""
+    # Python takes True for 1, so the round trip alone would let a boolean into a column of numbers.
+    if any(type(value) is bool for value in values) and (pa.types.is_integer(type_) or pa.types.is_floating(type_)):
+        return False
     try:
         return to_json(from_json(values, type_)) == values
     except (pa.ArrowException, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):

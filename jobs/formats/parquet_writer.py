@@ -21,7 +21,6 @@ GROUP_ROWS = 8192
 GROUP_BYTES = 16 * 2**20  # of JSON. A larger record gets a row group to itself
 WIDEST_INPUT = 4096  # Parquet columns, beyond those that the input files declare
 
-
 # The types in an OpenAI reply that its values may leave open: empty lists, nulls, and objects whose keys are data.
 _KEYED = JSON_TEXT  # a map would suit, but `datasets` cannot open a file that has one
 _REPLY_TOKEN = {"token": pa.string(), "logprob": pa.float64(), "bytes": pa.list_(pa.int64())}
@@ -60,7 +59,6 @@ _BODY = {
     "error": pa.struct({"message": pa.string(), "type": pa.string(), "param": pa.string(), "code": pa.string()}),
 }
 _RESPONSE = pa.struct({"body": pa.struct(_BODY)})
-
 
 # The types in a native record.
 _ANSWER = {"text": pa.string(), "finish_reason": pa.string(), "stop_reason": pa.string()}
@@ -149,25 +147,18 @@ class _DeclaredTypes:
         self._all_parquet = None not in column_types
 
     def observe(self, records: list[Record]) -> None:
-        if self.id is not None and not _all_fit(members_of(records, "id"), self.id):
+        if self.id is not None and not fits(members_of(records, "id"), self.id):
             self.id = None
         with_input = [record for record in records if isinstance(record.get("input"), dict)]
         rows = members_of(with_input, "input")
         untyped = [record["input"] for record in with_input if not self._from_parquet(record)]
         for name, type_ in list(self.columns.items()):
-            if any(row.get(name) is not None for row in untyped) or not _all_fit(members_of(rows, name), type_):
+            if any(row.get(name) is not None for row in untyped) or not fits(members_of(rows, name), type_):
                 del self.columns[name]
 
     def _from_parquet(self, record: Record) -> bool:
         file = str((record.get("source") or {}).get("file"))
         return self._all_parquet or EXTENSIONS.get(extension_of(file)) == "parquet"
-
-
-def _all_fit(values: list[Any], type_: pa.DataType) -> bool:
-    # Python takes True for 1, so the round trip alone would let a boolean into a column of numbers.
-    if any(type(value) is bool for value in values) and (pa.types.is_integer(type_) or pa.types.is_floating(type_)):
-        return False
-    return fits(values, type_)
 
 
 def _drain(buffer: io.BytesIO, sink: Sink) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import shutil
 import tempfile
 import time
 import zlib
@@ -67,8 +68,7 @@ def opened(url: str) -> Iterator[BinaryIO]:
         return
     with tempfile.TemporaryFile() as copy:
         with _as_os_error(), system.open(path, "rb", block_size=0) as stream:
-            while data := stream.read(2**20):
-                copy.write(data)
+            shutil.copyfileobj(stream, copy, 2**20)
         copy.seek(0)
         yield copy
 
@@ -81,7 +81,10 @@ def why_missing(error: FileNotFoundError) -> str:
 
 
 class _BlockCache(io.RawIOBase):
-    """An LRU cache with one block for each position being read, since a Parquet file's columns are read in turn."""
+    """An LRU cache with one block for each position being read, since a Parquet file's columns are read in turn.
+
+    fsspec's BlockCache keeps the blocks that it has passed, so reading straight through would hold 128 MiB, not 4.
+    """
 
     def __init__(self, file: BinaryIO, size: int) -> None:
         self._file = file

@@ -4,7 +4,7 @@ The journal holds only native records, so totals, retries and exports deal with 
 with a `reply` field, which holds what else its reply needs, and it is converted on its way to the output.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -109,15 +109,12 @@ def _output_items(index: int, sample: Sample, status: str) -> Iterator[Json]:
         logprobs = _chat_logprobs(sample.get("logprobs") or [])
         content = [{"type": "output_text", "text": sample["text"], "annotations": [], "logprobs": logprobs}]
         yield {"type": "message", "id": f"msg_{index}", "status": status, "role": "assistant", "content": content}
-    yield from map(_call_item, sample.get("tool_calls") or [])
+    for call in sample.get("tool_calls") or []:
+        item = {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], "status": "completed"}
+        yield item | call["function"]
 
 
-def _call_item(call: Json) -> Json:
-    own = {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], "status": "completed"}
-    return own | dict(call["function"])
-
-
-_BODIES: dict[str, Callable[[Record, Json], Json]] = {CHAT: _chat, COMPLETIONS: _completion, RESPONSES: _response}
+_BODIES = {CHAT: _chat, COMPLETIONS: _completion, RESPONSES: _response}
 
 
 def _with_choices(record: Record, id_: str, kind: str, choices: list[Json]) -> Json:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # it brings the tokenizer along, which a finished job has no 
 Record = dict[str, Any]
 Sample = dict[str, Any]
 
-REPLY = "reply"  # the first field in the record of an OpenAI request: see openai/replies.py
+REPLY = "reply"  # the first field in the record of an OpenAI request: see openai_replies.py
 
 LABEL_FIELDS = ("label", "label_probs", "label_logprobs")
 _OPTIONAL_FIELDS = (
@@ -76,5 +76,5 @@ def _record(row: "TokenizedRow", first: Sample, prompt_tokens: int, completion_t
         record["truncated_tokens"] = row.truncated
     if row.reply is None:
         return record
-    prompts = {"prompt_token_ids": [prompt.tolist() for prompt in row.prompts]} if row.extras.token_ids else {}
+    prompts = {"prompt_token_ids": [prompt.tolist() for prompt in row.prompts]} if row.options.return_token_ids else {}
     return {REPLY: row.reply | prompts} | record

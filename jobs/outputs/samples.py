@@ -16,7 +16,7 @@ from infer.jobs.outputs.records import Sample
 from infer.jobs.outputs.tool_calls import call_id, calls_in
 from infer.jobs.requests.tokenized_row import TokenizedRow
 
-_HARDLY_ANY = 0.01  # of the probability, for all labels together
+_LOW_LABEL_MASS = 0.01  # a warning is given if all labels together are less probable than this
 
 Entry = dict[str, Any]
 
@@ -38,7 +38,7 @@ class SampleMaker:
         }
         if completion.error:  # the row's record is the error
             return sample
-        if self.token_ids or row.extras.token_ids:
+        if self.token_ids or row.options.return_token_ids:
             sample["token_ids"] = completion.tokens.tolist()
         if sampling.logprobs is not None:
             pairs = zip(completion.tokens, completion.scores or (), strict=True)
@@ -56,10 +56,11 @@ class SampleMaker:
         return sample
 
     def _text_for_request(self, row: TokenizedRow, prompt: Tokens, completion: Completion) -> str:
-        extras, (stop, by_token) = row.extras, self._stop(completion)
-        text = self._with_control_tokens(prompt, completion) if extras.keep_special_tokens else completion.text
-        hidden = by_token and not extras.keep_special_tokens and self._detokenizer.is_control(completion.tokens[-1])
-        return text + stop if stop and extras.keep_stop and not hidden else text
+        stop, by_token = self._stop(completion)
+        skips_special = row.options.skip_special_tokens
+        text = completion.text if skips_special else self._with_control_tokens(prompt, completion)
+        hidden = by_token and skips_special and self._detokenizer.is_control(completion.tokens[-1])
+        return text + stop if stop and row.options.include_stop_str_in_output and not hidden else text
 
     def _stop(self, completion: Completion) -> tuple[str | None, bool]:
         """What the answer stopped at, and whether that is a token."""
@@ -83,9 +84,10 @@ class SampleMaker:
         calls, rest = calls_in(self._with_control_tokens(prompt, completion), functions) if functions else ([], "")
         if not calls:
             return {"tool_calls": None}
-        for token in set(filter(self._detokenizer.is_control, completion.tokens)):
-            rest = rest if row.extras.keep_special_tokens else rest.replace(self._detokenizer.spelling(token), "")
-        origin = row.index, completion.sample, len(prompt)  # a chat that goes on in another job has grown
+        if row.options.skip_special_tokens:
+            for token in set(filter(self._detokenizer.is_control, completion.tokens)):
+                rest = rest.replace(self._detokenizer.spelling(token), "")
+        origin = row.index, completion.sample, len(prompt)  # the length keeps ids apart in a chat's later turns
         listed = [
             {"id": call_id(*origin, number), "type": "function", "function": call._asdict()}
             for number, call in enumerate(calls if row.tool_spec.parallel_tool_calls else calls[:1])
@@ -95,7 +97,7 @@ class SampleMaker:
     def _label_fields(self, row: TokenizedRow, label: str, scores: LabelScores) -> Sample:
         logprobs = dict(zip(row.sampling.labels, map(finite, scores.logprobs), strict=True))
         total = log_of_sum(list(logprobs.values()))
-        if self._warn and total < math.log(_HARDLY_ANY):
+        if self._warn and total < math.log(_LOW_LABEL_MASS):
             rival = self._token_bytes.bytes_of(scores.rival).decode(errors="replace")
             advice = "Mind the labels' case and leading space, and ask for one of them in the prompt"
             if row.sampling.tags:
@@ -125,6 +127,6 @@ class SampleMaker:
 
     def _token(self, row: TokenizedRow, token: int, logprob: float) -> Entry:
         data = self._token_bytes.bytes_of(token)
-        text = f"token_id:{token}" if row.extras.tokens_as_ids else data.decode(errors="replace")
+        text = f"token_id:{token}" if row.options.return_tokens_as_token_ids else data.decode(errors="replace")
         entry = {"token": text, "id": token, "logprob": finite(logprob)}
         return entry if row.reply is None else entry | {"bytes": list(data)}

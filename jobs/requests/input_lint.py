@@ -20,7 +20,7 @@ _MOST_COLUMNS = 1000
 _MOST_IDS = 20_000_000  # 16 bytes each
 _MOST_NOTES = 10
 _MOST_NAMES = 20
-_CLOSELY_READ = 1000  # rows, whose prompts are made as well
+_PROMPTS_TRIED = 1000  # the first rows, whose prompts are built as well
 _OTHER_NAMES = {"stop_sequences": ["stop"], "max_output_tokens": ["max_tokens"], "max_length": ["max_tokens"]}
 _OTHER_NAMES |= {"json_schema": ["response_format"], "regex": ["guided_regex"]}
 _PLAINLY_DATA = ("label", "tool")
@@ -72,14 +72,14 @@ class InputLint:
                 if not row.columns.keys() <= self._columns.keys() and len(self._columns) < _MOST_COLUMNS:
                     self._columns |= dict.fromkeys(row.columns)
                     self._wraps_rows = any(isinstance(value, list | dict) for value in row.columns.values())
-                if self.rows <= _CLOSELY_READ or not self._has_prompts:
+                if self.rows <= _PROMPTS_TRIED or not self._has_prompts:
                     self._try_prompt(row, f"{file} {raw.place}")
             if (row_id := self._parser.id_of(row)) is not None and len(self._id_hashes) < _MOST_IDS:
                 self._id_hashes.append(hash(repr(row_id)))
                 self._id_places.append(raw.place)
 
     def conclude(self, observer: Observer, *, first_look: bool, names: Iterable[str] = ()) -> None:
-        """Tells what was found. A `first_look` at the files with these `names` may refuse the job."""
+        """Reports the findings. A new job's `first_look` at its input may refuse it, naming the files in `names`."""
         for note in self._notes:
             observer.notice(note)
         if first_look and self.rows and not self._has_prompts:

@@ -1,17 +1,16 @@
 """Parses a line of an OpenAI batch file, for the Chat Completions, Completions and Responses endpoints."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Collection
 from typing import Any
 
 from infer.engine.core.errors import BadRow
-from infer.engine.core.settings import FLAG, BadSetting, checked, one_of, setting, whole
+from infer.engine.core.settings import BadSetting, checked
 from infer.jobs.core.column_names import Columns
 from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.requests import cells, native, openai_fields
 from infer.jobs.requests.messages import is_chat, messages_of
 from infer.jobs.requests.openai_fields import CHAT, COMPLETIONS, RESPONSES
-from infer.jobs.requests.parsed_row import Chat, Content, Extras, ParsedRow, Verbatim
+from infer.jobs.requests.parsed_row import Chat, Content, ParsedRow, RequestOptions, Verbatim
 
 Body = dict[str, Any]
 
@@ -20,23 +19,6 @@ _MAX_PROMPTS = 2048  # in one request
 
 _LOGPROBS_INCLUDED = "message.output_text.logprobs"
 _SMALLEST_TOP_P = 1e-9
-
-
-@dataclass(frozen=True)
-class _Options:
-    """The fields that are neither the prompt nor sampling settings."""
-
-    include_stop_str_in_output: bool = setting(False, FLAG, "End the text with the stop string or token.")
-    skip_special_tokens: bool = setting(True, FLAG, "Leave control tokens out of the text.")
-    return_token_ids: bool = setting(False, FLAG, "Add the prompt's and the answers' token ids.")
-    return_tokens_as_token_ids: bool = setting(False, FLAG, "Spell the tokens in logprobs as token_id:N.")
-    echo: bool = setting(False, FLAG, "Begin the text with the prompt, or with the message that is continued.")
-    add_special_tokens: bool = setting(True, FLAG, "Let the tokenizer add its BOS to a prompt.")
-    add_generation_prompt: bool | None = setting(None, FLAG, "Open an assistant turn.")
-    continue_final_message: bool = setting(False, FLAG, "Leave the last message open.")
-    truncate_prompt_tokens: int | None = setting(None, whole(-1), "The most tokens in the prompt.")
-    truncation_side: str | None = setting(None, one_of("left", "right"), "Where to cut it.")
-    truncation: str = setting("disabled", one_of("auto", "disabled"), "Cut a prompt that does not fit.")
 
 
 def is_request(columns: Columns) -> bool:
@@ -77,12 +59,14 @@ def parse(columns: Columns, ignored: Collection[str]) -> ParsedRow:
     if body.get("top_p") == 0:  # OpenAI allows it, for the likeliest token alone
         body["top_p"] = _SMALLEST_TOP_P
     try:
-        options = _Options(**checked(_Options, body))
+        options = RequestOptions(**checked(RequestOptions, body))
         prompts, more_settings = _ENDPOINTS[url](body, options)
         settings = native.sampling_settings(body | more_settings)
         tool_spec = {"tools": [], "tool_choice": "none"} if url == COMPLETIONS else native.tool_fields_of(body)
     except BadSetting as error:
         raise BadRow("invalid_setting", str(error)) from None
+    if options.truncate_prompt_tokens == 0:
+        raise BadRow("invalid_setting", "truncate_prompt_tokens must be at least 1, or -1 for as many as fit")
     reply: dict[str, Any] = {"url": url}
     if options.echo and url == COMPLETIONS and settings.get("logprobs") is not None:
         reply["echo_logprobs"] = settings["logprobs"]
@@ -92,21 +76,7 @@ def parse(columns: Columns, ignored: Collection[str]) -> ParsedRow:
         metadata = cells.without_nulls(body.get("metadata"))
         reply["repeated"] = {"instructions": body.get("instructions"), "metadata": metadata or None}
         reply["repeated"] |= _repeated_tool_fields(ToolSpec(**tool_spec))
-    return ParsedRow(prompts, settings, _extras(options), reply, tool_spec)
-
-
-def _extras(options: _Options) -> Extras:
-    if options.truncate_prompt_tokens == 0:
-        raise BadRow("invalid_setting", "truncate_prompt_tokens must be at least 1, or -1 for as many as fit")
-    return Extras(
-        keep_stop=options.include_stop_str_in_output,
-        keep_special_tokens=not options.skip_special_tokens,
-        token_ids=options.return_token_ids,
-        tokens_as_ids=options.return_tokens_as_token_ids,
-        echo=options.echo,
-        most_prompt_tokens=options.truncate_prompt_tokens or (-1 if options.truncation == "auto" else None),
-        cut_side=options.truncation_side,
-    )
+    return ParsedRow(prompts, settings, options, reply, tool_spec)
 
 
 def _endpoint(url: Any) -> str | None:
@@ -115,7 +85,7 @@ def _endpoint(url: Any) -> str | None:
     return path if path in openai_fields.HONOURED else None
 
 
-def _chat(body: Body, options: _Options) -> tuple[list[Content], Body]:
+def _chat(body: Body, options: RequestOptions) -> tuple[list[Content], Body]:
     messages = _required(body, "messages")
     if not is_chat(messages):
         raise BadRow("invalid_prompt", f"`messages` must be a list of messages, not {repr(messages)[:60]}")
@@ -127,7 +97,7 @@ def _chat(body: Body, options: _Options) -> tuple[list[Content], Body]:
     return [chat._replace(ending="closed") if options.add_generation_prompt is False else chat], {}
 
 
-def _completions(body: Body, options: _Options) -> tuple[list[Content], Body]:
+def _completions(body: Body, options: RequestOptions) -> tuple[list[Content], Body]:
     given = _required(body, "prompt")
     prompts: list[Content] = []
     for prompt in given if isinstance(given, list) and not native.is_tokens(given) else [given]:
@@ -144,7 +114,7 @@ def _completions(body: Body, options: _Options) -> tuple[list[Content], Body]:
     return prompts, {} if is_split else {"thinking_tags": "none"}
 
 
-def _responses(body: Body, options: _Options) -> tuple[list[Content], Body]:
+def _responses(body: Body, options: RequestOptions) -> tuple[list[Content], Body]:
     items, instructions, include = _required(body, "input"), body.get("instructions"), body.get("include", [])
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
     if not is_chat(items) or not isinstance(instructions, str | None):
@@ -166,12 +136,8 @@ def _responses(body: Body, options: _Options) -> tuple[list[Content], Body]:
     return [chat], settings | ({"logprobs": True} if include else {})
 
 
-_ENDPOINTS: dict[str, Callable[[Body, _Options], tuple[list[Content], Body]]] = {
-    CHAT: _chat,
-    COMPLETIONS: _completions,
-    RESPONSES: _responses,
-}
-"""Each returns a body's prompts, and the settings that its endpoint names differently."""
+# Each returns a body's prompts, and the settings that its endpoint names differently.
+_ENDPOINTS = {CHAT: _chat, COMPLETIONS: _completions, RESPONSES: _responses}
 
 
 def _required(body: Body, name: str) -> Any:

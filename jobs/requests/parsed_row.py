@@ -1,9 +1,12 @@
 """A parsed row: its prompts and settings, the same for a native row and an OpenAI request."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-if TYPE_CHECKING:  # Jinja is imported only for a job that has a template
+from infer.engine.core.settings import FLAG, one_of, setting, whole
+
+if TYPE_CHECKING:  # they import Jinja and the tokenizer, which a finished job has no use for
     from infer.engine.tokenizer.prompt_encoder import ChatEnding
     from infer.jobs.requests.template import RowTemplate
 
@@ -31,21 +34,31 @@ class Filled(NamedTuple):
 Content: TypeAlias = str | list[int] | Chat | Verbatim | Filled
 
 
-class Extras(NamedTuple):
-    """The options that only an OpenAI request has, beyond its sampling parameters."""
+@dataclass(frozen=True, slots=True)
+class RequestOptions:
+    """The fields of an OpenAI request that are neither its prompt nor sampling parameters."""
 
-    keep_stop: bool = False
-    keep_special_tokens: bool = False
-    token_ids: bool = False
-    tokens_as_ids: bool = False
-    echo: bool = False
-    most_prompt_tokens: int | None = None  # -1 for as many as fit
-    cut_side: str | None = None  # vLLM's truncation_side
+    include_stop_str_in_output: bool = setting(False, FLAG, "End the text with the stop string or token.")
+    skip_special_tokens: bool = setting(True, FLAG, "Leave control tokens out of the text.")
+    return_token_ids: bool = setting(False, FLAG, "Add the prompt's and the answers' token ids.")
+    return_tokens_as_token_ids: bool = setting(False, FLAG, "Spell the tokens in logprobs as token_id:N.")
+    echo: bool = setting(False, FLAG, "Begin the text with the prompt, or with the message that is continued.")
+    add_special_tokens: bool = setting(True, FLAG, "Let the tokenizer add its BOS to a prompt.")
+    add_generation_prompt: bool | None = setting(None, FLAG, "Open an assistant turn.")
+    continue_final_message: bool = setting(False, FLAG, "Leave the last message open.")
+    truncate_prompt_tokens: int | None = setting(None, whole(-1), "The most tokens in the prompt.")
+    truncation_side: str | None = setting(None, one_of("left", "right"), "Where to cut it.")
+    truncation: str = setting("disabled", one_of("auto", "disabled"), "Cut a prompt that does not fit.")
+
+    @property
+    def most_prompt_tokens(self) -> int | None:
+        """-1 for as many as fit, and None if the request asks for no truncation."""
+        return self.truncate_prompt_tokens or (-1 if self.truncation == "auto" else None)
 
 
 class ParsedRow(NamedTuple):
     prompts: list[Content]  # more than one only from /v1/completions
     settings: dict[str, Any]
-    extras: Extras = Extras()
+    options: RequestOptions = RequestOptions()
     reply: dict[str, Any] | None = None  # the parts of an OpenAI request that its reply needs
     tool_spec: Mapping[str, Any] = {}  # the ToolSpec fields that the row sets

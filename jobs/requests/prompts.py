@@ -1,22 +1,18 @@
 """Renders a row's prompt: through the chat template, or as typed."""
 
-from typing import TYPE_CHECKING
-
 from infer.engine.core.errors import BadRow
 from infer.engine.tokenizer.prompt_encoder import Form, Prompt
 from infer.jobs.core.tool_spec import Tool
 from infer.jobs.requests.model import JobTokenizer
 from infer.jobs.requests.parsed_row import Chat, Content, Filled, Verbatim
-
-if TYPE_CHECKING:
-    from infer.jobs.requests.template import RowTemplate
+from infer.jobs.requests.template import RowTemplate
 
 Text = str | Chat | Verbatim | Filled
 
 
 class Prompts:
     def __init__(self, tokenizer: JobTokenizer, system: str | None, tools: list[Tool] | None = None) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._encoder = tokenizer.encoder
         self._system = system
         self._tools = tools
@@ -28,30 +24,29 @@ class Prompts:
                 raise BadRow("empty_prompt", "--template makes an empty prompt of it. Fill it in, or drop the row")
             return self.of_template(content.template, text)
         if isinstance(content, Verbatim):
-            return (
-                self._encoder.raw(content.text) if content.add_special_tokens else Prompt(content.text, Form.RENDERED)
-            )
+            text = content.text
+            return self._encoder.raw(text) if content.add_special_tokens else Prompt(text, Form.RENDERED)
         if isinstance(content, str) and self.stays_as_typed(content):
             return self._encoder.raw(content)
         return self._chat(Chat([{"role": "user", "content": content}]) if isinstance(content, str) else content)
 
-    def of_template(self, template: "RowTemplate", text: str) -> Prompt:
+    def of_template(self, template: RowTemplate, text: str) -> Prompt:
         """A template of plain words always makes a user's turn, even if a value opens with the chat's markers."""
         is_plain = template.words.strip() and not self._encoder.turns.has_marker(template.words)
-        if is_plain and self._tokenizer.applies_template:
+        if is_plain and self.tokenizer.applies_template:
             return self._chat(Chat([{"role": "user", "content": text}]))
         return self.render(text)
 
     def echo(self, content: Content) -> str:
         """The text that an answer goes on from."""
         if isinstance(content, list):
-            return str(self._tokenizer.backend.decode(content))
+            return str(self.tokenizer.backend.decode(content))
         if isinstance(content, Chat) and content.ending != "new turn":
             return str(content.messages[-1]["content"])
         return content.text if isinstance(content, Verbatim) else ""
 
     def stays_as_typed(self, text: str) -> bool:
-        return not self._tokenizer.applies_template or self._encoder.turns.is_rendered(text)
+        return not self.tokenizer.applies_template or self._encoder.turns.is_rendered(text)
 
     def _chat(self, chat: Chat) -> Prompt:
         messages = chat.messages

@@ -15,7 +15,7 @@ from infer.jobs.core.options import refusing_bad_settings
 from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.requests.model import JobModel, JobTokenizer
 
-_MOST_REMEMBERED = 1024
+_CACHE_SIZE = 1024
 
 
 class ResolvedParams(NamedTuple):
@@ -39,23 +39,20 @@ class ParamResolver:
         self._settings = model.job.sampling
         self._retry_settings = [checked(SamplingParams, retry.options) for retry in model.retries]
         self._tags = tags_of(tokenizer.backend, tokenizer.chat_template)
-        self._resolved = lru_cache(_MOST_REMEMBERED)(self._resolve_anew)
-        self._has_tried_the_tokenizer = False
+        self.model_thinks = self._tags is not None
+        self._resolved = lru_cache(_CACHE_SIZE)(self._resolve_anew)
+        self._tokenizer_is_checked = False
         self.tool_spec = model.job.tool_spec
         try:
             with refusing_bad_settings():
-                if self.tool_spec.tools:
-                    self._try_tools()
+                if self.tool_spec.functions and tokenizer.applies_template:  # the template may refuse tools
+                    tokenizer.encoder.chat([{"role": "user", "content": "Hi"}], tools=self.tool_spec.tools)
                 own = self._with_calls({}, self.tool_spec)
                 self.usual = self._resolved(tuple(own.items()))  # of a row that has no parameters of its own
                 if model.retries:
                     self._resolved(tuple(overlaid(own, self._retry_settings[-1]).items()))
         except BadRow as error:
             raise Refusal(error.message) from None
-
-    @property
-    def model_thinks(self) -> bool:
-        return self._tags is not None
 
     def resolve(
         self, index: int, retries: tuple[int, ...], own: dict[str, Any], tool_spec: ToolSpec
@@ -84,7 +81,7 @@ class ParamResolver:
         if (schema := tool_spec.required_schema()) is None:
             return own
         try:
-            self._try_grammar(SamplingParams(json_schema=schema))
+            self._check_grammar(SamplingParams(json_schema=schema))
         except BadSetting as error:
             raise BadSetting("tool_choice", f"calls for parameters whose schema {error.problem}") from None
         return overlaid(own, {"json_schema": schema})
@@ -97,7 +94,7 @@ class ParamResolver:
             tags = self._tags or (None if sampling.thinking_token_budget is None else USUAL_TAGS)
             sampling = replace(sampling, thinking_tags=tags or "none")
         if sampling.has_grammar:
-            self._try_grammar(sampling)
+            self._check_grammar(sampling)
         if sampling.tags and sampling.thinking_token_budget is not None:
             self.require_known(self._token_bytes.tokens_of(sampling.tags[1]), f"the tag {sampling.tags[1]}")
         labels = self._label_tokens(sampling.labels)
@@ -112,15 +109,11 @@ class ParamResolver:
                 raise BadSetting("labels", f"has {label!r}, which has no tokens of its own in this model. Change it")
         return paths
 
-    def _try_grammar(self, sampling: SamplingParams) -> None:
+    def _check_grammar(self, sampling: SamplingParams) -> None:
         check_grammar(sampling)
-        if not self._has_tried_the_tokenizer:
+        if not self._tokenizer_is_checked:
             check_tokenizer_for_grammars(self._tokenizer.backend, self._vocabulary_size)
-            self._has_tried_the_tokenizer = True
-
-    def _try_tools(self) -> None:
-        if self._tokenizer.applies_template and self.tool_spec.functions:
-            self._tokenizer.encoder.chat([{"role": "user", "content": "Hi"}], tools=self.tool_spec.tools)
+            self._tokenizer_is_checked = True
 
     @cached_property
     def _token_bytes(self) -> TokenBytes:

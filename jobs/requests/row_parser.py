@@ -36,7 +36,7 @@ class RowBatch(NamedTuple):
 
 class Row(NamedTuple):
     columns: Columns  # as typed
-    fields: Columns  # the same, and under their usual names those that the job looks for
+    fields: Columns  # the same, plus aliases for loose spellings: `max_tokens` for `Max Tokens`
     untyped: bool
     is_request: bool
 
@@ -61,7 +61,7 @@ class RowParser:
 
     @cached_property
     def prompt_columns(self) -> tuple[str, ...]:
-        """Those that prompts may be made from."""
+        """The columns that prompts may be made from."""
         if self.template:
             return self.template.columns
         field = self._options.prompt_field

@@ -12,15 +12,16 @@ from infer.jobs.core.column_names import Columns, Names
 from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.requests.model import JobModel, JobTokenizer
-from infer.jobs.requests.parsed_row import Content, Extras, ParsedRow
+from infer.jobs.requests.parsed_row import Content, ParsedRow, RequestOptions
 from infer.jobs.requests.prompts import Prompts
 from infer.jobs.requests.resolve_params import ParamResolver, ResolvedParams
 from infer.jobs.requests.row_parser import RowBatch, RowParser
 from infer.jobs.requests.truncator import Truncator
 
-_NO_EXTRAS = Extras()
-_SEQUENCE_BYTES = 2**14  # so that the window holds no more of the labels' sequences than of any others
-_SCORE_BYTES = 32  # a part of what one takes: the window is seldom full of rows that are scored already
+_NO_OPTIONS = RequestOptions()
+# What a row is charged against the read-ahead window's bytes.
+_SEQUENCE_BYTES = 2**14  # for each extra sequence of label scoring, so that these are bounded as other sequences are
+_SCORE_BYTES = 32  # for each prompt logprob. Less than one takes, since few rows in the window have theirs yet
 
 
 @dataclass(slots=True)
@@ -35,10 +36,10 @@ class TokenizedRow:
     truncated: int | None  # tokens cut from its prompts, or None if none may be
     reply: dict[str, Any] | None  # of an OpenAI request, what its reply needs beside the record
     prompts: list[Tokens] = field(default_factory=list)  # more than one only from /v1/completions
-    key: int = 0
+    key: int = 0  # seeds its sampling
     id: Any = None
     input: Columns | None = None
-    extras: Extras = _NO_EXTRAS
+    options: RequestOptions = _NO_OPTIONS
     error: BadRow | None = None
     prompt_entries: dict[int, list[dict[str, Any]]] = field(default_factory=dict)  # of prompt_logprobs, by request
 
@@ -60,7 +61,7 @@ class TokenizedRow:
 
     @property
     def sample_count(self) -> int:
-        """The samples are numbered through, prompt by prompt."""
+        """Samples are numbered across the row: the first prompt's `n`, then the next one's."""
         return len(self.prompts) * self.sampling.n
 
 
@@ -83,12 +84,9 @@ class _Pending(NamedTuple):
 
 class RowTokenizer:
     def __init__(
-        self,
-        model: JobModel,
-        tokenizer: JobTokenizer,
-        on_row: Callable[[TokenizedRow], None] = lambda _: None,
+        self, model: JobModel, tokenizer: JobTokenizer, on_row: Callable[[TokenizedRow], None] = lambda _: None
     ) -> None:
-        """`on_row` is shown each result."""
+        """`on_row` is called with each tokenized row."""
         config = model.job
         self._on_row = on_row
         options, record_options = config.prompt_options, config.record_options
@@ -140,18 +138,18 @@ class RowTokenizer:
             row.reply, row.input = None, self._kept(decoded.columns)
         parsed = self._parser.parse(decoded)
         if parsed.reply is not None:
-            row.extras, row.reply = parsed.extras, parsed.reply | {"model": self._model_name}
+            row.options, row.reply = parsed.options, parsed.reply | {"model": self._model_name}
         row.tool_spec = replace(row.tool_spec, **parsed.tool_spec) if parsed.tool_spec else row.tool_spec
         row.params, row.key = self.resolver.resolve(row.index, row.retries, parsed.settings, row.tool_spec)
         if len(parsed.prompts) * row.sampling.n > MOST_SAMPLES:
             problem = f"its prompts times `n` are over {MOST_SAMPLES:,} answers"
             raise BadRow("invalid_setting", f"{problem}. Spread them over several requests")
-        budgets = self._budgets(row, parsed) if self._truncate or parsed.extras.most_prompt_tokens else []
+        budgets = self._budgets(row, parsed) if self._truncate or parsed.options.most_prompt_tokens else []
         prompts = Prompts(self._tokenizer, self._system, row.tool_spec.tools if row.tool_spec.functions else None)
         waiting = [
             _Pending(row, each, prompts, self._text(each, prompts, bool(budgets)), budgets) for each in parsed.prompts
         ]
-        if row.reply and parsed.extras.echo:
+        if row.reply and parsed.options.echo:
             row.reply["echo"] = list(map(prompts.echo, parsed.prompts))
         return waiting
 
@@ -167,7 +165,7 @@ class RowTokenizer:
         cap = least if row.params.labels else row.sampling.max_tokens
         chosen = [cap] if self._cap_is_chosen or "max_tokens" in parsed.settings else []
         budgets = [self._context - room for room in (*chosen, max(least, min(cap, self._context // 2)), least)]
-        most = parsed.extras.most_prompt_tokens or -1
+        most = parsed.options.most_prompt_tokens or -1
         return budgets if most == -1 else [min(most, budgets[-1])]
 
     def _text(self, content: Content, prompts: Prompts, may_be_cut: bool) -> Prompt | None:
@@ -186,8 +184,8 @@ class RowTokenizer:
         if isinstance(content, list):
             tokens = tokens_of(content)
         if tokens is None or (budgets and len(tokens) > budgets[0]):
-            side = row.extras.cut_side or self._truncate or "left"
-            shortened = Truncator(self._tokenizer, prompts).shorten(content, budgets, side)
+            side = row.options.truncation_side or self._truncate or "left"
+            shortened = Truncator(prompts).shorten(content, budgets, side)
             if shortened is None:
                 problem = f"the prompt has over {budgets[-1]} tokens even with its content cut"
                 raise BadRow("prompt_too_long", f"{problem}. Shorten the template, the system message or the chat")

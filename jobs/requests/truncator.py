@@ -10,7 +10,6 @@ from infer.engine.core.request import tokens_of
 from infer.engine.tokenizer import truncation
 from infer.engine.tokenizer.prompt_encoder import Prompt
 from infer.engine.tokenizer.truncation import Shortened
-from infer.jobs.requests.model import JobTokenizer
 from infer.jobs.requests.parsed_row import Chat, Content, Filled, Verbatim
 from infer.jobs.requests.prompts import Prompts, Text
 
@@ -21,9 +20,9 @@ _SHORT = 40  # characters
 
 
 class Truncator:
-    def __init__(self, tokenizer: JobTokenizer, prompts: Prompts) -> None:
-        self._bos = tokenizer.vocabulary.bos
-        self._encoder = tokenizer.encoder
+    def __init__(self, prompts: Prompts) -> None:
+        self._bos = prompts.tokenizer.vocabulary.bos
+        self._encoder = prompts.tokenizer.encoder
         self._prompts = prompts
 
     def shorten(self, content: Content, budgets: Sequence[int], side: str) -> Shortened | None:

@@ -15,7 +15,7 @@ from infer.engine.core.sampling_params import SamplingParams
 from infer.jobs import reading
 from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.outputs.samples import SampleMaker
-from infer.jobs.requests.parsed_row import Extras
+from infer.jobs.requests.parsed_row import RequestOptions
 from infer.jobs.requests.resolve_params import ResolvedParams
 from infer.jobs.requests.tokenized_row import TokenizedRow
 from support.models import token
@@ -215,8 +215,7 @@ def test_a_responses_verbosity_is_a_hint_as_a_chats_is(job):
 def test_text_with_special_tokens_ends_at_the_first_stop_string_of_a_token_that_holds_two():
     tokenizer = Tokenizer(WordLevel({"a": 0, ";;": 1}, "a"))
     tokenizer.decoder = Fuse()
-    task = TokenizedRow(
-        0, (), "", 1, 0, ResolvedParams(SamplingParams()), ToolSpec(), None, {}, extras=Extras(keep_special_tokens=True)
-    )
+    options = RequestOptions(skip_special_tokens=False)
+    row = TokenizedRow(0, (), "", 1, 0, ResolvedParams(SamplingParams()), ToolSpec(), None, {}, options=options)
     completion = Completion(0, 0, tokens_of([0, 1]), "a", "stop", ";", None)
-    assert SampleMaker(tokenizer, False).make(task, tokens_of([0]), completion)["text"] == "a"
+    assert SampleMaker(tokenizer, False).make(row, tokens_of([0]), completion)["text"] == "a"
