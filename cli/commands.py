@@ -4,7 +4,8 @@ import json
 import shlex
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, NoReturn
@@ -14,7 +15,7 @@ from typer.core import TyperCommand
 
 from infer.cli import display, exit_codes, vllm_flags
 from infer.cli.doctor import doctor
-from infer.cli.options import given, options_of
+from infer.cli.options import options_of
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.sampling_params import SamplingParams
@@ -32,6 +33,7 @@ from infer.jobs.core.options import (
     RecordOptions,
     Retry,
     RunOptions,
+    given,
     too_many_errors,
 )
 from infer.jobs.core.signals import Interrupts
@@ -86,7 +88,8 @@ def _with_run_options(command: Any) -> Any:
 @_with_run_options
 def run(context: typer.Context, inputs: InputFiles, model: ModelName, output: NewOutput = None, **values: Any) -> None:
     """Run a job. The same command again resumes it."""
-    _run(context, lambda _: invocations.for_run(inputs, model, output, values), values)
+    with _reporting(values) as shown:
+        _run(context, invocations.for_run(inputs, model, output, values), shown)
 
 
 class _TakesVllmFlags(TyperCommand):
@@ -106,16 +109,13 @@ def run_batch(
     **values: Any,
 ) -> None:
     """`run`, as `vllm run-batch` spells it. It takes vLLM's common flags too."""
-
-    def invocation(shown: display.Display) -> Invocation:
+    with _reporting(values) as shown:
         flags: vllm_flags.Translation = context.meta["vllm"]
         if flags.refused:
             raise Refusal("\n".join(flags.refused))
         if flags.no_effect:
             shown.notice(f"these flags of vLLM's have no effect: {', '.join(flags.no_effect)}")
-        return invocations.for_run([input_file], model, output_file, values)
-
-    _run(context, invocation, values)
+        _run(context, invocations.for_run([input_file], model, output_file, values), shown)
 
 
 @app.command()
@@ -124,7 +124,8 @@ def run_batch(
 @options_of(RunOptions, "Job", without=["overwrite"])
 def resume(context: typer.Context, output: JobOutput, **values: Any) -> None:
     """Go on with a job, from its checkpoint alone."""
-    _run(context, lambda _: invocations.for_checkpoint(reading.output_named(output), values), values)
+    with _reporting(values) as shown:
+        _run(context, invocations.for_checkpoint(reading.output_named(output), values), shown)
 
 
 @app.command()
@@ -142,15 +143,12 @@ def retry(
     **values: Any,
 ) -> None:
     """Run chosen rows again. Its options beat even a row's own fields."""
-
-    def invocation(_: object) -> Invocation:
+    with _reporting(values) as shown:
         reasons = sorted({reason for typed in finish_reason or ["error"] for reason in typed.split(",")})
         if unknown := set(reasons) - set(REASON_BITS):
             raise Refusal(f"--finish-reason must be one of {', '.join(REASON_BITS)}, not {min(unknown)!r}")
         chosen = Retry(reasons, given(values, SamplingParams, ModelOptions))
-        return invocations.for_checkpoint(reading.output_named(output), values, chosen)
-
-    _run(context, invocation, values)
+        _run(context, invocations.for_checkpoint(reading.output_named(output), values, chosen), shown)
 
 
 @app.command()
@@ -163,8 +161,7 @@ def status(
     """Show how far a job is, from any shell or node."""
     context.obj.interrupts.release()
     path = reading.output_named(output)
-
-    def show(_: object) -> int:
+    with _reporting({}):
         if as_json:
             print(json.dumps(asdict(current := reading.read_status(path))), flush=True)
             while watch and current.state in ("running", "stalled"):
@@ -174,9 +171,6 @@ def status(
             display.watch_status(lambda: reading.read_status(path), _resume_command(path))
         else:
             display.show_status(reading.read_status(path), _resume_command(path))
-        return exit_codes.FINISHED
-
-    _exit_with(show, {})
 
 
 @app.command()
@@ -188,13 +182,9 @@ def export(
 ) -> None:
     """Write what has finished so far, in input order."""
     context.obj.interrupts.release()
-
-    def write(shown: display.Display) -> int:
+    with _reporting({}) as shown:
         written, total = reading.export(reading.output_named(output), destination, per_sample)
         shown.notice(f"wrote {written:,} of {total:,} rows to {destination}")
-        return exit_codes.FINISHED
-
-    _exit_with(write, {})
 
 
 @app.command()
@@ -206,25 +196,17 @@ def check(
     from infer.cli import findings
     from infer.jobs.check import check_job
 
-    report: list[str] = []
-
-    def look(shown: display.Display) -> int:
+    with _reporting(values) as shown:
         options = RunOptions(**given(values, RunOptions))
-        given(values, EngineOptions)
-        spec, path = (
-            JobSpec(inputs, model, given(values, *PINNED_GROUPS)),
-            output and invocations.checked_output(output),
-        )
-        found = check_job(spec, path or None, options, shown, context.obj.interrupts)
-        report.extend(findings.lines(found))
+        given(values, EngineOptions)  # they go unused, but a bad one is refused as `run` would refuse it
+        spec = JobSpec(inputs, model, given(values, *PINNED_GROUPS))
+        path = invocations.checked_output(output) if output else None
+        found = check_job(spec, path, options, shown, context.obj.interrupts)
+        report = list(findings.lines(found))
         bad = too_many_errors(options.max_errors, found.error_codes.total(), found.rows)
-        return exit_codes.TOO_MANY_ERRORS if bad else exit_codes.FINISHED
-
-    try:
-        _exit_with(look, values)
-    finally:
-        for line in report:  # once the live display has left the terminal
-            typer.echo(line)
+    for line in report:  # once the live display has left the terminal
+        typer.echo(line)
+    raise typer.Exit(exit_codes.TOO_MANY_ERRORS if bad else exit_codes.FINISHED)
 
 
 @app.command()
@@ -236,11 +218,8 @@ def fetch(
     """Download a model into the cache, for nodes with no network."""
     from infer.jobs.fetch import fetch_model
 
-    def download(shown: display.Display) -> int:
+    with _reporting(values) as shown:
         fetch_model(model, given(values, ModelOptions), shown, context.obj.interrupts)
-        return exit_codes.FINISHED
-
-    _exit_with(download, values)
 
 
 app.command()(doctor)
@@ -251,27 +230,25 @@ def _resume_command(output: Path, **options: object) -> str:
     return shlex.join(["infer", "resume", str(output), *typed])
 
 
-def _run(
-    context: typer.Context, make_invocation: Callable[[display.Display], Invocation], values: dict[str, Any]
-) -> None:
-    def work(shown: display.Display) -> int:
-        invocation = make_invocation(shown)
-        result = run_job(invocation, shown, context.obj.interrupts)
-        same_again = shlex.join(["infer", *context.obj.arguments])
-        resume = _resume_command(invocation.output, limit=invocation.run.limit, shard=invocation.run.shard)
-        shown.summary(result.status, resume if result.resumable else same_again)
-        return exit_codes.for_result(result)
-
-    _exit_with(work, values)
+def _run(context: typer.Context, invocation: Invocation, shown: display.Display) -> NoReturn:
+    result = run_job(invocation, shown, context.obj.interrupts)
+    same_again = shlex.join(["infer", *context.obj.arguments])
+    resume = _resume_command(invocation.output, limit=invocation.run.limit, shard=invocation.run.shard)
+    shown.summary(result.status, resume if result.resumable else same_again)
+    raise typer.Exit(exit_codes.for_result(result))
 
 
-def _exit_with(work: Callable[[display.Display], int], values: dict[str, Any]) -> NoReturn:
-    """Do `work` under a display, and turn whatever it raises into a message and an exit code."""
+@contextmanager
+def _reporting(values: dict[str, Any]) -> Iterator[display.Display]:
+    """Opens the command's display, and turns whatever the command raises into a message and an exit code."""
     log_format: display.LogFormat = "json" if values.get("log_format") == "json" else "text"
     with display.open_display(log_format, bool(values.get("quiet"))) as shown:
         try:
             given(values, LogOptions)
-            code = work(shown)
+            yield shown
+            return
+        except typer.Exit:
+            raise
         except (Busy, Stopped, KeyboardInterrupt) as stop:
             shown.warning(str(stop) or "interrupted")
             code = exit_codes.INTERRUPTED if isinstance(stop, Interrupted | KeyboardInterrupt) else exit_codes.RUN_AGAIN

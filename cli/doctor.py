@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from infer.cli import exit_codes
-from infer.cli.options import given, options_of
+from infer.cli.options import options_of
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
-from infer.jobs.core.options import ModelOptions
+from infer.jobs.core.options import ModelOptions, given
 
 
 @options_of(EngineOptions, "Engine", only=["device", "kernels"])

@@ -8,9 +8,6 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from infer.engine.core.settings import FLAG, option_name
-from infer.jobs.core.options import given
-
-__all__ = ["given", "options_of"]
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -34,7 +31,7 @@ def options_of(
     return add
 
 
-def _parameter(field: "dataclasses.Field[Any]", panel: str) -> inspect.Parameter:
+def _parameter(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
     kind, name = field.metadata["kind"], option_name(field.name)
     if kind is FLAG and field.default is not False:
         name += f"/--no-{name[2:]}"
