@@ -5,12 +5,11 @@ Rich is slow to import, so only `dashboard` and `terminal` use it, and they are 
 
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from typing import Literal
+from collections.abc import Callable
+from contextlib import closing
 
 from infer.cli.display.base import Display
-from infer.cli.display.log import LogDisplay, as_json, as_text
+from infer.cli.display.log import LogDisplay, LogFormat
 from infer.cli.display.phrases import is_live, live_lines, model_and_device, row_counts
 from infer.cli.display.summary import summary_lines
 from infer.cli.display.writer import BackgroundWriter
@@ -18,16 +17,12 @@ from infer.jobs.core.status import Status
 
 __all__ = ["Display", "LogFormat", "open_display", "show_status", "watch_status"]
 
-LogFormat = Literal["text", "json"]
-
 WATCH_SECONDS = 1.0
 
 
-@contextmanager
-def open_display(log_format: LogFormat, quiet: bool) -> Iterator[Display]:
+def open_display(log_format: LogFormat, quiet: bool) -> closing[Display]:
     """Opens a job's display on standard error. It neither blocks nor raises, whatever happens to that stream."""
-    with closing(_display_on(BackgroundWriter(sys.stderr), log_format, quiet)) as display:
-        yield display
+    return closing(_display_on(BackgroundWriter(sys.stderr), log_format, quiet))
 
 
 def show_status(status: Status, resume_command: str) -> None:
@@ -61,4 +56,4 @@ def _display_on(writer: BackgroundWriter, log_format: LogFormat, quiet: bool) ->
         from infer.cli.display.terminal import TerminalDisplay
 
         return TerminalDisplay(writer)
-    return LogDisplay(writer, as_json if log_format == "json" else as_text, quiet)
+    return LogDisplay(writer, log_format, quiet)

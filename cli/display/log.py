@@ -3,8 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import is_dataclass
 from datetime import datetime
 from typing import Any, Literal
 
@@ -16,6 +15,7 @@ from infer.jobs.core.status import Status
 
 SHOWN_WHEN_QUIET = ("row_error", "more_row_errors", "failure", "stalled")
 LINE_PREFIXES = {"recovered": "moving again | ", "tail": "entering the tail | "}
+LogFormat = Literal["text", "json"]
 Milestone = Literal["phase", "stalled", "recovered", "tail", "progress"]
 
 BRIEF_PHASE_SECONDS = 1.0
@@ -24,38 +24,11 @@ LONGEST_GAP_SECONDS = 60.0
 GAP_FRACTION = 0.25  # of the time that the phase has taken so far
 
 
-@dataclass(frozen=True)
-class Event:
-    name: str
-    lines: list[str] = field(default_factory=list)  # for people
-    fields: dict[str, Any] = field(default_factory=dict)  # for programs
-
-
-Renderer = Callable[[Event], str]
-
-
-def as_text(event: Event) -> str:
-    stamp = time.strftime("%Y-%m-%d %H:%M:%S")
-    return "".join(f"{stamp} {line}\n" for line in event.lines)
-
-
-def as_json(event: Event) -> str:
-    stamp = datetime.now().astimezone().isoformat(timespec="milliseconds")
-    return json.dumps({"time": stamp, "event": event.name} | _json_safe(event.fields)) + "\n"
-
-
 class LogDisplay(Display):
-    def __init__(
-        self,
-        writer: BackgroundWriter,
-        render: Renderer,
-        quiet: bool,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
+    def __init__(self, writer: BackgroundWriter, log_format: LogFormat, quiet: bool) -> None:
         super().__init__(writer)
-        self._render = render
+        self._log_format = log_format
         self._quiet = quiet
-        self._clock = clock
         self._milestones = Milestones()
         writer.describe_loss = self._describe_loss
 
@@ -63,25 +36,30 @@ class LogDisplay(Display):
         if not phrases.is_live(status):  # The summary reports how it ended.
             return
         with self._lock:
-            for milestone in self._milestones.passed(status, self._clock()):
+            for milestone in self._milestones.passed(status, time.monotonic()):
                 if not self._quiet or milestone in SHOWN_WHEN_QUIET:
-                    self._log(Event(milestone, [_milestone_line(milestone, status)], vars(status)))
+                    self._writer.write(self._entry(milestone, [_milestone_line(milestone, status)], vars(status)))
 
     def _write_message(self, kind: Kind, message: str, **fields: object) -> None:
         if not self._quiet or kind in SHOWN_WHEN_QUIET:
-            self._log(Event(kind, message_lines(kind, message, fields), fields | {"message": message}))
+            self._writer.write(self._entry(kind, message_lines(kind, message, fields), fields | {"message": message}))
 
     def _write_summary(self, status: Status, resume_command: str) -> None:
         if not self._quiet or status.state == "failed" or status.stalled_seconds > 0:
             fields = vars(status) | {"next_steps": next_steps(status, resume_command)}
-            self._log(Event("summary", summary_lines(status, resume_command), fields))
-
-    def _log(self, event: Event) -> None:
-        self._writer.write(self._render(event))
+            self._writer.write(self._entry("summary", summary_lines(status, resume_command), fields))
 
     def _describe_loss(self, lost: int) -> str:
         message = f"the log was not being read, and lost {lost:,} of its entries"
-        return self._render(Event("warning", message_lines("warning", message, {}), {"message": message}))
+        return self._entry("warning", message_lines("warning", message, {}), {"message": message})
+
+    def _entry(self, event: str, lines: list[str], fields: dict[str, Any]) -> str:
+        """A text log shows an event's `lines`, and a JSON log its `fields`."""
+        if self._log_format == "json":
+            stamp = datetime.now().astimezone().isoformat(timespec="milliseconds")
+            return json.dumps({"time": stamp, "event": event} | _json_safe(fields)) + "\n"
+        stamp = time.strftime("%Y-%m-%d %H:%M:%S")
+        return "".join(f"{stamp} {line}\n" for line in lines)
 
 
 def _milestone_line(milestone: Milestone, status: Status) -> str:

@@ -3,16 +3,16 @@
 import json
 import re
 import shlex
-import sys
+import time
 from dataclasses import asdict, fields, replace
+from unittest import mock
 
 import pytest
 
 from infer.cli.display import open_display, show_status, watch_status
 from infer.cli.display.dashboard import Dashboard
-from infer.cli.display.log import LogDisplay, Milestones, as_json, as_text
+from infer.cli.display.log import Milestones
 from infer.cli.display.summary import next_steps
-from infer.cli.display.writer import BackgroundWriter
 from infer.jobs.core.status import GENERATING, LongRow, Status, WorkerStatus
 
 RESUME = "infer resume 'my out.jsonl'"
@@ -40,12 +40,12 @@ STALLED = replace(LIVE, state="stalled", stalled_seconds=125)
 FINISHED = Status("my out.jsonl", "org/model", state="finished", total=100, finished=100, progress=1)
 
 
-def log_of(statuses, capsys, render=as_text):
+def log_of(statuses, capsys, log_format="text"):
     """The log of statuses that come a second apart."""
-    display = LogDisplay(BackgroundWriter(sys.stderr), render, False, clock=iter(range(10**6)).__next__)
-    for status in statuses:
-        display.progress(status)
-    display.close()
+    clock = mock.Mock(wraps=time, monotonic=iter(range(10**6)).__next__)
+    with mock.patch("infer.cli.display.log.time", clock), open_display(log_format, quiet=False) as display:
+        for status in statuses:
+            display.progress(status)
     return capsys.readouterr().err.splitlines()
 
 
@@ -101,7 +101,7 @@ def test_only_phases_that_take_time_are_logged(capsys):
 def test_a_stall_a_recovery_and_the_tail_are_each_told_once(capsys):
     tail = replace(LIVE, limited_by="tail")
     statuses = [LIVE, STALLED, STALLED, LIVE, tail, LIVE, tail]
-    events = [json.loads(line)["event"] for line in log_of(statuses, capsys, as_json)]
+    events = [json.loads(line)["event"] for line in log_of(statuses, capsys, "json")]
     assert events == ["phase", "progress", "stalled", "recovered", "tail"]
     _, _, stalled, _, in_tail = log_of(statuses, capsys)
     assert "stalled for 2m05s" in stalled
