@@ -5,6 +5,7 @@ import ctypes
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -17,28 +18,8 @@ from infer.kernels.interface import KernelsUnavailable
 
 SOURCES = Path(__file__).parent
 
-_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float, "": None}
-
-# Arguments, then the result: p is a pointer, i an int64_t and f a float.
-_SIGNATURES = {
-    "add_rms_norm": "pppfiipi:",
-    "attention": "ppffppiiiiipi:i",
-    "embed": "ppipi:i",
-    "group": "piiippp:i",
-    "grouped_matmul": "pippiipi:i",
-    "has_bfloat16_dot": ":i",
-    "matmul": "ppiipi:",
-    "matrix_bytes": "p:i",
-    "mix_experts": "pppiiipi:i",
-    "pack": "pppi:",
-    "plan_attention": "pppppiiiiii:i",
-    "plan_bytes": "ii:i",
-    "rotate_and_store": "ppipfpipiiiiipi:i",
-    "route": "piiiippi:",
-    "sample": "piippppppi:i",
-    "soft_cap": "piifi:",
-    "store_kv": "pppipiiiiii:i",
-}
+_EXPORTED = re.compile(r"^EXPORT (\w+) (\w+)\((.*?)\)", re.MULTILINE | re.DOTALL)  # result type, name, parameters
+_SCALAR_TYPES = {"int64_t": ctypes.c_int64, "float": ctypes.c_float, "void": None}
 
 _FLAGS = (
     *("-O3", "-std=gnu11", "-fno-math-errno", "-fvisibility=hidden", "-pthread", "-fPIC", "-shared"),
@@ -56,13 +37,20 @@ _ADVICE = "install gcc or clang (on Debian or Ubuntu: apt install build-essentia
 
 def load_kernels(target: Sequence[str] | None = None) -> ctypes.CDLL:
     """Builds all the C files as one unit, so that the compiler starts and parses the intrinsics headers only once."""
-    code = "".join(f'#include "{path.name}"\n' for path in sorted(SOURCES.glob("*.c")))
-    library = load_library(code, target)
-    for name, signature in _SIGNATURES.items():
-        arguments, result = signature.split(":")
-        function = getattr(library, name)
-        function.argtypes, function.restype = [_TYPES[letter] for letter in arguments], _TYPES[result]
+    paths = sorted(SOURCES.glob("*.c"))
+    library = load_library("".join(f'#include "{path.name}"\n' for path in paths), target)
+    for path in paths:
+        _declare_types(library, path.read_text(encoding="utf-8"))
     return library
+
+
+def _declare_types(library: ctypes.CDLL, source: str) -> None:
+    """Gives ctypes the signature of each function that `source` exports. It would otherwise take all to be int."""
+    for result, name, parameters in _EXPORTED.findall(source):
+        function = getattr(library, name)
+        function.restype = _SCALAR_TYPES[result]
+        declared = [] if parameters == "void" else parameters.split(",")
+        function.argtypes = [ctypes.c_void_p if "*" in each else _SCALAR_TYPES[each.split()[0]] for each in declared]
 
 
 def load_library(code: str, target: Sequence[str] | None = None) -> ctypes.CDLL:
