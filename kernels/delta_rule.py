@@ -38,7 +38,6 @@ class Runs(NamedTuple):
     rows: Tensor  # [singles] int64
     slots: Tensor  # [singles] int64
     repeats: Tensor  # [singles] int64, 0 or 1
-    slot_list: list[int]  # `slots` again, as a list
     longer: list[tuple[int, RunFields]]  # in order, each with its first row
 
     @classmethod
@@ -53,7 +52,7 @@ class Runs(NamedTuple):
                 longer.append((row, run))
                 busy.add(slot)
         rows, slots, repeats = upload(device, *np.array(singles, np.int64).reshape(-1, 3).T)
-        return cls(rows, slots, repeats, [slot for _, slot, _ in singles], longer)
+        return cls(rows, slots, repeats, longer)
 
 
 class _LastToken(NamedTuple):
@@ -89,11 +88,8 @@ class DeltaRule:
         in_place, group = x.is_cpu and size >= _IN_PLACE_FROM, max(1, _GATHERED_FLOATS // self.state_size)
         for first in range(0, len(runs.rows), group):
             rows, slots, repeats = (column[first : first + group] for column in runs[:3])
-            slot_list = runs.slot_list[first : first + group]
-            parts, rest = (
-                [memories[slot, None] for slot in slot_list] if in_place else [memories[slots]],
-                latest[slots],
-            )
+            parts = [memories[slot, None] for slot in slots.tolist()] if in_place else [memories[slots]]
+            rest = latest[slots]
             result[rows] = self._advance_chunk(parts, rest, repeats, *(column[rows, None] for column in columns))[:, 0]
             latest[slots] = rest
             if not in_place:
