@@ -1,7 +1,5 @@
 """Paged causal attention with an online softmax. One kernel runs all of plan.py's tasks, and one merges their parts."""
 
-# mypy: allow-untyped-decorators
-
 import math
 
 import torch
@@ -11,14 +9,14 @@ from torch import Tensor
 
 from infer.kernels.interface import BLOCK_SIZE, AttentionSpec
 from infer.kernels.triton import launch
-from infer.kernels.triton import plan as table_of
+from infer.kernels.triton import plan as layout
 from infer.kernels.triton.launch_config import Chip, elements_per_program, padded
 from infer.kernels.triton.plan import AttentionPlan
 
 # A kernel sees a global only as a constexpr.
-_HEADER, _MEMBER, _TASK, _WHOLE = map(tl.constexpr, (table_of.HEADER, table_of.MEMBER, table_of.TASK, table_of.WHOLE))
-_TOKEN, _POSITION, _FIRST_PART, _PART_COUNT = map(tl.constexpr, range(table_of.MEMBER))
-_FIRST_ROW, _STOP_ROW, _FIRST_KEY, _STOP_KEY, _BLOCKS, _PART, _CARRIES_ON = map(tl.constexpr, range(table_of.TASK))
+_HEADER, _MEMBER, _TASK, _WHOLE = map(tl.constexpr, (layout.HEADER, layout.MEMBER, layout.TASK, layout.WHOLE))
+_TOKEN, _POSITION, _FIRST_PART, _PART_COUNT = map(tl.constexpr, range(layout.MEMBER))
+_FIRST_ROW, _STOP_ROW, _FIRST_KEY, _STOP_KEY, _BLOCKS, _PART, _CARRIES_ON = map(tl.constexpr, range(layout.TASK))
 _LOWEST = tl.constexpr(-1e30)  # the initial maximum. Unlike -inf, it gives no NaN when a row's tile is all masked
 _LOG2_E = tl.constexpr(math.log2(math.e))
 

@@ -4,8 +4,6 @@ If a key is NaN, its value is stored as 0. The key rightly spoils the queries th
 value would also spoil the earlier queries in their tile, and with them a prefix that other sequences share.
 """
 
-# mypy: allow-untyped-decorators
-
 import triton
 import triton.language as tl
 from torch import Tensor

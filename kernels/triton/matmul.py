@@ -1,7 +1,5 @@
 """A batch-invariant matmul, for --deterministic. cuBLAS chooses its order of summation by the batch size."""
 
-# mypy: allow-untyped-decorators
-
 import triton
 import triton.language as tl
 from torch import Tensor

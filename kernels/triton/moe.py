@@ -1,7 +1,5 @@
 """Mixture of experts with no host sync: routing stays on the device, and grids depend only on the token count."""
 
-# mypy: allow-untyped-decorators
-
 import torch
 import triton
 import triton.language as tl

@@ -1,7 +1,5 @@
 """Fused row-wise kernels: the residual add with RMSNorm, and the gated activation (SiLU or GELU, times up)."""
 
-# mypy: allow-untyped-decorators
-
 import torch
 import triton
 import triton.language as tl

@@ -5,8 +5,6 @@ nucleus's winner, and one pass tells whether it is. If not, it and all less like
 repeated. At a top-p of 0.9, nine draws in ten are accepted the first time.
 """
 
-# mypy: allow-untyped-decorators
-
 import torch
 import triton
 import triton.language as tl
