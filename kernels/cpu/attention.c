@@ -42,63 +42,63 @@ INLINE bool reaches(const Query *query, int64_t span) {
     return query->length > span * SPAN && query->first < (span + 1) * SPAN;
 }
 
-INLINE int64_t first_to_reach_span(const Walk *r, int64_t from) {
-    while (from < r->count && !reaches(&r->queries[from], r->span)) from++;
+INLINE int64_t first_to_reach_span(const Walk *w, int64_t from) {
+    while (from < w->count && !reaches(&w->queries[from], w->span)) from++;
     return from;
 }
 
 // The next span that any query sees, if there is one. Sliding windows leave gaps.
-INLINE int64_t next_span(const Walk *r) {
-    int64_t next = r->span + 1, nearest = INT32_MAX;
-    for (int64_t i = 0; i < r->count && nearest > next; i++)
-        if (r->queries[i].length > next * SPAN) nearest = least(nearest, r->queries[i].first / SPAN);
+INLINE int64_t next_span(const Walk *w) {
+    int64_t next = w->span + 1, nearest = INT32_MAX;
+    for (int64_t i = 0; i < w->count && nearest > next; i++)
+        if (w->queries[i].length > next * SPAN) nearest = least(nearest, w->queries[i].first / SPAN);
     return most(next, nearest);
 }
 
 // Finds visits span by span, and within a span run by run, so that each query meets its spans in order.
-static bool find_visit(Walk *r, Visit *v) {
-    int64_t i = first_to_reach_span(r, r->position);
-    if (i == r->count) r->span = next_span(r), i = first_to_reach_span(r, 0);
-    if (i == r->count) return false;
+static bool find_visit(Walk *w, Visit *v) {
+    int64_t i = first_to_reach_span(w, w->position);
+    if (i == w->count) w->span = next_span(w), i = first_to_reach_span(w, 0);
+    if (i == w->count) return false;
 
-    const Query *longest = &r->queries[v->first = i];
-    for (i++; i < r->count && r->queries[i].shared > r->span && reaches(&r->queries[i], r->span); i++)
-        if (r->queries[i].length > longest->length) longest = &r->queries[i];
-    v->last = r->position = i;
-    v->span = r->span;
-    v->blocks = least(SPAN_BLOCKS, divide_up(longest->length - r->span * SPAN, BLOCK));
+    const Query *longest = &w->queries[v->first = i];
+    for (i++; i < w->count && w->queries[i].shared > w->span && reaches(&w->queries[i], w->span); i++)
+        if (w->queries[i].length > longest->length) longest = &w->queries[i];
+    v->last = w->position = i;
+    v->span = w->span;
+    v->blocks = least(SPAN_BLOCKS, divide_up(longest->length - w->span * SPAN, BLOCK));
     for (int64_t b = 0; b < SPAN_BLOCKS; b++)
-        v->keys[b] = keys_of(r->cache, longest->blocks[r->span * SPAN_BLOCKS + least(b, v->blocks - 1)], r->head);
+        v->keys[b] = keys_of(w->cache, longest->blocks[w->span * SPAN_BLOCKS + least(b, v->blocks - 1)], w->head);
     return true;
 }
 
 // NULL at the end of the walk.
-static const Visit *take_visit(Walk *r) {
-    while (r->count && r->found < r->taken + LEAD)
-        if (find_visit(r, &r->visits[r->found % LEAD]))
-            r->found++;
+static const Visit *take_visit(Walk *w) {
+    while (w->count && w->found < w->taken + LEAD)
+        if (find_visit(w, &w->visits[w->found % LEAD]))
+            w->found++;
         else
-            r->count = 0;
-    return r->taken < r->found ? &r->visits[r->taken++ % LEAD] : NULL;
+            w->count = 0;
+    return w->taken < w->found ? &w->visits[w->taken++ % LEAD] : NULL;
 }
 
 // Prefetch `easy_pace` floats a step, or more if that is needed to fetch the next visit in this one's `steps`.
-static void set_pace(Walk *r, int64_t steps, int64_t easy_pace) {
-    if (r->ahead.visit < r->taken) r->ahead.visit = r->taken, r->ahead.block = r->ahead.offset = 0;
+static void set_pace(Walk *w, int64_t steps, int64_t easy_pace) {
+    if (w->ahead.visit < w->taken) w->ahead.visit = w->taken, w->ahead.block = w->ahead.offset = 0;
     int64_t due = 0;
-    if (r->ahead.visit == r->taken && r->taken < r->found)
-        due = (r->visits[r->taken % LEAD].blocks - r->ahead.block) * 2 * BLOCK * r->cache->width;
-    r->ahead.pace = round_up(most(easy_pace, divide_up(due, steps)), LINE_FLOATS);
+    if (w->ahead.visit == w->taken && w->taken < w->found)
+        due = (w->visits[w->taken % LEAD].blocks - w->ahead.block) * 2 * BLOCK * w->cache->width;
+    w->ahead.pace = round_up(most(easy_pace, divide_up(due, steps)), LINE_FLOATS);
 }
 
 // Small, frequent prefetches keep memory busy without filling the processor's queue of outstanding loads.
-INLINE void prefetch_step(Walk *r) {
-    if (r->ahead.visit == r->found) return;
-    const Visit *v = &r->visits[r->ahead.visit % LEAD];
-    int64_t end = 2 * BLOCK * r->cache->width, stop = least(r->ahead.offset + r->ahead.pace, end);
-    for (int64_t i = r->ahead.offset; i < stop; i += LINE_FLOATS) prefetch(v->keys[r->ahead.block] + i);
-    r->ahead.offset = stop < end ? stop : 0;
-    if (stop == end && ++r->ahead.block == v->blocks) r->ahead.block = 0, r->ahead.visit++;
+INLINE void prefetch_step(Walk *w) {
+    if (w->ahead.visit == w->found) return;
+    const Visit *v = &w->visits[w->ahead.visit % LEAD];
+    int64_t end = 2 * BLOCK * w->cache->width, stop = least(w->ahead.offset + w->ahead.pace, end);
+    for (int64_t i = w->ahead.offset; i < stop; i += LINE_FLOATS) prefetch(v->keys[w->ahead.block] + i);
+    w->ahead.offset = stop < end ? stop : 0;
+    if (stop == end && ++w->ahead.block == v->blocks) w->ahead.block = 0, w->ahead.visit++;
 }
 
 typedef struct {

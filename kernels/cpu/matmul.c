@@ -144,15 +144,15 @@ static void run_pass(const Pass *pass, int rows, Format format) {
 }
 
 // Rows from `row` on, times the panels from `first` up to `last`. The thread's next panel will be `following`.
-static void multiply_band(const Matmul *p, int64_t row, int64_t rows, int64_t first, int64_t last, int64_t following) {
+static void multiply_band(const Matmul *mm, int64_t row, int64_t rows, int64_t first, int64_t last, int64_t following) {
     static _Thread_local ALIGNED float staged[BAND_FLOATS];
     static _Thread_local Sums kept[PANELS_AT_ONCE][BAND_ROWS];
-    const Matrix *m = p->matrix;
+    const Matrix *m = mm->matrix;
     int64_t full_depth = depth_of(m), tiles = divide_up(rows, TILE_ROWS), starts[BAND_ROWS / TILE_ROWS + 1];
     for (int64_t tile = 0; tile <= tiles; tile++) starts[tile] = rows * tile / tiles;
 
-    for (int64_t at = 0; at < full_depth; at += p->slab_depth) {
-        int64_t depth = least(p->slab_depth, full_depth - at), row_floats = depth * staged_per_word(m->format);
+    for (int64_t at = 0; at < full_depth; at += mm->slab_depth) {
+        int64_t depth = least(mm->slab_depth, full_depth - at), row_floats = depth * staged_per_word(m->format);
         bool last_slab = at + depth == full_depth;
         for (int64_t panel = first; panel < last; panel++) {
             // The tiles share out the prefetch of the next weights, so that memory is read at an even pace.
@@ -163,18 +163,18 @@ static void multiply_band(const Matmul *p, int64_t row, int64_t rows, int64_t fi
             for (int64_t tile = 0; tile < tiles; tile++) {
                 int64_t start = starts[tile], count = starts[tile + 1] - start;
                 float *x = staged + start * row_floats;
-                if (panel == first) stage(x, p->x + (row + start) * m->inputs, count, m, at, depth);
+                if (panel == first) stage(x, mm->x + (row + start) * m->inputs, count, m, at, depth);
                 Pass pass = {
                     .x = x,
                     .weights = panel_at(m, panel, at),
                     .depth = depth,
                     .before = at ? &kept[panel - first][start] : NULL,
                     .after = last_slab ? NULL : &kept[panel - first][start],
-                    .result = p->result + (row + start) * m->outputs + column,
+                    .result = mm->result + (row + start) * m->outputs + column,
                     .result_stride = m->outputs,
                     .columns_left = m->outputs - column,
                     .gated = m->gated,
-                    .activation = p->activation,
+                    .activation = mm->activation,
                     .ahead = (const char *)next + tile * depth * ahead_step,
                     .ahead_step = ahead_step,
                 };
@@ -185,14 +185,14 @@ static void multiply_band(const Matmul *p, int64_t row, int64_t rows, int64_t fi
 }
 
 static void multiply_pairs(void *job, int64_t first, int64_t last) {
-    const Matmul *p = job;
-    int64_t panels = panels_of(p->matrix), at_once = p->slab_depth < depth_of(p->matrix) ? PANELS_AT_ONCE : panels;
+    const Matmul *mm = job;
+    int64_t panels = panels_of(mm->matrix), at_once = mm->slab_depth < depth_of(mm->matrix) ? PANELS_AT_ONCE : panels;
     while (first < last) {
         int64_t band = first / panels, panel = first % panels;
         int64_t count = least(at_once, least(panels - panel, last - first));
-        int64_t row = p->rows * band / p->bands, end = p->rows * (band + 1) / p->bands;
+        int64_t row = mm->rows * band / mm->bands, end = mm->rows * (band + 1) / mm->bands;
         first += count;
-        multiply_band(p, row, end - row, panel, panel + count, least(first, last - 1) % panels);
+        multiply_band(mm, row, end - row, panel, panel + count, least(first, last - 1) % panels);
     }
 }
 

@@ -70,13 +70,13 @@ typedef struct {
 } WeightedSum;
 
 static void mix_tokens(void *job, int64_t first, int64_t last) {
-    const WeightedSum m = *(WeightedSum *)job;
+    const WeightedSum w = *(WeightedSum *)job;
     for (int64_t token = first; token < last; token++)
-        for (int64_t i = 0, left = m.columns; left > 0; i += LANES, left -= LANES) {
+        for (int64_t i = 0, left = w.columns; left > 0; i += LANES, left -= LANES) {
             Floats sum = {0};
-            for (int64_t c = token * m.chosen; c < (token + 1) * m.chosen; c++)
-                sum = fused(splat(m.weights[c]), load_up_to(m.rows + m.places[c] * m.columns + i, left, 0), sum);
-            store_up_to(m.result + token * m.columns + i, left, sum);
+            for (int64_t c = token * w.chosen; c < (token + 1) * w.chosen; c++)
+                sum = fused(splat(w.weights[c]), load_up_to(w.rows + w.places[c] * w.columns + i, left, 0), sum);
+            store_up_to(w.result + token * w.columns + i, left, sum);
         }
 }
 

@@ -129,16 +129,16 @@ EXPORT void count_often(int64_t *counts, int items, int rounds) {
     for (int round = 0; round < rounds; round++) in_parallel(count, counts, items, 1 + round % 5);
 }
 // Each share waits for all the others to begin, which takes a thread for each.
-static void meet(void *seats, int64_t first, int64_t last) {
-    int64_t *arrived = seats, *met = arrived + 1;
+static void meet(void *counters, int64_t first, int64_t last) {
+    int64_t *arrived = counters, *met = arrived + 1;
     add(arrived, 1);
     for (int naps = 0; naps < 20000 && peek(arrived) < 3; naps++) usleep(1000);
     add(met, peek(arrived) == 3);
 }
 EXPORT int meet_in_threes(void) {
-    int64_t seats[2] = {0, 0};
-    in_parallel(meet, seats, 3, 3);
-    return seats[1];
+    int64_t counters[2] = {0, 0};
+    in_parallel(meet, counters, 3, 3);
+    return counters[1];
 }
 """
 
