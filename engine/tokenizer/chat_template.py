@@ -12,6 +12,10 @@ from jinja2 import ext, nodes, parser, runtime, sandbox
 from infer.engine.core.errors import BadRow, Refusal
 
 Messages = list[dict[str, Any]]
+Tools = list[dict[str, Any]]
+
+_CALLS = ("tool_calls", "function_call")
+_OR_ANOTHER = "or give another --chat-template"
 
 
 class _GenerationTag(ext.Extension):
@@ -56,39 +60,34 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise Refusal(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
         self._template.globals = {**self._template.globals, "tools": None, "documents": None, **variables}
+        self._sentinel = secrets.token_hex(8)
+        self._printed: set[Hashable] = set()  # the kinds of message that the template is known to print
 
-    def render(
-        self, messages: Messages, variables: dict[str, Any] | None = None, *, add_generation_prompt: bool = True
-    ) -> str:
+    def render(self, messages: Messages, variables: dict[str, Any], *, add_generation_prompt: bool = True) -> str:
         """`variables` are this chat's own, and override the job's."""
         try:
-            return self._template.render(
-                variables or {}, messages=messages, add_generation_prompt=add_generation_prompt
-            )
+            return self._template.render(variables, messages=messages, add_generation_prompt=add_generation_prompt)
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRow("template_error", f"the chat template rejects these messages: {error}") from None
 
+    def render_open(self, messages: Messages, variables: dict[str, Any]) -> str:
+        """Stops at the end of the last message's content, like transformers' `continue_final_message`."""
+        *earlier, last = messages
+        end = f"{self._sentinel}end"
+        marked = [*earlier, {**last, "content": last["content"] + end}]
+        text, found, _ = self.render(marked, variables, add_generation_prompt=False).partition(end)
+        if not found:
+            raise BadRow("template_error", "the chat template drops the last message. End the chat with a user's turn")
+        return text
 
-_CALLS = ("tool_calls", "function_call")
-_OR_ANOTHER = "or give another --chat-template"
+    def require_all_printed(self, messages: Messages, variables: dict[str, Any], tools: Tools | None) -> None:
+        """Fails a row that the template would silently drop a part of: an unknown role, tool calls, or the tools.
 
-
-class OmissionCheck:
-    """Fails a row that the template would silently drop a part of: an unknown role, tool calls, or the tools.
-
-    Each kind of message is tested once with tools and once without, since a model may have a template for each.
-    """
-
-    def __init__(self) -> None:
-        self._sentinel = secrets.token_hex(8)
-        self._printed: set[Hashable] = set()
-
-    def require_none(
-        self, template: ChatTemplate, messages: Messages, variables: dict[str, Any], tools: list[dict[str, Any]] | None
-    ) -> None:
+        Each kind of message is tested once with tools and once without, since a model may have a template for each.
+        """
         if tools and "tools" not in self._printed:
             marked = [tools[0] | {"function": tools[0]["function"] | {"name": self._sentinel}}]
-            if self._sentinel not in template.render(messages, variables | {"tools": marked}):
+            if self._sentinel not in self.render(messages, variables | {"tools": marked}):
                 advice = "Use a model that was trained to call tools, or give a --chat-template that prints them"
                 raise _left_out("the `tools`", advice)
             self._printed.add("tools")
@@ -97,29 +96,24 @@ class OmissionCheck:
             kind = calls or (message["role"], index == 0), bool(tools)
             if kind not in self._printed and (calls or message["content"]):
                 if calls:
-                    self._require_calls(template, messages, variables, index, calls)
+                    self._require_calls(messages, variables, index, calls)
                 else:
-                    self._require_content(template, messages, variables, index)
+                    self._require_content(messages, variables, index)
                 self._printed.add(kind)
 
-    def _require_content(
-        self, template: ChatTemplate, messages: Messages, variables: dict[str, Any], index: int
-    ) -> None:
+    def _require_content(self, messages: Messages, variables: dict[str, Any], index: int) -> None:
         marked = _replaced(messages, index, messages[index] | {"content": self._sentinel})
-        if self._sentinel not in template.render(marked, variables).lower():
+        if self._sentinel not in self.render(marked, variables).lower():
             what = f"message {index + 1}, whose role is {messages[index]['role']!r}"
             raise _left_out(what, f"Change the role, {_OR_ANOTHER}")
 
-    @staticmethod
-    def _require_calls(
-        template: ChatTemplate, messages: Messages, variables: dict[str, Any], index: int, key: str
-    ) -> None:
+    def _require_calls(self, messages: Messages, variables: dict[str, Any], index: int, key: str) -> None:
         bare = {name: value for name, value in messages[index].items() if name != key}
         try:
-            without = template.render(_replaced(messages, index, bare), variables)
+            without = self.render(_replaced(messages, index, bare), variables)
         except BadRow:
             return
-        if without == template.render(messages, variables):
+        if without == self.render(messages, variables):
             raise _left_out(f"the `{key}` of message {index + 1}", f"Put them in its content, {_OR_ANOTHER}")
 
 

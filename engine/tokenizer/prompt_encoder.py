@@ -14,9 +14,9 @@ from tokenizers import AddedToken, Tokenizer
 
 from infer.engine.core.errors import BadRow
 from infer.engine.core.request import Tokens, tokens_of
-from infer.engine.tokenizer.chat_template import ChatTemplate, Messages, OmissionCheck
+from infer.engine.tokenizer.chat_template import ChatTemplate, Messages, Tools
 from infer.engine.tokenizer.tokenizer import Vocabulary
-from infer.engine.tokenizer.turn_markers import TurnMarkers
+from infer.engine.tokenizer.turn_markers import TurnMarkers, any_of
 
 TOKENIZED_AT_ONCE = 1 << 19  # characters; the tokenizer takes a few hundred bytes for each
 
@@ -40,14 +40,13 @@ class Prompt(NamedTuple):
 class PromptEncoder:
     def __init__(self, vocabulary: Vocabulary, template: ChatTemplate | None) -> None:
         self.turns = TurnMarkers(vocabulary, template)
-        self._vocabulary = vocabulary
+        self._tokenizer = vocabulary.tokenizer
+        self._bos = vocabulary.bos
         self._template = template
         added = vocabulary.tokenizer.get_added_tokens_decoder()
         self._controls = {t.content: (i, t) for i, t in added.items() if t.special or t.content in self.turns.markers}
-        longest_first = sorted(self._controls, key=len, reverse=True)
-        self._any_control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._any_control = re.compile(any_of(self._controls))
         self._secret = secrets.token_hex(8)
-        self._omissions = OmissionCheck()
 
     def raw(self, text: str) -> Prompt:
         """A prompt given as text. One that is already a rendered chat gets the template's BOS, and no other."""
@@ -60,7 +59,7 @@ class PromptEncoder:
         messages: Messages,
         ending: ChatEnding | None = None,
         variables: dict[str, Any] | None = None,
-        tools: list[dict[str, Any]] | None = None,
+        tools: Tools | None = None,
     ) -> Prompt:
         """Renders a chat. A control token inside a message stays plain text, so a row cannot end its own turn."""
         if self._template is None:
@@ -74,10 +73,13 @@ class PromptEncoder:
                 return {hide(key): hide(item) for key, item in value.items()}
             return [hide(item) for item in value] if isinstance(value, list) else value
 
-        variables = (variables or {}) | {"tools": tools} if tools else variables
+        variables = (variables or {}) | ({"tools": tools} if tools else {})
         ending = ending or ("open" if messages[-1]["role"] == "assistant" else "new turn")
-        text = self._render(self._template, hide(messages), ending, variables and hide(variables))
-        self._omissions.require_none(self._template, messages, variables or {}, tools)
+        if ending == "open":
+            text = self._template.render_open(hide(messages), hide(variables))
+        else:
+            text = self._template.render(hide(messages), hide(variables), add_generation_prompt=ending == "new turn")
+        self._template.require_all_printed(messages, variables, tools)
         if not hidden:
             return Prompt(text, Form.RENDERED)
         text = self._any_control.sub(lambda match: self._sentinel("alias", match[0]), text)
@@ -87,9 +89,9 @@ class PromptEncoder:
 
     def encode(self, prompts: list[Prompt]) -> list[Tokens]:
         """Tokenizes in one batch, which uses every core and releases the GIL."""
-        results, doubled = [tokens_of()] * len(prompts), [self._vocabulary.bos] * 2
+        results, doubled = [tokens_of()] * len(prompts), [self._bos] * 2
         for form in {prompt.form for prompt in prompts}:
-            tokenizer, real_ids = self._aliasing_tokenizer if form is Form.ALIASED else (self._vocabulary.tokenizer, {})
+            tokenizer, real_ids = self._aliasing_tokenizer if form is Form.ALIASED else (self._tokenizer, {})
             indices = [index for index, prompt in enumerate(prompts) if prompt.form is form]
             texts = [prompts[index].text for index in indices]
             cut, prefix = self._common_prefix(texts) if form is Form.RENDERED and len(texts) > 3 else (0, tokens_of())
@@ -117,7 +119,7 @@ class PromptEncoder:
         starts = array("i")
         for at in range(0, len(text), TOKENIZED_AT_ONCE):
             piece = text[at : at + TOKENIZED_AT_ONCE]
-            (encoding,) = self._vocabulary.tokenizer.encode_batch([piece], add_special_tokens=False)
+            (encoding,) = self._tokenizer.encode_batch([piece], add_special_tokens=False)
             starts.extend(at + start for start, _ in encoding.offsets)
         return starts
 
@@ -131,24 +133,9 @@ class PromptEncoder:
         cut = max((found.start() for found in self._any_control.finditer(first, 0, common)), default=0)
         if not cut:
             return 0, tokens_of()
-        parts = self._vocabulary.tokenizer.encode_batch_fast(
-            [first, first[:cut], first[cut:]], add_special_tokens=False
-        )
+        parts = self._tokenizer.encode_batch_fast([first, first[:cut], first[cut:]], add_special_tokens=False)
         whole, prefix, rest = (part.ids for part in parts)
         return (cut, tokens_of(prefix)) if whole == prefix + rest else (0, tokens_of())
-
-    def _render(
-        self, template: ChatTemplate, messages: Messages, ending: ChatEnding, variables: dict[str, Any] | None
-    ) -> str:
-        if ending != "open":
-            return template.render(messages, variables, add_generation_prompt=ending == "new turn")
-        *earlier, last = messages
-        end = f"{self._secret}end"
-        marked = [*earlier, {**last, "content": last["content"] + end}]
-        text, found, _ = template.render(marked, variables, add_generation_prompt=False).partition(end)
-        if not found:
-            raise BadRow("template_error", "the chat template drops the last message. End the chat with a user's turn")
-        return text
 
     def _sentinel(self, purpose: str, spelling: str) -> str:
         """An unguessable string that stands for a control token, so that no row can contain it."""
@@ -157,7 +144,7 @@ class PromptEncoder:
     @cached_property
     def _aliasing_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
         """A tokenizer that reads control tokens as text and their aliases as tokens, and each alias's real id."""
-        description = json.loads(self._vocabulary.tokenizer.to_str())
+        description = json.loads(self._tokenizer.to_str())
         for token in description["added_tokens"]:
             token["special"] = token["content"] in self._controls
         copy = Tokenizer.from_str(json.dumps(description))

@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from infer.engine.core.errors import Refusal
-from infer.engine.core.model_config import SMALL_FILES
+from infer.engine.core.model_config import SMALL_FILES, VOCABULARIES
 from infer.kernels.cache_folder import cache_folder, publish
 
 _CACHE_VERSION = 2  # raise it whenever the same files would be loaded differently
@@ -44,7 +44,7 @@ class Vocabulary:
 
 def load_vocabulary(folder: Path) -> Vocabulary:
     """Importing transformers takes seconds and hundreds of megabytes, so its result is cached on disk."""
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not any((folder / name).exists() for name in VOCABULARIES):
         raise Refusal(f"{folder} has no tokenizer.json. Save the model's tokenizer there too")
     cache = cache_folder()
     if cache is None:

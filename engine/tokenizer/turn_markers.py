@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Iterable
 
 from infer.engine.core.errors import BadRow
 from infer.engine.tokenizer.chat_template import ChatTemplate
@@ -11,13 +12,18 @@ _BRACKETED = r"\[[^\]\n]+\]|<[^>\n]+>"  # such as [INST], for templates whose ma
 _ROLE = "system|user|assistant|model|tool"
 
 
+def any_of(spellings: Iterable[str]) -> str:
+    """A regular expression for the longest of these strings that matches. If there are none, it matches nothing."""
+    return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
+
+
 class TurnMarkers:
     def __init__(self, vocabulary: Vocabulary, template: ChatTemplate | None) -> None:
         self._template = template
         self._content = secrets.token_hex(8)
         added = vocabulary.tokenizer.get_added_tokens_decoder()
         self._added = {token.content: number for number, token in added.items() if token.content.strip()}
-        self._any_added = "|".join(map(re.escape, sorted(self._added, key=len, reverse=True))) or "(?!)"
+        self._any_added = any_of(self._added)
 
         asking = self._render("user", asking=True) or self._render("system", "user", asking=True)
         bos = vocabulary.special_tokens.get("bos_token", "")
@@ -43,8 +49,7 @@ class TurnMarkers:
         """Splits a rendered chat into its texts and the marker after each, with its role. The last marker is ""."""
         if not self.is_rendered(text):
             return [text], [""]
-        markers = sorted(self.markers | self._bracketed, key=len, reverse=True)
-        pieces = re.split(f"((?:{'|'.join(map(re.escape, markers)) or '(?!)'})(?:{_ROLE})?\\s*)", text)
+        pieces = re.split(rf"((?:{any_of(self.markers | self._bracketed)})(?:{_ROLE})?\s*)", text)
         return pieces[::2], [*pieces[1::2], ""]
 
     def _find_closer(self) -> int | None:
@@ -64,6 +69,6 @@ class TurnMarkers:
     def _render(self, *roles: str, asking: bool = False) -> str:
         messages = [{"role": role, "content": self._content + role} for role in roles]
         try:
-            return self._template.render(messages, add_generation_prompt=asking) if self._template else ""
+            return self._template.render(messages, {}, add_generation_prompt=asking) if self._template else ""
         except BadRow:
             return ""
