@@ -74,9 +74,9 @@ class DecoderConfig(ModelConfig):
 def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> DecoderConfig:
     """`raw` must keep its nulls, since `"sliding_window": null` differs from a missing key."""
     family, settings = _settings(_text_model(raw))
-    hidden, heads, context = (
-        _size(settings, key) for key in ("hidden_size", "num_attention_heads", "max_position_embeddings")
-    )
+    hidden = _size(settings, "hidden_size")
+    heads = _size(settings, "num_attention_heads")
+    context = _size(settings, "max_position_embeddings")
     kv_heads, head_size = _size(settings, "num_key_value_heads", heads), _size(settings, "head_dim", hidden // heads)
     if heads % kv_heads:
         raise ValueError(f"num_key_value_heads is {kv_heads}, which does not divide the {heads} heads")
@@ -119,9 +119,8 @@ def _text_model(raw: dict[str, Any]) -> dict[str, Any]:
     text = {"model_type": WRAPPERS[raw["model_type"]], **raw["text_config"]}
     if text.get("final_logit_softcapping"):
         raise NotFused("its text model caps the logits, and its wrapper does not")
-    return text | {
-        "tie_word_embeddings": raw.get("tie_word_embeddings") is not False or text.get("tie_word_embeddings")
-    }
+    tied = raw.get("tie_word_embeddings") is not False or text.get("tie_word_embeddings")
+    return text | {"tie_word_embeddings": tied}
 
 
 def _settings(raw: dict[str, Any]) -> tuple[Family, Settings]:
@@ -208,11 +207,8 @@ def _rotary(family: Family, settings: Settings, layer_type: str, head_size: int)
     rotary = read_rotary(settings, layer_type, head_size)
     if rotary.scaling not in ROTARY_TYPES:
         raise NotFused(f"its rotary scaling is {rotary.scaling!r}")
-    if (
-        rotary.width % 2
-        or not 0 < rotary.width <= head_size
-        or (rotary.width < head_size and not family.partial_rotary)
-    ):
+    fits = rotary.width == head_size or (family.partial_rotary and 0 < rotary.width < head_size)
+    if rotary.width % 2 or not fits:
         raise NotFused(f"it rotates {rotary.width} of a head's {head_size} elements")
     return rotary
 

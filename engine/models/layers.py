@@ -1,4 +1,4 @@
-"""The fused decoder's layers that hold matrices: a linear projection, the gated MLP and the moe of experts."""
+"""The fused decoder's layers that hold matrices: a linear projection, the gated MLP and the mixture of experts."""
 
 from typing import Any
 

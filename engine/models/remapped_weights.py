@@ -46,9 +46,8 @@ class RemappedWeights:
         yield _Location(name)
         if found := re.fullmatch(r"(.+)\.([qkv])_proj\.weight", name):
             query, kv = (heads * self._config.head_size for heads in (self._config.query_heads, self._config.kv_heads))
-            yield _Location(
-                f"{found[1]}.qkv_proj.weight", query + 2 * kv, {"q": 0, "k": query, "v": query + kv}[found[2]]
-            )
+            first = {"q": 0, "k": query, "v": query + kv}[found[2]]
+            yield _Location(f"{found[1]}.qkv_proj.weight", query + 2 * kv, first)
         elif found := re.fullmatch(r"(.+)\.mlp\.(gate|up)_proj\.weight", name):
             yield _Location(f"{found[1]}.mlp.gate_up_proj.weight", 2 * outputs, outputs * (found[2] == "up"))
         elif found := re.fullmatch(r"(.+)\.mlp\.gate\.weight", name):

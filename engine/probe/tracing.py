@@ -7,9 +7,10 @@ cache object. All of them are watched here, so a few tokens reveal what would ot
 import sys
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import astuple
 from functools import cache, partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Size, Tensor, nn
@@ -39,11 +40,11 @@ _ALLOWED_ATTRIBUTES = ("update", "get_seq_length", "is_initialized")
 _TRUSTED_MODULES = (__name__, "transformers.cache_utils", "transformers.masking_utils")
 _CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "seq_length")
 _USUAL_CONTEXT = 2048
-_IGNORED_OPTIONS = {
+_KNOWN_OPTIONS = {
+    *("scaling", "softcap", "s_aux"),  # implemented. The others are ignored
     *("sliding_window", "is_causal"),  # the mask says the same
     *("dropout", "position_ids", "cache", "past_key_values", "use_cache", "logits_to_keep", "return_dict"),
 }
-_OPTIONS = {"scaling", "softcap", "s_aux", *_IGNORED_OPTIONS}
 # The last makes a tensor from Python numbers, which a GPU would have to copy from the host.
 _SYNCING_OPS = ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "equal", "lift_fresh")
 
@@ -132,7 +133,7 @@ class _Tracer(_NoMixing):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         given = {name for name, option in options.items() if option is not None and option is not False}
-        if unknown := given - _OPTIONS:
+        if unknown := given - _KNOWN_OPTIONS:
             raise Unsupported(f"its attention takes an argument that is not implemented (`{min(unknown)}`)")
         if not isinstance(mask, Mask):
             raise Unsupported("it builds an attention mask of its own, or has none")
@@ -181,28 +182,19 @@ class _SpyCache(DynamicCache):
         return _TOKENS, 0
 
 
-class _ModuleUsage:
-    """Records which modules a forward pass calls."""
+class _ModuleUsage(ExitStack):
+    """Records which modules are called until the end of its `with` block."""
 
     def __init__(self, network: Network) -> None:
+        super().__init__()
         self._modules: dict[str, Any] = dict(network.named_modules())
         self._entered: list[str] = []
         self._chosen = 0  # experts per token
+        for name, module in self._modules.items():
+            if name:
+                self.enter_context(module.register_forward_pre_hook(partial(self._record, name), with_kwargs=True))
 
-    def __enter__(self) -> Self:
-        modules = self._modules.items()
-        self._hooks = [
-            module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
-            for name, module in modules
-            if name
-        ]
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def _enter(self, name: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _record(self, name: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._entered.append(name)
         if are_experts(module):
             self._chosen = [*args, *kwargs.values()][1].shape[-1]

@@ -1,4 +1,7 @@
-"""Downloads from the Hub into its cache through huggingface_hub, and explains in plain words why a download failed."""
+"""Downloads from the Hub into its cache through huggingface_hub, and explains in plain words why a download failed.
+
+The library is slow to import, so each function imports only the parts that it uses.
+"""
 
 import difflib
 import errno
@@ -50,10 +53,15 @@ def download(name: str, commit: str, patterns: list[str]) -> Path:
 
 def download_large(name: str, commit: str, names: list[str], progress: Callable[[int, int], None]) -> None:
     """Downloads weights, after checking that the disk has room, and reports progress in bytes."""
+    from huggingface_hub import snapshot_download
+
     resolve(name, commit)
     blobs = _repository(name) / "blobs"
     blobs.mkdir(exist_ok=True)
-    total, free = _bytes_to_download(name, commit, names), shutil.disk_usage(blobs).free
+    _silence_the_library()
+    planned = snapshot_download(name, revision=commit, allow_patterns=names, dry_run=True)
+    total = sum(file.file_size or 0 for file in planned if file.will_download)  # another commit's copy is only linked
+    free = shutil.disk_usage(blobs).free
     if total > free:
         raise OSError(errno.ENOSPC, f"it takes {total / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
     progress(0, total)
@@ -82,15 +90,6 @@ def explained(name: str, revision: str, noun: str, revision_option: str) -> Iter
         yield
     except (httpx.HTTPError, OSError, RuntimeError, errors.HFValidationError) as error:
         raise Refusal(f"cannot get the {noun} {name}: {_advice(error, name, revision, revision_option)}") from None
-
-
-def _bytes_to_download(name: str, commit: str, names: list[str]) -> int:
-    """Leaves out the files that the cache has from another commit, since those are only linked."""
-    from huggingface_hub import snapshot_download
-
-    _silence_the_library()
-    planned = snapshot_download(name, revision=commit, allow_patterns=names, dry_run=True)
-    return sum(file.file_size or 0 for file in planned if file.will_download)
 
 
 def _silence_the_library() -> None:
@@ -133,9 +132,8 @@ def _advice(error: BaseException, name: str, revision: str, revision_option: str
 
 
 def _similar(name: str) -> str:
-    cached = [
-        path.name.removeprefix("models--").replace("--", "/") for path in _repository(name).parent.glob("models--*")
-    ]
+    folders = _repository(name).parent.glob("models--*")
+    cached = [folder.name.removeprefix("models--").replace("--", "/") for folder in folders]
     close = [] if name in cached else difflib.get_close_matches(name, cached, 1, 0.85)
     return f". The cache has {close[0]}" if close else ""
 

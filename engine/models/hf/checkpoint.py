@@ -1,6 +1,6 @@
 """Reads a transformers model's parameters from a checkpoint, by transformers' own rules for renaming and fusing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -18,14 +18,15 @@ from infer.engine.weights.loader import Weights
 Parameters = Iterator[tuple[tuple[str, ...], Tensor]]
 """A stream of tensors, each with the names of all the parameters that are tied to it."""
 
+_Readers = dict[str, Callable[[], Tensor]]
+
 
 def read_parameters(network: Network, weights: Weights, unused: tuple[str, ...]) -> Parameters:
     """Yields one tensor at a time, to bound memory. Experts that are stored apart are stacked a layer at a time."""
     wanted = {name: tensor for name, tensor in network.state_dict().items() if not within(name, unused)}
     readers, converters = _sources(network, weights, wanted)
     missing = wanted.keys() & to_be_loaded(network)
-    groups = tied_groups(network, unused)
-    for names, tensor in _read(network, readers, converters, groups):
+    for names, tensor in _read(network, readers, converters, unused):
         if names[0] not in wanted:
             continue
         if tensor.shape != wanted[names[0]].shape:
@@ -54,16 +55,14 @@ def tied_groups(network: Network, unused: tuple[str, ...] = ()) -> dict[str, tup
     return {name: tuple(group) for group in groups.values() for name in group}
 
 
-def _sources(
-    network: Network, weights: Weights, wanted: dict[str, Tensor]
-) -> tuple[dict[str, Callable[[], Tensor]], dict[str, Any]]:
+def _sources(network: Network, weights: Weights, wanted: Collection[str]) -> tuple[_Readers, dict[str, Any]]:
     """By parameter: readers for those that are stored as they are, and transformers' converters for the rest."""
     rules = get_model_conversion_mapping(network)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     conversions = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: rule for rule in conversions for pattern in rule.source_patterns}
     everything, by_short_name = network.state_dict(), {plain(name): name for name in wanted}
-    readers: dict[str, Callable[[], Tensor]] = {}
+    readers: _Readers = {}
     converters: dict[str, Any] = {}
     for key in sorted(by_plain_name(weights.shapes).values(), key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, conversions, network.base_model_prefix, everything)
@@ -81,12 +80,8 @@ def _sources(
     return readers, converters
 
 
-def _read(
-    network: Network,
-    readers: dict[str, Callable[[], Tensor]],
-    converters: dict[str, Any],
-    groups: dict[str, tuple[str, ...]],
-) -> Parameters:
+def _read(network: Network, readers: _Readers, converters: dict[str, Any], unused: tuple[str, ...]) -> Parameters:
+    groups = tied_groups(network, unused)
     for group in dict.fromkeys(groups[name] for name in readers):
         # A tied pair may be stored under either name. If both are stored and they differ, they stay apart.
         (_, first), *others = ((name, readers[name]()) for name in group if name in readers)

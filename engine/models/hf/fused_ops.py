@@ -17,7 +17,7 @@ from infer.kernels.interface import Activation, Kernels
 from infer.kernels.reference import ACTIVATIONS
 
 _GATED_PARTS = ("gate_proj", "up_proj", "down_proj")
-_EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
+EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 
 
 class GatedUnit(NamedTuple):
@@ -107,10 +107,6 @@ def _close(ours: Tensor, theirs: Any) -> bool:
 
 def are_experts(module: Any) -> bool:
     return all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "num_experts"))
-
-
-def is_expert_stack(module: Any, attribute: str) -> bool:
-    return attribute in _EXPERT_MATRICES and are_experts(module)
 
 
 def pack_experts(module: Any, attribute: str, stack: Tensor, kernels: Kernels[Any, Any]) -> None:

@@ -1,7 +1,7 @@
 """Loads a transformers model's parameters onto the device, with its matrices packed for our kernels."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -92,13 +92,14 @@ def placeholder(shape: Sequence[int], kernels: Kernels[Any, Any]) -> Tensor:
 
 
 def install(network: Network, parameters: Parameters, kernels: Kernels[Any, Any]) -> None:
-    kept_in_float32 = _kept_in_float32(network, kernels.dtype)
+    # transformers keeps the parameters that match these in float32, even when the model has a 16-bit type.
+    float32_patterns = [pattern.replace("*", ".*") for pattern in network._get_dtype_plan(kernels.dtype)]
     for names, tensor in _fuse_gated_units(network, parameters, kernels):
         module, attribute = owner_of(network, names[0])
-        if fused_ops.is_expert_stack(module, attribute):
+        if attribute in fused_ops.EXPERT_MATRICES and fused_ops.are_experts(module):
             fused_ops.pack_experts(module, attribute, tensor, kernels)
             continue
-        if kept_in_float32(names[0]):
+        if any(re.search(pattern, names[0]) for pattern in float32_patterns):
             placed = tensor.to(kernels.device, torch.float32, copy=True)
         elif attribute == "weight" and tensor.ndim == 2 and isinstance(module, nn.Linear | nn.Embedding | Conv1D):
             placed = PackedWeight.of(tensor, kernels, transposed=isinstance(module, Conv1D))
@@ -128,9 +129,3 @@ def _fuse_gated_units(network: Network, parameters: Parameters, kernels: Kernels
         if all(name in waiting for name in unit.names):
             unit.fuse(waiting.pop(unit.names[0]), waiting.pop(unit.names[1]), kernels)
     yield from (((name,), tensor) for name, tensor in waiting.items())
-
-
-def _kept_in_float32(network: Network, dtype: torch.dtype) -> Callable[[str], bool]:
-    """Tells by name which parameters transformers keeps in float32 when the model has a 16-bit type."""
-    patterns = [pattern.replace("*", ".*") for pattern in network._get_dtype_plan(dtype)]
-    return lambda name: any(re.search(pattern, name) for pattern in patterns)
