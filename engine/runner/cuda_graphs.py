@@ -27,6 +27,7 @@ class CudaGraphs:
         self.sizes = bucket_sizes(min(limits.step_tokens, max(limits.max_sequences, _WORTH_RECORDING)))
         self._forward = forward
         self._place = gpu.place
+        self._spare_block = len(forward.cache) - 1
         plan_buffers = {heads: StaticBuffer(gpu.place, _PLAN_BYTES) for heads in forward.kinds}
         self._buffers = StaticBuffer(gpu.place, len(TokenColumns._fields) * 8 * (self.sizes[-1] + 1)), plan_buffers
         self._replays: dict[int, Work] = {}
@@ -48,7 +49,7 @@ class CudaGraphs:
         return hidden[upload(self._place, layout.last_tokens(sampled))[0]]
 
     def pad(self, layout: BatchLayout, size: int) -> BatchLayout:
-        return layout.padded(size, spare_block=len(self._forward.cache) - 1)
+        return layout.padded(size, self._spare_block)
 
     def replay(self, padded: BatchLayout) -> Tensor:
         self._forward.stage(padded, *self._buffers)  # which is where the graph reads it

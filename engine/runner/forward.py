@@ -35,17 +35,18 @@ class BatchLayout(NamedTuple):
         (tables,) = chunks.block_tables
         paged = PagedBatch(*(np.frombuffer(each, np.int32) for each in (chunks.token_starts, chunks.lengths, *tables)))
         ends = paged.query_starts[1:]
-        owners = np.repeat(np.arange(len(chunks)), ends - paged.query_starts[:-1])  # each token's chunk
-        positions = np.arange(len(owners), dtype=np.int64) + (paged.lengths - ends)[owners]
-        blocks = paged.blocks[paged.block_starts[owners] + positions // BLOCK_SIZE].astype(np.int64)
-        pending_rows = np.full(len(owners), NOT_PENDING, np.int64)
+        counts = ends - paged.query_starts[:-1]
+        positions = np.arange(len(chunks.tokens), dtype=np.int64) + (paged.lengths - ends).repeat(counts)
+        block_numbers, offsets = np.divmod(positions, BLOCK_SIZE)
+        blocks = paged.blocks[paged.block_starts.repeat(counts) + block_numbers].astype(np.int64)
+        pending_rows = np.full(len(positions), NOT_PENDING, np.int64)
         pending_rows[ends - 1] = chunks.pending_rows
         columns = TokenColumns(
             tokens=np.array(chunks.tokens, np.int64),
             pending_rows=pending_rows,
             rotary_positions=positions,  # for text, a token's position in the cache is its rotary position too
-            long_rope=np.frombuffer(bytes(chunks.long_rope), np.uint8)[owners].astype(np.int64),
-            slot_mapping=blocks * BLOCK_SIZE + positions % BLOCK_SIZE,
+            slot_mapping=blocks * BLOCK_SIZE + offsets,
+            long_rope=np.frombuffer(bytes(chunks.long_rope), np.uint8).repeat(counts).astype(np.int64),
         )
         return cls(columns, paged, runs)
 

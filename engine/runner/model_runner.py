@@ -53,19 +53,19 @@ class ModelRunner:
     def forward(self, batch: ScheduledBatch) -> None:
         self._batch, self._prompt_scores = batch, list
         with _translating_out_of_memory():
-            self._swaps.carry_out(batch.transfers)
+            if any(batch.transfers):
+                self._swaps.carry_out(batch.transfers)
             if batch.states:
                 self._state_swaps.carry_out(batch.states.transfers)
             if not batch.chunks:
                 return
-            sampled = np.array(batch.sampled, np.int64)
-            is_first = np.ones(len(sampled), bool)  # forks share a chunk, whose logits are computed once
-            is_first[1:] = sampled[1:] != sampled[:-1]
-            hidden = self._hidden(batch, sampled[is_first])
+            chunks, rows = np.array(batch.sampled, np.int64), None
+            if len(set(batch.sampled)) < len(chunks):  # forks share a chunk, whose logits are computed once
+                chunks, rows = np.unique(chunks, return_inverse=True)
+            hidden = self._hidden(batch, chunks)
             if batch.sampled:
-                self._logits = self._model.logits(hidden)
-            if not is_first.all():
-                self._logits = self._logits[upload(hidden.device, is_first.cumsum() - 1)[0]]
+                logits = self._model.logits(hidden)
+                self._logits = logits if rows is None else logits[upload(logits.device, rows)[0]]
 
     @torch.inference_mode()
     def sample(self, metadata: SamplingMetadata) -> Callable[[], RunnerOutput]:
@@ -79,7 +79,7 @@ class ModelRunner:
             candidate_scores = logprobs.of_candidates(logits, batch.candidates, download)
             logprobs_of = logprobs.of_sampled(logits, batch.params, download)
             sampled = sampler.sample(self._kernels, logits, batch, metadata)
-            self.eager.last_sampled[: len(sampled)].copy_(sampled)
+            self.eager.last_sampled[: len(batch.sampled)].copy_(sampled)
             scores, downloaded = logprobs_of(sampled), download(sampled)
 
         def wait() -> RunnerOutput:

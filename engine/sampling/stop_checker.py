@@ -71,32 +71,22 @@ def stop_strings(sequence: Sequence, state: StructuredState | None, detokenizer:
     return check
 
 
-def loops(sequence: Sequence, state: StructuredState | None, detokenizer: Detokenizer) -> StopCheck | None:
-    sampling = sequence.sampling
-    first = max(SHORTEST_LOOP, sampling.min_tokens)
-    if not sampling.stop_loops or sampling.ignore_eos or sequence.cap <= first:
-        return None
+def cap_and_loops(sequence: Sequence, state: StructuredState | None, detokenizer: Detokenizer) -> StopCheck:
+    """Both are due only at certain lengths. They are one check, since a call for each token is what they cost."""
+    sampling, cap = sequence.sampling, sequence.cap
+    first = max(SHORTEST_LOOP, sampling.min_tokens) if sampling.stop_loops and not sampling.ignore_eos else cap
 
     def check(output: Tokens) -> Finish | None:
-        if len(output) % _LOOP_CHECK_EVERY or not first <= len(output) < sequence.cap or not ends_in_loop(output):
-            return None
-        if state and state.may_loop:
+        if (length := len(output)) >= cap:
+            return Finish("length", sequence.cap_reason, (state or detokenizer).text(sequence.prompt, output))
+        if length < first or length % _LOOP_CHECK_EVERY or not ends_in_loop(output) or (state and state.may_loop):
             return None
         return Finish("repetition", None, (state or detokenizer).text(sequence.prompt, output))
 
     return check
 
 
-def cap(sequence: Sequence, state: StructuredState | None, detokenizer: Detokenizer) -> StopCheck:
-    def check(output: Tokens) -> Finish | None:
-        if len(output) < sequence.cap:
-            return None
-        return Finish("length", sequence.cap_reason, (state or detokenizer).text(sequence.prompt, output))
-
-    return check
-
-
-STOP_CHECKS = (stop_tokens, grammar, stop_strings, loops, cap)
+STOP_CHECKS = (stop_tokens, grammar, stop_strings, cap_and_loops)
 """In order of precedence: a stop token in the last allowed place gives `stop`."""
 
 
