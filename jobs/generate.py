@@ -17,7 +17,7 @@ from infer.jobs.inputs.python_rows import PythonRows
 from infer.jobs.outputs.openai_replies import reply_to
 from infer.jobs.outputs.records import REPLY, Record
 from infer.jobs.runtime.launch import Launch
-from infer.jobs.runtime.loop import InlineFeeder, job_loop
+from infer.jobs.runtime.loop import drawn_inline, job_loop
 from infer.jobs.runtime.window import Window
 
 _LOG_SHOWN = 4000  # bytes
@@ -31,9 +31,8 @@ def records_for(
         monitor = Monitor.without_checkpoint(config.model, observer, Interrupts(), run.stall_timeout)
         with _launch(run, engine, monitor) as launch:
             engines = launch.start(launch.find_model(config, retries=()))
-            feeder = InlineFeeder(source, first, engines.rows)
             window = Window(engines.samples, len(engines.coordinator.workers))
-            for finished in job_loop(feeder, window, engines.coordinator, monitor):
+            for finished in job_loop(drawn_inline(source, first, engines.rows), window, engines.coordinator, monitor):
                 for _, record in finished:
                     yield reply_to(record) if REPLY in record else record
     if source.error:

@@ -1,12 +1,9 @@
 """The job loop, which `infer run`, a shard and the Python API all run: rows in, finished records out."""
 
-import queue
 import threading
 import time
-from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Protocol
+from collections.abc import Generator, Iterator
+from queue import Queue
 
 from infer.engine.core.request import Request
 from infer.jobs.core.monitor import TICK, Monitor
@@ -20,14 +17,8 @@ from infer.jobs.workers.coordinator import Coordinator
 
 _BATCHES_AHEAD = 16
 
-
-class RowSource(Protocol):
-    @property
-    def exhausted(self) -> bool:
-        """Whether it has given its last row."""
-
-    def ready(self) -> Iterator[TokenizedRow]:
-        """The rows that can be had now. Those that the caller does not take stay for the next call."""
+RowSource = Generator[TokenizedRow | None, None, None]
+"""It yields None when it has no row ready, so that the loop can see to the engines meanwhile."""
 
 
 def job_loop(
@@ -38,15 +29,21 @@ def job_loop(
     The coordinator's engines are already loaded, and can serve another loop afterwards. For up to `look_ahead` seconds
     the window fills before they get any of it, so that their schedulers can order the whole of it.
     """
-    requests: list[Request] = []
-    held_until = time.monotonic() + look_ahead
-    while window.rows or not source.exhausted:
-        opened = _open_rows(source, window, requests, monitor)
-        wants_rows = window.has_room and not source.exhausted
+    unsent: list[Request] = []
+    held_until, exhausted = time.monotonic() + look_ahead, False
+    while window.rows or not exhausted:
+        engines_idle, opened_before = len(unsent) == len(window.requests), window.opened
+        exhausted = exhausted or _fill_window(source, window, unsent)
+        got_rows, wants_rows = window.opened > opened_before, window.has_room and not exhausted
+        if got_rows and engines_idle:  # once they have work, only their progress counts against a stall
+            monitor.watchdog.touch()
         if not wants_rows or time.monotonic() >= held_until:
-            coordinator.submit(requests, more_to_come=wants_rows)
-            requests, held_until = [], 0.0
-        timeout = TICK if not wants_rows else 0 if opened else TICK / 5
+            coordinator.submit(unsent, more_to_come=wants_rows)
+            unsent, held_until = [], 0.0
+        if wants_rows:
+            timeout = 0 if got_rows else TICK / 5
+        else:
+            timeout = TICK if window.rows else 0
         window.update(coordinator.poll(timeout))
         yield window.take_finished()
         if coordinator.generating:
@@ -56,79 +53,49 @@ def job_loop(
         monitor.tick()
 
 
-def _open_rows(source: RowSource, window: Window, requests: list[Request], monitor: Monitor) -> bool:
-    """Moves rows into the window while it has room, and adds their requests. Returns whether there were any."""
-    was_idle, opened = not window.rows, False
-    for row in source.ready() if window.has_room else ():
-        requests += window.open(row)
-        opened = True
-        if not window.has_room:
-            break
-    if opened and was_idle:  # the wait was the input's, and is over. Otherwise only the engines show progress
-        monitor.watchdog.touch()
-    return opened
+def _fill_window(source: RowSource, window: Window, unsent: list[Request]) -> bool:
+    """Opens the rows that are ready and have room, and adds their requests. Returns whether the source has ended."""
+    try:
+        while window.has_room and (row := next(source)):
+            unsent += window.open(row)
+    except StopIteration:
+        return True
+    return False
 
 
-class Feeder:
-    """The source for files. It reads and tokenizes in a thread, so that a slow disk never holds up the loop."""
+def prefetched(batches: Iterator[list[TokenizedRow]], rows: int) -> RowSource:
+    """The source for files. A thread reads and tokenizes those `rows`, so that a slow disk never holds up the loop."""
+    ready: Queue[list[TokenizedRow] | BaseException] = Queue(_BATCHES_AHEAD)
+    closed = threading.Event()
 
-    def __init__(self, batches: Iterator[list[TokenizedRow]], rows: int) -> None:
-        """`rows` is how many the batches hold in all."""
-        self.given, self.left = 0, rows
-        self._batch: deque[TokenizedRow] = deque()
-        self._queue: queue.Queue[list[TokenizedRow] | BaseException] = queue.Queue(_BATCHES_AHEAD)
-        self._closed = False
-        threading.Thread(target=self._fill, args=(batches,), name="feeder", daemon=True).start()
-
-    @property
-    def exhausted(self) -> bool:
-        return not self.left
-
-    def ready(self) -> Iterator[TokenizedRow]:
-        """Raises what reading raised, once the rows before it have been taken."""
-        while self._batch or not self._queue.empty():
-            if self._batch:
-                self.given, self.left = self.given + 1, self.left - 1
-                yield self._batch.popleft()
-            elif isinstance(item := self._queue.get(), BaseException):
-                raise item
-            else:
-                self._batch.extend(item)
-
-    def close(self) -> None:
-        self._closed = True
-
-    def _fill(self, batches: Iterator[list[TokenizedRow]]) -> None:
+    def read() -> None:
         try:
             for batch in batches:
-                if not self._put(batch):
+                ready.put(batch)
+                if closed.is_set():
                     return
         except BaseException as error:
-            self._put(error)
+            ready.put(error)
 
-    def _put(self, item: list[TokenizedRow] | BaseException) -> bool:
-        while not self._closed:
-            with suppress(queue.Full):
-                self._queue.put(item, timeout=0.2)
-                return True
-        return False
+    threading.Thread(target=read, name="feeder", daemon=True).start()
+    try:
+        while rows:
+            if ready.empty():
+                yield None
+            elif isinstance(item := ready.get(), BaseException):
+                raise item
+            else:
+                rows -= len(item)
+                yield from item
+    finally:
+        closed.set()
+        while not ready.empty():  # the thread may be waiting for room
+            ready.get()
 
 
-class InlineFeeder:
+def drawn_inline(rows: PythonRows, first: RowBatch, tokenizer: RowTokenizer) -> RowSource:
     """The source for a Python iterable. It draws rows in the caller's thread, as a database cursor needs."""
-
-    def __init__(self, source: PythonRows, first: RowBatch, tokenizer: RowTokenizer) -> None:
-        """`first` has been drawn already."""
-        self._source = source
-        self._tokenizer = tokenizer
-        self._batch = deque(tokenizer.tokenize(first))
-
-    @property
-    def exhausted(self) -> bool:
-        return self._source.ended and not self._batch
-
-    def ready(self) -> Iterator[TokenizedRow]:
-        if not self._batch and not self._source.ended:
-            self._batch.extend(self._tokenizer.tokenize(self._source.draw()))
-        while self._batch:
-            yield self._batch.popleft()
+    yield from tokenizer.tokenize(first)
+    while not rows.ended:
+        yield None
+        yield from tokenizer.tokenize(rows.draw())

@@ -10,7 +10,6 @@ from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Gauges
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.core.status import NEVER_QUITE, Limit, LongRow, Status, WorkerStatus
-from infer.jobs.runtime.loop import Feeder
 from infer.jobs.runtime.window import Window
 from infer.jobs.workers.coordinator import Coordinator
 
@@ -27,14 +26,14 @@ class Meter:
         self,
         coordinator: Coordinator,
         window: Window,
-        feeder: Feeder,
+        rows: int,
         journal: JournalIndex,
         load_seconds: float,
         counting_seconds: float,
     ) -> None:
         self._coordinator = coordinator
         self._window = window
-        self._feeder = feeder
+        self._rows = rows  # that this run has to do
         self._computed_earlier = int(journal.counters()["computed_prompt_tokens"])
         self._load_seconds = load_seconds
         now = time.monotonic()
@@ -55,7 +54,7 @@ class Meter:
 
     def add_to(self, status: Status) -> Status:
         """`status` is the checkpoint's."""
-        opened, unread = self._feeder.given, self._feeder.left
+        opened, unread = self._window.opened, self._rows - self._window.opened
         workers, counts = self._coordinator.workers, self._coordinator.counts
         engines = [(worker.gauges, worker.loaded.limits) for worker in workers if worker.loaded]
         computed, drawn = counts["computed_prompt_tokens"], counts["drawn_tokens"]

@@ -129,18 +129,18 @@ class Run:
 
     @collecting_seldom()
     def _run_loop(self, todo: Todo, engines: "Engines", load_seconds: float) -> None:
-        from infer.jobs.runtime.loop import Feeder, job_loop
+        from infer.jobs.runtime.loop import job_loop, prefetched
         from infer.jobs.runtime.meter import Meter
         from infer.jobs.runtime.recorder import Recorder
         from infer.jobs.runtime.window import Window
 
         checkpoint, inputs, coordinator = self._checkpoint, self._work.inputs, engines.coordinator
         window = Window(engines.samples, len(coordinator.workers), checkpoint.journal, todo.retry_reasons)
-        feeder = Feeder(map(engines.rows.tokenize, inputs.batches(todo)), todo.left)
-        self._meter = Meter(coordinator, window, feeder, checkpoint.journal, load_seconds, inputs.counting_seconds)
+        source = prefetched(map(engines.rows.tokenize, inputs.batches(todo)), todo.left)
+        self._meter = Meter(coordinator, window, todo.left, checkpoint.journal, load_seconds, inputs.counting_seconds)
         self._recorder = Recorder(checkpoint, self._work.output, window, todo, self._meter.counters, self._observer)
-        with closing(self._recorder), closing(feeder):
-            for finished in job_loop(feeder, window, coordinator, self._monitor, _LOOK_AHEAD):
+        with closing(self._recorder), closing(source):
+            for finished in job_loop(source, window, coordinator, self._monitor, _LOOK_AHEAD):
                 self._recorder.take(finished, status_is_due=self._monitor.status_is_due)
         self._meter = self._recorder = None
 

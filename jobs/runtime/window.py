@@ -53,6 +53,7 @@ class Window:
         """`journal` has the half-written answers to go on from, and the records that a retry starts from."""
         self.rows: dict[int, OpenRow] = {}  # by index
         self.requests: dict[int, tuple[OpenRow, int]] = {}  # by request id: the row, and which of its prompts
+        self.opened = 0  # rows, in all
         self._request_ids = count()
         self._finished: list[FinishedRow] = []
         self._journal = journal or JournalIndex()
@@ -70,6 +71,7 @@ class Window:
 
     def open(self, row: TokenizedRow) -> list[Request]:
         """The row's requests for the engine. A bad row has none, and finishes at once."""
+        self.opened += 1
         outputs = self._journal.half_written.pop((row.index, row.attempt), {})
         entry = OpenRow(row, outputs, {sample: len(output) for sample, output in outputs.items()}, row.error)
         if row.attempt:

@@ -1,5 +1,8 @@
 """The job loop by itself, on the fake engine."""
 
+import itertools
+import math
+import threading
 from contextlib import closing
 
 import pytest
@@ -11,8 +14,9 @@ from infer.jobs.core.options import JobSpec, RunOptions
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.inputs.python_rows import PythonRows
 from infer.jobs.runtime.launch import Launch
-from infer.jobs.runtime.loop import InlineFeeder, job_loop
+from infer.jobs.runtime.loop import drawn_inline, job_loop, prefetched
 from infer.jobs.runtime.window import Window
+from support.command import PATIENCE
 from support.fakes import FAKE_MACHINERY, Listener
 from support.openai import completions
 
@@ -29,9 +33,10 @@ def records_of(tiny, tmp_path):
     with closing(Launch(RunOptions(), EngineOptions(), tmp_path / "log", monitor, FAKE_MACHINERY)) as launch:
         engines = launch.start(launch.find_model(config, ()))
 
-        def run(rows):
-            source, window = PythonRows(iter(rows), config, monitor.observer), Window(engines.samples, 1)
-            loop = job_loop(InlineFeeder(source, source.draw(), engines.rows), window, engines.coordinator, monitor)
+        def run(rows, paced=lambda source, monitor: source, look_ahead=0):
+            drawn, window = PythonRows(iter(rows), config, monitor.observer), Window(engines.samples, 1)
+            source = paced(drawn_inline(drawn, drawn.draw(), engines.rows), monitor)
+            loop = job_loop(source, window, engines.coordinator, monitor, look_ahead)
             records = sorted((record for finished in loop for _, record in finished), key=lambda each: each["index"])
             assert (window.rows, window.requests) == ({}, {})
             return records
@@ -56,3 +61,42 @@ def test_the_samples_of_a_row_with_several_prompts_come_back_to_that_row_in_orde
     both, first, second = records_of([completions(prompt=each, **greedy) for each in (["a", "bc"], "a", "bc")])
     assert both["samples"] == first["samples"] + second["samples"]
     assert first["text"] != second["text"]
+
+
+def test_slow_input_is_no_stall_while_its_rows_are_held_back_from_the_engine(records_of):
+    def slowly(source, monitor):
+        for row in source:
+            monitor.watchdog.idle += 400  # of the 600 seconds that make a stall
+            yield row
+            yield None
+
+    assert len(records_of(["a", "b", "c", "d", "e", "f"], slowly, look_ahead=math.inf)) == 6
+
+
+def test_what_reading_raises_comes_after_the_rows_before_it():
+    def batches():
+        yield ["a", "b"]
+        raise OSError("unreadable")
+
+    rows = filter(None, prefetched(batches(), 3))
+    assert (next(rows), next(rows)) == ("a", "b")
+    with pytest.raises(OSError, match="unreadable"):
+        next(rows)
+
+
+def test_the_reading_thread_ends_with_its_source_even_if_it_is_waiting_for_room(monkeypatch):
+    monkeypatch.setattr("infer.jobs.runtime.loop._BATCHES_AHEAD", 2)
+    threads, full = [], threading.Event()
+
+    def batches():
+        threads.append(threading.current_thread())
+        for number in itertools.count(1):
+            if number == 4:  # one has been taken, and two are waiting
+                full.set()
+            yield [number]
+
+    with closing(prefetched(batches(), 10**9)) as source:
+        assert next(filter(None, source)) == 1
+        assert full.wait(PATIENCE)
+    threads[0].join(PATIENCE)
+    assert not threads[0].is_alive()
