@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Generator, Iterator
-from queue import Queue
+from queue import Empty, Queue
 
 from infer.engine.core.request import Request
 from infer.jobs.core.monitor import TICK, Monitor
@@ -18,7 +18,7 @@ from infer.jobs.workers.coordinator import Coordinator
 _BATCHES_AHEAD = 16
 
 RowSource = Generator[TokenizedRow | None, None, None]
-"""It yields None when it has no row ready, so that the loop can see to the engines meanwhile."""
+"""It yields None before it waits for more rows, and waits only a moment, so that the loop can see to the engines."""
 
 
 def job_loop(
@@ -34,17 +34,13 @@ def job_loop(
     while window.rows or not exhausted:
         engines_idle, opened_before = len(unsent) == len(window.requests), window.opened
         exhausted = exhausted or _fill_window(source, window, unsent)
-        got_rows, wants_rows = window.opened > opened_before, window.has_room and not exhausted
-        if got_rows and engines_idle:  # once they have work, only their progress counts against a stall
+        if engines_idle and window.opened > opened_before:  # once they have work, only their progress counts
             monitor.watchdog.touch()
+        wants_rows = window.has_room and not exhausted
         if not wants_rows or time.monotonic() >= held_until:
             coordinator.submit(unsent, more_to_come=wants_rows)
             unsent, held_until = [], 0.0
-        if wants_rows:
-            timeout = 0 if got_rows else TICK / 5
-        else:
-            timeout = TICK if window.rows else 0
-        window.update(coordinator.poll(timeout))
+        window.update(coordinator.poll(TICK if window.rows and not wants_rows else 0))
         yield window.take_finished()
         if coordinator.generating:
             monitor.enter(GENERATING)
@@ -82,11 +78,14 @@ def prefetched(batches: Iterator[list[TokenizedRow]], rows: int) -> RowSource:
         while rows:
             if ready.empty():
                 yield None
-            elif isinstance(item := ready.get(), BaseException):
-                raise item
-            else:
-                rows -= len(item)
-                yield from item
+            try:
+                batch = ready.get(timeout=TICK / 5)
+            except Empty:
+                continue
+            if isinstance(batch, BaseException):
+                raise batch
+            rows -= len(batch)
+            yield from batch
     finally:
         closed.set()
         while not ready.empty():  # the thread may be waiting for room
