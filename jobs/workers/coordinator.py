@@ -15,14 +15,13 @@ from infer.jobs.core.errors import Failure
 from infer.jobs.core.monitor import Watchdog
 from infer.jobs.core.options import spoken
 from infer.jobs.core.status import Observer
-from infer.jobs.workers.load_balancer import Backlog, LoadBalancer
+from infer.jobs.workers.load_balancer import Backlog, balance
 from infer.jobs.workers.messages import Exited, Loader, Loading, Returned, Setup, Start, Started
 from infer.jobs.workers.process import drain
 from infer.jobs.workers.supervisor import Envelope, Outputs, Supervisor, WorkerConfig
 
 _REPORTS_A_SECOND = 40  # full ones, from all workers together
 _LONGEST_REPORT_GAP = 2.0  # seconds
-_STALL_SHARE = 0.9  # of the job's timeout, so that a stalled worker is replaced before the job gives up
 _WAIT_FOR_A_PLACE = 5.0  # seconds after which a worker that has no machine gives up its suspects
 
 
@@ -44,19 +43,19 @@ class Coordinator:
         self.started_at: dict[int, float] = {}  # by request id, of those unfinished, oldest first
         self._loader_for = loader_for
         self._watch = watch
-        self._config = WorkerConfig(loader_for(dtype))
+        self._config = WorkerConfig(loader_for(dtype), watch.stall_timeout)
         self._unfinished: dict[int, int] = {}  # how many samples each request has left
-        self._involved: dict[int, Supervisor] = {}  # requests that ran as a worker failed, and the first such
+        self._involved: dict[int, Supervisor] = {}  # by request id: the first worker that failed while it ran
         self._moves: Counter[int] = Counter()  # of suspects, away from a worker that had no machine
+        self._more_to_come = False
         self._warnings: list[str] = []  # held back until some worker has loaded
         # Not a SimpleQueue: in Python 3.11, its timed wait becomes endless if a signal comes at the deadline.
         self._inbox: Queue[Envelope] = Queue()
         self.workers: list[Supervisor] = []
-        self._balancer = LoadBalancer(self.backlog, self.workers)
         try:
             for number, start in enumerate(starts):
                 own_log = log if len(starts) == 1 else log.with_stem(f"{log.stem}-{number}")
-                self.workers.append(Supervisor(start, own_log, self._config, self._inbox, self._new_watchdog))
+                self.workers.append(Supervisor(start, own_log, self._config, self._inbox))
         except BaseException:
             self.close()
             raise
@@ -79,8 +78,8 @@ class Coordinator:
     @property
     def generating(self) -> bool:
         """False while all that there is to do waits for an engine to start."""
-        in_flight = [worker for worker in self.workers if worker.load] or self.workers
-        return any(worker.loaded for worker in in_flight)
+        busy = [worker for worker in self.workers if worker.load] or self.workers
+        return any(worker.loaded for worker in busy)
 
     def set_up(self, setup: Setup, canary: Tokens) -> None:
         """`canary` is a prompt that any sound engine can answer."""
@@ -91,11 +90,11 @@ class Coordinator:
 
     def submit(self, requests: list[Request], *, more_to_come: bool = False) -> None:
         """The requests become the coordinator's, which adds to their tokens. No unfinished one may have the same id."""
-        self._balancer.more_to_come = more_to_come
+        self._more_to_come = more_to_come
         if requests:
             self._unfinished.update((request.request_id, len(request.samples)) for request in requests)
             self.backlog.add(requests)
-            self._balancer.balance()
+            balance(self.backlog, self.workers, more_to_come)
 
     def poll(self, timeout: float) -> Outputs:
         """Raises Refusal or Failure when no worker is left."""
@@ -114,7 +113,7 @@ class Coordinator:
             self._look_for_stalls()
         while self.loaded and self._warnings:
             self._watch.observer.warning(self._warnings.pop(0))
-        self._balancer.balance()
+        balance(self.backlog, self.workers, self._more_to_come)
         return outputs
 
     def stacks(self) -> str:
@@ -135,7 +134,7 @@ class Coordinator:
 
     def _take(self, worker: Supervisor, message: object, outputs: Outputs) -> None:
         match message:
-            case Report(counters=counters) if counters.shrinks > worker.shrinks:
+            case Report(counters=counters) if counters.shrinks > worker.counters.shrinks:
                 self._watch.observer.warning(
                     f"{self._whose(worker)}a step ran out of memory. Going on with smaller steps"
                 )
@@ -208,9 +207,6 @@ class Coordinator:
         if time.monotonic() - worker.since > patience and any(other.ready for other in self.workers):
             self._moves.update(request_ids.keys())
             self.backlog.put_back(worker.release_all())
-
-    def _new_watchdog(self) -> Watchdog:
-        return Watchdog(self._watch.stall_timeout, _STALL_SHARE)
 
     def _name(self, worker: Supervisor) -> str:
         if len(self.workers) == 1:

@@ -95,43 +95,35 @@ def _count(requests: list[Request]) -> int:
     return sum([len(request.samples) for request in requests])
 
 
-class LoadBalancer:
+def balance(backlog: Backlog, workers: list[Supervisor], more_to_come: bool) -> None:
     """A worker that asks is filled up to an even share of all that is unfinished.
 
     So a small job is handed out at once, and each engine plans for its whole part. In a large job, a quick worker
-    asks more often than a slow one. When the backlog is empty, those that run short steal from the one with most.
+    asks more often than a slow one. `more_to_come` says that rows are being read, and would be handed out if here.
     """
+    ready = sorted((worker for worker in workers if worker.ready), key=lambda worker: worker.load)
+    if not backlog:
+        _even_out(ready)
+        return
+    total = backlog.sequences + sum(worker.load for worker in ready)
+    for place, worker in enumerate(ready):
+        level = math.ceil(total / (len(ready) - place))
+        # A lone worker need not ask: there is nobody to keep requests for, and its scheduler should see them all.
+        if (worker.wants_work or len(workers) == 1) and backlog and worker.load < level:
+            worker.give(backlog.take(max(level - worker.load, _SMALLEST_PORTION * more_to_come)))
+            total -= worker.load
+        else:
+            total -= level
 
-    def __init__(self, backlog: Backlog, workers: list[Supervisor]) -> None:
-        self.more_to_come = False  # whether rows are being read, and would be handed out if they were here
-        self._backlog = backlog
-        self._workers = workers
 
-    def balance(self) -> None:
-        ready = sorted((worker for worker in self._workers if worker.ready), key=lambda worker: worker.load)
-        if self._backlog:
-            self._fill(ready)
-        elif len(ready) > 1:
-            self._even_out(ready)
-
-    def _fill(self, ready: list[Supervisor]) -> None:
-        """A lone worker need not ask: there is nobody to keep requests for, and its scheduler should see them all."""
-        total = self._backlog.sequences + sum(worker.load for worker in ready)
-        for place, worker in enumerate(ready):
-            level = math.ceil(total / (len(ready) - place))
-            if (worker.wants_work or len(self._workers) == 1) and self._backlog and worker.load < level:
-                worker.give(self._backlog.take(max(level - worker.load, _SMALLEST_PORTION * self.more_to_come)))
-                total -= worker.load
-            else:
-                total -= level
-
-    def _even_out(self, ready: list[Supervisor]) -> None:
-        now = time.monotonic()
-        if any(worker.steal_pending and now - worker.assigned_at < _ANSWER_WITHIN for worker in ready):
-            return
-        free = (each for each in reversed(ready) if not each.steal_pending and now - each.assigned_at >= _STEAL_EVERY)
-        if (donor := next(free, None)) and donor.load > 1:
-            short = [worker.load for worker in ready if 2 * worker.load < donor.load and worker.has_room]
-            if short:
-                level = (donor.load + sum(short)) / (1 + len(short))
-                donor.steal(1 - level / donor.load)
+def _even_out(ready: list[Supervisor]) -> None:
+    """Work stealing: those that run short take from the one with most."""
+    now = time.monotonic()
+    if any(worker.steal_pending and now - worker.assigned_at < _ANSWER_WITHIN for worker in ready):
+        return
+    free = (each for each in reversed(ready) if not each.steal_pending and now - each.assigned_at >= _STEAL_EVERY)
+    if (donor := next(free, None)) and donor.load > 1:
+        short = [worker.load for worker in ready if 2 * worker.load < donor.load and worker.has_room]
+        if short:
+            level = (donor.load + sum(short)) / (1 + len(short))
+            donor.steal(1 - level / donor.load)

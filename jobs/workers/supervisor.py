@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Queue
@@ -21,13 +21,15 @@ from infer.jobs.workers.messages import Loader, Loading, Placed, Setup, Start, S
 
 _CANARY = -1  # the id of the request that shows whether a restarted engine works at all
 _MOST_FAILED_STARTS = 3
+_STALL_SHARE = 0.9  # of the job's timeout, so that a stalled worker is replaced before the job gives up
 
 
 @dataclass
 class WorkerConfig:
-    """What every engine of a job is told. The set-up comes later than the first engines' start."""
+    """What all of a job's workers have in common. The set-up comes later than the first engines' start."""
 
     loader: Loader
+    stall_timeout: float
     setup: Setup | None = None
     canary: Tokens = field(default_factory=tokens_of)  # a prompt that any sound engine can answer
 
@@ -52,14 +54,7 @@ class Outputs:
 class Supervisor:
     """Its methods raise Failure when it is no use to start the worker again."""
 
-    def __init__(
-        self,
-        start: Start,
-        log: Path,
-        config: WorkerConfig,
-        inbox: "Queue[Envelope]",
-        new_watchdog: Callable[[], Watchdog],
-    ) -> None:
+    def __init__(self, start: Start, log: Path, config: WorkerConfig, inbox: Queue[Envelope]) -> None:
         self.log = log
         self.in_flight = InFlight()
         self.generation = self.restarts = 0
@@ -67,13 +62,12 @@ class Supervisor:
         self._start_worker = start
         self._config = config
         self._inbox = inbox
-        self._new_watchdog = new_watchdog
         self._withheld: set[int] = set()  # suspects that the present engine has not been given
         self._bisect = CrashBisect()
         self._culprit: tuple[int, str] | None = None
         self._failed_starts = 0
         self._earlier_counts: Counter[str] = Counter()
-        self._counters = Counters()
+        self.counters = Counters()  # the present engine's
         self.start(canary=False)
 
     def _forget_engine(self, state: WorkerState) -> None:
@@ -86,9 +80,9 @@ class Supervisor:
         self.loaded: Loaded | None = None
         self.gauges = Gauges()
         self.wants_work = self.steal_pending = False
-        self.watchdog = self._new_watchdog()
+        self.watchdog = Watchdog(self._config.stall_timeout, _STALL_SHARE)
         self._started: set[int] = set()
-        self._earlier_counts, self._counters = self.counts, Counters()
+        self._earlier_counts, self.counters = self.counts, Counters()
 
     @property
     def ready(self) -> bool:
@@ -111,11 +105,7 @@ class Supervisor:
 
     @property
     def counts(self) -> Counter[str]:
-        return self._earlier_counts + Counter(vars(self._counters))
-
-    @property
-    def shrinks(self) -> int:
-        return self._counters.shrinks
+        return self._earlier_counts + Counter(vars(self.counters))
 
     def start(self, *, canary: bool) -> None:
         self._forget_engine("waiting")
@@ -219,7 +209,7 @@ class Supervisor:
 
     def _take_report(self, report: Report, outputs: Outputs) -> None:
         if not self._awaits_canary:
-            self.gauges, self._counters = report.gauges or self.gauges, report.counters
+            self.gauges, self.counters = report.gauges or self.gauges, report.counters
             self.in_flight.follow(report)
             outputs.new_tokens += report.new_tokens
             outputs.new_scores += report.new_scores

@@ -42,7 +42,7 @@ def _no_waiting(monkeypatch):
 
 @pytest.fixture
 def no_stealing(monkeypatch):
-    monkeypatch.setattr(load_balancer.LoadBalancer, "_even_out", lambda *_: None)
+    monkeypatch.setattr(load_balancer, "_even_out", lambda *_: None)
 
 
 class Crew:
@@ -277,7 +277,7 @@ def test_a_worker_on_a_faulty_device_is_retired_and_no_row_is_blamed():
     assert "engine-0.log" in crew.told.messages[-1]
 
 
-def test_a_device_that_passes_the_probe_and_fails_on_all_else_gets_no_row_blamed():
+def test_a_device_that_passes_the_canary_and_fails_on_all_else_gets_no_row_blamed():
     def crash(number, step):
         if number == 0 and any(request >= 0 for request, _ in sampled_in(step)):
             raise Crash("bad memory")
@@ -327,7 +327,7 @@ def test_unlike_devices_all_use_the_first_ones_dtype():
 def test_a_row_is_blamed_even_if_a_new_worker_always_waits_long_for_its_machine(monkeypatch):
     monkeypatch.setattr(coordinating, "_WAIT_FOR_A_PLACE", 0.01)
 
-    def start(seat, loader, log, post):
+    def start(placement, loader, log, post):
         placed = threading.Event()
         threading.Timer(0.1, placed.set).start()
         mail = SimpleQueue()
@@ -337,7 +337,7 @@ def test_a_row_is_blamed_even_if_a_new_worker_always_waits_long_for_its_machine(
                 post(mail.get())
 
         threading.Thread(target=pass_on, daemon=True).start()
-        return ThreadWorker(seat, loader, log, mail.put)
+        return ThreadWorker(placement, loader, log, mail.put)
 
     def crash(number, step):
         if POISON in tokens_in(step):
@@ -351,9 +351,11 @@ def test_suspects_do_not_wait_for_a_worker_that_has_no_machine(monkeypatch):
     monkeypatch.setattr(coordinating, "_WAIT_FOR_A_PLACE", 0.05)
     lives, together = Counter(), threading.Barrier(2)
 
-    def start(seat, loader, log, post):
-        lives[seat.node] += 1
-        return ThreadWorker(seat, loader, log, (lambda _: None) if (seat.node, lives[seat.node]) == ("1", 2) else post)
+    def start(placement, loader, log, post):
+        lives[placement.node] += 1
+        return ThreadWorker(
+            placement, loader, log, (lambda _: None) if (placement.node, lives[placement.node]) == ("1", 2) else post
+        )
 
     def crash(number, step):
         if lives[str(number)] == 1:
