@@ -31,7 +31,7 @@ class RunSummary:
     @classmethod
     def read(cls, path: Path) -> Self | None:
         with suppress(KeyError, TypeError, AttributeError):
-            stored = read_hint(path) or {}
+            stored = read_hint(path)
             return cls(Status.from_dict(stored["status"]), stored["output_stamp"], stored["stalls"], stored["segments"])
         return None
 
@@ -52,7 +52,6 @@ class Checkpoint:
         self.last_run = None if replaces else RunSummary.read(folder.summary)
         self.committed = False
         self._segment: Segment | None = None
-        self._segment_number = 0
 
     def replay(
         self, progress: Progress = lambda done, total: None, rows: RowSet = ALL_ROWS, unlisted: Iterable[Path] = ()
@@ -109,10 +108,10 @@ class Checkpoint:
         """Makes (header, payload) pairs durable, and only then adds them to the index."""
         if self._segment is None:
             self._segment = Segment(self.folder)
-            self._segment_number = self.journal.add_segment(self._segment.path)
+            self.journal.segments.append(self._segment.path)
         for offset, (header, payload) in zip(self._segment.append(entries), entries, strict=True):
             if header[0] not in PARTIAL_KINDS:  # those are of use only to a later run
-                self.journal.apply(self._segment_number, offset, header, payload)
+                self.journal.apply(offset, header, payload)
 
     def save_summary(self, summary: RunSummary) -> None:
         """Unless the run ended before it knew what the journal holds."""

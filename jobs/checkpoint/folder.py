@@ -89,10 +89,8 @@ def write_json(path: Path, content: dict[str, Any], *, durable: bool = True) -> 
         file.write(json.dumps(content).encode() + b"\n")
 
 
-def read_hint(path: Path) -> dict[str, Any] | None:
-    """A file that only saves work, so that a missing or damaged one is no error."""
-    try:
-        content = json.loads(atomic_files.read_whole(path))
-    except (OSError, ValueError):
-        return None
-    return content if isinstance(content, dict) else None
+def read_hint(path: Path) -> Any:
+    """A file that only saves work, so that a missing or damaged one is no error, and gives None."""
+    with suppress(OSError, ValueError):
+        return json.loads(atomic_files.read_whole(path))
+    return None

@@ -77,7 +77,7 @@ class PartialOutput:
     """A half-written answer."""
 
     tokens: Tokens = field(default_factory=tokens_of)
-    scores: list[Score] | None = None  # one for each token, where logprobs are asked for
+    scores: list[Score] = field(default_factory=list)  # one for each token, where logprobs are asked for
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -85,7 +85,7 @@ class PartialOutput:
     def entry_from(self, start: int) -> tuple[str, bytes]:
         """The kind and the payload of an entry. Tokens and scores share one, so that neither is saved alone."""
         tokens = self.tokens[start:].tolist()
-        if self.scores is None:
+        if not self.scores:
             return "tokens", orjson.dumps(tokens)
         scores = [(finite(own), [(token, finite(each)) for token, each in top]) for own, top in self.scores[start:]]
         return "scored", orjson.dumps([tokens, scores])
@@ -96,7 +96,6 @@ class PartialOutput:
         tokens = orjson.loads(payload)
         if kind == "scored":
             tokens, scores = tokens
-            self.scores = self.scores or []
             self.scores[start:] = [Score(own, tuple(map(tuple, top))) for own, top in scores]
         self.tokens[start:] = tokens_of(tokens)
 

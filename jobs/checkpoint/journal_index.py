@@ -32,7 +32,8 @@ class Totals:
         self.prompt_tokens = 0
         self.completion_tokens = 0
         self.error_codes: Counter[str] = Counter()
-        self._finishes: Counter[tuple[str, str | None]] = Counter()
+        self.finish_reasons: Counter[str] = Counter()
+        self.length_limits: Counter[str] = Counter()
         self._lengths: Counter[int] = Counter()
 
     def add(self, outcome: Outcome, weight: int = 1) -> None:
@@ -43,19 +44,12 @@ class Totals:
             self.errors += weight
             self.error_codes[outcome.error_code] += weight
         for reason, limit, tokens in outcome.samples:
-            self._finishes[reason, limit] += weight
+            self.finish_reasons[reason] += weight
+            if limit:
+                self.length_limits[limit] += weight
             if reason != "error":
                 self.completion_tokens += weight * tokens
                 self._lengths[tokens] += weight
-
-    def finish_reasons(self) -> dict[str, int]:
-        counts: Counter[str] = Counter()
-        for (reason, _), count in self._finishes.items():
-            counts[reason] += count
-        return dict(+counts)
-
-    def length_limits(self) -> dict[str, int]:
-        return {limit: count for (_, limit), count in self._finishes.items() if limit and count}
 
     def length_percentiles(self) -> dict[str, int]:
         total, seen, found = self._lengths.total(), 0, dict[str, int]()
@@ -97,19 +91,17 @@ class JournalIndex:
         rows: RowSet = ALL_ROWS,
     ) -> "JournalIndex":
         index, sizes = cls(rows), [path.stat().st_size for path in segments]
-        for path in segments:
-            number = index.add_segment(path)
+        for number, path in enumerate(segments):
+            index.segments.append(path)
             for count, (offset, header, payload) in enumerate(journal.read_segment(path)):
-                index.apply(number, offset, header, payload)
+                index.apply(offset, header, payload)
                 if not count % 4096:
                     progress(sum(sizes[:number]) + offset, sum(sizes))
         return index
 
-    def add_segment(self, path: Path) -> int:
-        self.segments.append(path)
-        return len(self.segments) - 1
-
-    def apply(self, segment: int, offset: int, header: list[Any], payload: bytes) -> None:
+    def apply(self, offset: int, header: list[Any], payload: bytes) -> None:
+        """Takes in an entry of the last of the `segments`."""
+        segment = len(self.segments) - 1
         kind, *fields = header
         if kind == "record":
             self._add_record(fields[0], fields[1], Outcome(*fields[2:5]), segment << _OFFSET_BITS | offset)
@@ -153,8 +145,8 @@ class JournalIndex:
             load_seconds=float(counters["load_seconds"]),
             run_seconds=float(counters["run_seconds"]),
             progress=min(NEVER_QUITE, totals.rows / max(1, total)),
-            finish_reasons=totals.finish_reasons(),
-            length_limits=totals.length_limits(),
+            finish_reasons=dict(+totals.finish_reasons),
+            length_limits=dict(+totals.length_limits),
             error_codes=dict(+totals.error_codes),
             lengths=totals.length_percentiles(),
         )

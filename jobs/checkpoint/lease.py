@@ -39,7 +39,7 @@ class Heartbeat:
     @classmethod
     def read(cls, folder: JobFolder) -> "Heartbeat | None":
         with suppress(TypeError):
-            return cls(**(read_hint(folder.heartbeat) or {}))
+            return cls(**read_hint(folder.heartbeat))
         return None
 
     @property

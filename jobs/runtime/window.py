@@ -93,9 +93,7 @@ class Window:
         for request_id, sample, tokens in outputs.new_tokens:
             self._output_of(request_id, sample).tokens.extend(tokens)
         for request_id, sample, scores in outputs.new_scores:
-            output = self._output_of(request_id, sample)
-            output.scores = output.scores or []
-            output.scores += scores
+            self._output_of(request_id, sample).scores.extend(scores)
         for completion in outputs.completions:
             self._complete(completion)
 
@@ -120,7 +118,7 @@ class Window:
                 known = entry.outputs.get(number)
                 tokens[sample] = known.tokens[:] if known else tokens_of()
                 if sampling.logprobs is not None:
-                    scores[sample] = list(known.scores or ()) if known else []
+                    scores[sample] = known.scores[:] if known else []
         if not tokens:
             return None
         entry.request_ids.append(request_id := next(self._request_ids))
@@ -148,7 +146,7 @@ class Window:
             self._bytes -= entry.size
             self._finish(entry)
         elif not completion.error:  # until the row has a record, it is saved as a half-written answer is
-            entry.outputs[number] = PartialOutput(completion.tokens, completion.scores)
+            entry.outputs[number] = PartialOutput(completion.tokens, completion.scores or [])
 
     def _finish(self, entry: OpenRow) -> None:
         if not entry.error:

@@ -53,7 +53,7 @@ def test_the_first_record_of_the_latest_attempt_counts(folder):
     write_segment(folder, record(0, 0, "duplicate"), record(1, 1, "retried"), record(1, 0, "stale"))
     index = JournalIndex.replay(folder.segments())
     assert list(index.records()) == [(0, b'"first"'), (1, b'"retried"')]
-    assert (index.totals.rows, index.totals.finish_reasons(), index.totals.prompt_tokens) == (2, {"stop": 2}, 10)
+    assert (index.totals.rows, index.status(2).finish_reasons, index.totals.prompt_tokens) == (2, {"stop": 2}, 10)
 
 
 def test_damage_to_any_byte_loses_only_the_entries_that_it_touches(folder):
