@@ -161,13 +161,16 @@ def _leave_out_results(listing: Listing, own: JobFolder | None) -> None:
     listing.inputs = others
     for name, location, _ in (each for each in others if isinstance(each, Found) and not is_url(each.location)):
         job = JobFolder(Path(location))
-        if job.holds_a_job() and not (
-            (last_run := RunSummary.read(job.summary)) and last_run.status.state == "finished"
-        ):
+        if job.holds_a_job() and not _has_finished(job):
             raise Refusal(
                 f"{name} is the output of a job that has not finished. Finish it with `infer resume {name}`, or take "
                 f"a copy of what it has with `infer export {name} COPY.jsonl`"
             )
+
+
+def _has_finished(job: JobFolder) -> bool:
+    last_run = RunSummary.read(job.summary)
+    return last_run is not None and last_run.status.state == "finished"
 
 
 def _is_output_of(job: JobFolder, name: str) -> bool:

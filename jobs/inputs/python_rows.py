@@ -19,8 +19,6 @@ from infer.jobs.requests.row_parser import BATCH_BYTES, BATCH_ROWS, Origin, RowB
 
 _ORIGIN = Origin("row")
 
-_ADVICE = "Convert it, or leave it out"
-
 
 class PythonRows:
     def __init__(self, rows: Iterator[Any], config: JobConfig, observer: Observer) -> None:
@@ -65,9 +63,8 @@ def _as_raw(place: int, row: Any) -> RawRow:
         try:
             return RawRow(place, json_values.dumps(row))  # which can write a long integer
         except (TypeError, ValueError, RecursionError):
-            return RawRow(
-                place, b"{", BadRow("invalid_row", f"it has a value with no form in JSON ({error}). {_ADVICE}")
-            )
+            problem = f"it has a value with no form in JSON ({error}). Convert it, or leave it out"
+            return RawRow(place, b"{", BadRow("invalid_row", problem))
 
 
 def _plain(value: Any) -> Any:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain, pairwise
+from typing import NamedTuple
 
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Gauges
@@ -13,12 +14,21 @@ from infer.jobs.core.status import NEVER_QUITE, Limit, LongRow, Status, WorkerSt
 from infer.jobs.runtime.window import Window
 from infer.jobs.workers.coordinator import Coordinator
 
-_HISTORY = 60  # samples, about a second apart
+_HISTORY = 60  # readings, about a second apart
 _WORKERS_HISTORY = 5
 _MOST_LISTED = 5
 _SAVED = ("computed_prompt_tokens", "swap_outs", "recomputes")
 
 _Engines = list[tuple[Gauges, EngineLimits]]  # of the workers that have loaded
+
+
+class _Reading(NamedTuple):
+    """The tokens of this run so far."""
+
+    time: float
+    prompt_tokens: int
+    output_tokens: int
+    by_worker: list[int]  # both together
 
 
 class Meter:
@@ -36,10 +46,8 @@ class Meter:
         self._rows = rows  # that this run has to do
         self._computed_earlier = int(journal.counters()["computed_prompt_tokens"])
         self._load_seconds = load_seconds
-        now = time.monotonic()
-        self._began = now - counting_seconds
-        self._samples: deque[tuple[float, int, int]] = deque([(now, 0, 0)], _HISTORY + 1)
-        self._workers_tokens = deque([(now, [0] * len(coordinator.workers))], _WORKERS_HISTORY + 1)
+        self._began = time.monotonic() - counting_seconds
+        self._readings = deque([_Reading(time.monotonic(), 0, 0, [0] * len(coordinator.workers))], _HISTORY + 1)
 
     def counters(self) -> dict[str, float]:
         """This run's totals, for the journal."""
@@ -58,10 +66,9 @@ class Meter:
         workers, counts = self._coordinator.workers, self._coordinator.counts
         engines = [(worker.gauges, worker.loaded.limits) for worker in workers if worker.loaded]
         computed, drawn = counts["computed_prompt_tokens"], counts["drawn_tokens"]
-        if (now := time.monotonic()) - self._samples[-1][0] >= 1:
-            self._samples.append((now, computed, drawn))
+        if (now := time.monotonic()) - self._readings[-1].time >= 1:
             tokens = [each["computed_prompt_tokens"] + each["drawn_tokens"] for each in (w.counts for w in workers)]
-            self._workers_tokens.append((now, tokens))
+            self._readings.append(_Reading(now, computed, drawn, tokens))
         started = [self._window.rows[index] for index in self._rows_of(self._coordinator.started_at)]
         running = self._rows_of(chain.from_iterable(gauges.running_rows for gauges, _ in engines))
         swapped = self._rows_of(chain.from_iterable(gauges.swapped_rows for gauges, _ in engines)) - running
@@ -74,8 +81,8 @@ class Meter:
             completion_tokens=status.completion_tokens
             + sum(sum(map(len, entry.outputs.values())) for entry in started),
             computed_prompt_tokens=self._computed_earlier + computed,
-            prompt_rates=self._rates(1),
-            output_rates=self._rates(2),
+            prompt_rates=[(b.prompt_tokens - a.prompt_tokens) / (b.time - a.time) for a, b in pairwise(self._readings)],
+            output_rates=[(b.output_tokens - a.output_tokens) / (b.time - a.time) for a, b in pairwise(self._readings)],
             running_sequences=sum(gauges.running_sequences for gauges, _ in engines),
             workers=self._workers(),
         )
@@ -85,8 +92,7 @@ class Meter:
         done, planned = status.computed_prompt_tokens + status.completion_tokens, sum(g.work_left for g, _ in engines)
         unsent = len(self._coordinator.backlog)
         left = planned + (unread + unsent) * (computed + drawn + planned) / max(1, opened - unsent)
-        (began, *first), (ended, *last) = self._samples[0], self._samples[-1]
-        rate = (sum(last) - sum(first)) / (ended - began) if ended > began else 0
+        rate = sum(self._worker_rates(_HISTORY))
         return replace(
             status,
             progress=min(NEVER_QUITE, done / max(1, done + left)) if counts["steps"] else status.progress,
@@ -104,11 +110,14 @@ class Meter:
         requests = self._window.requests
         return {requests[each][0].row.index for each in request_ids if each in requests}
 
-    def _rates(self, column: int) -> list[float]:
-        return [(b[column] - a[column]) / (b[0] - a[0]) for a, b in pairwise(self._samples)]
+    def _worker_rates(self, readings: int) -> list[float]:
+        """Each worker's tokens a second, over so many of the latest readings."""
+        first, last = self._readings[max(0, len(self._readings) - 1 - readings)], self._readings[-1]
+        seconds = last.time - first.time
+        return [(b - a) / seconds if seconds else 0.0 for a, b in zip(first.by_worker, last.by_worker, strict=True)]
 
     def _workers(self) -> list[WorkerStatus]:
-        (began, first), (ended, last) = self._workers_tokens[0], self._workers_tokens[-1]
+        rates = self._worker_rates(_WORKERS_HISTORY)
         statuses = []
         for number, worker in enumerate(self._coordinator.workers):
             limits, gauges = worker.loaded and worker.loaded.limits, worker.gauges
@@ -120,7 +129,7 @@ class Meter:
                     pid=worker.placed.pid if worker.placed else None,
                     sequences=worker.load,
                     running_sequences=gauges.running_sequences,
-                    tokens_per_second=(last[number] - first[number]) / (ended - began) if ended > began else 0.0,
+                    tokens_per_second=rates[number],
                     kv_used_tokens=min(limits.cache_tokens, gauges.used_blocks * limits.block_size) if limits else 0,
                     kv_total_tokens=limits.cache_tokens if limits else 0,
                     restarts=worker.restarts,

@@ -115,9 +115,8 @@ class ShardJoiner:
         if manifest.runs.shards != self._shard.of:
             self._require_no_shards(manifest)
         if not manifest.config.pinned:  # before any shard fetches it, so that all fetch the same commit
-            manifest.config = self._monitor.run(
-                "finding the model", "bytes", partial(JobModel, manifest.config, ())
-            ).job
+            model = self._monitor.run("finding the model", "bytes", partial(JobModel, manifest.config, ()))
+            manifest.config = model.job
         job.count_rows(self._monitor)
         if assignment := self._assignment(manifest, job.inputs, self._partition(job)):
             return assignment

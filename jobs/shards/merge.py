@@ -49,10 +49,8 @@ class Merge:
     def write(self) -> MergeState:
         folder, monitor = self._folder, self._monitor
         manifest = Manifest.require(folder)
-        if (
-            not (partition := manifest.runs.partition)
-            or (shards := summaries_if_all_finished(folder, manifest)) is None
-        ):
+        partition, shards = manifest.runs.partition, summaries_if_all_finished(folder, manifest)
+        if not partition or shards is None:
             return MergeState.TOO_EARLY
         with closing(Checkpoint(folder, manifest)) as checkpoint:
             atomic_files.look_again(folder.journal)
@@ -64,7 +62,7 @@ class Merge:
                 )
             output = Output(checkpoint)
             monitor.run(_CHECKING, "bytes", output.refuse_if_foreign)
-            output.set_aside_if_edited(self._monitor.observer)
+            output.set_aside_if_edited(monitor.observer)
             monitor.run(_WRITING, "rows", output.rewrite)
         status = with_config(checkpoint.journal.status(checkpoint.journal.totals.rows), folder, manifest.config)
         status = replace(status, state="finished", progress=1.0, shards=manifest.runs.shards)

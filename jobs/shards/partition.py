@@ -104,10 +104,9 @@ class Partitioner:
         new = self._divided(start, rows, [len(each) for each in kept], progress)
         assignments = [RowSet(chain(old.runs(), more.runs())) for old, more in zip(kept, new, strict=True)]
         self._write(assignments, progress)
-        figures = self._journal.status(self._journal.totals.rows)
-        figures = replace(
-            figures, completion_tokens=self._journal.totals.completion_tokens
-        )  # the assignments have the rest
+        totals = self._journal.totals
+        # Without the tokens of half-written answers, which the shards count from their assignments.
+        figures = replace(self._journal.status(totals.rows), completion_tokens=totals.completion_tokens)
         segments = [path.name for path in self._journal.segments]
         RunSummary(figures, segments=segments).save(self._folder.summary_before(self._name))
         untouched = self._manifest.inputs.rows if segments else 0
