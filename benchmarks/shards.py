@@ -97,7 +97,7 @@ def measure(folder: Path, rows: int, files: int, shards: int) -> dict[str, str]:
     with first.open("w") as file:
         file.writelines(json.dumps({"id": i, "prompt": f"{i}. {notes[i % 1000]}"}) + "\n" for i in range(rows))
     counting = count_by_repeating(first, files, large)
-    dealer = run(first.parent, large, f"0/{shards}", stop=True)
+    leader = run(first.parent, large, f"0/{shards}", stop=True)
     later = run(first.parent, large, f"{shards - 1}/{shards}", stop=True)
     began = time.time()
     status = read_status(large)
@@ -112,7 +112,7 @@ def measure(folder: Path, rows: int, files: int, shards: int) -> dict[str, str]:
             sys.exit("the output does not have a result for each row, in order")
     return {
         "counting, by the first shard": f"{rows / counting:,.0f} rows/s",
-        "dealing, by the first shard": f"{dealer['reading the checkpoint'] - dealer['dealing the rows']:.1f} s",
+        "dealing, by the first shard": f"{leader['reading the checkpoint'] - leader['dealing the rows']:.1f} s",
         "a later shard's start, until it looks for the model": f"{later['finding the model'] - later['began']:.1f} s",
         "that shard's peak, until its first records": f"{later['peak']} MB",
         "`infer status`": f"{looking:.1f} s",

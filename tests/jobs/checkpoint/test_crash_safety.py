@@ -24,6 +24,12 @@ ROWS = [{"prompt": f"Row {i}", "n": 1 + i % 2, "max_tokens": 3 + 5 * i} for i in
 OPTIONS = {"seed": 1, "temperature": 1.0}
 
 
+@pytest.fixture(autouse=True)
+def _no_real_fsync(monkeypatch):
+    """`Disk` keeps track of what would be durable, so the real disk need not be waited for."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
+
+
 class Died(BaseException):
     pass
 
@@ -86,9 +92,9 @@ def run(folder, model, action):
 
 
 def recorded(folder):
-    ledger = JournalIndex.replay(JobFolder(folder / "out.jsonl").segments())
-    records = {record for _, record in ledger.records()}
-    ledger.close()
+    journal = JournalIndex.replay(JobFolder(folder / "out.jsonl").segments())
+    records = {record for _, record in journal.records()}
+    journal.close()
     return records
 
 
@@ -154,7 +160,9 @@ def test_a_resume_gives_the_records_of_an_unbroken_run(tmp_path, tiny, monkeypat
 @pytest.mark.parametrize(
     ("fault", "before", "struck"), [("power cut", [], "0/2"), ("kill", ["0/2"], "1/2"), ("full disk", ["0/2"], "1/2")]
 )
-def test_so_do_shards_that_are_struck_as_they_deal_run_or_assemble(tmp_path, tiny, monkeypatch, fault, before, struck):
+def test_so_do_shards_that_are_struck_as_they_partition_run_or_merge(
+    tmp_path, tiny, monkeypatch, fault, before, struck
+):
     monkeypatch.setattr(Heartbeat, "alive", False)
     monkeypatch.setattr("infer.jobs.checkpoint.lease.Lease.renew", lambda self, status: None)
     start, whole, folder = tmp_path / "start", tmp_path / "whole", tmp_path / "job"

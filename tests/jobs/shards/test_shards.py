@@ -37,6 +37,12 @@ from support.fakes import Listener
 from support.shards import Array
 
 
+@pytest.fixture(autouse=True)
+def _no_real_fsync(monkeypatch):
+    """No test here cuts the power, so the disk need not be waited for."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
+
+
 @pytest.fixture
 def array(job):
     job.write({"id": i, "prompt": f"Row {i}", "n": 1 + i % 2} for i in range(12))
@@ -181,7 +187,7 @@ def test_shards_that_both_think_they_are_last_leave_one_whole_output(array, no_e
     assert (array.output.read_bytes(), array.status().state) == (expected, "finished")
 
 
-def test_a_shard_that_is_stopped_while_it_assembles_leaves_that_to_any_other(array):
+def test_a_shard_that_is_stopped_while_it_merges_leaves_that_to_any_other(array):
     array.run("0/2")
     told = Listener()
     ended = array.run("1/2", told=told, stop=lambda: any("shards' records" in each.phase for each in told.statuses))
@@ -300,7 +306,7 @@ def test_a_shard_answers_for_its_own_errors(array):
     assert (array.status().errors, array.resume().too_many_errors) == (1, True)
 
 
-def test_appended_rows_are_dealt_to_all_without_disturbing_a_running_shard(array, draws):
+def test_appended_rows_are_assigned_to_all_without_disturbing_a_running_shard(array, draws):
     with held_up(array, "0/2"):
         array.job.write(({"prompt": f"More {i}"} for i in range(4)), "a")
         assert array.run("1/2").status.finished == 8
@@ -317,7 +323,7 @@ def test_appended_rows_are_dealt_to_all_without_disturbing_a_running_shard(array
 
 
 @pytest.mark.parametrize(("limit", "rows"), [(None, 8), (12, 6)])
-def test_a_running_shard_goes_on_to_the_rows_that_it_is_dealt_meanwhile(array, monkeypatch, limit, rows):
+def test_a_running_shard_goes_on_to_the_rows_that_it_is_assigned_meanwhile(array, monkeypatch, limit, rows):
     load = fakes.FakeLoader.__call__
 
     def meanwhile(loader, progress):
@@ -332,7 +338,7 @@ def test_a_running_shard_goes_on_to_the_rows_that_it_is_dealt_meanwhile(array, m
     assert array.records() == ([] if limit else array.unsharded())
 
 
-def test_an_assembly_that_missed_the_latest_rows_does_not_pass_for_the_jobs_end(array):
+def test_a_merge_that_missed_the_latest_rows_does_not_pass_for_the_jobs_end(array):
     array.in_turn(2)
     late = (array.checkpoint / "ending.json").read_bytes()
     array.job.write(({"prompt": f"More {i}"} for i in range(4)), "a")
@@ -415,7 +421,7 @@ def test_a_refused_array_can_be_put_right(array):
     with pytest.raises(Refusal, match="no row of"):
         array.run("0/2", prompt_field="absent")
     assert not array.checkpoint.exists()
-    with pytest.raises(Refusal, match="--system"):  # which shows only once the rows are dealt
+    with pytest.raises(Refusal, match="--system"):  # which shows only once the rows are partitioned
         array.run("0/2", system="Be brief.", raw=True)
     array.at_once(2)
     assert array.records() == array.unsharded()
