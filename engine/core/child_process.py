@@ -26,8 +26,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import IO, Any, NoReturn
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
-_IGNORED_SIGNALS = (*STOP_SIGNALS, signal.SIGHUP)
+_IGNORED_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP)
 _STACKS_SIGNAL = signal.SIGUSR2
 _PR_SET_PDEATHSIG = 1
 
@@ -55,7 +54,7 @@ class Channel:
         except (OSError, pickle.UnpicklingError) as error:
             raise EOFError(error) from error
 
-    def receive_in_background(self) -> "SimpleQueue[Any]":
+    def receive_in_background(self) -> SimpleQueue[Any]:
         """For a child that works while messages arrive. The child exits when the parent closes its end."""
         inbox: SimpleQueue[Any] = SimpleQueue()
 
@@ -68,6 +67,7 @@ class Channel:
         return inbox
 
     def close(self) -> None:
+        """It waits for any call in progress on another thread, so end the other process first."""
         with self._sending:
             self._stream.close()
             self._socket.close()

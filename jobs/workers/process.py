@@ -10,18 +10,16 @@ from pathlib import Path
 from queue import Empty, Queue, SimpleQueue
 from typing import TypeVar
 
-from infer.engine.core.child_process import Channel, ChildProcess, describe_exit
-from infer.engine.core.machine import collecting_seldom
+from infer.engine.core.child_process import ChildProcess, describe_exit
 from infer.jobs.workers.messages import Exited, Placed, Post
 from infer.jobs.workers.placement import Placement
 
 T = TypeVar("T")
+_ENGINE = "infer.jobs.workers.serve:run_engine"
 
 
 class ProcessWorker:
-    def __init__(
-        self, placement: Placement, loader: object, log: Path, post: Post, target: str = f"{__name__}:run_engine"
-    ) -> None:
+    def __init__(self, placement: Placement, loader: object, log: Path, post: Post, target: str = _ENGINE) -> None:
         """`loader` is the child's first message. Ray's driver runs this way too, with a `target` of its own."""
         self._log = log
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
@@ -78,14 +76,6 @@ class ProcessWorker:
         return ""
 
 
-def run_engine(job: Channel) -> None:
-    """The engine's process."""
-    from infer.jobs.workers.serve import serve
-
-    with collecting_seldom():
-        serve(job.receive_in_background(), job.send)
-
-
 def _environment() -> dict[str, str]:
     """Keeps torch's OpenMP out of the way of the kernels' own threads.
 
@@ -95,7 +85,7 @@ def _environment() -> dict[str, str]:
     return {"GOMP_SPINCOUNT": "1000"} | {name: value for name, value in os.environ.items() if name not in bindings}
 
 
-def drain(inbox: "Queue[T]", timeout: float) -> list[T]:
+def drain(inbox: Queue[T], timeout: float) -> list[T]:
     """All the messages that have come, after waiting at most `timeout` for the first."""
     messages = []
     with suppress(Empty):

@@ -7,7 +7,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from infer.engine.api import Engine
+from infer.engine.core.child_process import Channel
 from infer.engine.core.errors import Refusal
+from infer.engine.core.machine import collecting_seldom
 from infer.engine.core.request import Completion, Request
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.jobs.workers.messages import Loader, Loading, Post, Returned, Setup, Started, Steal, WantsWork
@@ -15,7 +17,13 @@ from infer.jobs.workers.messages import Loader, Loading, Post, Returned, Setup, 
 REPORT_EVERY = 0.1  # seconds, or one step if that is longer
 
 
-def serve(inbox: "SimpleQueue[Any]", send: Post) -> None:
+def run_engine(job: Channel) -> None:
+    """The engine's process."""
+    with collecting_seldom():
+        serve(job.receive_in_background(), job.send)
+
+
+def serve(inbox: SimpleQueue[Any], send: Post) -> None:
     loader: Loader = inbox.get()
     try:
         runner, loaded = loader(lambda done, total: send(Loading(done, total)))
@@ -38,7 +46,7 @@ class _Service:
         self._reported_at = 0.0
         self._has_asked = False
 
-    def run(self, inbox: "SimpleQueue[Any]") -> None:
+    def run(self, inbox: SimpleQueue[Any]) -> None:
         while True:
             self._ask_if_short()
             if not self._engine.busy:

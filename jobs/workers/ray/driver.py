@@ -32,16 +32,16 @@ _LONGEST_WAIT = 0.25  # seconds, so that the engine's output is passed on even w
 
 def run_driver(job: Channel) -> None:
     """The driver's process."""
-    inbox, send = job.receive_in_background(), job.send
+    inbox = job.receive_in_background()
     wanted: Connect = inbox.get()
     try:
         _connect(wanted.address)
         nodes = [node["Resources"] for node in _live_nodes()]
         reservation = reserve(nodes, wanted.workers, wanted.device, wanted.gpus_each)
     except Refusal as refusal:
-        send(refusal)
+        job.send(refusal)
         return
-    send(reservation)
+    job.send(reservation)
     remote: Any = ray.remote(EngineActor)
     actor_class = remote.options(
         **reservation.resources, max_concurrency=4, max_restarts=0, scheduling_strategy="SPREAD"
@@ -50,7 +50,7 @@ def run_driver(job: Channel) -> None:
     while True:
         match message := inbox.get():
             case StartActor(actor):
-                links[actor] = _ActorLink(actor_class.remote(), message, send)
+                links[actor] = _ActorLink(actor_class.remote(), message, job.send)
             case Relay(actor, data) if actor in links:
                 links[actor].outbox.put(data)
             case Stacks(actor) if actor in links:
@@ -110,10 +110,9 @@ class _ActorLink:
     def _start(self) -> None:
         node, release = ray.get(self._actor.address_and_release.remote())
         self._post(Placed(node, None))
-        if release != _installed_release():
-            raise Refusal(
-                f"{node} has infer {release}, and this is {_installed_release()}. Install the same on every node"
-            )
+        ours = _installed_release()
+        if release != ours:
+            raise Refusal(f"{node} has infer {release}, and this is {ours}. Install the same on every node")
         loader, needed = pack(self._request.loader)
         for files in needed:
             try:

@@ -48,7 +48,7 @@ def install(faults):
     ModelLoader.__call__ = load_faulty
 
 
-if "infer.jobs.workers.process:run_engine" in sys.orig_argv:
+if "infer.jobs.workers.serve:run_engine" in sys.orig_argv:
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
