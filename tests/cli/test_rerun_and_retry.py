@@ -21,7 +21,6 @@ def finished_once(tmp_path_factory, tiny):
     job = Workplace(tmp_path_factory.mktemp("finished"), tiny)
     job.write(ROWS)
     job.run_inline(*OPTIONS)
-    (job.checkpoint / "engine.log").touch()  # as an engine's process leaves it
     return job.folder
 
 

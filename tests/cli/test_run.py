@@ -180,6 +180,12 @@ def test_a_refusal_says_why_and_leaves_nothing_behind(job, arguments, message):
     assert list(job.folder.iterdir()) == [job.input]
 
 
+def test_so_does_a_refusal_that_ends_the_engines_process(job):
+    job.write([{"prompt": "Hi"}])
+    assert "CUDA devices" in job.run("--device", "cuda:99", expect=2).stderr
+    assert list(job.folder.iterdir()) == [job.input]
+
+
 def test_max_model_len_may_go_as_far_as_a_rotary_scaling_reaches(job, tmp_path_factory):
     scaled = {"max_position_embeddings": 16, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
     job.model = save_family(tmp_path_factory.mktemp("scaled"), "qwen2", **scaled)
@@ -207,8 +213,9 @@ def test_an_empty_file_is_a_finished_job_that_pins_nothing(job):
 
 
 def test_json_log_lines_are_all_json(job):
+    """In a process of its own, since pytest would catch what a library prints or warns of."""
     job.write([{"prompt": "Hi"}, "null"])
-    log = job.run_inline("--log-format", "json", "--max-tokens", 2, expect=3).stderr
+    log = job.run("--log-format", "json", "--max-tokens", 2, expect=3).stderr
     events = [json.loads(line) for line in log.splitlines()]
     assert {"notice", "row_error"} < {event["event"] for event in events}
     assert (events[-1]["event"], events[-1]["finished"], events[-1]["errors"]) == ("summary", 2, 1)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from infer.jobs import api
+from infer.jobs.runtime.window import Window
 from support.command import Workplace, children_of, is_alive, wait_for
 from support.scale import OPTIONS, ROWS, busy_workers
 
@@ -116,12 +117,17 @@ def test_labels_schemas_and_scores_are_the_same_on_two_workers_from_python(tiny)
 
 def test_a_jobs_window_grows_with_its_workers(job, monkeypatch):
     monkeypatch.setattr("infer.jobs.runtime.window.MOST_SEQUENCES", 5)
-    job.write({"prompt": f"Row {i}"} for i in range(30))
+    sizes, open_row = [], Window.open
+
+    def open_and_count(window, row):
+        requests = open_row(window, row)
+        sizes.append(len(window.rows))
+        return requests
+
+    monkeypatch.setattr(Window, "open", open_and_count)
+    job.write({"prompt": f"Row {i}"} for i in range(200))
     assert job.fake_run(workers=3, temperature=1) == job.fake_run(output="alone.jsonl", temperature=1)
-    endless = {"max_tokens": 2000, "ignore_eos": True, "stop_loops": False}
-    with job.running_inline(SLOWLY, workers=3, device="cpu", kernels="reference", **endless) as told:
-        job.wait_for_status(lambda status: status.running > 5)
-    assert 5 < max(status.running for status in told.statuses) <= 15
+    assert 5 < max(sizes) <= 15
 
 
 @pytest.mark.parametrize("cores", [2, 3])

@@ -17,6 +17,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 from infer.cli.main import main
 from infer.jobs import invocations
@@ -120,6 +121,7 @@ class Workplace:
             inline.engines(**engine),
             contextlib.redirect_stdout(stdout),
             contextlib.redirect_stderr(stderr),
+            mock.patch("threading.excepthook", threading.__excepthook__),  # pytest's would hide a thread's traceback
             _stopped_if_it_hangs(),
         ):
             code = main([*map(str, arguments)])
@@ -132,12 +134,12 @@ class Workplace:
 
     @contextlib.contextmanager
     def running_inline(self, faults, **options):
-        """A run in a thread, with the Python API's `options`, that stops when the block ends. Gives its Listener."""
+        """A run in a thread, with the Python API's `options`, that stops when the block ends."""
         invocation = invocations.for_run([str(self.input)], str(self.model), None, options)
         with inline.engines(faults), Interrupts() as interrupts, ThreadPoolExecutor(1) as pool:
-            run = pool.submit(run_job, invocation, told := Listener(), interrupts)
+            run = pool.submit(run_job, invocation, Listener(), interrupts)
             try:
-                yield told
+                yield
             finally:
                 signal.raise_signal(signal.SIGTERM)
                 run.result(PATIENCE)

@@ -34,10 +34,10 @@ class _Inbox:
 class ThreadWorker:
     """Its runner may raise Crash to end it as a process would end."""
 
-    def __init__(self, seat, loader, log, post):
+    def __init__(self, placement, loader, log, post):
         self._inbox = _Inbox()
         self._inbox.put(loader)
-        post(Placed(seat.name, os.getpid()))
+        post(Placed(placement.name, os.getpid()))
         threading.Thread(target=self._serve, args=(post,), daemon=True).start()
 
     def _serve(self, post):

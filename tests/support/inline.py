@@ -14,11 +14,16 @@ from support.fakes import ThreadWorker
 from support.faults import sitecustomize
 
 
+def _thread_worker(placement, loader, log, post):
+    log.touch()  # as an engine's process does, and a refused job must clear it away
+    return ThreadWorker(placement, loader, log, post)
+
+
 def _forbidden_worker(*arguments):
     raise AssertionError("an engine must not be started")
 
 
-REAL_ENGINE = launch.Machinery(ThreadWorker, ModelLoader)
+REAL_ENGINE = launch.Machinery(_thread_worker, ModelLoader)
 NO_ENGINE = launch.Machinery(_forbidden_worker, ModelLoader)
 
 

@@ -1,13 +1,18 @@
-"""The job's wait for a worker that says nothing."""
+"""A worker that says nothing, or reads nothing, does not hold up the job."""
 
+import os
 import signal
 import threading
 import time
+from queue import Queue
 from types import SimpleNamespace
 
 from infer.jobs.core.monitor import Watchdog
 from infer.jobs.workers.coordinator import Coordinator, Watch
-from infer.jobs.workers.messages import WantsWork
+from infer.jobs.workers.messages import Exited, WantsWork
+from infer.jobs.workers.placement import Placement
+from infer.jobs.workers.process import ProcessWorker
+from support.command import PATIENCE, is_alive, wait_for
 from support.fakes import Listener
 
 
@@ -38,3 +43,15 @@ def test_a_wait_for_a_silent_engine_ends_even_if_a_signal_is_handled_at_its_dead
         rescue.cancel()
         signal.signal(signal.SIGUSR1, usual)
         coordinator.close()
+
+
+def test_closing_a_suspended_worker_in_mid_send_leaves_no_process_thread_or_descriptor(tmp_path):
+    threads, descriptors, posts = set(threading.enumerate()), set(os.listdir("/proc/self/fd")), Queue()
+    worker = ProcessWorker(Placement(), bytes(2**24), tmp_path / "engine.log", posts.put)  # more than a socket holds
+    pid = posts.get().pid
+    os.kill(pid, signal.SIGSTOP)
+    worker.close()
+    assert isinstance(posts.get(timeout=PATIENCE), Exited)
+    wait_for(lambda: set(threading.enumerate()) <= threads)
+    assert not is_alive(pid)
+    assert set(os.listdir("/proc/self/fd")) <= descriptors
