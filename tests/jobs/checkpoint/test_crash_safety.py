@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.lease import Heartbeat
@@ -17,6 +18,7 @@ from infer.jobs.core.options import Invocation, JobSpec, Retry, RunOptions, Shar
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.job import run_job
 from infer.jobs.reading import read_status
+from infer.jobs.requests.model import JobModel, JobTokenizer
 from infer.jobs.runtime import recorder
 from support.fakes import FAKE_MACHINERY, Listener
 
@@ -28,6 +30,13 @@ OPTIONS = {"seed": 1, "temperature": 1.0}
 def _no_real_fsync(monkeypatch):
     """`Disk` keeps track of what would be durable, so the real disk need not be waited for."""
     monkeypatch.setattr(os, "fsync", os.fstat)
+
+
+@pytest.fixture(autouse=True)
+def _one_tokenizer(monkeypatch, tiny):
+    """Loading it takes a third of each of these hundreds of runs, and writes nothing to the job."""
+    tokenizer = JobTokenizer(JobModel(JobConfig.of(JobSpec([], str(tiny), OPTIONS)), ()))
+    monkeypatch.setattr("infer.jobs.runtime.launch.JobTokenizer", lambda model: tokenizer)
 
 
 class Died(BaseException):
