@@ -1,6 +1,8 @@
-"""Imports run one way, and each layer keeps to what it knows about."""
+"""Imports run one way through the folders, and each layer keeps to what it knows about."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 import tomllib
@@ -9,40 +11,111 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-FORBIDDEN = {
-    "cli": ("infer.kernels", "torch", "numpy", "pyarrow", "orjson"),
-    "jobs": ("infer.cli", "infer.kernels", "torch", "triton", "rich", "typer"),
-    "engine": ("infer.cli", "infer.jobs", "rich", "typer", "pyarrow", "orjson"),
-    "kernels": ("infer.cli", "infer.jobs", "infer.engine", "transformers", "orjson"),
+
+# A module may import only from its own folder and from those before it.
+ORDER = """
+    kernels kernels/cpu kernels/triton
+    engine/core engine/tokenizer engine/structured engine/kv_cache engine/sampling engine/scheduler engine/weights
+    engine/models engine/models/hf engine/runner engine/probe engine/distributed engine
+    jobs/core jobs/formats jobs/checkpoint jobs/requests jobs/inputs jobs/outputs jobs/workers jobs/workers/ray
+    jobs/runtime jobs/shards jobs
+    cli/display cli
+""".split()  # noqa: SIM905
+
+# All that a layer may see of the engine and the kernels.
+DOORS = {
+    "jobs": r"engine/(api|core/.*|tokenizer/.*|weights/(hub|files|lora|quantization))",
+    "cli": r"engine/(doctor|core/.*)",
+}
+FORBIDDEN_PACKAGES = {
+    "cli": {"torch", "numpy", "pyarrow", "orjson"},
+    "jobs": {"torch", "triton", "rich", "typer"},
+    "engine": {"rich", "typer", "pyarrow", "orjson"},
+    "engine/core": {"torch"},
+    "engine/kv_cache": {"torch"},
+    "engine/scheduler": {"torch"},
+    "kernels": {"transformers", "orjson"},
+}
+MODULES = {
+    path.relative_to(ROOT).with_suffix("").as_posix(): path
+    for layer in ("kernels", "engine", "jobs", "cli")
+    for path in (ROOT / layer).rglob("*.py")
 }
 
 
-def imports_in(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def names_imported(source):
+    """At any depth, so lazy imports count, as do those for type checkers."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import, which this check cannot follow"
+            assert not node.level, "this check cannot follow a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", FORBIDDEN)
-def test_a_layer_imports_nothing_that_it_must_not_see(layer):
-    found = [(path.name, name) for path in (ROOT / layer).rglob("*.py") for name in imports_in(path)]
-    assert found
-    assert [pair for pair in found if any(f"{pair[1]}.".startswith(f"{banned}.") for banned in FORBIDDEN[layer])] == []
+def modules_imported(source):
+    for name in names_imported(source):
+        if name.startswith("infer."):
+            own = name.removeprefix("infer.").replace(".", "/")
+            owner = own.rpartition("/")[0]
+            yield next(each for each in (own, f"{own}/__init__", owner, f"{owner}/__init__") if each in MODULES)
 
 
-def test_the_scheduler_and_the_whole_parent_process_do_without_torch():
-    modules = (
-        "infer.cli.commands, infer.jobs.runtime.launch, infer.jobs.runtime.loop, infer.jobs.check, infer.engine.engine"
+def folder_of(module):
+    return module.rpartition("/")[0]
+
+
+IMPORTS = {module: set(modules_imported(path.read_text())) for module, path in MODULES.items()}
+EDGES = sorted((module, other) for module, others in IMPORTS.items() for other in others)
+
+
+def test_lazy_imports_and_those_for_type_checkers_are_seen():
+    source = (
+        "from infer.jobs import formats\n"
+        "def later():\n"
+        "    from infer.engine.core import errors\n"
+        "if TYPE_CHECKING:\n"
+        "    from infer.engine.engine import Engine\n"
     )
-    code = f"import sys, {modules}, infer.jobs.api, infer.jobs.unsaved; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0
+    assert set(modules_imported(source)) == {"jobs/formats/__init__", "engine/core/errors", "engine/engine"}
 
 
-def test_every_source_folder_is_packaged():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = {path.parent.relative_to(ROOT) for layer in FORBIDDEN for path in (ROOT / layer).rglob("*.py")}
-    assert set(listed) == {".".join(["infer", *folder.parts]) for folder in folders}
+def test_every_folder_has_a_place_in_the_order_and_is_packaged():
+    assert sorted(ORDER) == sorted(set(map(folder_of, MODULES)))
+    packaged = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert sorted(packaged) == sorted(f"infer.{folder.replace('/', '.')}" for folder in ORDER)
     assert not (ROOT / "kernels" / "__init__.py").exists()
+
+
+def test_no_module_imports_from_a_later_folder():
+    assert [edge for edge in EDGES if ORDER.index(folder_of(edge[0])) < ORDER.index(folder_of(edge[1]))] == []
+
+
+def test_modules_form_no_cycle():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(MODULES)  # or it raises CycleError
+
+
+@pytest.mark.parametrize("layer", DOORS)
+def test_the_engine_is_entered_by_its_front_door(layer):
+    edges = [edge for edge in EDGES if edge[0].startswith(layer) and edge[1].startswith(("engine", "kernels"))]
+    assert edges
+    assert [edge for edge in edges if not re.fullmatch(DOORS[layer], edge[1])] == []
+
+
+@pytest.mark.parametrize("folder", FORBIDDEN_PACKAGES)
+def test_a_folder_imports_no_package_that_it_must_not_know(folder):
+    found = [(path.name, name) for path in (ROOT / folder).rglob("*.py") for name in names_imported(path.read_text())]
+    assert found
+    assert [pair for pair in found if pair[1].split(".")[0] in FORBIDDEN_PACKAGES[folder]] == []
+
+
+@pytest.mark.parametrize("layer", ["engine", "jobs"])
+def test_a_layer_has_at_most_ten_loose_files(layer):
+    assert len([path for path in (ROOT / layer).iterdir() if path.is_file()]) <= 10
+
+
+def test_the_scheduler_and_the_whole_of_the_jobs_process_do_without_torch():
+    own = [module for module in MODULES if module.startswith("jobs") and not module.startswith("jobs/workers/ray")]
+    names = [f"infer.{module.removesuffix('/__init__').replace('/', '.')}" for module in own]
+    code = f"import sys, infer.cli.commands, infer.engine.engine, {', '.join(names)}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0
