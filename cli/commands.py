@@ -21,11 +21,10 @@ from infer.engine.core.options import EngineOptions
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.settings import FLAG, one_of, setting
 from infer.jobs import invocations, reading
+from infer.jobs.checkpoint.config import PINNED_GROUPS
 from infer.jobs.checkpoint.journal_index import REASON_BITS
 from infer.jobs.core.errors import Busy, Failure, Interrupted, Stopped
 from infer.jobs.core.options import (
-    PINNED_GROUPS,
-    InputOptions,
     Invocation,
     JobSpec,
     ModelOptions,
@@ -38,6 +37,7 @@ from infer.jobs.core.options import (
 )
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.tool_spec import ToolSpec
+from infer.jobs.formats import InputOptions
 from infer.jobs.job import run_job
 
 app = typer.Typer(

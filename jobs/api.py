@@ -10,9 +10,9 @@ from typing import Any, Literal, TypedDict, Unpack
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.jobs import invocations
-from infer.jobs.checkpoint.config import JobConfig
+from infer.jobs.checkpoint.config import PINNED_GROUPS, JobConfig
 from infer.jobs.core.errors import Busy, Failure, Interrupted, Stopped
-from infer.jobs.core.options import PINNED_GROUPS, JobSpec, given
+from infer.jobs.core.options import JobSpec, given
 from infer.jobs.core.options import RunOptions as OneRun
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import Status

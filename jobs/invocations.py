@@ -6,7 +6,8 @@ from typing import Any
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
-from infer.jobs.core.options import PINNED_GROUPS, Invocation, JobSpec, Retry, RunOptions, given
+from infer.jobs.checkpoint.config import PINNED_GROUPS
+from infer.jobs.core.options import Invocation, JobSpec, Retry, RunOptions, given
 from infer.jobs.formats import require_writable_format, unpacked_name
 from infer.jobs.formats.locations import is_url, shown_name
 from infer.jobs.inputs.listing import is_one_local_file, local_form

@@ -12,19 +12,19 @@ from pathlib import Path
 from typing import Any, Self
 
 from infer.engine.core.sampling_params import SamplingParams
-from infer.engine.core.settings import checked, group_from, option_name
+from infer.engine.core.settings import (
+    checked,
+    group_from,
+    option_name,
+)
 from infer.engine.weights import files
 from infer.jobs.core.errors import Conflict
-from infer.jobs.core.options import (
-    PINNED_GROUPS,
-    InputOptions,
-    JobSpec,
-    ModelOptions,
-    PromptOptions,
-    RecordOptions,
-    real_path,
-)
+from infer.jobs.core.options import JobSpec, ModelOptions, PromptOptions, RecordOptions, real_path
 from infer.jobs.core.tool_spec import ToolSpec
+from infer.jobs.formats import InputOptions
+
+PINNED_GROUPS = (ModelOptions, InputOptions, PromptOptions, SamplingParams, ToolSpec, RecordOptions)
+"""The options that shape results, and so are fixed for a job's life."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """What a command asks for: the options of a job and of one run, each declared once, with its check and its help."""
 
-import codecs
 import json
 import os
 import re
@@ -12,10 +11,7 @@ from typing import Any, NamedTuple
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
-from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.settings import FLAG, BadSetting, Kind, checked, one_of, option_name, setting, text, texts, whole
-from infer.jobs.core.tool_spec import ToolSpec
-from infer.jobs.formats import READERS
 
 _NUMBER = r"(\d+(?:\.\d+)?)"
 _WITH_UNITS = re.compile(rf"(?:{_NUMBER}d)?(?:{_NUMBER}h)?(?:{_NUMBER}m(?:in)?)?(?:{_NUMBER}s)?")
@@ -91,13 +87,6 @@ def _json_in_file(name: str, value: Any) -> Any:
         raise BadSetting(name, f"{'' if is_json else f'{value} '}is not valid JSON: {error}") from None
 
 
-def _encoding(value: Any) -> str:
-    with suppress(LookupError, TypeError, ValueError):
-        "a".encode(value)  # which fails for codecs that are no text encodings
-        return codecs.lookup(value).name.removesuffix("-sig")
-    raise ValueError("the name of a text encoding, such as cp1252 or shift_jis")
-
-
 def _count_or_share(value: Any) -> str:
     if not re.fullmatch(r"\d+|(100|\d?\d(\.\d+)?)%", str(value)):
         raise ValueError("a number of rows, or a percentage such as 0.5%")
@@ -138,12 +127,6 @@ class ModelOptions:
         "The code that runs the model. auto takes the fused decoder if it can, and else transformers' modules.",
     )
     trust_remote_code: bool = setting(False, FLAG, "Run the Python files that come with the model. Read them first.")
-
-
-@dataclass(frozen=True)
-class InputOptions:
-    input_format: str | None = setting(None, one_of(*READERS), "Where a file's name and content do not tell.")
-    encoding: str | None = setting(None, Kind(_encoding, str, "NAME"), "Of text that is not UTF-8, -16 or -32.")
 
 
 @dataclass(frozen=True)
@@ -219,14 +202,11 @@ class RunOptions:
             )
 
 
-PINNED_GROUPS = (ModelOptions, InputOptions, PromptOptions, SamplingParams, ToolSpec, RecordOptions)
-
-
 @dataclass(frozen=True)
 class JobSpec:
     inputs: Sequence[str | Path]  # as typed
     model: str
-    options: dict[str, Any]  # those of PINNED_GROUPS that were given, checked
+    options: dict[str, Any]  # the pinned ones that were given, checked
 
 
 @dataclass(frozen=True)

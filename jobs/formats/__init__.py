@@ -3,11 +3,15 @@
 To add one, write a module with a `READER`, a `WRITER` or both (see interface.py), and give it a line in `FORMATS`.
 """
 
+import codecs
+from contextlib import suppress
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from infer.engine.core.errors import Refusal
+from infer.engine.core.settings import Kind, one_of, setting
 from infer.jobs.formats.interface import Reader, Writer
 from infer.jobs.formats.locations import base_name
 
@@ -59,3 +63,16 @@ def unpacked_name(name: str) -> PurePosixPath:
 
 def extension_of(name: str) -> str:
     return unpacked_name(name).suffix.lower()
+
+
+def _encoding(value: Any) -> str:
+    with suppress(LookupError, TypeError, ValueError):
+        "a".encode(value)  # which fails for codecs that are no text encodings
+        return codecs.lookup(value).name.removesuffix("-sig")
+    raise ValueError("the name of a text encoding, such as cp1252 or shift_jis")
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    input_format: str | None = setting(None, one_of(*READERS), "Where a file's name and content do not tell.")
+    encoding: str | None = setting(None, Kind(_encoding, str, "NAME"), "Of text that is not UTF-8, -16 or -32.")

@@ -17,6 +17,7 @@ import pytest
 
 from infer.engine.core.options import EngineOptions
 from infer.jobs import api
+from infer.jobs.checkpoint.config import PINNED_GROUPS
 from infer.jobs.core import options
 from infer.jobs.runtime import launch, window
 from support import inline
@@ -37,7 +38,7 @@ def test_the_public_names_are_these():
 
 
 def test_the_typed_options_are_those_of_the_command():
-    groups = (*options.PINNED_GROUPS, options.RunOptions, EngineOptions)
+    groups = (*PINNED_GROUPS, options.RunOptions, EngineOptions)
     declared = {field.name for group in groups for field in dataclasses.fields(group)}
     assert api.RunOptions.__annotations__.keys() == declared - {"max_errors"}  # which only chooses an exit code
 
