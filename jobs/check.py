@@ -22,7 +22,7 @@ from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import Observer
 from infer.jobs.inputs.extents import Inputs
 from infer.jobs.inputs.listing import list_inputs
-from infer.jobs.requests.model import JobModel, JobTokenizer
+from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.tokenized_row import RowTokenizer, TokenizedRow
 from infer.jobs.runtime import notices, window
 

@@ -8,7 +8,7 @@ from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.options import JobSpec, RunOptions
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import Observer
-from infer.jobs.requests.model import JobModel, JobTokenizer
+from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.runtime.notices import model_name
 
 

@@ -16,7 +16,7 @@ from infer.jobs.core.status import Observer
 from infer.jobs.formats.locations import is_url
 from infer.jobs.inputs import pipes
 from infer.jobs.inputs.listing import Listing, list_inputs
-from infer.jobs.runtime.opening import OpenJob, stored_manifest
+from infer.jobs.runtime.open_job import OpenJob, stored_manifest
 from infer.jobs.runtime.run import Context, Result, Run
 from infer.jobs.shards.shard_status import shard_folders
 

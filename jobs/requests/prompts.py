@@ -3,7 +3,7 @@
 from infer.engine.core.errors import BadRow
 from infer.engine.tokenizer.prompt_encoder import Form, Prompt
 from infer.jobs.core.tool_spec import Tool
-from infer.jobs.requests.model import JobTokenizer
+from infer.jobs.requests.job_model import JobTokenizer
 from infer.jobs.requests.parsed_row import Chat, Content, Filled, Verbatim
 from infer.jobs.requests.template import RowTemplate
 

@@ -13,7 +13,7 @@ from infer.engine.core.settings import BadSetting, checked
 from infer.engine.tokenizer.token_bytes import TokenBytes
 from infer.jobs.core.options import refusing_bad_settings
 from infer.jobs.core.tool_spec import ToolSpec
-from infer.jobs.requests.model import JobModel, JobTokenizer
+from infer.jobs.requests.job_model import JobModel, JobTokenizer
 
 _CACHE_SIZE = 1024
 

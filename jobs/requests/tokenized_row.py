@@ -11,7 +11,7 @@ from infer.engine.tokenizer.prompt_encoder import TOKENIZED_AT_ONCE, Prompt
 from infer.jobs.core.column_names import Columns, Names
 from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.formats.interface import RawRow
-from infer.jobs.requests.model import JobModel, JobTokenizer
+from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.parsed_row import Content, ParsedRow, RequestOptions
 from infer.jobs.requests.prompts import Prompts
 from infer.jobs.requests.resolve_params import ParamResolver, ResolvedParams

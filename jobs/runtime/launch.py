@@ -18,7 +18,7 @@ from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.monitor import TICK, Monitor
 from infer.jobs.core.options import Retry, RunOptions
 from infer.jobs.outputs.samples import SampleMaker
-from infer.jobs.requests.model import JobModel, JobTokenizer
+from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.tokenized_row import RowTokenizer
 from infer.jobs.runtime.notices import RowWarnings, describe_job
 from infer.jobs.workers.coordinator import Coordinator, Watch

@@ -9,7 +9,7 @@ from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.settings import option_name
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.status import Observer
-from infer.jobs.requests.model import JobModel, JobTokenizer
+from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.resolve_params import ParamResolver
 from infer.jobs.requests.tokenized_row import TokenizedRow
 

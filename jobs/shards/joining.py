@@ -18,7 +18,7 @@ from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.options import Invocation, Shard
 from infer.jobs.inputs.extents import Inputs
 from infer.jobs.inputs.listing import Listing
-from infer.jobs.runtime.opening import OpenJob, stored_manifest
+from infer.jobs.runtime.open_job import OpenJob, stored_manifest
 from infer.jobs.shards.leader_lease import LeaderLease
 from infer.jobs.shards.partition import Partitioner
 from infer.jobs.shards.shard_status import shard_folders
@@ -109,7 +109,7 @@ class ShardJoiner:
         return self._bring_up_to_date(fresh)
 
     def _bring_up_to_date(self, manifest: Manifest) -> Assignment:
-        from infer.jobs.requests.model import JobModel
+        from infer.jobs.requests.job_model import JobModel
 
         job = self._open(manifest)
         if manifest.runs.shards != self._shard.of:

@@ -18,7 +18,7 @@ from infer.jobs.core.options import Invocation, JobSpec, Retry, RunOptions, Shar
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.job import run_job
 from infer.jobs.reading import read_status
-from infer.jobs.requests.model import JobModel, JobTokenizer
+from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.runtime import recorder
 from support.fakes import FAKE_MACHINERY, Listener
 

@@ -23,7 +23,7 @@ from infer.jobs.inputs.extents import Inputs
 from infer.jobs.inputs.listing import list_inputs
 from infer.jobs.outputs import records
 from infer.jobs.outputs.openai_replies import presented
-from infer.jobs.requests.model import JobModel, JobTokenizer
+from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.tokenized_row import RowTokenizer
 from support.command import strict_json
 from support.fakes import Listener

@@ -1,6 +1,6 @@
 """Runs one model through the fused decoder and on the transformers back end, and compares their speeds.
 
-    python benchmarks/general_path.py [FILE] [--model MODEL] [--repeats N]
+    python benchmarks/transformers_backend.py [FILE] [--model MODEL] [--repeats N]
 
 With no file it makes the `mixed` workload. It runs on the CPU at float32, and loading is left out.
 """
