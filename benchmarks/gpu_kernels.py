@@ -67,7 +67,7 @@ def cases(kernels: TritonKernels, exact: TritonKernels, shapes: Shapes, shrink: 
     for count in (tokens // 128 + 1, tokens):
         for each, label in ((kernels, "cuBLAS"), (exact, "deterministic")):
             work = partial(each.linear, x[:count], weight)
-            yield Case(f"{label} product, {count} tokens", work, 2 * count * weight.numel(), weight.nbytes)
+            yield Case(f"{label} matmul, {count} tokens", work, 2 * count * weight.numel(), weight.nbytes)
 
     logits = 3 * normal(512 // shrink, vocabulary).float()
     ones = torch.ones_like(logits[:, 0])

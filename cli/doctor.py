@@ -34,20 +34,20 @@ def doctor(
 
 
 def _report(options: EngineOptions, dtype: str, model: str | None) -> int:
-    from infer.engine.doctor import Examination, describe_machine
+    from infer.engine.doctor import Diagnostics, describe_machine
 
     _print_facts(describe_machine())
-    examination, made, failed = Examination(options, dtype, model), 0, 0
-    _print_facts([*examination.describe_choice(), *(("warning", warning) for warning in examination.warnings)])
-    for heading, findings in examination.checks():
+    diagnostics, made, failed = Diagnostics(options, dtype, model), 0, 0
+    _print_facts([*diagnostics.describe_choice(), *(("warning", warning) for warning in diagnostics.warnings)])
+    for heading, findings in diagnostics.checks():
         typer.echo(f"\n{heading}")
         for subject, passed, detail, trace in findings:
             typer.echo(f"  {'ok' if passed else 'FAILED':<8}{subject:<18}{detail}\n{trace}", nl=False)
             made, failed = made + 1, failed + (not passed)
     typer.echo(f"\n{failed} of {made} checks FAILED." if failed else f"\nChecks passed: {made} of {made}.")
-    if examination.fell_back:
+    if diagnostics.fell_back:
         typer.echo("Jobs will be slow here: see the warning above.")
-    return exit_codes.FAILED if failed or examination.fell_back else exit_codes.FINISHED
+    return exit_codes.FAILED if failed or diagnostics.fell_back else exit_codes.FINISHED
 
 
 def _print_facts(facts: Iterable[tuple[str, str]]) -> None:

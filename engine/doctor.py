@@ -71,7 +71,7 @@ def describe_machine() -> Iterator[tuple[str, str]]:
     yield "environment", " ".join(variables) or "nothing that bears on it"
 
 
-class Examination:
+class Diagnostics:
     def __init__(self, options: EngineOptions, dtype: str, model: str | None) -> None:
         self._config = read_config(hub.locate(model, None).folder) if model else _small_model()
         self._shapes = [shapes_of(self._config)] if model else _USUAL_SHAPES

@@ -83,7 +83,7 @@ def outcome_of(family, folder):
     if unbuilt:
         return "untried", unbuilt
     error, _ = run_crowd(folder)
-    path = "hybrid" if config.state_size else "general" if isinstance(config, HFConfig) else "fused"
+    path = "hybrid" if config.state_size else "transformers" if isinstance(config, HFConfig) else "fused"
     return path if error < TOLERANCE else "WRONG", f"largest error in a logprob {error:.1g}"
 
 
@@ -121,14 +121,16 @@ def table(groups):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("families", nargs="*", default=CAUSAL + WRAPPERS, metavar="FAMILY", help="a model_type")
-    parser.add_argument("--markdown", action="store_true", help="end with the table of docs/models.md")
+    parser.add_argument(
+        "--markdown", action="store_true", help="end with the families grouped by outcome, for docs/models.md"
+    )
     options, groups = parser.parse_args(), defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["INFER_CACHE_DIR"] = scratch
         for family in options.families:
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
                 verdict, detail = in_a_process(family, Path(folder))
-            print(f"{family:28} {verdict:10} {' '.join(detail.split())[:240]}", flush=True)
+            print(f"{family:28} {verdict:12} {' '.join(detail.split())[:240]}", flush=True)
             groups[verdict, detail.partition(" (")[0] if verdict == "refused" else ""].append(family)
     if options.markdown:
         print(*table(groups), sep="\n")

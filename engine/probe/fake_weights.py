@@ -75,7 +75,7 @@ def thin(network: Network) -> Network:
     return network
 
 
-def stand_ins(network: Network) -> Parameters:
+def fake_weights(network: Network) -> Parameters:
     """Fake weights, each seeded by its name, and scaled so that a deep model does not magnify rounding errors."""
     groups = tied_groups(network)
     for name, parameter in to_be_loaded(network).items():

@@ -21,7 +21,7 @@ from infer.engine.models.hf.model import HFModel, adapt
 from infer.engine.models.hf.network import Network, build, put, within
 from infer.engine.models.interface import Model
 from infer.engine.probe import tracing
-from infer.engine.probe.fake_weights import FakeKernels, stand_ins, thin
+from infer.engine.probe.fake_weights import FakeKernels, fake_weights, thin
 from infer.engine.runner.forward import BatchLayout, Forward
 from infer.kernels.checks import relative_error
 from infer.kernels.interface import Kernels
@@ -50,7 +50,7 @@ def _examine(code: Code) -> ModelSpec:
     network = thin(build(code, torch.float32, PAGED))
     if not any(_knows_the_interface(kind) for kind in {type(module) for module in network.modules()}):
         raise Unsupported(tracing.OWN_ATTENTION)
-    install(network, stand_ins(network), kernels)
+    install(network, fake_weights(network), kernels)
     adapt(network)
     model_spec = tracing.trace(network)
     for name, tensor in network.state_dict(keep_vars=True).items():
@@ -75,7 +75,7 @@ def _knows_the_interface(kind: type[Any]) -> bool:
 
 def _original(code: Code) -> Network:
     network = thin(build(code, torch.float32, "eager"))
-    for names, tensor in stand_ins(network):
+    for names, tensor in fake_weights(network):
         for name in names:
             put(network, name, tensor)
     return network

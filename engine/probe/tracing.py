@@ -21,7 +21,7 @@ from transformers.pytorch_utils import Conv1D
 
 from infer.engine.models.hf.config import AttentionCall, ModelSpec, Unsupported
 from infer.engine.models.hf.fused_ops import are_experts
-from infer.engine.models.hf.mixing import PAGED, Socket, attend
+from infer.engine.models.hf.mixing import PAGED, ForwardContext, attend
 from infer.engine.models.hf.network import Network, short_context, switch, within
 from infer.engine.probe.masks import Mask, Rule, make_mask, window_of
 from infer.kernels.checks import relative_error
@@ -50,15 +50,15 @@ _SYNCING_OPS = ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "
 
 
 def trace(network: Network) -> ModelSpec:
-    socket, context = Socket(network), _context_of(network)
+    forward_context, context = ForwardContext(network), _context_of(network)
     tokens, positions = torch.arange(_TOKENS)[None] + 7, torch.arange(_TOKENS)[None]
-    socket.long_rows = positions[0] < 0
+    forward_context.long_rows = positions[0] < 0
     far = positions.clone()
     far[0, -1] = context - 1
     windows = cache(partial(window_of, context=context))
 
     def run(positions: Tensor, past: int, windows: Callable[[Rule], int | None]) -> tuple[_Tracer, Tensor]:
-        socket.mixer = tracer = _Tracer(windows)
+        forward_context.mixer = tracer = _Tracer(windows)
         spy = _SpyCache(network.config, past)
         logits = network(input_ids=tokens, position_ids=positions, use_cache=True, past_key_values=spy).logits
         if not tracer.calls or spy.updates > len(tracer.calls):
@@ -74,7 +74,7 @@ def trace(network: Network) -> ModelSpec:
         raise Unsupported("it counts positions by the length of its cache, and rows that run together differ in that")
 
     switch(network, _attn_implementation=PAGED)
-    body, socket.mixer = usage.body(), _NoMixing()
+    body, forward_context.mixer = usage.body(), _NoMixing()
     run_body = partial(network.get_submodule(body), use_cache=False)
     with _SyncDetector() as syncs:  # type: ignore[no-untyped-call]
         hidden = run_body(input_ids=tokens, position_ids=positions).last_hidden_state[0]

@@ -13,7 +13,7 @@ def matmul(x: Tensor, weight: Tensor, chip: Chip) -> Tensor:
     tokens, (outputs, inputs) = len(x), weight.shape
     result, (tile, depth) = x.new_empty(tokens, outputs), matmul_tile(chip, outputs, x.dtype)
     launch.start(
-        _product_kernel,
+        _matmul_kernel,
         -(-tokens // tile.rows) * -(-outputs // tile.columns),
         x=x,
         weight=weight,
@@ -32,7 +32,7 @@ def matmul(x: Tensor, weight: Tensor, chip: Chip) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _product_kernel(
+def _matmul_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     result: tl.tensor,

@@ -35,22 +35,22 @@ class Mixer(Protocol):
         """Runs `DeltaRule.advance` on the states of the next recurrent layer."""
 
 
-class Socket:
-    """The forward context, attached to every module: not every family passes extra arguments down to attention."""
+class ForwardContext:
+    """It is attached to every module, since not every family passes extra arguments down to attention."""
 
     mixer: Mixer
     long_rows: Tensor  # [tokens] bool, whether a token's sequence is longer than the model's short context
 
     def __init__(self, network: Network) -> None:
         for module in network.modules():
-            module.socket = self
+            module.forward_context = self
 
 
 def attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
-    socket: Socket = vars(module)["socket"]
-    return socket.mixer.attend(query, key, value, attention_mask, options), None
+    forward_context: ForwardContext = vars(module)["forward_context"]
+    return forward_context.mixer.attend(query, key, value, attention_mask, options), None
 
 
 AttentionInterface.register(PAGED, attend)
@@ -71,7 +71,7 @@ def _has(layer: Any, parts: set[str]) -> bool:
 def _delta_net_forward(layer: Any, rule: DeltaRule, hidden_states: Tensor, *others: Any, **named: Any) -> Tensor:
     x, gate, strength, decay = _project(layer, hidden_states)
     log_decay = -layer.A_log.float().exp() * functional.softplus(decay[0].float() + layer.dt_bias)
-    mixed = layer.socket.mixer.recur(rule, x[0], log_decay, strength[0].float().sigmoid()).to(x.dtype)
+    mixed = layer.forward_context.mixer.recur(rule, x[0], log_decay, strength[0].float().sigmoid()).to(x.dtype)
     normalised = layer.norm(mixed.reshape(-1, rule.value_size), gate.reshape(-1, rule.value_size))
     result: Tensor = layer.out_proj(normalised.view(1, len(mixed), -1))
     return result

@@ -10,7 +10,7 @@ from torch.nn import functional
 from infer.engine.models.hf.checkpoint import read_parameters
 from infer.engine.models.hf.config import AttentionCall, HFConfig
 from infer.engine.models.hf.matrices import install
-from infer.engine.models.hf.mixing import PAGED, Socket, batch_delta_nets
+from infer.engine.models.hf.mixing import PAGED, ForwardContext, batch_delta_nets
 from infer.engine.models.hf.network import Network, build, freeze_rotary
 from infer.engine.models.interface import ModelInput
 from infer.engine.weights.loader import Weights
@@ -40,18 +40,18 @@ class HFModel:
         self.cached = [AttentionSpec(*fields) for fields in config.model_spec.cached]
         self._network = network
         self._kernels = kernels
-        self._socket = Socket(network)
+        self._forward_context = ForwardContext(network)
         body = network.get_submodule(config.model_spec.body)
         self._body, body.forward = body.forward, lambda *args, **kwargs: self._body_output
         self._body_output: Any = None
         self._output_type: Any = None  # the family's own, as seen in a pass
 
     def hidden(self, step: ModelInput, cache: Tensor) -> Tensor:
-        self._socket.mixer = PagedMixer(self._kernels, self.config.model_spec.calls, self.cached, step, cache)
+        self._forward_context.mixer = PagedMixer(self._kernels, self.config.model_spec.calls, self.cached, step, cache)
         if step.long_rope is not None:
-            self._socket.long_rows = step.long_rope.bool()
+            self._forward_context.long_rows = step.long_rope.bool()
         output = self._body(input_ids=step.tokens[None], position_ids=step.rotary_positions[None], use_cache=False)
-        del self._socket.mixer  # which would keep the cache alive
+        del self._forward_context.mixer  # which would keep the cache alive
         self._output_type = type(output)
         hidden: Tensor = output.last_hidden_state[0]
         return hidden if step.sampled is None else hidden[step.sampled]

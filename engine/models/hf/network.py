@@ -134,5 +134,5 @@ def _rotary_by_row(
 ) -> Any:
     with_a_long_one = torch.cat([position_ids, torch.full_like(position_ids[..., :1], limit)], dim=-1)
     short, long = (forward(x, each, *args, **kwargs) for each in (position_ids.clamp(max=limit - 1), with_a_long_one))
-    long_rows = module.socket.long_rows[:, None]
+    long_rows = module.forward_context.long_rows[:, None]
     return tree_map(lambda short, long: torch.where(long_rows, long[..., :-1, :], short), short, long)

@@ -117,7 +117,7 @@ def test_a_fault_in_what_only_some_families_use_is_found(sabotage, monkeypatch, 
 
 
 def test_deterministic_is_refused_rather_than_broken_in_silence(tiny, sabotage):
-    sabotage("_product_kernel", no_compiler)
+    sabotage("_matmul_kernel", no_compiler)
     with pytest.raises(Refusal, match=r"linear.*drop --deterministic"):
         make_engine(tiny, deterministic=True, **SMALL)
     with pytest.raises(Refusal, match="Drop --kernels reference"):

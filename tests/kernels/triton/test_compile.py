@@ -118,9 +118,9 @@ def test_those_heads_reach_every_row_of_the_table():
 def test_the_other_kernels_fit_the_chip_without_spills(chip, sizes, dtype, tmp_path):
     for operation in (checks.linear, checks.gated_linear, checks.add_rms_norm, checks.sample):
         operation(chip.kernels(dtype, True), Shapes((), *sizes))
-    assert set(chip.compiled) == {"product", "gate", "norm", "sampling"}
+    assert set(chip.compiled) == {"matmul", "gate", "norm", "sampling"}
     assert_all_fit(chip)
-    assert {uses_tensor_cores(binary) for binary in chip.compiled["product"].values()} == {dtype != torch.float32}
+    assert {uses_tensor_cores(binary) for binary in chip.compiled["matmul"].values()} == {dtype != torch.float32}
     assert not any(spilled_bytes(each, tmp_path) for binaries in chip.compiled.values() for each in binaries.values())
 
 
@@ -138,7 +138,7 @@ FEATURES = {
 @pytest.mark.parametrize("shapes", FEATURES.values(), ids=FEATURES)
 @pytest.mark.parametrize("chip", [86, 90], indirect=True)
 def test_the_families_own_kernels_fit_the_chip_without_spills(chip, shapes, tmp_path):
-    kernels, expected = chip.kernels(torch.bfloat16, True), {"rotary", "product", "gate", "store", "attention"}
+    kernels, expected = chip.kernels(torch.bfloat16, True), {"rotary", "matmul", "gate", "store", "attention"}
     for operation in (checks.rotate_and_store, checks.gated_linear, checks.store):
         operation(kernels, shapes)
     if shapes.experts:
