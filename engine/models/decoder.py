@@ -10,7 +10,7 @@ from infer.engine.models.decoder_config import DecoderConfig, LayerKind
 from infer.engine.models.interface import ModelInput
 from infer.engine.models.layers import Experts, Linear, Mlp
 from infer.engine.models.remapped_weights import RemappedWeights
-from infer.engine.models.rotary import no_rotation, rotation_table, table_rows
+from infer.engine.models.rotary import no_rotation, rotation_table
 from infer.engine.weights.loader import Tensors
 from infer.kernels.checks import ExpertShape, Shapes
 from infer.kernels.interface import AttentionSpec, HeadNorm, Kernels
@@ -77,8 +77,9 @@ class Decoder:
         self.layers = [Layer(config, weights, kernels, number) for number in range(config.layers)]
         self.cached = [layer.heads for layer in self.layers]
         self._final_norm = Norm(config, weights, kernels, "norm")
+        self._first_long_row = config.short_context or 0  # of a rotation table
         self._rotations = {
-            which: no_rotation(config.head_size, context, kernels.device)
+            which: no_rotation(config.head_size, self._first_long_row + context, kernels.device)
             if which is None
             else rotation_table(config.rotaries[which], context, config.short_context).to(kernels.device)
             for which in dict.fromkeys(layer.rotary for layer in self.layers)
@@ -87,7 +88,9 @@ class Decoder:
     def hidden(self, step: ModelInput, cache: Tensor) -> Tensor:
         """Write the step's keys and values to `cache`, and return the head's input: [sampled, hidden]."""
         kernels, all_reduce, scale = self._kernels, self._all_reduce, self.config.attention_scale
-        rows = table_rows(step.rotary_positions, step.long_rope)
+        rows = step.rotary_positions
+        if step.long_rope is not None:
+            rows = rows + step.long_rope * self._first_long_row
         rotations = {which: table[rows] for which, table in self._rotations.items()}
         residual, update = all_reduce(kernels.embed(step.tokens, self._embedding)), None
         if self._embedding_scale:

@@ -77,28 +77,24 @@ SCALINGS: dict[str, Scaling] = {
 
 
 def rotation_table(rotary: Rotary, context: int, short_context: int | None) -> Tensor:
-    """[rows, width] float32: cosines, then sines. `table_rows` gives each token's row.
+    """[rows, width] float32: cosines, then sines, by position.
 
-    The rows for sequences longer than `short_context` run backwards from the end, so no index depends on `context`.
+    Under longrope, the first `short_context` rows are for short sequences, and those for long ones follow them.
     """
     plain = 1.0 / rotary.theta ** (torch.arange(0, rotary.width, 2).float() / rotary.width)
     short = SCALINGS[rotary.scaling](plain, rotary)
     if short_context is None or context <= short_context:
-        return _rows(torch.arange(context), *short)
+        return _rows(context, *short)
     long = _longrope(plain, rotary, "long_factor") if rotary.scaling == "longrope" else short
-    return torch.cat([_rows(torch.arange(short_context), *short), _rows(torch.arange(context).flip(0), *long)])
+    return torch.cat([_rows(short_context, *short), _rows(context, *long)])
 
 
-def table_rows(positions: Tensor, long_rope: Tensor | None) -> Tensor:
-    return positions if long_rope is None else torch.where(long_rope.bool(), ~positions, positions)
-
-
-def no_rotation(width: int, context: int, device: torch.device) -> Tensor:
+def no_rotation(width: int, rows: int, device: torch.device) -> Tensor:
     """A table for the layers that have none. It takes up one row."""
-    return (torch.arange(width, device=device) < width // 2).float().expand(context, width)
+    return (torch.arange(width, device=device) < width // 2).float().expand(rows, width)
 
 
-def _rows(positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
-    angles = torch.outer(positions.float(), frequencies)
+def _rows(count: int, frequencies: Tensor, amplitude: float) -> Tensor:
+    angles = torch.outer(torch.arange(count).float(), frequencies)
     # The angles are rounded as in training. Their cosines are taken wide, so that no library's last bit shows.
     return torch.cat([angles.double().cos().float(), angles.double().sin().float()], dim=1) * amplitude

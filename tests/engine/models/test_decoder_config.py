@@ -144,7 +144,7 @@ def test_each_rotary_type_has_its_scaling():
 def test_a_shorter_context_changes_no_rotation():
     config = parse_config(CONFIGS["phi3"], {})
     whole, cut, short = (rotation_table(config.rotaries[0], each, config.short_context) for each in (512, 80, 40))
-    assert torch.equal(whole[~torch.arange(80)], cut[~torch.arange(80)])
+    assert torch.equal(whole[: config.short_context + 80], cut)
     assert torch.equal(whole[:40], short)
 
 
