@@ -33,7 +33,8 @@ class ModelLoader:
         if self.options.tensor_parallel_size > 1:
             from infer.engine.distributed.leader import Leader
 
-            return (leader := Leader(self, progress)), leader.loaded
+            leader = Leader(self.open, self.dtype, self.context, self.options, progress)
+            return leader, leader.loaded
         config, weights = self.open(progress)
         built = build_runner(config, weights, self.dtype, self.context, self.options)
         weights.require_adapter_used()

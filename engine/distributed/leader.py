@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,32 +12,33 @@ from torch import Tensor
 from infer.engine.core import machine
 from infer.engine.core.batch import Chunks, RunnerOutput, SamplingMetadata, ScheduledBatch
 from infer.engine.core.errors import Refusal
-from infer.engine.core.options import EngineLimits
+from infer.engine.core.options import EngineLimits, EngineOptions
 from infer.engine.core.report import Loaded, Progress
 from infer.engine.distributed.processes import Followers
-from infer.engine.distributed.rank import Loader, Logits, Pass, Rank, RankConfig
-from infer.engine.models.interface import Model
+from infer.engine.distributed.rank import Logits, OpenModel, Pass, Rank, RankConfig
 from infer.engine.runner import backend
 from infer.engine.runner.forward import BatchLayout
 
 
 class Leader:
-    def __init__(self, loader: Loader, progress: Progress) -> None:
-        size = loader.options.tensor_parallel_size
-        devices = _devices(loader.options.device, size)
+    def __init__(self, open_model: OpenModel, dtype: str, context: int, options: EngineOptions, progress: Progress):
+        size = options.tensor_parallel_size
+        devices = _devices(options.device, size)
         threads, memory = max(1, torch.get_num_threads() // size), max(1, machine.free_memory() // size)
         self._followers = followers = Followers(size - 1)
+        config = RankConfig(open_model, dtype, context, options, followers.meeting_file, devices, threads, memory)
         try:
-            followers.tell(config := RankConfig(loader, followers.meeting_file, devices, threads, memory))
+            followers.tell(config)
             rank = Rank(0, config, progress)
             self.loaded = _agreed([rank.loaded, *followers.hear()])
             followers.tell(self.loaded.limits)
-            self._runner = rank.new_runner(self.loaded.limits, _Announced(rank.model, self._together))
+            self._runner = rank.new_runner(self.loaded.limits)
             followers.hear()
         except BaseException:
             self.close()
             raise
-        self._runner.through_model = self._through_model
+        self._model = rank.model
+        self._runner.through_model, self._runner.through_head = self._through_model, self._through_head
 
     def forward(self, batch: ScheduledBatch) -> None:
         if any(batch.transfers):
@@ -55,6 +55,10 @@ class Leader:
         with self._together(Pass(layout, sampled)):
             return self._runner.eager(layout, sampled)
 
+    def _through_head(self, hidden: Tensor) -> Tensor:
+        with self._together(Logits(len(hidden))):
+            return self._model.logits(hidden)
+
     @contextmanager
     def _together(self, order: object) -> Iterator[None]:
         """Even running out of memory is final here, since the others are somewhere in the same exchanges."""
@@ -63,19 +67,6 @@ class Leader:
             yield
         except Exception as error:
             self._followers.fail(error)
-
-
-class _Announced:
-    """The model as the leader's runner sees it: each call for logits is first announced to the followers."""
-
-    def __init__(self, model: Model, together: Callable[[object], Any]) -> None:
-        self.config, self.cached, self.hidden = model.config, model.cached, model.hidden
-        self._model = model
-        self._together = together
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        with self._together(Logits(len(hidden))):
-            return self._model.logits(hidden)
 
 
 def _devices(name: str, size: int) -> list[str]:

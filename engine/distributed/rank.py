@@ -1,8 +1,9 @@
 """What every rank does alike: join the process group, load its slice of the model, and size its cache."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,24 +24,14 @@ from infer.engine.runner.model_runner import ModelRunner
 from infer.engine.weights.loader import Weights
 from infer.kernels.interface import Kernels
 
-
-class Loader(Protocol):
-    """What a rank needs of a `ModelLoader`."""
-
-    @property
-    def dtype(self) -> str: ...
-
-    @property
-    def context(self) -> int: ...
-
-    @property
-    def options(self) -> EngineOptions: ...
-
-    def open(self, progress: Progress) -> tuple[ModelConfig, Weights]: ...
+OpenModel = Callable[[Progress], tuple[ModelConfig, Weights]]
 
 
 class RankConfig(NamedTuple):
-    loader: Loader
+    open_model: OpenModel  # it must pickle
+    dtype: str
+    context: int
+    options: EngineOptions
     meeting_file: str
     devices: list[str]  # of each rank
     threads: int  # for each
@@ -62,23 +53,23 @@ class Logits(NamedTuple):
 
 class Rank:
     def __init__(self, number: int, config: RankConfig, progress: Progress) -> None:
-        loader, group = config.loader, Group(number, len(config.devices))
+        group = Group(number, len(config.devices))
         os.environ[machine.MEMORY_VARIABLE] = str(config.memory)
         device = backend.choose_device(config.devices[number])
         torch.set_num_threads(config.threads)
         group.join(config.meeting_file, device.place)  # first, so that no rank waits here for one that refuses
-        stored, weights = loader.open(progress)
+        stored, weights = config.open_model(progress)
         whole = splittable(stored, group.size)
 
         def load_slice(kernels: Kernels[Any, Any]) -> Model:
-            model = SplitDecoder(whole, weights, kernels, loader.context, group)
+            model = SplitDecoder(whole, weights, kernels, config.context, group)
             weights.require_adapter_used()
             return model
 
         own = RankPartition.of(whole, number, group.size).config
-        options = replace(loader.options, enforce_eager=True)  # collectives are not captured in graphs
+        options = replace(config.options, enforce_eager=True)  # collectives are not captured in graphs
         with group.apart():
-            self._builder = RunnerBuilder(device, own, load_slice, loader.dtype, loader.context, options)
+            self._builder = RunnerBuilder(device, own, load_slice, config.dtype, config.context, options)
         self.model, self.loaded, self.new_runner = self._builder.model, self._builder.loaded, self._builder.build
 
     @torch.inference_mode()

@@ -52,13 +52,13 @@ class RunnerBuilder:
         overlap = isinstance(self._device, Gpu)
         return Loaded(str(self._device), self.kernels.name, self._dtype, self.limits, overlap, self._warnings)
 
-    def build(self, limits: EngineLimits, wrapped_model: Model | None = None) -> ModelRunner:
+    def build(self, limits: EngineLimits) -> ModelRunner:
         with backend.refusing_what_does_not_fit(self._device):
-            return self._new_runner(limits, wrapped_model)
+            return self._new_runner(limits)
 
-    def _new_runner(self, limits: EngineLimits, wrapped_model: Model | None = None) -> ModelRunner:
+    def _new_runner(self, limits: EngineLimits) -> ModelRunner:
         """A graph holds its cache's address, so the memory profile's runner and the job's each capture their own."""
-        device, model = self._device, wrapped_model or self.model
+        device, model = self._device, self.model
         if isinstance(device, Gpu):
             device.release_unused_memory()
         runner = ModelRunner(model, self.kernels, device, limits)

@@ -43,7 +43,9 @@ class ModelRunner:
             states = new_states(limits.max_sequences + limits.kept_states)
             self._state_swaps = Swaps(device, states, new_states, limits.swap_states)
         self.eager = Forward(model, kernels, cache, limits.max_sequences, states)
-        self.through_model: ThroughModel = self.eager  # CUDA graphs may take its place
+        # CUDA graphs may take the place of the first. Under tensor parallelism, the leader wraps both.
+        self.through_model: ThroughModel = self.eager
+        self.through_head: Callable[[Tensor], Tensor] = self._model.logits
         # What `forward` leaves for `sample`.
         self._batch: ScheduledBatch
         self._logits: Tensor
@@ -64,7 +66,7 @@ class ModelRunner:
                 chunks, rows = np.unique(chunks, return_inverse=True)
             hidden = self._hidden(batch, chunks)
             if batch.sampled:
-                logits = self._model.logits(hidden)
+                logits = self.through_head(hidden)
                 self._logits = logits if rows is None else logits[upload(logits.device, rows)[0]]
 
     @torch.inference_mode()
@@ -96,7 +98,7 @@ class ModelRunner:
             return self.through_model(layout, chunks)
         hidden = self.through_model(layout, None)
         self._prompt_scores = logprobs.of_prompts(
-            batch.prompt_spans, hidden, self._model.logits, self._most_rows, self._device.download
+            batch.prompt_spans, hidden, self.through_head, self._most_rows, self._device.download
         )
         return hidden[upload(hidden.device, layout.last_tokens(chunks))[0]]
 

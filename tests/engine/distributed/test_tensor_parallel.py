@@ -156,7 +156,8 @@ def test_a_rank_sizes_its_cache_on_a_gpu_without_the_others(tiny, simulated_gpu,
     """No process group exists, so any exchange would raise."""
     monkeypatch.setattr(Group, "join", lambda *arguments: None)
     options = EngineOptions(kernels="reference", max_num_seqs=2, max_num_batched_tokens=8, swap_space=0)
-    config = RankConfig(ModelLoader(tiny, "float32", 64, options), "", ["cuda:0", "cuda:1"], 1, machine.free_memory())
+    loader = ModelLoader(tiny, "float32", 64, options)
+    config = RankConfig(loader.open, "float32", 64, options, "", ["cuda:0", "cuda:1"], 1, machine.free_memory())
     loaded = Rank(number, config, lambda done, total: None).loaded
     assert (loaded.limits.cache_tokens, loaded.overlap) == (2 * 64, True)
 

@@ -70,8 +70,8 @@ def test_a_prompts_scores_are_the_same_to_the_bit_in_any_company(tiny, seed):
 
 def test_a_prompt_that_fills_the_context_is_scored_a_few_rows_of_logits_at_a_time(tiny, monkeypatch):
     engine = make_engine(tiny, context=700, max_num_batched_tokens=700, max_num_seqs=512)
-    head, sizes = engine.runner._model.logits, []
-    monkeypatch.setattr(engine.runner._model, "logits", lambda hidden: sizes.append(len(hidden)) or head(hidden))
+    head, sizes = engine.runner.through_head, []
+    monkeypatch.setattr(engine.runner, "through_head", lambda hidden: sizes.append(len(hidden)) or head(hidden))
     prompt = random.Random(0).choices(range(VOCABULARY), k=700)
     completion = complete(engine, [request(0, prompt, prompt_logprobs=0, max_tokens=0)])[0, 0]
     assert (completion.text, completion.error, max(sizes)) == ("", None, 256)
