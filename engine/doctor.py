@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -27,7 +26,7 @@ from infer.engine.weights import hub
 from infer.engine.weights.loader import RandomWeights
 from infer.kernels.cache_folder import cache_folder
 from infer.kernels.checks import ExpertShape, Finding, Shapes, check_kernels
-from infer.kernels.interface import BLOCK_SIZE, AttentionSpec, Kernels
+from infer.kernels.interface import BLOCK_SIZE, AttentionSpec
 
 _PACKAGES = ("infer-batch", "torch", "triton", "transformers", "tokenizers", "numpy")
 _VARIABLES = ("CUDA_", "TRITON_", "PYTORCH_", "OMP_", "INFER_", "SLURM_CPUS_", "SLURM_MEM_")
@@ -46,7 +45,7 @@ _USUAL_SHAPES = [
         logit_cap=30.0,
     ),
 ]
-_SMALL_MODEL = {
+_SMALL_CONFIG = {
     "model_type": "llama",
     "vocab_size": 1000,
     "hidden_size": 576,
@@ -56,6 +55,7 @@ _SMALL_MODEL = {
     "num_key_value_heads": 3,
     "dtype": "bfloat16",
 }
+_SMALL_MODEL = parse_config(_SMALL_CONFIG, {})
 
 
 def describe_machine() -> Iterator[tuple[str, str]]:
@@ -72,8 +72,10 @@ def describe_machine() -> Iterator[tuple[str, str]]:
 
 
 class Diagnostics:
+    """The device and kernels that a job would choose, and their checks."""
+
     def __init__(self, options: EngineOptions, dtype: str, model: str | None) -> None:
-        self._config = read_config(hub.locate(model, None).folder) if model else _small_model()
+        self._config = read_config(hub.locate(model, None).folder) if model else _SMALL_MODEL
         self._shapes = [shapes_of(self._config)] if model else _USUAL_SHAPES
         self._device = backend.choose_device(options.device)
         self._dtype = backend.choose_dtype(dtype, self._config, self._device.place)
@@ -101,12 +103,13 @@ class Diagnostics:
             yield f"{_heading(first)}, a sliding window", check_kernels(kernels, windowed)
             deterministic, _ = backend.choose_kernels("triton", kernels.device, self._dtype, deterministic=True)
             yield f"{_heading(first)}, --deterministic", check_kernels(deterministic, first)
-        yield "the engine's use of the device", self._engine_checks(kernels)
+        yield "the engine's use of the device", self._engine_checks()
 
-    def _engine_checks(self, kernels: Kernels[Any, Any]) -> Iterator[Finding]:
+    def _engine_checks(self) -> Iterator[Finding]:
+        kernels = self._kernels
         yield Finding.of("swaps", self._share_lost_in_swaps, 0)
         if isinstance(self._device, Gpu) and kernels.recordable:
-            fused = self._config if isinstance(self._config, DecoderConfig) else _small_model()
+            fused = self._config if isinstance(self._config, DecoderConfig) else _SMALL_MODEL
             kinds = tuple(dict.fromkeys(fused.kinds))
             config = replace(fused, kinds=kinds if len(kinds) > 1 else kinds * 2)
             limits = EngineLimits(1024, 1024, 0, BLOCK_SIZE, 64, 160, 1)
@@ -129,10 +132,6 @@ def _while_memory_lasts(findings: Iterator[Finding]) -> Iterator[Finding]:
         yield from findings
     except torch.OutOfMemoryError:
         yield Finding("memory", False, "too little is free for the rest of these checks. Is another job running?")
-
-
-def _small_model() -> DecoderConfig:
-    return parse_config(_SMALL_MODEL, {})
 
 
 def _heading(shapes: Shapes) -> str:

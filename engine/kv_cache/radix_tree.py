@@ -25,7 +25,7 @@ class RadixNode:
         self.unstarted: dict[Sequence, None] = {}  # those whose whole prompt this is, and that have no token yet
         self.holder: Sequence | None = None  # a running user that has computed it, or is about to
         self.kept: array[int] | None = None  # its blocks from position 0, while no user holds it
-        self.scores: dict[int, PromptScore] | None = None  # of its own tokens, by position, under `prompt_logprobs`
+        self.scores: dict[int, PromptScore] = {}  # of its own tokens, by position, under `prompt_logprobs`
 
 
 class RadixTree:
@@ -73,8 +73,6 @@ class RadixTree:
         Prompt logprobs are kept in the tree, so a shared prefix is scored once, as it is computed.
         """
         for node in self.path(sequence):
-            if node.scores is None:
-                node.scores = {}
             first, stop = max(start + 1, node.start), min(end + 1, node.end)
             while first < stop and first in node.scores:  # it is being recomputed
                 first += 1
@@ -84,7 +82,7 @@ class RadixTree:
     def prompt_scores(self, sequence: Sequence) -> list[PromptScore]:
         """From its second token on. They are complete once the sequence has sampled a token."""
         nodes = reversed(self.path(sequence))
-        return [(node.scores or {})[position] for node in nodes for position in range(max(1, node.start), node.end)]
+        return [node.scores[position] for node in nodes for position in range(max(1, node.start), node.end)]
 
     @staticmethod
     def _split(parent: RadixNode, lower: RadixNode, end: int) -> RadixNode:

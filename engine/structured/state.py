@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from infer.engine.core.batch import GrammarBitmask
 from infer.engine.core.request import Thought, Tokens
-from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.sequence import Sequence
 from infer.engine.structured.reasoning import LONGEST_GAP, Phase, Tags, Thinking
 from infer.engine.tokenizer.detokenizer import Detokenizer
@@ -27,18 +26,12 @@ class Allowed(NamedTuple):
 class StructuredState:
     """A grammar holds for the answer alone. But a model that has not begun to answer may still begin to think."""
 
-    def __init__(
-        self,
-        manager: "StructuredManager",
-        sampling: SamplingParams,
-        stop_tokens: frozenset[int],
-        thinking: Thinking | None,
-    ):
+    def __init__(self, manager: "StructuredManager", sequence: Sequence, thinking: Thinking | None) -> None:
         self._manager = manager
-        self.stop_tokens = stop_tokens
-        self.has_grammar = sampling.has_grammar
+        self.stop_tokens = sequence.stop_tokens
+        self.has_grammar = sequence.sampling.has_grammar
         self.overran = False  # its bitmask showed that nothing can follow, so the next token will be dropped
-        self._sampling = sampling
+        self._sampling = sequence.sampling
         self._thinking = thinking
         self._matcher: LLMatcher | None = None  # made late, since thousands of sequences may be waiting
         self._gap = 0
@@ -170,7 +163,7 @@ class StructuredManager:
             room = min(sampling.max_tokens, self._context - len(sequence.prompt))
             thinking = Thinking(self._tags(tags), sequence.prompt, sampling.thinking_token_budget, room)
         if thinking or sampling.has_grammar:
-            self.states[sequence] = StructuredState(self, sampling, sequence.stop_tokens, thinking)
+            self.states[sequence] = StructuredState(self, sequence, thinking)
 
     def bitmask(self, sequences: list[Sequence]) -> GrammarBitmask | None:
         """For those whose next token is constrained. It is made on the host, while the device runs the forward pass."""
