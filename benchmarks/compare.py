@@ -21,7 +21,7 @@ import workloads
 from cpu_kernels import measure_peak
 from floor import floor_of
 
-from infer.engine.registry import read_config
+from infer.engine.model_choice import read_config
 from infer.engine.tokenizer.tokenizer import load_vocabulary
 from infer.engine.weights import hub
 

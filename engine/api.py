@@ -10,8 +10,8 @@ from infer.engine.distributed.partition import splittable
 from infer.engine.engine import Engine
 from infer.engine.kv_cache.radix_tree import distinct_tokens
 from infer.engine.loading import ModelLoader
+from infer.engine.model_choice import read_config
 from infer.engine.models.hf.config import HFConfig
-from infer.engine.registry import read_config
 from infer.engine.sampling.label_scoring import Path, log_of_sum, questions_for
 from infer.engine.structured.reasoning import USUAL_TAGS, tags_of
 

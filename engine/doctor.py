@@ -13,9 +13,9 @@ import torch
 
 from infer.engine.core import machine
 from infer.engine.core.options import EngineLimits, EngineOptions
+from infer.engine.model_choice import read_config
 from infer.engine.models.decoder import Decoder
 from infer.engine.models.decoder_config import DecoderConfig, parse_config
-from infer.engine.registry import read_config
 from infer.engine.runner import backend, self_check
 from infer.engine.runner.builder import shapes_of
 from infer.engine.runner.device import Gpu

@@ -8,7 +8,7 @@ from infer.engine.core.batch import Runner
 from infer.engine.core.model_config import ModelConfig
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.report import Loaded, Progress
-from infer.engine.registry import read_config
+from infer.engine.model_choice import read_config
 from infer.engine.weights.lora import Adapter
 
 if TYPE_CHECKING:

@@ -27,9 +27,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from infer.engine.core.errors import Refusal
+from infer.engine.model_choice import read_config
 from infer.engine.models.hf.config import HFConfig
 from infer.engine.probe import probe  # noqa: F401  so that it is imported once, and not in each process
-from infer.engine.registry import read_config
 from support.agreement import run_crowd
 from support.oracle import TOLERANCE
 from support.shrinking import maker_of, save_random, tiny_config

@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from infer.engine.model_choice import read_config
 from infer.engine.models.decoder_config import parse_config
-from infer.engine.registry import read_config
 
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 

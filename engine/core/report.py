@@ -19,8 +19,8 @@ class Counters:
 
 
 class Gauges(NamedTuple):
-    running_rows: frozenset[int] = frozenset()
-    swapped_rows: frozenset[int] = frozenset()  # those with nothing running
+    running_requests: frozenset[int] = frozenset()
+    swapped_requests: frozenset[int] = frozenset()  # those with nothing running
     running_sequences: int = 0
     waiting_sequences: int = 0
     used_blocks: int = 0

@@ -42,9 +42,9 @@ def _cache_file(code: Code) -> Path | None:
 
 
 def _probe_here(code: Code) -> ModelSpec:
-    from infer.engine.probe.probe import examine
+    from infer.engine.probe.probe import probe_model
 
-    return examine(code)
+    return probe_model(code)
 
 
 def _probe_in_a_child(code: Code) -> ModelSpec:

@@ -16,9 +16,9 @@ from infer.engine.core.batch import Chunks, StateRun
 from infer.engine.core.errors import Refusal
 from infer.engine.models.hf.config import Code, HFConfig, ModelSpec, Unsupported
 from infer.engine.models.hf.matrices import install
-from infer.engine.models.hf.mixing import PAGED
 from infer.engine.models.hf.model import HFModel, adapt
 from infer.engine.models.hf.network import Network, build, put, within
+from infer.engine.models.hf.token_mixers import PAGED
 from infer.engine.models.interface import Model
 from infer.engine.probe import tracing
 from infer.engine.probe.fake_weights import FakeKernels, fake_weights, thin
@@ -32,10 +32,10 @@ _LENGTH = 9
 _STEPS = ([(0, 0, 5), (1, 0, 3)], [(1, 3, 8), (0, 5, 6)], [(1, 8, 9), (0, 6, 9)])
 
 
-def examine(code: Code) -> ModelSpec:
+def probe_model(code: Code) -> ModelSpec:
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            return _examine(code)
+            return _probe_model(code)
     except Refusal:
         raise
     except Exception as error:  # the family's own code may raise anything
@@ -45,7 +45,7 @@ def examine(code: Code) -> ModelSpec:
         raise Unsupported(f"transformers' code for it failed a trial run ({type(error).__name__}: {cause})") from error
 
 
-def _examine(code: Code) -> ModelSpec:
+def _probe_model(code: Code) -> ModelSpec:
     kernels = FakeKernels(torch.device("cpu"), torch.float32)
     network = thin(build(code, torch.float32, PAGED))
     if not any(_knows_the_interface(kind) for kind in {type(module) for module in network.modules()}):

@@ -21,8 +21,8 @@ from transformers.pytorch_utils import Conv1D
 
 from infer.engine.models.hf.config import AttentionCall, ModelSpec, Unsupported
 from infer.engine.models.hf.fused_ops import are_experts
-from infer.engine.models.hf.mixing import PAGED, ForwardContext, attend
 from infer.engine.models.hf.network import Network, short_context, switch, within
+from infer.engine.models.hf.token_mixers import PAGED, ForwardContext, attend
 from infer.engine.probe.masks import Mask, Rule, make_mask, window_of
 from infer.kernels.checks import relative_error
 from infer.kernels.delta_rule import DeltaRule

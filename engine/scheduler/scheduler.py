@@ -61,8 +61,8 @@ class Scheduler:
         running = frozenset(sequence.request_id for sequence in self.running)
         swapped = frozenset(sequence.request_id for sequence in self.preempted if sequence.num_computed_tokens)
         return Gauges(
-            running_rows=running,
-            swapped_rows=swapped - running,
+            running_requests=running,
+            swapped_requests=swapped - running,
             running_sequences=len(self.running),
             waiting_sequences=len(self.waiting) + len(self.preempted),
             used_blocks=self.block_manager.device.used,

@@ -70,8 +70,8 @@ class Meter:
             tokens = [each["computed_prompt_tokens"] + each["drawn_tokens"] for each in (w.counts for w in workers)]
             self._readings.append(_Reading(now, computed, drawn, tokens))
         started = [self._window.rows[index] for index in self._rows_of(self._coordinator.started_at)]
-        running = self._rows_of(chain.from_iterable(gauges.running_rows for gauges, _ in engines))
-        swapped = self._rows_of(chain.from_iterable(gauges.swapped_rows for gauges, _ in engines)) - running
+        running = self._rows_of(chain.from_iterable(gauges.running_requests for gauges, _ in engines))
+        swapped = self._rows_of(chain.from_iterable(gauges.swapped_requests for gauges, _ in engines)) - running
         status = replace(
             status,
             queued=status.queued - len(running) - len(swapped),

@@ -204,8 +204,8 @@ class Supervisor:
         """They count as running at once, since the step may never end."""
         if not self._awaits_canary:
             self._started |= request_ids
-            running, swapped = self.gauges.running_rows | request_ids, self.gauges.swapped_rows - request_ids
-            self.gauges = self.gauges._replace(running_rows=running, swapped_rows=swapped)
+            running, swapped = self.gauges.running_requests | request_ids, self.gauges.swapped_requests - request_ids
+            self.gauges = self.gauges._replace(running_requests=running, swapped_requests=swapped)
 
     def _take_report(self, report: Report, outputs: Outputs) -> None:
         if not self._awaits_canary:

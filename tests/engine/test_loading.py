@@ -6,7 +6,7 @@ import os
 import pytest
 
 from infer.engine.core.errors import Refusal
-from infer.engine.registry import read_config
+from infer.engine.model_choice import read_config
 from support.engines import make_engine
 from support.models import change_config, random_model
 

@@ -6,7 +6,7 @@ from infer.engine.core.request import Request, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.engine import Engine
 from infer.engine.loading import ModelLoader
-from infer.engine.registry import read_config
+from infer.engine.model_choice import read_config
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from support.models import TOKENIZER
 

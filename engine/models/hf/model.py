@@ -10,8 +10,8 @@ from torch.nn import functional
 from infer.engine.models.hf.checkpoint import read_parameters
 from infer.engine.models.hf.config import AttentionCall, HFConfig
 from infer.engine.models.hf.matrices import install
-from infer.engine.models.hf.mixing import PAGED, ForwardContext, batch_delta_nets
 from infer.engine.models.hf.network import Network, build, freeze_rotary
+from infer.engine.models.hf.token_mixers import PAGED, ForwardContext, batch_delta_nets
 from infer.engine.models.interface import ModelInput
 from infer.engine.weights.loader import Weights
 from infer.kernels.delta_rule import DeltaRule

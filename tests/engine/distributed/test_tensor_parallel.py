@@ -19,7 +19,7 @@ from infer.engine.distributed.parallel_decoder import Group, SplitDecoder
 from infer.engine.distributed.partition import splittable
 from infer.engine.distributed.rank import Rank, RankConfig
 from infer.engine.loading import ModelLoader
-from infer.engine.registry import read_config
+from infer.engine.model_choice import read_config
 from infer.engine.runner import backend
 from infer.engine.weights.loader import Weights
 from infer.engine.weights.safetensors import Stored

@@ -9,11 +9,11 @@ import torch
 from transformers import AutoConfig
 
 from infer.engine.core.errors import Refusal
+from infer.engine.model_choice import read_config
 from infer.engine.models.decoder_config import NotFused, parse_config
 from infer.engine.models.families import FAMILIES
 from infer.engine.models.rotary import SCALINGS, rotation_table
 from infer.engine.models.rotary_config import ROTARY_TYPES
-from infer.engine.registry import read_config
 from infer.engine.runner.backend import choose_dtype
 from support.families import CONFIGS, longrope
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from infer.engine.model_choice import read_config
 from infer.engine.models.decoder_config import DecoderConfig
-from infer.engine.registry import read_config
 from infer.engine.runner.cuda_graphs import CudaGraphs
 from support import gpus
 from support.agreement import CRAMPED, crowd, judge_of, largest_error

@@ -8,11 +8,11 @@ import transformers
 from transformers.models.llama import modeling_llama as llama
 
 from infer.engine.core.errors import Refusal
+from infer.engine.model_choice import read_config
 from infer.engine.models.hf import fused_ops
 from infer.engine.models.hf.config import Code, Unsupported
 from infer.engine.models.hf.network import build
-from infer.engine.probe.probe import examine
-from infer.engine.registry import read_config
+from infer.engine.probe.probe import probe_model
 from infer.kernels.reference import ReferenceKernels
 from support.shrinking import tiny_config
 
@@ -91,17 +91,17 @@ def test_a_new_family_is_refused_for_what_it_does_even_if_that_shows_only_in_lon
 ):
     monkeypatch.setattr(*alteration)
     with pytest.raises(Unsupported, match=reason):
-        examine(Code(tiny, trusted=False))
+        probe_model(Code(tiny, trusted=False))
 
 
 def test_wrong_positions_are_found_even_where_attention_is_too_even_to_show_them(tmp_path, monkeypatch):
     tiny_config("granite", attention_multiplier=1e-4).save_pretrained(tmp_path)
-    examine(Code(tmp_path, trusted=False))
+    probe_model(Code(tmp_path, trusted=False))
     rotary = transformers.models.granite.modeling_granite.GraniteRotaryEmbedding
     own = rotary.forward
     monkeypatch.setattr(rotary, "forward", lambda self, x, position_ids: own(self, x, torch.arange(x.shape[1])[None]))
     with pytest.raises(Unsupported, match="place in the batch"):
-        examine(Code(tmp_path, trusted=False))
+        probe_model(Code(tmp_path, trusted=False))
 
 
 def test_a_window_is_read_from_the_mask_however_long_it_is(tmp_path):
@@ -136,7 +136,7 @@ def test_only_modules_that_do_just_what_a_kernel_does_are_replaced(tiny):
 def test_the_result_is_remembered_until_the_configuration_changes(tmp_path, monkeypatch):
     tiny_config("diffllama").save_pretrained(tmp_path)
     first, path = read_config(tmp_path), tmp_path / "config.json"
-    monkeypatch.setattr("infer.engine.probe.probe.examine", lambda code: pytest.fail("examined again"))
+    monkeypatch.setattr("infer.engine.probe.probe.probe_model", lambda code: pytest.fail("examined again"))
     assert read_config(tmp_path) == first
     monkeypatch.undo()
     path.write_text(json.dumps(json.loads(path.read_text()) | {"num_hidden_layers": 1}))

@@ -8,7 +8,7 @@ import torch
 from infer.engine.core import machine
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
-from infer.engine.registry import read_config
+from infer.engine.model_choice import read_config
 from infer.engine.runner import cuda_graphs, memory_profile
 from infer.kernels.interface import AttentionSpec
 from infer.kernels.reference import ReferenceKernels

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from infer.engine.core.errors import Refusal
-from infer.engine.registry import read_config
+from infer.engine.model_choice import read_config
 from infer.engine.weights.loader import Weights
 from support.agreement import assert_agrees
 from support.engines import complete, make_engine, request

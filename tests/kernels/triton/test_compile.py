@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from infer.engine.registry import read_config
+from infer.engine.model_choice import read_config
 from infer.engine.runner import backend
 from infer.engine.runner.builder import shapes_of
 from infer.engine.runner.cuda_graphs import CudaGraphs
