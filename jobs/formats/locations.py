@@ -34,7 +34,7 @@ def stamp(location: str) -> list[int] | None:
         return stamp_of(Path(location))
     from infer.jobs.formats import remote
 
-    return remote.stamp(location)
+    return remote.stamp(location, shown_name(location))
 
 
 def opened(location: str) -> AbstractContextManager[BinaryIO]:

@@ -13,7 +13,6 @@ from typing import Any, BinaryIO
 import fsspec
 
 from infer.engine.core.errors import Refusal
-from infer.jobs.formats.locations import shown_name
 
 BLOCK_BYTES = 4 * 2**20
 _MAX_BLOCKS = 32
@@ -24,8 +23,8 @@ _TIMEOUT = 120  # seconds without a byte from a web server
 _VERSIONS = ("etag", "blob_id", "xet_hash", "generation", "lastmodified", "last-modified", "last_modified", "mtime")
 
 
-def stamp(url: str) -> list[int] | None:
-    with _as_refusal(url):
+def stamp(url: str, shown_name: str) -> list[int] | None:
+    with _as_refusal(shown_name):
         system, path = _system(url)
         try:
             info = system.info(path)
@@ -36,10 +35,10 @@ def stamp(url: str) -> list[int] | None:
     return [info.get("size") or 0, zlib.crc32(repr(versions).encode()) if versions else time.time_ns()]
 
 
-def files_at(url: str) -> tuple[list[str], str | None]:
+def files_at(url: str, shown_name: str) -> tuple[list[str], str | None]:
     """The files that a URL stands for, and its path if it is a folder. Raises FileNotFoundError."""
     inner, chained, outer = url.partition("::") if "://" in url.partition("::")[0] else (url, "", "")
-    with _as_refusal(url):
+    with _as_refusal(shown_name):
         system, path = _system(url)
         system.invalidate_cache()
         if _is_web(inner):  # a web server has no listings, only pages of links
@@ -179,10 +178,10 @@ def _as_os_error() -> Iterator[None]:
 
 
 @contextmanager
-def _as_refusal(url: str) -> Iterator[None]:
+def _as_refusal(shown_name: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
         raise
     except Exception as error:  # among them a missing package for the protocol, which fsspec names
-        raise Refusal(f"cannot reach {shown_name(url)}: {' '.join(str(error).split()) or repr(error)}") from None
+        raise Refusal(f"cannot reach {shown_name}: {' '.join(str(error).split()) or repr(error)}") from None

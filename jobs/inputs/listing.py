@@ -95,7 +95,7 @@ def _files_at(name: str) -> tuple[list[str], str | None]:
     if is_url(name):
         from infer.jobs.formats import remote
 
-        return remote.files_at(name)
+        return remote.files_at(name, shown_name(name))
     path = os.path.expanduser(name)
     if os.path.isdir(path):
         return list(_walk(path)), path
