@@ -9,8 +9,9 @@ demo: $(INSTALLED)
 	$(BIN)/infer run sample_data/prompts.jsonl --model $(DEMO_MODEL) --overwrite
 	@head -n 3 sample_data/prompts.results.jsonl
 
+# A core and a thread for each of two processes. The kernels' tests, and the slow ones, use more threads.
 test: $(INSTALLED)
-	$(BIN)/pytest -q -m "not slow" --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m "not slow" --numprocesses 2 --dist worksteal
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -q -m slow --numprocesses 2 --dist loadfile

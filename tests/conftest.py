@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # before torch loads: the test processes share their cores
@@ -45,6 +46,8 @@ def job(tmp_path, tiny):
 @pytest.fixture
 def simulated_gpu(monkeypatch):
     pytest.importorskip("triton")
+    gc.collect()
+    gc.freeze()  # a GPU's engine collects garbage as it starts, and would walk all that earlier tests have imported
     with gpus.Simulated(monkeypatch) as simulated:
         yield simulated
 
