@@ -127,7 +127,7 @@ def _settings(raw: dict[str, Any]) -> tuple[Family, Settings]:
     if (family := FAMILIES.get(raw.get("model_type", ""))) is None:
         raise NotFused(f"its type is {raw.get('model_type')!r}")
     if raw.get("use_bidirectional_attention") or raw.get("is_causal") is False:
-        raise NotFused("its attention looks ahead")
+        raise NotFused("its attention is bidirectional")
     if raw.get("per_layer_config"):
         raise NotFused("its layers have settings of their own")
     stated = {key: value for key, value in raw.items() if value is not None or key in _NULLABLE}

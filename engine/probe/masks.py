@@ -50,7 +50,7 @@ def window_of(rule: Rule, context: int) -> int | None:
         seen = _seen_from(rule, query)
         behind = query - torch.arange(len(seen))
         if seen[behind < 0].any():
-            raise Unsupported("its tokens see those that follow them, so it is not a causal decoder")
+            raise Unsupported("it is a bidirectional model, such as an embedding model, and cannot generate text")
         if not torch.equal(seen, (behind >= 0) & (behind < window)):
             raise Unsupported("its attention mask is neither causal nor a sliding window")
     return window if window <= last else None
