@@ -6,7 +6,7 @@ Each worker is a real process with a real engine, whose model is a clock: a step
 tokens, and at least as long as a quarter of a full batch would. All else is real too, from the tokenizer to the
 journal. A case is TOKENS@RATE: answers of that mean length, and devices that together could finish RATE rows a second.
 
-`busy` is the time that the devices spent on tokens, over all their time from the first row dealt to the last record
+`busy` is the time that the devices spent on tokens, over all their time from the first row sent to the last record
 saved. So the ramp, the tail and steps that are too small all count against it.
 """
 

@@ -36,7 +36,7 @@ from infer.jobs.reading import read_status
 from infer.jobs.runtime.launch import Machinery
 
 OPTIONS = {"max_tokens": job_layer.ANSWER_TOKENS}
-ASSEMBLED_ROWS = 100_000
+MERGED_ROWS = 100_000
 
 
 class Phases(job_layer.Stopwatch):
@@ -104,19 +104,19 @@ def measure(folder: Path, rows: int, files: int, shards: int) -> dict[str, str]:
     looking = time.time() - began
     if (status.total, len(status.missing_shards)) != (rows * files, shards):
         sys.exit("the status does not add up")
-    assembled = min(rows, ASSEMBLED_ROWS)
-    last = [run(first, small, f"{number}/2", assembled, stop=False) for number in range(2)][-1]
-    assembling = last["ended"] - last["reading the shards' records"]
+    merged = min(rows, MERGED_ROWS)
+    last = [run(first, small, f"{number}/2", merged, stop=False) for number in range(2)][-1]
+    merging = last["ended"] - last["reading the shards' records"]
     with small.open("rb") as output:
-        if [json.loads(line)["id"] for line in output] != list(range(assembled)):
+        if [json.loads(line)["id"] for line in output] != list(range(merged)):
             sys.exit("the output does not have a result for each row, in order")
     return {
         "counting, by the first shard": f"{rows / counting:,.0f} rows/s",
-        "dealing, by the first shard": f"{leader['reading the checkpoint'] - leader['dealing the rows']:.1f} s",
+        "partitioning, by the first shard": f"{leader['reading the checkpoint'] - leader['dealing the rows']:.1f} s",
         "a later shard's start, until it looks for the model": f"{later['finding the model'] - later['began']:.1f} s",
         "that shard's peak, until its first records": f"{later['peak']} MB",
         "`infer status`": f"{looking:.1f} s",
-        f"assembling {assembled:,} rows as JSONL": f"{assembled / assembling:,.0f} rows/s",
+        f"merging {merged:,} rows into JSONL": f"{merged / merging:,.0f} rows/s",
     }
 
 
