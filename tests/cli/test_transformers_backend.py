@@ -34,7 +34,7 @@ class BackwardsForCausalLM(LlamaForCausalLM):
 """
 ASKING = """
 import pathlib, sys
-from infer.engine.registry import read_config
+from infer.engine.model_choice import read_config
 
 try:
     read_config(pathlib.Path(sys.argv[1]))
