@@ -10,9 +10,10 @@ from typing import Any, Self
 from infer.engine.core.report import Progress
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.checkpoint.folder import JobFolder, read_hint, write_json
-from infer.jobs.checkpoint.journal import PARTIAL_KINDS, Segment
+from infer.jobs.checkpoint.journal import Segment
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.checkpoint.partial_output import PARTIAL_KINDS
 from infer.jobs.checkpoint.row_set import ALL_ROWS, RowSet
 from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.core import atomic_files

@@ -6,20 +6,16 @@ indices, and the others hold their half-written answers. So a shard reads no oth
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from zlib import crc32
 
 import orjson
 
-from infer.engine.core.request import Score, Tokens, tokens_of
 from infer.jobs.checkpoint.folder import JobFolder
+from infer.jobs.checkpoint.partial_output import PartialOutput
 from infer.jobs.checkpoint.row_set import RowSet
 from infer.jobs.core import atomic_files
-
-PARTIAL_KINDS = ("tokens", "scored")  # the kinds of entry that hold a part of a half-written answer
-LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
 
 
 class Segment:
@@ -66,38 +62,6 @@ def parse_entry(line: bytes) -> tuple[bytes, bytes] | None:
         return None
     header, _, payload = body.partition(b"\t")
     return header, payload
-
-
-def finite(logprob: float) -> float:
-    return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB
-
-
-@dataclass(slots=True)
-class PartialOutput:
-    """A half-written answer."""
-
-    tokens: Tokens = field(default_factory=tokens_of)
-    scores: list[Score] = field(default_factory=list)  # one for each token, where logprobs are asked for
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def entry_from(self, start: int) -> tuple[str, bytes]:
-        """The kind and the payload of an entry. Tokens and scores share one, so that neither is saved alone."""
-        tokens = self.tokens[start:].tolist()
-        if not self.scores:
-            return "tokens", orjson.dumps(tokens)
-        scores = [(finite(own), [(token, finite(each)) for token, each in top]) for own, top in self.scores[start:]]
-        return "scored", orjson.dumps([tokens, scores])
-
-    def take_entry(self, kind: str, start: int, payload: bytes) -> None:
-        if start > len(self.tokens):  # the entry before this one was lost
-            return
-        tokens = orjson.loads(payload)
-        if kind == "scored":
-            tokens, scores = tokens
-            self.scores[start:] = [Score(own, tuple(map(tuple, top))) for own, top in scores]
-        self.tokens[start:] = tokens_of(tokens)
 
 
 def write_assignment(path: Path, rows: RowSet, half_written: Mapping[int, Mapping[int, PartialOutput]]) -> None:

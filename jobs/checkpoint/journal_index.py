@@ -11,7 +11,7 @@ import orjson
 
 from infer.engine.core.report import Progress
 from infer.jobs.checkpoint import journal
-from infer.jobs.checkpoint.journal import PARTIAL_KINDS, PartialOutput
+from infer.jobs.checkpoint.partial_output import PARTIAL_KINDS, PartialOutput
 from infer.jobs.checkpoint.row_set import ALL_ROWS, RowSet
 from infer.jobs.core.errors import Failure
 from infer.jobs.core.status import NEVER_QUITE, Status

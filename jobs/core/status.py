@@ -18,6 +18,7 @@ class LongRow:
     tokens: int  # of its longest running sample
     cap: int
     seconds: float
+    swapped: bool = False
 
 
 @dataclass(frozen=True)

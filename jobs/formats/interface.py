@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from infer.engine.core.errors import BadRow
 
 LONGEST_ROW = 64 * 2**20  # bytes
+ROW_DIGEST_BYTES = 8
 
 
 class InputFile(NamedTuple):
@@ -29,6 +30,11 @@ class RawRow(NamedTuple):
     unterminated: bool = False  # a last line with no newline, which may still be being written
     untyped: bool = False  # from a format whose every value is text
     offset: int | None = None  # of its first byte, if the reader can seek there
+
+    @property
+    def digest(self) -> bytes:
+        """The journal keeps it beside the row's record, so that a later run can tell which rows have changed."""
+        return hashlib.blake2b(self.data, digest_size=ROW_DIGEST_BYTES).digest()
 
 
 def bad_row(place: int, content: bytes, problem: BadRow, unterminated: bool = False) -> RawRow:

@@ -11,7 +11,7 @@ from infer.engine.api import log_of_sum
 from infer.engine.core.request import Completion, LabelScores, PromptScore, Score, Tokens
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.engine.tokenizer.token_bytes import TokenBytes
-from infer.jobs.checkpoint.journal import finite
+from infer.jobs.checkpoint.partial_output import finite
 from infer.jobs.outputs.records import Sample
 from infer.jobs.outputs.tool_calls import call_id, calls_in
 from infer.jobs.requests.tokenized_row import TokenizedRow

@@ -36,6 +36,7 @@ class TokenizedRow:
     truncated: int | None  # tokens cut from its prompts, or None if none may be
     reply: dict[str, Any] | None  # of an OpenAI request, what its reply needs beside the record
     prompts: list[Tokens] = field(default_factory=list)  # more than one only from /v1/completions
+    digest: bytes = b""  # of the row as it was read
     key: int = 0  # seeds its sampling
     id: Any = None
     input: Columns | None = None
@@ -111,6 +112,7 @@ class RowTokenizer:
             row = TokenizedRow(
                 index, retries, origin.place_name, raw.place, len(raw.data), params, tool_spec, truncated, reply
             )
+            row.digest = raw.digest
             rows.append(row)
             try:
                 waiting += self._fill(row, raw)

@@ -2,13 +2,11 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import orjson
 
 from infer.jobs.checkpoint.checkpoint import Checkpoint
 from infer.jobs.checkpoint.todo import Todo
-from infer.jobs.core import json_values
 from infer.jobs.core.status import Observer
 from infer.jobs.outputs import records
 from infer.jobs.outputs.output_file import Output
@@ -61,10 +59,7 @@ class Recorder:
     def _save(self, *, tokens: bool) -> None:
         """The journal comes first, so OUT never shows a record that a kill could take back."""
         finished, self._unsaved = self._unsaved, []
-        entries: list[tuple[list[Any], bytes]] = [
-            (["record", entry.row.index, entry.row.attempt, *records.outcome_of(record)], json_values.dumps(record))
-            for entry, record in finished
-        ]
+        entries = [records.journal_entry(entry.row, record) for entry, record in finished]
         first_attempts = [(header[1], payload) for header, payload in entries if not header[2]]
         for row, sample, start, output in self._window.take_unsaved() if tokens else ():
             kind, payload = output.entry_from(start)

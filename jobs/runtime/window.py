@@ -7,8 +7,8 @@ from itertools import count
 from infer.engine.core.errors import BadRow
 from infer.engine.core.randomness import derive
 from infer.engine.core.request import Completion, Request, tokens_of
-from infer.jobs.checkpoint.journal import PartialOutput
 from infer.jobs.checkpoint.journal_index import JournalIndex
+from infer.jobs.checkpoint.partial_output import PartialOutput
 from infer.jobs.core import json_values
 from infer.jobs.outputs import records
 from infer.jobs.outputs.samples import SampleMaker

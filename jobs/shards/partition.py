@@ -15,8 +15,9 @@ from infer.engine.core.errors import BadRow
 from infer.engine.core.report import Progress
 from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary
 from infer.jobs.checkpoint.folder import ShardFolder
-from infer.jobs.checkpoint.journal import PartialOutput, assigned_rows, write_assignment
+from infer.jobs.checkpoint.journal import assigned_rows, write_assignment
 from infer.jobs.checkpoint.manifest import Partition
+from infer.jobs.checkpoint.partial_output import PartialOutput
 from infer.jobs.checkpoint.row_set import RowSet
 from infer.jobs.core import atomic_files
 from infer.jobs.formats.interface import RawRow

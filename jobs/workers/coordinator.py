@@ -12,9 +12,9 @@ from infer.engine.core.errors import Refusal
 from infer.engine.core.report import Loaded, Report
 from infer.engine.core.request import Request, Tokens
 from infer.jobs.core.errors import Failure
-from infer.jobs.core.monitor import Watchdog
 from infer.jobs.core.options import spoken
 from infer.jobs.core.status import Observer
+from infer.jobs.core.watchdog import Watchdog
 from infer.jobs.workers.load_balancer import Backlog, balance
 from infer.jobs.workers.messages import Exited, Loader, Loading, Returned, Setup, Start, Started
 from infer.jobs.workers.process import drain

@@ -13,8 +13,8 @@ from infer.engine.core.report import Counters, Gauges, Loaded, Report
 from infer.engine.core.request import Completion, Request, Score, Tokens, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
 from infer.jobs.core.errors import Failure
-from infer.jobs.core.monitor import Watchdog
 from infer.jobs.core.status import WorkerState
+from infer.jobs.core.watchdog import Watchdog
 from infer.jobs.workers.crash_bisect import CrashBisect
 from infer.jobs.workers.in_flight import InFlight
 from infer.jobs.workers.messages import Loader, Loading, Placed, Setup, Start, Started, Steal, WantsWork

@@ -2,7 +2,7 @@
 
 import time
 
-from infer.jobs.core.monitor import Watchdog
+from infer.jobs.core.watchdog import Watchdog
 
 
 def test_time_spent_suspended_is_no_stall(monkeypatch):

@@ -17,7 +17,7 @@ from infer.engine.core.report import Loaded
 from infer.engine.engine import Engine
 from infer.engine.kv_cache.radix_tree import distinct_tokens
 from infer.jobs.core.errors import Failure
-from infer.jobs.core.monitor import Watchdog
+from infer.jobs.core.watchdog import Watchdog
 from infer.jobs.workers import coordinator as coordinating
 from infer.jobs.workers import load_balancer, serve
 from infer.jobs.workers.coordinator import Coordinator, Watch

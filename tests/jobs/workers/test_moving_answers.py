@@ -13,7 +13,7 @@ import pytest
 
 from infer.engine.core.options import EngineOptions
 from infer.engine.loading import ModelLoader
-from infer.jobs.core.monitor import Watchdog
+from infer.jobs.core.watchdog import Watchdog
 from infer.jobs.workers import coordinator as coordinating
 from infer.jobs.workers import load_balancer, serve
 from infer.jobs.workers.coordinator import Coordinator, Watch

@@ -7,7 +7,7 @@ import time
 from queue import Queue
 from types import SimpleNamespace
 
-from infer.jobs.core.monitor import Watchdog
+from infer.jobs.core.watchdog import Watchdog
 from infer.jobs.workers.coordinator import Coordinator, Watch
 from infer.jobs.workers.messages import Exited, WantsWork
 from infer.jobs.workers.placement import Placement
