@@ -17,7 +17,7 @@ from infer.engine.core.settings import (
     group_from,
     option_name,
 )
-from infer.engine.weights import files
+from infer.jobs.checkpoint.model_pin import adapter_files_changed, model_files_changed
 from infer.jobs.core.errors import Conflict
 from infer.jobs.core.options import JobSpec, ModelOptions, PromptOptions, RecordOptions, real_path
 from infer.jobs.core.tool_spec import ToolSpec
@@ -110,9 +110,9 @@ def require_same_job(config: JobConfig, spec: JobSpec | None, output: str) -> Jo
         if config.model_folder and (moved := _folder_named(spec.model)):
             config = replace(config, model_folder=moved)
     changes = _changed_options(config, as_stored(spec.options)) if spec else []
-    if _adapter_files_changed(config):
+    if adapter_files_changed(config):
         changes.append(f"the files in {config.adapter_folder} are not those of the job's adapter (--lora)")
-    files_changed = _model_files_changed(config)
+    files_changed = model_files_changed(config)
     if spec and spec.model != config.model:
         if files_changed or not (config.pinned and config.model_folder and _folder_named(spec.model)):
             changes.append(f"--model was {config.model} and is now {spec.model}")
@@ -126,22 +126,6 @@ def require_same_job(config: JobConfig, spec: JobSpec | None, output: str) -> Jo
 def _folder_named(typed: str | None) -> str | None:
     """Its whole path, or None for a Hub id."""
     return str(folder) if typed and os.path.isdir(folder := real_path(Path(typed))) else None
-
-
-def _model_files_changed(config: JobConfig) -> bool:
-    folder, pinned = config.model_folder and Path(config.model_folder), config.pinned
-    if not folder or not pinned or not folder.is_dir():
-        return False
-    if pinned.code_fingerprint and files.code_fingerprint(folder) != pinned.code_fingerprint:
-        return True
-    return files.stamp(folder) != pinned.stamp and files.fingerprint(folder) != pinned.fingerprint
-
-
-def _adapter_files_changed(config: JobConfig) -> bool:
-    folder, pinned = config.adapter_folder and Path(config.adapter_folder), config.pinned
-    if not folder or not pinned or not folder.is_dir() or files.stamp(folder, adapter=True) == pinned.adapter_stamp:
-        return False
-    return files.fingerprint(folder, adapter=True) != pinned.adapter_fingerprint
 
 
 def _changed_options(config: JobConfig, given: dict[str, Any]) -> list[str]:
