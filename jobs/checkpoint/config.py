@@ -17,6 +17,7 @@ from infer.engine.core.settings import (
     group_from,
     option_name,
 )
+from infer.jobs.checkpoint.model_pin import ModelPin as ModelPin
 from infer.jobs.checkpoint.model_pin import adapter_files_changed, model_files_changed
 from infer.jobs.core.errors import Conflict
 from infer.jobs.core.options import JobSpec, ModelOptions, PromptOptions, RecordOptions, real_path
@@ -25,22 +26,6 @@ from infer.jobs.formats import InputOptions
 
 PINNED_GROUPS = (ModelOptions, InputOptions, PromptOptions, SamplingParams, ToolSpec, RecordOptions)
 """The options that shape results, and so are fixed for a job's life."""
-
-
-@dataclass(frozen=True)
-class ModelPin:
-    """The exact model that a job runs, so that a resume cannot go on with another."""
-
-    commit: str | None  # of a model from the Hub
-    fingerprint: str | None  # of a model in a folder
-    stamp: str | None  # its files' sizes and times. While they are unchanged, the fingerprint is not taken again
-    context: int
-    chat_template: str | None  # None until the tokenizer has been loaded
-    defaults: dict[str, Any]  # every sampling parameter, as it is where neither a row nor an option gives it
-    adapter_commit: str | None = None
-    adapter_fingerprint: str | None = None
-    adapter_stamp: str | None = None
-    code_fingerprint: str | None = None  # of a folder's own Python files, if the job runs them
 
 
 @dataclass(frozen=True)
@@ -110,9 +95,9 @@ def require_same_job(config: JobConfig, spec: JobSpec | None, output: str) -> Jo
         if config.model_folder and (moved := _folder_named(spec.model)):
             config = replace(config, model_folder=moved)
     changes = _changed_options(config, as_stored(spec.options)) if spec else []
-    if adapter_files_changed(config):
+    if adapter_files_changed(config.adapter_folder, config.pinned):
         changes.append(f"the files in {config.adapter_folder} are not those of the job's adapter (--lora)")
-    files_changed = model_files_changed(config)
+    files_changed = model_files_changed(config.model_folder, config.pinned)
     if spec and spec.model != config.model:
         if files_changed or not (config.pinned and config.model_folder and _folder_named(spec.model)):
             changes.append(f"--model was {config.model} and is now {spec.model}")

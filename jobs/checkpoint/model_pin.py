@@ -1,16 +1,30 @@
-"""Whether the files in a model's or an adapter's folder are still those that a job has pinned."""
+"""The exact model that a job runs, and whether the files in its folder and its adapter's are still the same."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from infer.engine.weights import files
 
-if TYPE_CHECKING:
-    from infer.jobs.checkpoint.config import JobConfig
+
+@dataclass(frozen=True)
+class ModelPin:
+    """The exact model that a job runs, so that a resume cannot go on with another."""
+
+    commit: str | None  # of a model from the Hub
+    fingerprint: str | None  # of a model in a folder
+    stamp: str | None  # its files' sizes and times. While they are unchanged, the fingerprint is not taken again
+    context: int
+    chat_template: str | None  # None until the tokenizer has been loaded
+    defaults: dict[str, Any]  # every sampling parameter, as it is where neither a row nor an option gives it
+    adapter_commit: str | None = None
+    adapter_fingerprint: str | None = None
+    adapter_stamp: str | None = None
+    code_fingerprint: str | None = None  # of a folder's own Python files, if the job runs them
 
 
-def model_files_changed(config: "JobConfig") -> bool:
-    folder, pinned = config.model_folder and Path(config.model_folder), config.pinned
+def model_files_changed(path: str | None, pinned: ModelPin | None) -> bool:
+    folder = path and Path(path)
     if not folder or not pinned or not folder.is_dir():
         return False
     if pinned.code_fingerprint and files.code_fingerprint(folder) != pinned.code_fingerprint:
@@ -18,8 +32,8 @@ def model_files_changed(config: "JobConfig") -> bool:
     return files.stamp(folder) != pinned.stamp and files.fingerprint(folder) != pinned.fingerprint
 
 
-def adapter_files_changed(config: "JobConfig") -> bool:
-    folder, pinned = config.adapter_folder and Path(config.adapter_folder), config.pinned
+def adapter_files_changed(path: str | None, pinned: ModelPin | None) -> bool:
+    folder = path and Path(path)
     if not folder or not pinned or not folder.is_dir() or files.stamp(folder, adapter=True) == pinned.adapter_stamp:
         return False
     return files.fingerprint(folder, adapter=True) != pinned.adapter_fingerprint
