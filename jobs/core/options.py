@@ -162,6 +162,13 @@ class PromptOptions:
         return not self.is_data_set if self.row_settings is None else self.row_settings
 
 
+PROMPT_MAKING_OPTIONS = ("prompt_field", "template", "chat_template")
+"""They say what a row's prompt is. So `run` with another value is another job, and only `retry` may change them."""
+
+MENDING_OPTIONS = ("truncate", "ignore_field", "row_settings", *PROMPT_MAKING_OPTIONS)
+"""The PromptOptions that row errors advise. A retry may hold them, for the rows that go through it."""
+
+
 @dataclass(frozen=True)
 class RecordOptions:
     keep: tuple[str, ...] = setting((), texts("COLUMN", 4096, 4096), "Give back only these columns, or `none`.")
