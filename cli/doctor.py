@@ -7,7 +7,7 @@ import typer
 
 from infer.cli import exit_codes
 from infer.cli.options import options_of
-from infer.engine.core.errors import Refusal
+from infer.engine.core.errors import Refusal, Unavailable
 from infer.engine.core.options import EngineOptions
 from infer.jobs.core.options import ModelOptions, given
 
@@ -27,9 +27,9 @@ def doctor(
     try:
         options, dtype = EngineOptions(**given(values, EngineOptions)), given(values, ModelOptions).get("dtype", "auto")
         code = _report(options, dtype, model)
-    except Refusal as refusal:
-        typer.echo(f"error: {refusal}", err=True)
-        code = exit_codes.REFUSED
+    except (Refusal, Unavailable) as error:
+        typer.echo(f"error: {error}", err=True)
+        code = exit_codes.REFUSED if isinstance(error, Refusal) else exit_codes.RUN_AGAIN
     raise typer.Exit(code)
 
 

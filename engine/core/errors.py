@@ -5,6 +5,10 @@ class Refusal(Exception):
     """The job as a whole cannot be run as asked."""
 
 
+class Unavailable(Exception):
+    """A server has a fault that should pass, and has not passed in the time that it was given."""
+
+
 class BadRow(Exception):
     """One row cannot be run. It gets an error record, and the job goes on."""
 

@@ -6,16 +6,36 @@ The library is slow to import, so each function imports only the parts that it u
 import difflib
 import errno
 import logging
+import re
 import secrets
 import shutil
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
-from infer.engine.core.errors import Refusal
+from infer.engine.core.backoff import Wait, retrying
+from infer.engine.core.errors import Refusal, Unavailable
+from infer.engine.core.transient_faults import TransientFault, hub_retries_off, transient_fault
+
+T = TypeVar("T")
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+_FETCH = "On a node with no network, first run `infer fetch` with the same model on one that shares the cache"
+# hf_xet's errors are only text, and so is the library's for a file that came short.
+_BROKEN_TRANSFER = re.compile(
+    r"(?i)\b(408|429|5\d\d) [a-z]|timed out|sending request|connection|network error|consistency check failed"
+)
+
+
+class Wanted(NamedTuple):
+    """What is asked of the Hub, for messages."""
+
+    name: str
+    revision: str
+    noun: str
+    revision_option: str
 
 
 def cached_folder(name: str, revision: str, file: str) -> Path | None:
@@ -80,16 +100,40 @@ def point(name: str, branch: str, commit: str) -> None:
             partial.replace(path)
 
 
-@contextmanager
-def explained(name: str, revision: str, noun: str, revision_option: str) -> Iterator[None]:
-    """Turns a failure to get something from the Hub into a Refusal."""
+def from_hub(wanted: Wanted, attempt: Callable[[], T], wait: Wait | None, *, optional: bool = False) -> T:
+    """Raises Refusal, or Unavailable if a transient fault outlasts the back-off.
+
+    For what is `optional`, a Hub that is busy is waited for, but one that cannot be reached is not.
+    """
     from huggingface_hub import errors, utils
 
     httpx = utils.httpx  # type: ignore[attr-defined]  # whichever package this version is built on
+    name, failed = wanted.name, f"cannot get the {wanted.noun} {wanted.name}"
+
+    def classified() -> T:
+        try:
+            with hub_retries_off():
+                return attempt()
+        except (httpx.HTTPError, OSError, RuntimeError, errors.HFValidationError) as error:
+            fault = transient_fault(error)
+            if not fault and type(error) in (RuntimeError, OSError) and _BROKEN_TRANSFER.search(str(error)):
+                fault = TransientFault("the download broke off")
+            if fault and (fault.status or not optional):
+                raise fault from None
+            raise Refusal(f"{failed}: {_advice(error, name, wanted.revision, wanted.revision_option)}") from None
+
     try:
-        yield
-    except (httpx.HTTPError, OSError, RuntimeError, errors.HFValidationError) as error:
-        raise Refusal(f"cannot get the {noun} {name}: {_advice(error, name, revision, revision_option)}") from None
+        return retrying(classified, _endpoint(), wait)
+    except TransientFault as fault:
+        advice = "Try again later" if fault.status else f"Try again later. {_FETCH}"
+        raise Unavailable(f"{failed}: {fault.about(_endpoint())}{_similar(name)}. {advice}") from None
+
+
+def _endpoint() -> str:
+    """A mirror's address may hold a password."""
+    from huggingface_hub import constants
+
+    return re.sub("(?<=://)[^/]*@", "", constants.ENDPOINT)
 
 
 def _silence_the_library() -> None:
@@ -105,10 +149,9 @@ def _advice(error: BaseException, name: str, revision: str, revision_option: str
 
     while isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError) and error.__cause__:
         error = error.__cause__
-    cause = " ".join(str(error).split())[:200] or type(error).__name__
-    fetch = "On a node with no network, first run `infer fetch` with the same model on one that shares the cache"
+    cause = " ".join(str(error).split()).replace(constants.ENDPOINT, _endpoint())[:200] or type(error).__name__
     if isinstance(error, errors.GatedRepoError):
-        page = f"{constants.ENDPOINT}/{name}"
+        page = f"{_endpoint()}/{name}"
         if get_token():
             return f"it is gated, and your token has no access. Accept its terms at {page}, or wait to be admitted"
         return f"it is gated. Accept its terms at {page}, then run `hf auth login` or set HF_TOKEN"
@@ -122,13 +165,13 @@ def _advice(error: BaseException, name: str, revision: str, revision_option: str
     if status in (401, 403):
         return f"the Hub refused access ({status}){_similar(name)}. Check the name, and HF_TOKEN or `hf auth login`"
     if status:
-        advice = "Try again later" if status == 429 or status >= 500 else f"Check the name and {revision_option}"
-        return f"it is not in the cache, and {constants.ENDPOINT} answered {status}{_similar(name)}. {advice}"
+        advice = f"Check the name and {revision_option}"
+        return f"it is not in the cache, and {_endpoint()} answered {status}{_similar(name)}. {advice}"
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return f"it is not in the cache, and HF_HUB_OFFLINE is set{_similar(name)}. {fetch}"
+        return f"it is not in the cache, and HF_HUB_OFFLINE is set{_similar(name)}. {_FETCH}"
     if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
         return f"it cannot be written to {constants.HF_HUB_CACHE}: {error.strerror}. Set HF_HUB_CACHE to another folder"
-    return f"it is not in the cache, and {constants.ENDPOINT} cannot be reached ({cause}){_similar(name)}. {fetch}"
+    return f"it is not in the cache, and {_endpoint()} cannot be reached ({cause}){_similar(name)}. {_FETCH}"
 
 
 def _similar(name: str) -> str:

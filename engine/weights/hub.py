@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from infer.engine.core.errors import Refusal
+from infer.engine.core.backoff import Wait
+from infer.engine.core.errors import Refusal, Unavailable
 from infer.engine.core.model_config import INDEX, SMALL_FILES, VOCABULARIES, read_json
 from infer.engine.weights import downloads, files
 
@@ -47,11 +49,18 @@ class ModelSource(NamedTuple):
 
 
 def locate(
-    name: str, revision: str | None, kind: RepoKind = MODEL, *, code: bool = False, latest: bool = False
+    name: str,
+    revision: str | None,
+    kind: RepoKind = MODEL,
+    *,
+    code: bool = False,
+    latest: bool = False,
+    wait: Wait | None = None,
 ) -> ModelSource:
     """Finds or downloads all but the weights, so that an unsupported model is refused before the large download.
 
-    `code` includes its Python files. `latest` asks the Hub even if the cache has the model.
+    `code` includes its Python files. `latest` asks the Hub even if the cache has the model. With no `wait`, the
+    first transient fault raises Unavailable.
     """
     path = Path(name).expanduser()
     if path.is_dir():
@@ -61,24 +70,29 @@ def locate(
         wanted = f"its id, {address[1]}" if address else f"a folder that holds {kind.config}, or a Hub id"
         raise Refusal(f"{kind.option} {name} is not a folder. Give {wanted}")
     else:
-        source = _from_cache_or_hub(name, revision or "main", kind, (*_SMALL, "*.py") if code else _SMALL, latest)
+        small = (*_SMALL, "*.py") if code else _SMALL
+        source = _from_cache_or_hub(name, revision or "main", kind, small, latest, wait)
     _require_config(source)
     if source.commit and downloads.cached_listing(name, source.commit):
         _require_safetensors(source, source.names)
     return source
 
 
-def fetch_weights(source: ModelSource, progress: Callable[[int, int], None]) -> None:
+def fetch_weights(source: ModelSource, progress: Callable[[int, int], None], wait: Wait | None = None) -> None:
     """Downloads any missing weights. `progress` gets the bytes done and the total."""
     if source.commit and (missing := source.missing):
-        with downloads.explained(source.name, source.commit, source.kind.noun, source.kind.revision_option):
-            downloads.download_large(source.name, source.commit, missing, progress)
+        wanted = downloads.Wanted(source.name, source.commit, source.kind.noun, source.kind.revision_option)
+        downloads.from_hub(
+            wanted, partial(downloads.download_large, source.name, source.commit, missing, progress), wait
+        )
     _require_safetensors(source, [name for name in source.kind.weights(source.folder) if name not in source.missing])
     if source.commit and source.branch:
         downloads.point(source.name, source.branch, source.commit)
 
 
-def _from_cache_or_hub(name: str, revision: str, kind: RepoKind, small: tuple[str, ...], latest: bool) -> ModelSource:
+def _from_cache_or_hub(
+    name: str, revision: str, kind: RepoKind, small: tuple[str, ...], latest: bool, wait: Wait | None
+) -> ModelSource:
     folder = downloads.cached_folder(name, revision, kind.config)
     cached = ModelSource(name, folder, folder.name, kind) if folder else None
     whole = cached and _has(cached, (*small, *_RARE)) and not cached.missing
@@ -86,13 +100,18 @@ def _from_cache_or_hub(name: str, revision: str, kind: RepoKind, small: tuple[st
     unsure = cached and kind == ADAPTER and not downloads.cached_listing(name, cached.folder.name)
     if cached and whole and not latest and not unsure:
         return cached
+    fallback = cached._replace(unconfirmed=True) if cached and _has(cached, small) else None
+
+    def download() -> tuple[str, Path]:
+        commit = downloads.resolve(name, revision)
+        return commit, downloads.download(name, commit, [*small, *_RARE])
+
     try:
-        with downloads.explained(name, revision, kind.noun, kind.revision_option):
-            commit = downloads.resolve(name, revision)
-            folder = downloads.download(name, commit, [*small, *_RARE])
-    except Refusal:
-        if cached and _has(cached, small):
-            return cached._replace(unconfirmed=True)
+        wanted = downloads.Wanted(name, revision, kind.noun, kind.revision_option)
+        commit, folder = downloads.from_hub(wanted, download, wait, optional=fallback is not None)
+    except (Refusal, Unavailable):
+        if fallback:
+            return fallback
         raise
     if not whole:  # otherwise nodes with no network go on with the old commit until the new one is complete
         downloads.point(name, revision, commit)

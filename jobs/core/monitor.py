@@ -3,11 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import copy_context
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from infer.engine.core.errors import Unavailable
 from infer.engine.core.report import Progress
+from infer.jobs.core import network
 from infer.jobs.core.errors import Stalled, Stopped
 from infer.jobs.core.options import spoken
 from infer.jobs.core.signals import Interrupts
@@ -35,6 +38,7 @@ class Monitor:
         self._interrupts = interrupts
         self._renewals: list[Callable[[Status], None]] = []
         self._phase, self._unit, self._progress = "starting", "", (0, 0)
+        self._download: network.Download | None = None
         self._shown_at = self._renewed_at = 0.0
 
     @property
@@ -78,34 +82,46 @@ class Monitor:
         finally:
             self._renewals.remove(renew)
 
+    def attending(self) -> AbstractContextManager[network.Session]:
+        """Meanwhile this monitor shows what this thread does on the network, and ticks while it waits for that."""
+        return network.session(self)
+
+    def show_download(self, download: network.Download | None) -> None:
+        self._download = download
+
     def run(self, phase: str, unit: str, work: Callable[[Progress], T]) -> T:
         """Do `work` in a thread and tick meanwhile. On a stop it is left behind, and ends at its next report."""
+        self.enter(phase, unit)
+        self.tick()
+        return self.in_thread(work)
+
+    def in_thread(self, work: Callable[[Progress], T]) -> T:
+        """As `run`, within the current phase."""
         ended: dict[str, Any] = {}
-        abandoned = threading.Event()
 
         def report(done: int, total: int) -> None:
-            if abandoned.is_set():
-                raise Stopped
+            session.require_open()
             self.report(done, total)
 
         def do_work() -> None:
             try:
                 ended["result"] = work(report)
+            except Unavailable as outage:  # the Hub's, since the engine knows nothing of stopping a job
+                ended["error"] = Stopped(str(outage))
             except BaseException as error:
                 ended["error"] = error
 
-        self.enter(phase, unit)
-        self.tick()
-        thread = threading.Thread(target=do_work, name=phase, daemon=True)
-        thread.start()
-        try:
-            thread.join(TICK)
-            while thread.is_alive():
-                self.tick()
+        with self.attending() as session:
+            thread = threading.Thread(target=copy_context().run, args=(do_work,), name=self._phase, daemon=True)
+            thread.start()
+            try:
                 thread.join(TICK)
-        finally:
-            abandoned.set()
-            thread.join(0.5)  # long enough to remove a half-written file
+                while thread.is_alive():
+                    self.tick()
+                    thread.join(TICK)
+            finally:
+                session.close()
+                thread.join(0.5)  # long enough to remove a half-written file
         if "error" in ended:
             raise ended["error"]
         result: T = ended["result"]
@@ -119,13 +135,16 @@ class Monitor:
         return cls(lambda: Status("", model), observer, interrupts, stall_timeout)
 
     def _current(self) -> Status:
-        stalled, (done, total) = self.watchdog.stalled, self._progress
+        status, stalled = self._status(), self.watchdog.stalled
+        phase, unit, (done, total) = self._phase, self._unit, self._progress
+        if (download := self._download) and not (phase == GENERATING and status.running):
+            phase, unit, done, total = f"downloading {download.name}", "bytes", download.done, download.total
         return replace(
-            self._status(),
+            status,
             state="stalled" if stalled else "running",
             stalled_seconds=self.watchdog.idle if stalled else 0.0,
-            phase=self._phase,
-            phase_unit=self._unit,
+            phase=phase,
+            phase_unit=unit,
             phase_done=done,
             phase_total=total,
         )

@@ -1,25 +1,24 @@
 """Names, stamps and opens a location, which is a path or a URL. fsspec is imported only for a URL."""
 
 import os
-import re
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
 from infer.jobs.core.atomic_files import stamp_of
+from infer.jobs.formats.urls import is_url, redacted
 
-_URL = re.compile(r"([a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-
-
-def is_url(location: str) -> bool:
-    return _URL.match(location) is not None
+__all__ = ["base_name", "has_secret", "is_url", "opened", "shown_name", "stamp"]
 
 
 def shown_name(typed: str) -> str:
-    """The name for messages and records, which must not give away a URL's password or signature."""
-    if is_url(typed):
-        typed = re.sub(r"(?<=://)[^/@:]*:[^/@]*@", "", typed.partition("?")[0])
-    return os.fsencode(typed).decode(errors="replace")
+    """The name for messages and records, which must not give away a URL's token, password or signature."""
+    return os.fsencode(redacted(typed) if is_url(typed) else typed).decode(errors="replace")
+
+
+def has_secret(location: str) -> bool:
+    """Whether `shown_name` hides any of it."""
+    return is_url(location) and redacted(location) != location
 
 
 def base_name(name: str) -> str:
@@ -29,16 +28,19 @@ def base_name(name: str) -> str:
 
 
 def stamp(location: str) -> list[int] | None:
-    """A cheap fingerprint that changes when the file does. None if there is no such file."""
+    """A cheap fingerprint that changes when the file does. None only if there is definitely no such file.
+
+    For a URL it raises Refusal, or Stopped if a transient fault outlasts the back-off.
+    """
     if not is_url(location):
         return stamp_of(Path(location))
     from infer.jobs.formats import remote
 
-    return remote.stamp(location, shown_name(location))
+    return remote.stamp(location)
 
 
 def opened(location: str) -> AbstractContextManager[BinaryIO]:
-    """A seekable file. Every failure, in opening or reading, is an OSError."""
+    """A seekable file. A local one fails with OSError. A URL fails as in `stamp`, whatever its reader makes of that."""
     if not is_url(location):
         return open(location, "rb")
     from infer.jobs.formats import remote

@@ -1,82 +1,147 @@
-"""Reads files at URLs through fsspec, by range requests, so that no connection idles while the engine works."""
+"""Stamps, lists and opens files at URLs, and decides what a failure means.
 
-import errno
+Only a definite "not found" is a missing file. A transient fault is retried and then stops the run, and anything else is
+a Refusal. Files are read by range requests, so that no connection idles while the engine works.
+"""
+
 import io
-import shutil
-import tempfile
+import os
 import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any, BinaryIO, Protocol, TypeVar
 
-import fsspec
-
+from infer.engine.core.backoff import retrying
 from infer.engine.core.errors import Refusal
+from infer.engine.core.transient_faults import TransientFault, http_answer, transient_fault
+from infer.jobs.core import network
+from infer.jobs.core.errors import Stopped
+from infer.jobs.formats import urls
+from infer.jobs.formats.file_systems import FileSystemFile
+
+T = TypeVar("T")
 
 BLOCK_BYTES = 4 * 2**20
 _MAX_BLOCKS = 32
-_ATTEMPTS = 3
-RETRY_PAUSE = 1.0  # seconds, and longer each time
-_TIMEOUT = 120  # seconds without a byte from a web server
-# The keys of fsspec's `info` that change when a file does. Each file system has its own.
-_VERSIONS = ("etag", "blob_id", "xet_hash", "generation", "lastmodified", "last-modified", "last_modified", "mtime")
 
 
-def stamp(url: str, shown_name: str) -> list[int] | None:
-    with _as_refusal(shown_name):
-        system, path = _system(url)
-        try:
-            info = system.info(path)
-        except FileNotFoundError:
-            return None
-    versions = [value for name, value in sorted(info.items()) if name.lower() in _VERSIONS and value]
+class RemoteFile(Protocol):
+    """Each method makes one attempt, and may raise any library's errors."""
+
+    def version(self) -> tuple[int | None, list[Any]]:
+        """Its size, and whatever else changes when it does."""
+
+    def files(self) -> tuple[list[str], str | None]: ...
+
+    def open(self, block_bytes: int) -> int:
+        """Gives its size."""
+
+    def read(self, start: int, end: int) -> bytes:
+        """At least the first of those bytes."""
+
+    def close(self) -> None: ...
+
+
+class NotFound(FileNotFoundError):
+    """Its text says how that is known."""
+
+
+def stamp(url: str) -> list[int] | None:
+    try:
+        size, versions = _patiently(url, _file_at(url).version)
+    except NotFound:
+        return None
     # A file with no version is taken to have changed, and is checked row by row.
-    return [info.get("size") or 0, zlib.crc32(repr(versions).encode()) if versions else time.time_ns()]
+    return [size or 0, zlib.crc32(repr(versions).encode()) if versions else time.time_ns()]
 
 
-def files_at(url: str, shown_name: str) -> tuple[list[str], str | None]:
-    """The files that a URL stands for, and its path if it is a folder. Raises FileNotFoundError."""
-    inner, chained, outer = url.partition("::") if "://" in url.partition("::")[0] else (url, "", "")
-    with _as_refusal(shown_name):
-        system, path = _system(url)
-        system.invalidate_cache()
-        if _is_web(inner):  # a web server has no listings, only pages of links
-            system.info(path)
-            return [url], None
-        if any(sign in path for sign in "*?["):
-            found, folder = system.glob(path, detail=True), None
-        elif system.info(path)["type"] == "directory":
-            found, folder = system.find(path, detail=True), system.unstrip_protocol(path)
-        else:
-            return [url], None
-        names = [name for name, info in found.items() if info["type"] != "directory"]
-        return [system.unstrip_protocol(name) + chained + outer for name in names], folder
+def files_at(url: str) -> tuple[list[str], str | None]:
+    """The files that a URL stands for, and its path if it is a folder. Raises NotFound."""
+    return _patiently(url, _file_at(url).files)
 
 
 @contextmanager
 def opened(url: str) -> Iterator[BinaryIO]:
-    with _as_os_error():
-        system, path = _system(url)
-        size = system.size(path)
-        ranges = size is not None and (not _is_web(url) or _serves_ranges(system, path, size))
-        file = system.open(path, "rb", cache_type="none") if ranges else None
-    if file is not None:
-        with file:
-            yield io.BufferedReader(_BlockCache(file, size))
-        return
-    with tempfile.TemporaryFile() as copy:
-        with _as_os_error(), system.open(path, "rb", block_size=0) as stream:
-            shutil.copyfileobj(stream, copy, 2**20)
-        copy.seek(0)
-        yield copy
+    failures: list[Exception] = []
+
+    def ask(attempt: Callable[[], T]) -> T:
+        if not failures:
+            try:
+                return _patiently(url, attempt)
+            except NotFound as error:
+                failures.append(Refusal(f"cannot read {urls.redacted(url)}: it is gone ({error})"))
+            except Exception as error:
+                failures.append(error)
+        raise failures[0]
+
+    def fetch(start: int, end: int) -> bytes:
+        data = b""
+        while start + len(data) < end:
+            data += ask(partial(_some_of, file, start + len(data), end))
+        return data
+
+    with closing(_file_at(url)) as file:
+        try:
+            yield io.BufferedReader(_BlockCache(fetch, ask(partial(file.open, BLOCK_BYTES))))
+        except Exception:
+            if not failures:
+                raise
+        if failures:  # which a decompressor or pyarrow may have taken for damage in the file, or for its end
+            raise failures[0] from None
 
 
-def why_missing(error: FileNotFoundError) -> str:
-    """fsspec reports HTTP errors and a dead network as a missing file, with the real error as its cause."""
-    cause = error.__cause__
-    status = getattr(cause, "status", None)
-    return f"HTTP {status}" if status else type(cause).__name__ if cause else "not found"
+def _some_of(file: RemoteFile, start: int, end: int) -> bytes:
+    if not (data := file.read(start, end)):
+        raise TransientFault("its answer was cut short")
+    return data
+
+
+def _file_at(url: str) -> RemoteFile:
+    if not urls.is_web(url):
+        return FileSystemFile(url)
+    from infer.jobs.formats.web import WebFile
+
+    return WebFile(url)
+
+
+def _patiently(url: str, attempt: Callable[[], T]) -> T:
+    """Raises NotFound, Refusal or Stopped."""
+    name = urls.redacted(url)
+
+    def classified() -> T:
+        try:
+            result = attempt()
+        except (Stopped, Refusal):
+            raise
+        except Exception as error:
+            raise transient_fault(error) or _lasting(error, name, name != url) from None
+        network.alive()
+        return result
+
+    try:
+        return network.attended(partial(retrying, classified, name, network.wait))
+    except TransientFault as fault:
+        raise Stopped(f"{fault.about(name)}. Try again later") from None
+
+
+def _lasting(error: BaseException, name: str, has_secret: bool) -> Exception:
+    if error.__cause__ and type(error.__cause__).__module__.startswith("aiohttp"):
+        error = error.__cause__  # in a chain, fsspec has called it a missing file
+    status = answer[0] if (answer := http_answer(error)) else None
+    if status in (404, 410) or (not status and isinstance(error, FileNotFoundError)):
+        return NotFound(f"HTTP {status}" if status else "not found")
+    if status:
+        advice = "Check the URL and your login. A signed URL may have expired" if status < 404 else "Check the URL"
+        return Refusal(f"cannot read {name}: HTTP {status}. {advice}")
+    if not has_secret:
+        reason = urls.redacted_in(" ".join(str(error).split())) or type(error).__name__
+    elif isinstance(error, ValueError):
+        reason = f"{type(error).__name__}. Check the URL: in a password, write / as %2F, ? as %3F and # as %23"
+    else:  # a library's own words may quote any part of the URL, in any encoding
+        reason = os.strerror(error.errno) if type(error) is OSError and error.errno else type(error).__name__
+    return Refusal(f"cannot reach {name}: {reason}")
 
 
 class _BlockCache(io.RawIOBase):
@@ -85,8 +150,8 @@ class _BlockCache(io.RawIOBase):
     fsspec's BlockCache keeps the blocks that it has passed, so reading straight through would hold 128 MiB, not 4.
     """
 
-    def __init__(self, file: BinaryIO, size: int) -> None:
-        self._file = file
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch = fetch
         self._size = size
         self._position = 0
         self._blocks: dict[int, bytes] = {}  # by start offset, least recently used first
@@ -120,68 +185,3 @@ class _BlockCache(io.RawIOBase):
             block = self._fetch(start, min(start + BLOCK_BYTES, self._size))
         self._blocks[start] = block
         return block
-
-    def _fetch(self, start: int, end: int, attempt: int = 1) -> bytes:
-        try:
-            with _as_os_error():
-                self._file.seek(start)
-                data = self._file.read(end - start)
-                if len(data) != end - start:
-                    raise ValueError(f"{len(data):,} bytes came of {end - start:,}")
-            return data
-        except OSError:
-            if attempt == _ATTEMPTS:
-                raise
-        time.sleep(attempt * RETRY_PAUSE)
-        return self._fetch(start, end, attempt + 1)
-
-
-def _is_web(url: str) -> bool:
-    return url.lower().startswith(("http://", "https://"))
-
-
-def _system(url: str) -> tuple[Any, str]:
-    options: dict[str, Any] = {}
-    if _is_web(url):
-        import aiohttp
-
-        # By default it would ignore the proxy variables, and give up on any download after five minutes.
-        timeout = aiohttp.ClientTimeout(total=None, sock_connect=_TIMEOUT, sock_read=_TIMEOUT)
-        # It would also accept gzip, and a server's ranges are then of the compressed bytes.
-        options["client_kwargs"] = {"trust_env": True, "timeout": timeout, "headers": {"Accept-Encoding": "identity"}}
-    system, path = fsspec.core.url_to_fs(url, **options)
-    return system, path
-
-
-def _serves_ranges(system: Any, path: str, size: int) -> bool:
-    if size < 2:
-        return False
-    try:
-        with system.open(path, "rb", cache_type="none", size=size) as file:
-            file.seek(1)
-            file.read(1)
-    except ValueError:
-        return False
-    return True
-
-
-@contextmanager
-def _as_os_error() -> Iterator[None]:
-    """Each file system raises its own library's errors."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise OSError(errno.ENOENT, why_missing(error)) from None
-    except Exception as error:
-        status = getattr(error, "status", None)
-        raise OSError(errno.EIO, f"HTTP {status}" if status else " ".join(str(error).split()) or repr(error)) from None
-
-
-@contextmanager
-def _as_refusal(shown_name: str) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise
-    except Exception as error:  # among them a missing package for the protocol, which fsspec names
-        raise Refusal(f"cannot reach {shown_name}: {' '.join(str(error).split()) or repr(error)}") from None

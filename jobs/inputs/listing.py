@@ -1,23 +1,26 @@
 """Turns the inputs as typed into the files that they stand for."""
 
-import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.checkpoint import RunSummary
-from infer.jobs.checkpoint.folder import SUFFIX, JobFolder
-from infer.jobs.core.options import JobSpec, real_path
+from infer.jobs.checkpoint.folder import JobFolder
+from infer.jobs.core.options import JobSpec
 from infer.jobs.formats import EXTENSIONS, extension_of
 from infer.jobs.formats.locations import base_name, is_url, shown_name
+from infer.jobs.inputs import local_files
+from infer.jobs.inputs.local_files import CHECKPOINT, UNSEEN, File, Gathered
 from infer.jobs.inputs.pipes import STANDARD_INPUT, Pipe
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state)\.(txt|json)", re.IGNORECASE)
+_NUMBER = re.compile("([0-9]+)")
 
 
 class Found(NamedTuple):
@@ -33,6 +36,12 @@ class Listing:
     empty: list[str] = field(default_factory=list)  # the folders and patterns that gave nothing
     passed_over: list[str] = field(default_factory=list)  # files in the folders
     mixed: dict[str, list[str]] = field(default_factory=dict)  # for a folder of several kinds, a file of each
+    unreadable: list[str] = field(default_factory=list)  # a message for each subfolder or link that cannot be read
+    unreached: list[str] = field(default_factory=list)  # their real paths
+
+    def hides(self, location: str) -> bool:
+        """Whether that file lies in something unreadable, so that the listing says nothing of it."""
+        return any(location == path or location.startswith(os.path.join(path, "")) for path in self.unreached)
 
     @property
     def pipes(self) -> list[Pipe]:
@@ -50,26 +59,38 @@ class Listing:
 def list_inputs(spec: JobSpec, own: JobFolder | None) -> Listing:
     """`own` is the job that is to read them."""
     listing, any_extension = Listing(), "input_format" in spec.options
+    is_output, outputs = _output_test(own), 0
     for name in dict.fromkeys(map(local_form, spec.inputs)):
         if name == "-" or _is_pipe(name):
             listing.inputs.append(Pipe(STANDARD_INPUT, None) if name == "-" else Pipe(shown_name(name), name))
             continue
+        missing = None
         try:
-            names, folder = _files_at(name)
+            gathered, folder = _gather(name)
         except FileNotFoundError as error:
-            listing.inputs.append(_found(name, _why_missing(name, error)))
-            continue
-        if folder is not None or names != [name]:
+            gathered, missing = None, f"Check the URL ({error})" if is_url(name) else "Check the path"
+        if gathered is None:
+            files = [File(name, name) if is_url(name) else local_files.named(name)]
+        else:
             listing.gathered = True
-            names = sorted(names, key=_natural)
-            names = [each for each in names if not _is_bookkeeping(each, own)]
+            files = sorted((each for each in gathered.files if not CHECKPOINT.search(each.name)), key=_natural)
+            if own and own.holds_a_job():
+                files = [each for each in files if not is_output(each)]
             if folder is not None:
-                names = _data_files(names, folder, any_extension, listing.passed_over)
-                if len(examples := _one_of_each_kind(names)) > 1:
+                files = _data_files(files, folder, any_extension, listing.passed_over)
+                if len(examples := _one_of_each_kind(files)) > 1:
                     listing.mixed[shown_name(name)] = examples
-            listing.empty += [] if names else [shown_name(name)]
-        listing.inputs += map(_found, names)
-    _leave_out_results(listing, own)
+            _note_unreadable(gathered, listing, any_extension or folder is None)
+            listing.empty += [] if files else [shown_name(name)]
+        for file in files:
+            if is_output(file):  # a shell pattern matches it from the job's second run on
+                outputs += 1
+                continue
+            if file.has_checkpoint:
+                _require_finished(file)
+            listing.inputs.append(Found(shown_name(file.name), file.location, missing))
+    if own and outputs and not (listing.inputs and own.holds_a_job()):
+        raise Refusal(f"{own.name} is the job's own output, and cannot be its input too. Choose another with -o")
     return listing
 
 
@@ -90,109 +111,91 @@ def _is_pattern(name: str) -> bool:
     return any(sign in name for sign in "*?[")
 
 
-def _files_at(name: str) -> tuple[list[str], str | None]:
-    """The files that a name stands for, and its path if it is a folder."""
+def _gather(name: str) -> tuple[Gathered | None, str | None]:
+    """The files of a folder or a pattern, and its path if it is a folder. A plain file gives neither."""
     if is_url(name):
         from infer.jobs.formats import remote
 
-        return remote.files_at(name, shown_name(name))
+        urls, folder = remote.files_at(name)
+        return (None, None) if urls == [name] and folder is None else (Gathered([File(x, x) for x in urls]), folder)
     path = os.path.expanduser(name)
     if os.path.isdir(path):
-        return list(_walk(path)), path
+        return local_files.in_folder(path), path
     if os.path.exists(path):
-        return [name], None
+        return None, None
     if not _is_pattern(name):
         raise FileNotFoundError
-    return [each for each in glob.glob(path, recursive=True) if not os.path.isdir(each)], None
+    return local_files.matching(path), None
 
 
-def _walk(folder: str) -> Iterator[str]:
-    def refuse(error: OSError) -> None:
-        raise Refusal(f"cannot list {error.filename}: {error.strerror}")
-
-    seen = set()
-    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        seen.add(os.path.realpath(parent))
-        folders[:] = [f for f in folders if f[0] != "." and os.path.realpath(os.path.join(parent, f)) not in seen]
-        yield from (os.path.normpath(os.path.join(parent, name)) for name in files)
-
-
-def _data_files(names: list[str], folder: str, any_extension: bool, passed_over: list[str]) -> list[str]:
-    """Hidden files are left out in silence, and so are Spark's markers (`_`) and Excel's locks (`~$`)."""
+def _data_files(files: list[File], folder: str, any_extension: bool, passed_over: list[str]) -> list[File]:
+    if is_url(folder):  # a local folder's unseen files are not even listed
+        paths = (file.name.removeprefix(folder).partition("::")[0].split("/") for file in files)
+        files = [file for file, path in zip(files, paths, strict=True) if not any(x.startswith(UNSEEN) for x in path)]
     taken = []
-    for name in names:
-        inside = name.removeprefix(folder).partition("::")[0] if is_url(name) else os.path.relpath(name, folder)
-        if any(part.startswith((".", "_", "~$")) for part in inside.split("/")):
-            continue
-        is_data = any_extension or extension_of(name) in EXTENSIONS
-        is_result = not is_url(name) and JobFolder(Path(name)).path.exists()
-        if is_data and not is_result and not _ABOUT_THE_DATA.fullmatch(base_name(name)):
-            taken.append(name)
+    for file in files:
+        base = base_name(file.name)
+        is_data = (any_extension or _kind(base)[0] in EXTENSIONS) and not file.is_special
+        if is_data and not file.has_checkpoint and not _ABOUT_THE_DATA.fullmatch(base):
+            taken.append(file)
         else:
-            passed_over.append(shown_name(name))
+            passed_over.append(shown_name(file.name))
     return taken
 
 
-def _one_of_each_kind(names: list[str]) -> list[str]:
+def _note_unreadable(gathered: Gathered, listing: Listing, any_extension: bool) -> None:
+    """A broken link matters if its name is that of data, or may be that of a folder."""
+    for location, message, link in sorted(gathered.unreadable, key=lambda each: each.message):
+        listing.unreached.append(location)
+        if link is None or any_extension or extension_of(link) in (*EXTENSIONS, ""):
+            listing.unreadable.append(shown_name(message))
+        else:
+            listing.passed_over.append(shown_name(link))
+
+
+def _one_of_each_kind(files: list[File]) -> list[str]:
     kinds: dict[tuple[str, str], str] = {}
-    for name in names:
-        kinds.setdefault((extension_of(name), Path(base_name(name)).suffix.lower()), shown_name(name))
-    return list(kinds.values())
+    for file in files:
+        kinds.setdefault(_kind(base_name(file.name)), file.name)
+    return list(map(shown_name, kinds.values()))
+
+
+def _kind(base: str) -> tuple[str, str]:
+    """Its format's extension, and its last one."""
+    return _kind_by_ending(base.partition(".")[2])
+
+
+@lru_cache(256)
+def _kind_by_ending(ending: str) -> tuple[str, str]:
+    return extension_of(f"name.{ending}"), Path(f"name.{ending}").suffix.lower()
 
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if names[5:] else "")
 
 
-def _is_bookkeeping(name: str, own: JobFolder | None) -> bool:
-    """Whether it is in a checkpoint, or is the output of this very job."""
-    if any(part.endswith((".jsonl" + SUFFIX, ".parquet" + SUFFIX)) for part in name.lower().split("/")[:-1]):
-        return True
-    return own is not None and _is_output_of(own, name) and own.holds_a_job()
-
-
-def _leave_out_results(listing: Listing, own: JobFolder | None) -> None:
-    """A shell pattern matches the job's own output from its second run on."""
-    if own and own.output.exists() and not own.output.is_file():
+def _output_test(own: JobFolder | None) -> Callable[[File], bool]:
+    """Whether a file is the output of this very job, under any name."""
+    if own is None:
+        return lambda file: False
+    if own.output.exists() and not own.output.is_file():
         raise Refusal(f"{own.name} is not a regular file. Name a file with -o")
-    others = [each for each in listing.inputs if isinstance(each, Pipe) or not own or not _is_output_of(own, each[1])]
-    if own and len(others) < len(listing.inputs) and not (others and own.holds_a_job()):
-        raise Refusal(f"{own.name} is the job's own output, and cannot be its input too. Choose another with -o")
-    listing.inputs = others
-    for name, location, _ in (each for each in others if isinstance(each, Found) and not is_url(each.location)):
-        job = JobFolder(Path(location))
-        if job.holds_a_job() and not _has_finished(job):
-            raise Refusal(
-                f"{name} is the output of a job that has not finished. Finish it with `infer resume {name}`, or take "
-                f"a copy of what it has with `infer export {name} COPY.jsonl`"
-            )
+    path, inode = str(own.output), own.output.stat().st_ino if own.output.exists() else -1
+    return lambda file: file.location == path or (file.inode == inode and os.path.samefile(file.location, path))
+
+
+def _require_finished(output: File) -> None:
+    name, job = shown_name(output.name), JobFolder(Path(output.location))
+    if job.holds_a_job() and not _has_finished(job):
+        raise Refusal(
+            f"{name} is the output of a job that has not finished. Finish it with `infer resume {name}`, or take "
+            f"a copy of what it has with `infer export {name} COPY.jsonl`"
+        )
 
 
 def _has_finished(job: JobFolder) -> bool:
     last_run = RunSummary.read(job.summary)
     return last_run is not None and last_run.status.state == "finished"
-
-
-def _is_output_of(job: JobFolder, name: str) -> bool:
-    if is_url(name):
-        return False
-    if os.path.exists(name) and job.output.exists():
-        return os.path.samefile(name, job.output)
-    return real_path(Path(name)) == job.output
-
-
-def _found(name: str, missing: str | None = None) -> Found:
-    if is_url(name):
-        return Found(shown_name(name), name, missing)
-    return Found(shown_name(str(Path(name))), str(real_path(Path(name))), missing)
-
-
-def _why_missing(name: str, error: FileNotFoundError) -> str:
-    if not is_url(name):
-        return "Check the path"
-    from infer.jobs.formats import remote
-
-    return f"Check the URL, the network and your login ({remote.why_missing(error)})"
 
 
 def _is_pipe(name: str) -> bool:
@@ -202,6 +205,8 @@ def _is_pipe(name: str) -> bool:
     return not os.path.isfile(name) or name.startswith(("/dev/stdin", "/dev/fd/"))
 
 
-def _natural(name: str) -> tuple[list[int | str], str]:
+def _natural(file: File) -> tuple[list[int | str], str]:
     """part-2 comes before part-10."""
-    return [int(piece) if at % 2 else piece for at, piece in enumerate(re.split(r"([0-9]+)", name))], name
+    pieces: list[int | str] = list(_NUMBER.split(file.name))
+    pieces[1::2] = map(int, pieces[1::2])
+    return pieces, file.name

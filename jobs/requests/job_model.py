@@ -21,6 +21,7 @@ from infer.engine.weights import files, hub
 from infer.engine.weights.lora import Adapter, match
 from infer.engine.weights.quantization import read_quantization
 from infer.jobs.checkpoint.config import JobConfig, ModelPin, as_stored
+from infer.jobs.core import network
 from infer.jobs.core.options import Retry, refusing_bad_settings
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ class JobModel:
         if options.lora:
             name, commit = job.adapter_folder or options.lora, pinned.adapter_commit if pinned else None
             self.adapter = _located(name, commit, options.lora_revision, hub.ADAPTER, latest)
-            hub.fetch_weights(self.adapter, progress)
+            hub.fetch_weights(self.adapter, progress, network.wait)
             self.config = _checked_adapter(self.adapter.folder, self.source.folder).applied_to(self.config)
         elif options.lora_revision:
             raise Refusal("--lora-revision needs --lora")
@@ -69,7 +70,7 @@ class JobModel:
         return not self.source.missing
 
     def fetch(self, progress: Progress) -> None:
-        hub.fetch_weights(self.source, progress)
+        hub.fetch_weights(self.source, progress, network.wait)
 
     def loader(self, make: Callable[..., T], dtype: str, options: EngineOptions) -> T:
         """`make` is ModelLoader, or a fake."""
@@ -126,7 +127,7 @@ class JobModel:
 def _located(
     name: str, commit: str | None, revision: str | None, kind: hub.RepoKind, latest: bool, code: bool = False
 ) -> hub.ModelSource:
-    source = hub.locate(name, commit or revision, kind, code=code, latest=latest)
+    source = hub.locate(name, commit or revision, kind, code=code, latest=latest, wait=network.wait)
     if commit and not source.commit:
         raise Refusal(f"the job's {kind.noun} is {name} on the Hub, and a folder here hides it. Run the job elsewhere")
     if revision and not source.commit:

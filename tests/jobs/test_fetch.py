@@ -10,6 +10,7 @@ from huggingface_hub import constants, hf_hub_download
 from tokenizers import Tokenizer
 
 from infer.cli.main import main
+from infer.engine.core import backoff
 from infer.engine.core.errors import Refusal
 from infer.engine.weights import hub as finding
 from support.adapters import random_adapter, resizing
@@ -24,6 +25,7 @@ NEEDED = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_confi
 
 @pytest.fixture
 def hub(tmp_path_factory, monkeypatch, tiny):
+    monkeypatch.setattr(backoff, "PATIENCE", -1)
     with serving_models(tmp_path_factory.mktemp("hub"), monkeypatch) as hub:
         hub.first = hub.publish(NAME, tiny, **CLUTTER)
         yield hub
@@ -120,7 +122,7 @@ def test_a_revision_is_found_again_with_no_network(hub, fetch, tmp_path):
     fetch(NAME, "--revision", "refs/pr/1")
     hub.reachable = False
     assert finding.locate(NAME, "refs/pr/1").commit == commit
-    assert "cannot be reached" in fetch(NAME, expect=2)
+    assert "cannot be reached" in fetch(NAME, expect=75)
 
 
 def test_a_cache_that_lacks_a_small_file_is_completed(hub, fetch, tiny):
@@ -170,10 +172,10 @@ def test_each_way_of_not_getting_a_model_has_its_own_message(hub, fetch, monkeyp
         assert "GB are free. Set HF_HUB_CACHE" in fetch(NAME, expect=2)
     assert f"The cache has {NAME}" in fetch("org/tinny", expect=2)
     hub.status_for = lambda path: 503
-    assert "answered 503. Try again later" in fetch("a/b", expect=2)
+    assert "answered 503. Try again later" in fetch("a/b", expect=75)
     hub.reachable = False
     for name in ("a/b", NAME):
-        assert f"{hub.url} cannot be reached" in fetch(name, expect=2)
+        assert f"{hub.url} cannot be reached" in fetch(name, expect=75)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE is set. On a node with no network, first run `infer fetch`" in fetch("a/b", expect=2)
 

@@ -20,7 +20,7 @@ class Hub(ThreadingHTTPServer):
         self.gated = set()  # of names, which the token "admitted" opens
         self.reachable = True
         self.requests, self.downloads = [], []
-        self.status_for = lambda path: None  # an error to answer with
+        self.status_for = lambda path: None  # an error to answer with, or one and its headers
         self.midway = lambda file: None  # called when half of a file has been sent
 
     def verify_request(self, request, address):
@@ -41,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(path)
         asked = re.fullmatch(_API, path) or re.fullmatch(_FILE, path)
         if status := hub.status_for(path) or (not asked and 404):
-            return self._send(status)
+            return self._send(status[0], headers=status[1]) if isinstance(status, tuple) else self._send(status)
         name = asked["name"]
         if not any(name == known for known, _ in hub.commits):
             return self._send(401, headers={"X-Error-Message": "Invalid username or password."})

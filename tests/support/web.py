@@ -9,17 +9,24 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+HANG_UP = "hang up"
+
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, unquote(urlsplit(self.path).path)
+        server.requests.append((self.command, path))
+        server.logins.add(self.headers.get("Authorization"))
+        if fault := server.fault(self.command, path):
+            status, headers = fault if isinstance(fault, tuple) else (fault, {})
+            return None if status == HANG_UP else self._send(status, b"", headers)
         if api := re.fullmatch(r"/api/datasets/([^/]+/[^/]+)(/revision/main|/tree/main/?(.*))?", path):
             answer = {"id": api[1]} if api[3] is None else self._tree(api[3], "recursive=true" in self.path.lower())
             return self._send(200, json.dumps(answer).encode())
         content = server.files.get(re.sub(r"^/(datasets/[^/]+/[^/]+/resolve/main/)?", "", path))
         if content is None:
             return self._send(404, b"")
-        headers = {"ETag": hashlib.sha1(content).hexdigest()}
+        headers = {"ETag": hashlib.sha1(content).hexdigest()} if server.versions else {}
         if server.compresses and "gzip" in self.headers.get("Accept-Encoding", ""):
             content, headers["Content-Encoding"] = gzip.compress(content, mtime=0), "gzip"
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
@@ -53,15 +60,27 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            for piece in self.server.pieces(body):
+                self.wfile.write(piece)
+
+
+def at_first(*faults):
+    """A `fault` for a server, or a `status_for` for the Hub, that gives these and then none."""
+    left = iter(faults)
+    return lambda *request: next(left, None)
 
 
 @contextmanager
 def serving(files, *, ranges=True, compresses=False):
-    """The server's `files` may be changed. `requested` lists the ranges, and `fails` says which of them to refuse."""
+    """The server's `files` may be changed. `requested` lists the ranges, and `fails` says which of them to refuse.
+
+    `fault` gives a request's error, as a status, a status and headers, or HANG_UP. `pieces` cuts up a body to send.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.ranges, server.requested, server.fails = files, ranges, [], lambda start: False
         server.compresses = compresses  # for a client that accepts it. Ranges are then of the compressed bytes
+        server.requests, server.logins, server.versions = [], set(), True
+        server.fault, server.pieces = lambda method, path: None, lambda body: [body]
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.handle_error = lambda request, address: None  # a client may hang up once it has the headers
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

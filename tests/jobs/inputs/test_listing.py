@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from infer.engine.core import backoff
 from infer.engine.core.errors import Refusal
 from infer.jobs import invocations
 from infer.jobs.formats import remote
@@ -157,7 +158,6 @@ def test_a_remote_parquet_file_is_fetched_about_once_for_each_reading(job, monke
 
 def test_a_server_that_compresses_responses_is_asked_for_the_plain_file(job, monkeypatch):
     monkeypatch.setattr(remote, "BLOCK_BYTES", 100)
-    monkeypatch.setattr(remote, "RETRY_PAUSE", 0)
     prompts = list(map(str, range(30)))
     with serving({"a.jsonl": lines(*prompts)}, compresses=True) as server:
         assert [record["input"]["prompt"] for record in job.fake_run(f"{server.url}/a.jsonl")] == prompts
@@ -165,11 +165,14 @@ def test_a_server_that_compresses_responses_is_asked_for_the_plain_file(job, mon
 
 def test_a_range_that_fails_is_tried_again_and_a_dead_server_is_named(job, monkeypatch):
     monkeypatch.setattr(remote, "BLOCK_BYTES", 20)
-    monkeypatch.setattr(remote, "RETRY_PAUSE", 0)
+    monkeypatch.setattr(backoff, "FIRST_PAUSE", 0)
     with serving({"a.jsonl": lines("a", "b", "c")}) as server:
         server.fails = lambda start: start == 20
-        with pytest.raises(Refusal, match=r"cannot read http.*a\.jsonl: HTTP 503"):
+        with monkeypatch.context() as patch:
+            patch.setattr(backoff, "PATIENCE", 0)
             job.fake_run(f"{server.url}/a.jsonl")
+        assert job.ended.state == "stopped"
+        assert job.ended.message.startswith(f"{server.url}/a.jsonl answered 503")
         server.fails = lambda start: start == 20 and server.requested.count((20, 40)) % 2
         assert len(job.fake_run(f"{server.url}/a.jsonl")) == 3
         with pytest.raises(Refusal, match=r"no input file http.*b\.jsonl.*HTTP 404"):
