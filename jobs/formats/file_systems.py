@@ -7,11 +7,12 @@ from typing import Any, BinaryIO
 import fsspec
 
 from infer.engine.core.errors import Refusal
-from infer.engine.core.transient_faults import hub_retries_off, transient_fault
+from infer.engine.core.transient_faults import TransientFault, hub_retries_off, transient_fault
 from infer.jobs.formats import urls
 
 # The keys of fsspec's `info` that change when a file does. Each file system has its own.
 _VERSIONS = ("etag", "blob_id", "xet_hash", "generation", "lastmodified", "last-modified", "last_modified", "mtime")
+_CONNECTED = ("ftp", "sftp", "ssh")  # their libraries raise EOFError when the server hangs up
 
 
 class FileSystemFile:
@@ -74,10 +75,13 @@ class FileSystemFile:
                 self._connected = self._connected or fsspec.core.url_to_fs(self._url, **self._options)
                 yield self._connected
         except Exception as error:
-            if self._connected and transient_fault(error):  # FTP's and SSH's hold a connection, which may be dead
+            hung_up = isinstance(error, EOFError) and urls.protocol_of(self._url) in _CONNECTED
+            if not (fault := TransientFault("the connection failed") if hung_up else transient_fault(error)):
+                raise
+            if self._connected:  # it may hold a dead connection
                 self._connected[0].clear_instance_cache()
                 self._connected = self._file = None
-            raise
+            raise fault from None
 
 
 def _url_of(path: str, system: Any, typed: str) -> str:

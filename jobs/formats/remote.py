@@ -5,7 +5,6 @@ a Refusal. Files are read by range requests, so that no connection idles while t
 """
 
 import io
-import os
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -137,10 +136,10 @@ def _lasting(error: BaseException, name: str, has_secret: bool) -> Exception:
         return Refusal(f"cannot read {name}: HTTP {status}. {advice}")
     if not has_secret:
         reason = urls.redacted_in(" ".join(str(error).split())) or type(error).__name__
-    elif isinstance(error, ValueError):
-        reason = f"{type(error).__name__}. Check the URL: in a password, write / as %2F, ? as %3F and # as %23"
     else:  # a library's own words may quote any part of the URL, in any encoding
-        reason = os.strerror(error.errno) if type(error) is OSError and error.errno else type(error).__name__
+        reason = f"{type(error).__name__}. Check the URL and your login"
+        if isinstance(error, ValueError) and not isinstance(error, OSError):
+            reason += ". In a password, write / as %2F, ? as %3F and # as %23"
     return Refusal(f"cannot reach {name}: {reason}")
 
 

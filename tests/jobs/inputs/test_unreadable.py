@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 from fsspec import AbstractFileSystem
+from fsspec.implementations.ftp import FTPFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.registry import _registry
 
 from infer.engine.core import backoff
 from infer.engine.core.errors import Refusal
@@ -90,3 +92,24 @@ def test_a_remote_subfolder_whose_connection_fails_is_not_taken_for_empty(monkey
     monkeypatch.setattr(MemoryFileSystem, "ls", failing)
     with pytest.raises(Stopped, match="the connection failed"):
         listed("memory://d")
+
+
+def test_a_folder_on_a_host_keeps_its_login_and_outlasts_a_hang_up(monkeypatch):
+    hang_ups = [EOFError()]
+
+    class Ftp(AbstractFileSystem):
+        protocol = "ftp"
+        _strip_protocol, _get_kwargs_from_urls = (
+            FTPFileSystem._strip_protocol,
+            staticmethod(FTPFileSystem._get_kwargs_from_urls),
+        )
+
+        def ls(self, path, detail=True):
+            if hang_ups:
+                raise hang_ups.pop()
+            return [{"name": "/d/a.jsonl", "type": "file", "size": 1}] if path == "/d" else []
+
+    monkeypatch.setitem(_registry, "ftp", Ftp)
+    monkeypatch.setattr(backoff, "FIRST_PAUSE", 0)
+    listing, _ = listed("ftp://me:PASS@127.0.0.1:1/d")
+    assert listing.inputs == [("ftp://127.0.0.1:1/d/a.jsonl", "ftp://me:PASS@127.0.0.1:1/d/a.jsonl", None)]
