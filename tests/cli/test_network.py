@@ -168,10 +168,9 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "stride"), [("in.jsonl.gz", 7), *(pytest.param(name, 1, marks=pytest.mark.slow) for name in FILES)]
-)
-def test_an_outage_at_any_request_is_waited_out_or_stops_the_job(job, server, pauses, monkeypatch, name, stride):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FILES)
+def test_an_outage_at_any_request_is_waited_out_or_stops_the_job(job, server, pauses, monkeypatch, name):
     """It is never taken for damage or for the file's end, whether it meets detecting, counting or generating."""
     monkeypatch.setattr(remote, "BLOCK_BYTES", len(FILES[name]) // 2)
     monkeypatch.setattr(streams, "BUFFER", 64)
@@ -179,7 +178,7 @@ def test_an_outage_at_any_request_is_waited_out_or_stops_the_job(job, server, pa
     url = f"{'zip://in.jsonl::' * name.endswith('zip')}{server.url}/{name}"
     run(job, url)
     count = len(server.requests)
-    for healthy in range(count - 1, -1, -stride):
+    for healthy in range(count):
         for lasts, code in ((3, 0), (1000, 75)):
             shutil.rmtree(job.checkpoint, ignore_errors=True)
             job.output.unlink(missing_ok=True)
@@ -191,12 +190,14 @@ def test_an_outage_at_any_request_is_waited_out_or_stops_the_job(job, server, pa
     assert prompts_of(job) == noise(3)
 
 
-def test_an_outage_inside_a_parquet_files_pages_is_no_damage(job, server, pauses, monkeypatch):
+@pytest.mark.parametrize("name", ["in.parquet", "in.jsonl.gz"])
+def test_an_outage_deep_in_a_file_is_no_damage(job, server, pauses, monkeypatch, name):
     monkeypatch.setattr(remote, "BLOCK_BYTES", 2**16)
     monkeypatch.setattr(streams, "BUFFER", 64)
-    server.files["in.parquet"] = parquet(*[text * 1000 for text in noise(3)])
+    prompts = ["".join(noise(1500))] * 3
+    server.files[name] = parquet(*prompts) if name == "in.parquet" else gzip.compress(lines(*prompts), 1)
     server.fails = lambda start: start == 2**17
-    assert "answered 503" in run(job, f"{server.url}/in.parquet", expect=75)
+    assert "answered 503" in run(job, f"{server.url}/{name}", expect=75)
 
 
 @pytest.mark.parametrize("ranges", [True, False])
