@@ -105,7 +105,7 @@ class Engine:
             if sequence.reported < len(sequence.output):
                 new_tokens.append((sequence.request_id, sequence.sample, sequence.output[sequence.reported :]))
                 if sequence.sampling.logprobs is not None:
-                    new_scores.append((sequence.request_id, sequence.sample, sequence.scores[sequence.reported :]))
+                    new_scores.append((sequence.request_id, sequence.sample, sequence.scores_from(sequence.reported)))
                 sequence.reported = len(sequence.output)
         counters = replace(self.scheduler.counters)
         return Report(completions, counters, tuple(new_tokens), self.scheduler.gauges(), tuple(new_scores))
@@ -130,16 +130,15 @@ class Engine:
     def _start(self, sequence: Sequence, known: Tokens, prompt: bytes) -> None:
         """`known` is what an earlier run saved of its answer. Those tokens pass the stop checks again."""
         self._structured.open(sequence)
-        if sequence.sampling.logprobs is not None:
-            known = known[: len(sequence.scores)]
-            del sequence.scores[len(known) :]
+        sequence.given = len(known)
+        lacks_scores = bool(known) and sequence.sampling.logprobs is not None  # which a duplicate would need
         if sequence.sampling.max_tokens == 0:
             self._finish(sequence, Finish("length", "max_tokens", ""))
         elif sequence.cap <= 0:
             self._fail(sequence, _too_long(sequence, self._limits))
         elif any(self._append(sequence, token) for token in known):
             pass  # it was saved whole
-        elif sequence not in self._scoring and self._dedup.follows(sequence, prompt):
+        elif sequence not in self._scoring and not lacks_scores and self._dedup.follows(sequence, prompt):
             self._forget(sequence)
         else:
             sequence.reported = len(known)
@@ -225,7 +224,7 @@ class Engine:
         reason, detail, text = finish
         tokens, state = sequence.output, self._structured.states.get(sequence)
         self._forget(sequence)
-        scores = None if sequence.sampling.logprobs is None else sequence.scores[: len(tokens)]
+        scores = None if sequence.sampling.logprobs is None else sequence.scores_from(sequence.given)
         has_stop_token = tokens and tokens[-1] in sequence.stop_tokens
         thought = state.close(tokens[:-1] if has_stop_token else tokens) if state else None
         for each in (sequence, *self._dedup.release(sequence)):

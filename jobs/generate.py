@@ -8,6 +8,7 @@ from typing import Any
 
 from infer.engine.core.options import EngineOptions
 from infer.jobs.checkpoint.config import JobConfig
+from infer.jobs.core import lazy_lists
 from infer.jobs.core.errors import Failure, Stalled
 from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.options import RunOptions
@@ -33,7 +34,8 @@ def records_for(
             engines = launch.start(launch.find_model(config, retries=()))
             window = Window(engines.samples, len(engines.coordinator.workers))
             for finished in job_loop(drawn_inline(source, first, engines.rows), window, engines.coordinator, monitor):
-                for _, record in finished:
+                for entry, made in finished:
+                    record = lazy_lists.expanded(made) if entry.has_lazy_lists else made
                     yield reply_to(record) if REPLY in record else record
     if source.error:
         raise source.error

@@ -69,6 +69,15 @@ def test_the_job_layers_benchmark_runs(smollm):
 
 
 @pytest.mark.slow
+def test_the_logprobs_benchmark_runs(smollm):
+    command = [sys.executable, BENCHMARKS / "logprobs.py", "8x50", "--kinds", "prompt", "openai", "resumed"]
+    _, _, *lines = subprocess.check_output(command, text=True).splitlines()
+    figures = [line.strip("| ").split(" | ") for line in lines]
+    assert [size for size, *_ in figures] == ["8 x 50"] * 3
+    assert all(int(peak) > 0 < int(output) for _, _, peak, output, _ in figures)
+
+
+@pytest.mark.slow
 def test_the_shards_benchmark_runs(smollm):
     command = [sys.executable, BENCHMARKS / "shards.py", "--rows-in-a-file", "40000", "--files", "13", "--shards", "4"]
     printed = subprocess.check_output(command, text=True)

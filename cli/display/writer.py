@@ -31,6 +31,7 @@ class BackgroundWriter:
         self._line_is_torn = False
         self._has_work = False
         self._closing = False
+        self._has_failed = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._serve, name="display", daemon=True)
         self._thread.start()
@@ -77,10 +78,18 @@ class BackgroundWriter:
                 self._send(self.describe_loss(lost))
             for text in texts:  # One write each, so that shards that share a log do not interleave within a line.
                 self._send(text)
-            self._send(footer())
+            self._send(self._drawn(footer))
         if self._fd is not None:
             with suppress(OSError):
                 os.close(self._fd)
+
+    def _drawn(self, footer: Callable[[], str]) -> str:
+        """A frame that fails must not end this thread, which has the job's last words still to write."""
+        try:
+            return footer()
+        except Exception as error:
+            self._has_failed, is_first = True, not self._has_failed
+            return f"the dashboard could not be drawn: {error!r}\n" if is_first else ""
 
     def _send(self, text: str) -> None:
         """A failed write drops only this text, since a full disk may have room for the next."""

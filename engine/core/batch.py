@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from struct import Struct
 from typing import NamedTuple, Protocol
 
-from infer.engine.core.request import PromptScore, Score, Tokens, tokens_of
+from infer.engine.core.request import PromptScore, Tokens, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
+from infer.engine.core.scores import Score
 
 NOT_PENDING = -1
 
@@ -147,6 +148,8 @@ class Runner(Protocol):
     Work takes effect in the order given: batch by batch, and within a batch swap-outs, swap-ins, copies, chunks.
     So a block that is handed out again is written only after every earlier use of it has ended.
     """
+
+    heartbeat: Callable[[], None]  # its owner may set this. It is called as a step advances, layer by layer
 
     def forward(self, batch: ScheduledBatch) -> None:
         """Starts the batch's transfers and its forward pass."""

@@ -19,12 +19,13 @@ import socket
 import subprocess
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import IO, Any, NoReturn
+
+from infer.engine.core.threads import exit_process, start_thread
 
 _IGNORED_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP)
 _STACKS_SIGNAL = signal.SIGUSR2
@@ -63,7 +64,7 @@ class Channel:
                 while True:
                     inbox.put(self.receive())
 
-        threading.Thread(target=_run_and_exit, args=(listen,), name="listener", daemon=True).start()
+        start_thread("listener", lambda: _run_and_exit(listen), exit_process)
         return inbox
 
     def close(self) -> None:
@@ -110,13 +111,14 @@ class ChildProcess:
                         env=environment,
                         pass_fds=[theirs.fileno(), *pass_fds],
                     )
-            except Exception as error:
+            except BaseException as error:
                 started.set_exception(error)
             else:
                 started.set_result(process)
                 on_exit(process.wait())
 
-        threading.Thread(target=start_and_outlive, name=f"parent of {target}", daemon=True).start()
+        # If the thread dies the child goes too, and whoever reads its channel learns of that.
+        start_thread(f"parent of {target}", start_and_outlive, on_death=lambda _: on_exit(-signal.SIGKILL))
         self._process = started.result()
         self.pid = self._process.pid
 
@@ -124,15 +126,16 @@ class ChildProcess:
         """The child writes them to its output a moment later, unless it is suspended or stuck inside the kernel."""
         self._process.send_signal(_STACKS_SIGNAL)
 
-    def wait(self) -> int:
-        """The exit code, or minus the number of the signal that ended it."""
-        return self._process.wait()
+    def wait(self, timeout: float | None = None) -> int | None:
+        """The exit code, or minus the number of the signal that ended it. None if it is still there."""
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(timeout)
+        return None
 
     def kill(self, timeout: float | None = None) -> None:
         """Waits at most `timeout` for it to go, since a process that is stuck in a driver may never do so."""
         self._process.kill()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout)
+        self.wait(timeout)
 
 
 def describe_exit(code: int) -> str:
@@ -157,9 +160,8 @@ def _run_and_exit(work: Callable[[], None]) -> NoReturn:
     """Skips Python's shutdown, which takes a second to unload torch, and could hang on a device or another rank."""
     try:
         work()
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
+    except BaseException as error:
+        exit_process(error)
     os._exit(0)
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from infer.engine.core.options import EngineLimits
-from infer.engine.core.request import Completion, Score, Tokens
+from infer.engine.core.request import Completion, Tokens
+from infer.engine.core.scores import Scores
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Report(NamedTuple):
     counters: Counters
     new_tokens: tuple[tuple[int, int, Tokens], ...] = ()  # (request id, sample, tokens) of unfinished answers
     gauges: Gauges | None = None
-    new_scores: tuple[tuple[int, int, list[Score]], ...] = ()  # of those tokens, under `logprobs`
+    new_scores: tuple[tuple[int, int, Scores], ...] = ()  # of those tokens, under `logprobs`
 
 
 Progress = Callable[[int, int], None]

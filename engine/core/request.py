@@ -1,31 +1,20 @@
 """Requests, which go into the engine, and completions, which come out."""
 
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
 from infer.engine.core.errors import BadRow
 from infer.engine.core.sampling_params import SamplingParams
+from infer.engine.core.scores import Score, Scores
 
 Tokens: TypeAlias = "array[int]"
+PromptScore: TypeAlias = Score  # one that has a rank
 FinishReason = Literal["stop", "length", "repetition", "error"]
 
 
 def tokens_of(ids: Iterable[int] = ()) -> Tokens:
     return array("i", ids)
-
-
-class Score(NamedTuple):
-    """A token's logprob, before temperature and penalties."""
-
-    logprob: float
-    top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
-
-
-class PromptScore(NamedTuple):
-    logprob: float
-    top: tuple[tuple[int, float], ...]
-    rank: int  # 1 for the likeliest
 
 
 class LabelScores(NamedTuple):
@@ -44,7 +33,6 @@ class Request(NamedTuple):
     sampling: SamplingParams
     key: int  # 64 bits, from which all its randomness follows
     samples: dict[int, Tokens]  # the samples to run, by number, each with as much of its answer as is known
-    scores: Mapping[int, list[Score]] = {}  # of those tokens. Under `logprobs`, one that has none is sampled again
 
 
 class Completion(NamedTuple):
@@ -57,7 +45,14 @@ class Completion(NamedTuple):
     finish_reason: FinishReason
     stop_reason: str | None
     error: BadRow | None = None
-    scores: list[Score] | None = None  # one for each token, under `logprobs`
+    scores: Scores | None = None  # under `logprobs`, of its last tokens: those that did not come with the request
     thought: Thought | None = None
     label_scores: LabelScores | None = None
-    prompt_scores: list[PromptScore] | None = None  # from the second token on. One of a request's completions has them
+    prompt_scores: Scores | None = None  # from the second token on. One of a request's completions has them
+
+    @property
+    def size(self) -> int:
+        """Roughly, in bytes."""
+        size = 4 * len(self.tokens) + len(self.text) + (len(self.thought.text) if self.thought else 0)
+        size += len(self.scores.data) if self.scores else 0
+        return size + (len(self.prompt_scores.data) if self.prompt_scores else 0)

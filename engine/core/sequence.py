@@ -7,6 +7,7 @@ from infer.engine.core.batch import NOT_PENDING, CandidateScores, pack_sampler_a
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.randomness import derive
 from infer.engine.core.request import Request, tokens_of
+from infer.engine.core.scores import Scores
 
 
 class Sequence:
@@ -17,7 +18,7 @@ class Sequence:
 
     __slots__ = (
         *("request_id", "sample", "prompt", "sampling", "key", "sampler_args", "stop_tokens", "cap", "cap_reason"),
-        *("output", "scores", "candidates", "candidate_scores", "finished", "reported", "kind", "expected"),
+        *("output", "given", "scores", "candidates", "candidate_scores", "finished", "reported", "kind", "expected"),
         *("length", "max_length", "long_rope", "num_computed_tokens", "row", "block_table", "host_block_table"),
     )  # fmt: skip
 
@@ -38,7 +39,8 @@ class Sequence:
                 self.cap, self.cap_reason = room - len(self.prompt), reason
 
         self.output = tokens_of()
-        self.scores = list(request.scores.get(sample, ()))  # of the output, under `logprobs`
+        self.given = 0  # output tokens that came with the request
+        self.scores = Scores()  # of the output after those, under `logprobs`
         self.candidates: tuple[int, ...] = ()  # next tokens that label scoring wants the logprobs of
         self.candidate_scores: CandidateScores | None = None
         self.finished = False
@@ -62,6 +64,10 @@ class Sequence:
     def cache_namespace(self) -> Hashable:
         """Prefixes are shared only within one. A prefix computed without logprobs is no use where they are wanted."""
         return self.sampling.prompt_logprobs, self.long_rope
+
+    def scores_from(self, start: int) -> Scores:
+        """From that place in the output to its end. A token that was sampled past a stop has a score too."""
+        return self.scores[start - self.given : max(0, len(self.output) - self.given)]
 
     def choose_rope(self, short_context: int | None) -> None:
         """Under longrope every key changes once a sequence outgrows `short_context`, so a short one stops there."""

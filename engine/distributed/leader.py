@@ -38,6 +38,8 @@ class Leader:
             self.close()
             raise
         self._model = rank.model
+        self.heartbeat: Callable[[], None] = lambda: None
+        self._runner.heartbeat = lambda: self.heartbeat()
         self._runner.through_model, self._runner.through_head = self._through_model, self._through_head
 
     def forward(self, batch: ScheduledBatch) -> None:

@@ -96,6 +96,7 @@ class Decoder:
         if self._embedding_scale:
             residual *= self._embedding_scale
         for layer, layer_cache in zip(self.layers, kernels.layer_caches(cache, self.cached), strict=True):
+            step.on_layer()
             heads, plan, rotation = layer.heads, step.plans[layer.heads], rotations[layer.rotary]
             qkv = layer.qkv(layer.before_attention(residual, update))
             queries = kernels.rotate_and_store(qkv, rotation, step.slot_mapping, layer_cache, heads, layer.head_norm)

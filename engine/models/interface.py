@@ -1,6 +1,6 @@
 """What the runner asks of a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -19,6 +19,7 @@ class ModelInput(NamedTuple):
     sampled: Tensor | None = None  # int64, the tokens that are sampled from, unless all are
     sampled_plan: Any = None  # for attention from those alone, in the last layer that caches
     states: tuple[Tensor, Runs] | None = None  # [slots, state size] float32, and the tokens that go through each
+    on_layer: Callable[[], None] = lambda: None  # the model calls it in each layer, as a sign of progress
 
 
 class Model(Protocol):

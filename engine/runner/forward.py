@@ -1,6 +1,6 @@
 """The forward pass: lays a batch out token by token, sends it to the device, and runs the model on it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -91,6 +91,7 @@ class Forward:
         self.cache = cache
         self.last_sampled = torch.empty(most_rows, dtype=torch.int64, device=kernels.device)  # the last batch's tokens
         self.kinds = list(dict.fromkeys(model.cached))  # of layer: each needs its own attention plan
+        self.on_layer: Callable[[], None] = lambda: None
         self._states = states
         self._model = model
         self._kernels = kernels
@@ -124,4 +125,4 @@ class Forward:
         # A row whose logits were NaN has no token. It runs on token 0 until the host learns of that, and ends it.
         pending = self.last_sampled[rows.clamp(min=0)].clamp(min=0)
         tokens = torch.where(rows == NOT_PENDING, inputs.tokens, pending)
-        return self._model.hidden(inputs._replace(tokens=tokens), self.cache)
+        return self._model.hidden(inputs._replace(tokens=tokens, on_layer=self.on_layer), self.cache)

@@ -43,6 +43,7 @@ class ModelRunner:
             states = new_states(limits.max_sequences + limits.kept_states)
             self._state_swaps = Swaps(device, states, new_states, limits.swap_states)
         self.eager = Forward(model, kernels, cache, limits.max_sequences, states)
+        self.heartbeat: Callable[[], None] = lambda: None
         # CUDA graphs may take the place of the first. Under tensor parallelism, the leader wraps both.
         self.through_model: ThroughModel = self.eager
         self.through_head: Callable[[Tensor], Tensor] = self._model.logits
@@ -53,7 +54,7 @@ class ModelRunner:
 
     @torch.inference_mode()
     def forward(self, batch: ScheduledBatch) -> None:
-        self._batch, self._prompt_scores = batch, list
+        self._batch, self._prompt_scores, self.eager.on_layer = batch, list, self.heartbeat
         with _translating_out_of_memory():
             if any(batch.transfers):
                 self._swaps.carry_out(batch.transfers)
@@ -66,7 +67,7 @@ class ModelRunner:
                 chunks, rows = np.unique(chunks, return_inverse=True)
             hidden = self._hidden(batch, chunks)
             if batch.sampled:
-                logits = self.through_head(hidden)
+                logits = self._head(hidden)
                 self._logits = logits if rows is None else logits[upload(logits.device, rows)[0]]
 
     @torch.inference_mode()
@@ -91,6 +92,10 @@ class ModelRunner:
 
         return wait
 
+    def _head(self, hidden: Tensor) -> Tensor:
+        self.heartbeat()
+        return self.through_head(hidden)
+
     def _hidden(self, batch: ScheduledBatch, chunks: NDArray[np.int64]) -> Tensor:
         """[chunks, hidden], at the last position of each. Prompt logprobs need every position, so they start here."""
         layout = BatchLayout.of(batch.chunks, batch.states.runs if batch.states else ())
@@ -98,7 +103,7 @@ class ModelRunner:
             return self.through_model(layout, chunks)
         hidden = self.through_model(layout, None)
         self._prompt_scores = logprobs.of_prompts(
-            batch.prompt_spans, hidden, self.through_head, self._most_rows, self._device.download
+            batch.prompt_spans, hidden, self._head, self._most_rows, self._device.download
         )
         return hidden[upload(hidden.device, layout.last_tokens(chunks))[0]]
 

@@ -16,8 +16,9 @@ from functools import lru_cache
 from infer.engine.core.batch import CandidateScores
 from infer.engine.core.errors import BadRow
 from infer.engine.core.options import EngineLimits
-from infer.engine.core.request import Completion, LabelScores, PromptScore, Request, Score, tokens_of
+from infer.engine.core.request import Completion, LabelScores, Request, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
+from infer.engine.core.scores import Score, Scores, Top
 from infer.engine.core.sequence import Sequence
 from infer.engine.kv_cache.radix_tree import RadixTree
 from infer.engine.tokenizer.token_bytes import TokenBytes
@@ -62,8 +63,8 @@ class _ScoringRequest:
     members: list[Sequence]  # scorers and samples
     unanswered: dict[Sequence, Path]  # scorers
     answers: dict[Path, CandidateScores] = field(default_factory=dict)
-    tops: dict[Path, tuple[tuple[int, float], ...]] = field(default_factory=dict)  # under `logprobs`
-    prompt_scores: list[PromptScore] | None = None
+    tops: dict[Path, Top] = field(default_factory=dict)  # under `logprobs`
+    prompt_scores: Scores | None = None
     error: BadRow | None = None
     held: list[Completion] = field(default_factory=list)
 
@@ -127,9 +128,9 @@ class ScoringRequests:
         if scorer.candidate_scores:
             scoring.answers[path] = scorer.candidate_scores
         if not error and scorer.scores:
-            scoring.tops[path] = scorer.scores[0].top
+            scoring.tops[path] = next(iter(scorer.scores)).top
         if not error and not path and scorer.sampling.prompt_logprobs is not None:
-            scoring.prompt_scores = self._tree.prompt_scores(scorer)
+            scoring.prompt_scores = Scores.of(self._tree.prompt_scores(scorer))
         if scoring.labels and not scoring.unanswered:
             scoring.held = [_labelled(scoring, sample) for sample in scoring.request.samples]
 
@@ -152,7 +153,8 @@ def _labelled(scoring: _ScoringRequest, sample: int) -> Completion:
     best = logprobs.index(max(logprobs))
     path, text, scores = scoring.labels[best], request.sampling.labels[best], None
     if request.sampling.logprobs is not None:
-        scores = [Score(answers[path[:at]].logprobs[token], scoring.tops[path[:at]]) for at, token in enumerate(path)]
+        steps = [(path[:at], token) for at, token in enumerate(path)]
+        scores = Scores.of(Score.of(answers[before].logprobs[token], scoring.tops[before]) for before, token in steps)
     label_scores = LabelScores(logprobs, answers[()].rival)
     return Completion(
         request.request_id, sample, tokens_of(path), text, "stop", None, None, scores, label_scores=label_scores

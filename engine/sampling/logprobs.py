@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from infer.engine.core.batch import CandidateScores, PromptSpan
-from infer.engine.core.request import PromptScore, Score
+from infer.engine.core.request import PromptScore
 from infer.engine.core.sampling_params import MOST_LOGPROBS, SamplingParams
+from infer.engine.core.scores import Score, Top
 from infer.kernels.staging import upload
 
 _MOST_PROMPT_ROWS = 256  # of logits at one time, however long the prompt and the step
@@ -37,7 +38,7 @@ def of_sampled(
     def once_sampled(sampled: Tensor) -> Callable[[], dict[int, Score]]:
         columns = download(logprobs.gather(1, sampled[rows, None].clamp(min=0))[:, 0], *top)
         return lambda: {
-            row: Score(own, _ranked(tokens, values)[: asking[row]])
+            row: Score.of(own, _ranked(tokens, values)[: asking[row]])
             for row, own, tokens, values in zip(asking, *columns(), strict=True)
         }
 
@@ -86,7 +87,7 @@ def of_prompts(
         scores: list[list[PromptScore]] = [[] for _ in spans]
         for numbers, columns in parts:
             for number, logprob, likelier, tokens, values in zip(numbers, *columns(), strict=True):
-                scores[number].append(PromptScore(logprob, _ranked(tokens, values), int(likelier) + 1))
+                scores[number].append(Score.of(logprob, _ranked(tokens, values), int(likelier) + 1))
         return scores
 
     return wait
@@ -111,6 +112,6 @@ def _top(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return top.indices, top.values
 
 
-def _ranked(tokens: list[int], logprobs: list[float]) -> tuple[tuple[int, float], ...]:
+def _ranked(tokens: list[int], logprobs: list[float]) -> Top:
     """Among equals the lowest token leads, as in greedy sampling. At 16 bits, ties are common."""
-    return tuple(sorted(zip(tokens, logprobs, strict=True), key=lambda pair: (-pair[1], pair[0])))
+    return sorted(zip(tokens, logprobs, strict=True), key=lambda pair: (-pair[1], pair[0]))

@@ -7,6 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from infer.jobs.core.lazy_lists import LazyList
+
 DEEPEST_TYPE = 24  # levels. Arrow's readers stop at 64, and Parquet spends two levels of its own on each list
 WIDEST_OBJECT = 256  # Parquet columns. An object that needs more has keys that are data, not names
 JSON_TEXT = pa.json_()
@@ -106,7 +108,11 @@ class TypeInference:
         self._items: TypeInference | None = None  # of a list or a map
 
     def observe(self, values: list[Any]) -> None:
-        values = [value for value in values if value is not None]
+        if LazyList in set(map(type, values)):
+            for lazy in (value for value in values if type(value) is LazyList):
+                for batch in lazy.batches():
+                    self.observe([batch])
+        values = [value for value in values if value is not None and type(value) is not LazyList]
         self.kinds.update(map(type, values))
         if str in self.kinds and any(type(value) is str and not _is_utf8(value) for value in values):
             self.has_surrogates = True

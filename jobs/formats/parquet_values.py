@@ -19,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 
 from infer.engine.core.errors import BadRow
-from infer.jobs.core import json_values
+from infer.jobs.core import json_values, lazy_lists
 from infer.jobs.formats.parquet_types import is_bytes, is_list, is_string
 
 _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
@@ -141,7 +141,7 @@ def _map(pairs: list[tuple[Any, Any]]) -> Any:
 def from_json(values: list[Any], type_: pa.DataType) -> pa.Array:
     """The values must suit the type, as `fits` or a `TypeInference` has found."""
     if isinstance(type_, pa.JsonType):
-        return type_.wrap_array(_array(json_values.dumps, values, type_.storage_type))
+        return type_.wrap_array(_array(lazy_lists.dumps, values, type_.storage_type))
     if isinstance(type_, pa.UuidType):
         return type_.wrap_array(_array(lambda text: UUID(text).bytes, values, type_.storage_type))
     if pa.types.is_struct(type_):
@@ -150,9 +150,7 @@ def from_json(values: list[Any], type_: pa.DataType) -> pa.Array:
     if pa.types.is_map(type_):
         return _map_array(values, type_)
     if is_list(type_):
-        items = from_json([item for value in values for item in value or ()], type_.value_type)
-        kind = pa.LargeListArray if pa.types.is_large_list(type_) else pa.ListArray
-        return kind.from_arrays(_offsets(values), items, type=type_, mask=_nulls(values))
+        return _list_array(values, type_)
     if is_bytes(type_):
         return _array(base64.b64decode, values, type_)
     if pa.types.is_temporal(type_):
@@ -190,6 +188,22 @@ def _nulls(values: list[Any]) -> pa.Array:
 
 def _offsets(values: list[Any]) -> list[int]:
     return list(accumulate((len(value or ()) for value in values), initial=0))
+
+
+def _list_array(values: list[Any], type_: pa.DataType) -> pa.Array:
+    if lazy_lists.LazyList in set(map(type, values)):
+        parts, offsets = [], [0]
+        for value in values:
+            batches = value.batches() if isinstance(value, lazy_lists.LazyList) else [value or []]
+            own = [from_json(batch, type_.value_type) for batch in batches]
+            parts += own
+            offsets.append(offsets[-1] + sum(map(len, own)))
+        items = pa.concat_arrays(parts)
+    else:
+        items = from_json([item for value in values for item in value or ()], type_.value_type)
+        offsets = _offsets(values)
+    kind = pa.LargeListArray if pa.types.is_large_list(type_) else pa.ListArray
+    return kind.from_arrays(offsets, items, type=type_, mask=_nulls(values))
 
 
 def _map_array(values: list[Any], type_: pa.MapType) -> pa.Array:

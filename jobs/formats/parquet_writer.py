@@ -3,12 +3,14 @@
 import io
 import json
 from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from infer.jobs.core import json_values
+from infer.jobs.core import json_values, lazy_lists
 from infer.jobs.core.column_names import folded
 from infer.jobs.formats import EXTENSIONS, extension_of
 from infer.jobs.formats.interface import Records, Sink, Writer
@@ -18,7 +20,8 @@ from infer.jobs.formats.parquet_values import fits, from_json, members_of
 Record = dict[str, Any]
 
 GROUP_ROWS = 8192
-GROUP_BYTES = 16 * 2**20  # of JSON. A larger record gets a row group to itself
+GROUP_BYTES = 8 * 2**20  # of JSON. A larger record gets a row group to itself
+_PARSED_AT_ONCE = 2**20  # bytes of JSON, which take many times that as Python's objects
 WIDEST_INPUT = 4096  # Parquet columns, beyond those that the input files declare
 
 # The types in an OpenAI reply that its values may leave open: empty lists, nulls, and objects whose keys are data.
@@ -98,12 +101,14 @@ _IDS = ("id", "custom_id")
 
 
 def write(sink: Sink, records: Records, column_types: list[str | None]) -> None:
-    schema = _choose_schema(_groups(records), column_types)
+    schema = _choose_schema(_parsed(records()), column_types)
     # As pyarrow never calls the sink, it cannot disguise the sink's errors, nor give a failed file a valid footer.
     buffer = io.BytesIO()
     with pq.ParquetWriter(buffer, schema, compression="zstd", write_page_checksum=True) as writer:
-        for group in _groups(records):
-            writer.write_table(pa.Table.from_arrays([_column(group, field) for field in schema], schema=schema))
+        for group in _row_groups(records(), schema):
+            writer.write_table(group)
+            del group  # or it would stay while the next is made
+            pa.default_memory_pool().release_unused()
             _drain(buffer, sink)
     _drain(buffer, sink)
 
@@ -169,17 +174,34 @@ def _drain(buffer: io.BytesIO, sink: Sink) -> None:
         data = data[sink.write(data) :]
 
 
-def _groups(records: Records) -> Iterator[list[Record]]:
-    group: list[Record] = []
-    size = 0
-    for data in records():
-        if group and (len(group) == GROUP_ROWS or size + len(data) > GROUP_BYTES):
-            yield group
-            group, size = [], 0
-        group.append(json.loads(data))  # orjson refuses the lone surrogates that a record may hold
-        size += len(data)
-    if group:
-        yield group
+def _row_groups(records: Iterable[bytes], schema: pa.Schema) -> Iterator[pa.Table]:
+    def table(some: list[Record]) -> pa.Table:
+        return pa.Table.from_arrays([_column(some, field) for field in schema], schema=schema)
+
+    for _, group in groupby(_numbered(records, GROUP_BYTES), key=itemgetter(0)):
+        yield pa.concat_tables(list(map(table, _parsed(data for _, data in group))))
+
+
+def _parsed(records: Iterable[bytes]) -> Iterator[list[Record]]:
+    for _, batch in groupby(_numbered(records, _PARSED_AT_ONCE), key=itemgetter(0)):
+        yield [_parse(data) for _, data in batch]
+
+
+def _numbered(records: Iterable[bytes], most_bytes: int) -> Iterator[tuple[int, bytes]]:
+    """Each with the number of its group."""
+    number = rows = size = 0
+    for data in records:
+        if rows == GROUP_ROWS or size + len(data) > most_bytes:
+            number, rows, size = number + 1, 0, 0
+        rows, size = rows + 1, size + len(data)
+        yield number, data
+
+
+def _parse(data: bytes) -> Record:
+    record: Record = lazy_lists.loads(data, json.loads)  # orjson refuses the lone surrogates that a record may hold
+    if len(data) >= lazy_lists.LARGE_RECORD:  # the user's own values are compared with the types that inputs declare
+        record |= {name: lazy_lists.expanded(record[name]) for name in (*_IDS, "input") if name in record}
+    return record
 
 
 def _column(records: list[Record], field: pa.Field) -> pa.Array:

@@ -4,11 +4,11 @@ The journal holds only native records, so totals, retries and exports deal with 
 with a `reply` field, which holds what else its reply needs, and it is converted on its way to the output.
 """
 
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain, islice
 from typing import Any
 
-from infer.jobs.core import json_values
+from infer.jobs.core import lazy_lists
 from infer.jobs.outputs.records import LABEL_FIELDS, REPLY, Record, Sample, samples_in
 from infer.jobs.requests.openai_fields import CHAT, COMPLETIONS, RESPONSES
 
@@ -21,7 +21,7 @@ _CREATED = 0  # records hold no clock times, so that equal jobs give equal recor
 
 def presented(stored: bytes) -> bytes:
     """A journalled record as the output shows it: a request's becomes its reply, and any other is unchanged."""
-    return json_values.dumps(reply_to(json_values.loads(stored))) if stored.startswith(_STORED_OPENING) else stored
+    return lazy_lists.dumps(reply_to(lazy_lists.loads(stored))) if stored.startswith(_STORED_OPENING) else stored
 
 
 def reply_to(record: Record) -> Json:
@@ -134,34 +134,45 @@ def _picked(sample: Sample, *names: str) -> Json:
     return {name: sample[name] for name in names if name in sample}
 
 
-def _chat_logprobs(entries: list[Json]) -> list[Json]:
+def _chat_logprobs(entries: Iterable[Json]) -> Iterable[Json]:
     def token(entry: Json) -> Json:
         return {"token": entry["token"], "logprob": entry["logprob"], "bytes": entry["bytes"]}
 
-    return [token(entry) | {"top_logprobs": list(map(token, entry["top"]))} for entry in entries]
+    return lazy_lists.like(
+        entries, lambda: (token(entry) | {"top_logprobs": list(map(token, entry["top"]))} for entry in entries)
+    )
 
 
-def _completion_logprobs(entries: list[Json], offset: int) -> Json:
+def _completion_logprobs(entries: Iterable[Json], offset: int) -> Json:
     """Each position's alternatives include the sampled token."""
-    tokens = [_token_key(entry) for entry in entries]
+
+    def alternatives(entry: Json) -> Json:
+        return {_token_key(each): each["logprob"] for each in (*entry["top"], entry)}
+
+    own = [(_token_key(entry), entry["logprob"], _characters(entry)) for entry in entries]
     return {
-        "tokens": tokens,
-        "token_logprobs": [entry["logprob"] for entry in entries],
-        "top_logprobs": [{_token_key(each): each["logprob"] for each in (*entry["top"], entry)} for entry in entries],
-        "text_offset": list(accumulate((_characters(entry) for entry in entries), initial=offset))[:-1],
+        "tokens": [token for token, _, _ in own],
+        "token_logprobs": [logprob for _, logprob, _ in own],
+        "top_logprobs": lazy_lists.like(entries, lambda: map(alternatives, entries)),
+        "text_offset": list(accumulate((characters for _, _, characters in own), initial=offset))[:-1],
     }
 
 
-def _echo_logprobs(prompt_entries: list[Json], echo: str, count: int, answer: Json) -> Json:
+def _echo_logprobs(entries: Iterable[Json], echo: str, count: int, answer: Json) -> Json:
     """Prepends the prompt's logprobs, for `echo`. A first token that the echo lacks is a BOS, of no width."""
-    first, *rest = prompt_entries
+    first = next(iter(entries))
     width = _characters(first) if echo.encode().startswith(bytes(first["bytes"])) else 0
-    prompt = _completion_logprobs([entry | {"top": entry["top"][:count]} for entry in rest], width)
-    opening = {"tokens": _token_key(first), "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
-    return {name: [value, *prompt[name], *answer[name]] for name, value in opening.items()}
+    rest = lazy_lists.like(entries, lambda: (each | {"top": each["top"][:count]} for each in islice(entries, 1, None)))
+    prompt = _completion_logprobs(rest, width)
+
+    def joined(name: str, opening: object) -> Iterable[Any]:
+        return lazy_lists.like(prompt[name], lambda: chain([opening], prompt[name], answer[name]))
+
+    openings = {"tokens": _token_key(first), "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
+    return {name: joined(name, opening) for name, opening in openings.items()}
 
 
-def _prompt_logprobs(entries: list[Json]) -> list[Json | None]:
+def _prompt_logprobs(entries: Iterable[Json]) -> Iterable[Json | None]:
     """vLLM's form: for each position but the first, its own token and the likeliest, by id."""
 
     def position(entry: Json) -> Json:
@@ -171,7 +182,7 @@ def _prompt_logprobs(entries: list[Json]) -> list[Json | None]:
             for rank, each in ranked
         }
 
-    return [None, *map(position, entries[1:])]
+    return lazy_lists.like(entries, lambda: chain([None], map(position, islice(entries, 1, None))))
 
 
 def _token_key(entry: Json) -> str:

@@ -1,17 +1,19 @@
 """Builds a record's fields from a finished sample."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from infer.engine.api import log_of_sum
-from infer.engine.core.request import Completion, LabelScores, PromptScore, Score, Tokens
+from infer.engine.core.request import Completion, LabelScores, Tokens
+from infer.engine.core.scores import Score
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.engine.tokenizer.token_bytes import TokenBytes
 from infer.jobs.checkpoint.partial_output import finite
+from infer.jobs.core.lazy_lists import LazyList
 from infer.jobs.outputs.records import Sample
 from infer.jobs.outputs.tool_calls import call_id, calls_in
 from infer.jobs.requests.tokenized_row import TokenizedRow
@@ -28,7 +30,16 @@ class SampleMaker:
         self._detokenizer = Detokenizer(tokenizer)
         self._warn = warn
 
-    def make(self, row: TokenizedRow, prompt: Tokens, completion: Completion) -> Sample:
+    def make(
+        self,
+        row: TokenizedRow,
+        prompt: Tokens,
+        completion: Completion,
+        scores: Iterable[Score] = (),
+        prompt_scores: Iterable[Score] | None = None,
+    ) -> Sample:
+        """The scores are of all its tokens, and of its prompt's. They are read only when the record is written."""
+        tokens = completion.tokens
         sampling = row.sampling
         sample: Sample = {
             "text": completion.text if row.reply is None else self._text_for_request(row, prompt, completion),
@@ -39,12 +50,13 @@ class SampleMaker:
         if completion.error:  # the row's record is the error
             return sample
         if self.token_ids or row.options.return_token_ids:
-            sample["token_ids"] = completion.tokens.tolist()
+            sample["token_ids"] = tokens.tolist() if row.sample_count == 1 else LazyList(tokens.tolist)
         if sampling.logprobs is not None:
-            pairs = zip(completion.tokens, completion.scores or (), strict=True)
-            sample["logprobs"] = [self._entry(row, token, score) for token, score in pairs]
+            sample["logprobs"] = LazyList(partial(self._entries, row, tokens, scores))
         if sampling.prompt_logprobs is not None:
-            sample["prompt_logprobs"] = self._prompt_entries(row, prompt, completion)
+            sample["prompt_logprobs"] = (
+                None if prompt_scores is None else LazyList(partial(self._prompt_entries, row, prompt, prompt_scores))
+            )
         if completion.label_scores:
             sample |= self._label_fields(row, completion.text, completion.label_scores)
         if sampling.tags:
@@ -111,18 +123,17 @@ class SampleMaker:
         probs = {name: math.exp(logprob - total) for name, logprob in logprobs.items()}
         return {"label": label, "label_probs": probs, "label_logprobs": logprobs}
 
-    def _prompt_entries(self, row: TokenizedRow, prompt: Tokens, completion: Completion) -> list[Entry] | None:
-        """One of a request's completions brings the scores for all its samples. The first token has no logprob."""
-        if completion.prompt_scores is not None:
-            entries: list[Entry] = [self._token(row, prompt[0], 0) | {"logprob": None, "top": []}]
-            for token, score in zip(prompt[1:], completion.prompt_scores, strict=True):
-                entries.append(self._entry(row, token, score))
-                if row.reply is not None:
-                    entries[-1]["rank"] = score.rank
-            row.prompt_entries[completion.request_id] = entries
-        return row.prompt_entries.get(completion.request_id)
+    def _entries(self, row: TokenizedRow, tokens: Tokens, scores: Iterable[Score]) -> Iterator[Entry]:
+        return (self._entry(row, token, score) for token, score in zip(tokens, scores, strict=True))
 
-    def _entry(self, row: TokenizedRow, token: int, score: Score | PromptScore) -> Entry:
+    def _prompt_entries(self, row: TokenizedRow, prompt: Tokens, scores: Iterable[Score]) -> Iterator[Entry]:
+        """The first token has no logprob."""
+        yield self._token(row, prompt[0], 0) | {"logprob": None, "top": []}
+        for token, score in zip(prompt[1:], scores, strict=True):
+            entry = self._entry(row, token, score)
+            yield entry if row.reply is None else entry | {"rank": score.rank}
+
+    def _entry(self, row: TokenizedRow, token: int, score: Score) -> Entry:
         return self._token(row, token, score.logprob) | {"top": [self._token(row, *each) for each in score.top]}
 
     def _token(self, row: TokenizedRow, token: int, logprob: float) -> Entry:

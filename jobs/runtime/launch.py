@@ -1,5 +1,6 @@
 """Gets a job ready to generate: finds the model, starts the workers, and waits until an engine has loaded."""
 
+import ctypes
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -124,6 +125,9 @@ class Launch:
             self._coordinator.close()
         if self._cluster:
             self._cluster.close()
+        # glibc keeps what each thread has freed for that thread, and another one writes the results.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
     def _place_workers(self) -> list[Start]:
         run, options = self._run, self._options
@@ -131,7 +135,7 @@ class Launch:
         if not run.ray:
             placements = self._monitor.run("finding the devices", "", lambda _: local_placements(*wanted))
             if len(placements) > (cores := machine.usable_cores()) and not placements[0].gpus:
-                self._observer.warning(
+                self._observer.notice(
                     f"--workers is {len(placements)}, and this job has cores for {cores}. Each loads the whole "
                     "model and answers many rows at once, so fewer will be quicker"
                 )
@@ -139,7 +143,7 @@ class Launch:
         self._cluster = cluster = Cluster(Connect(run.ray, *wanted), self._log.with_stem(f"{self._log.stem}-ray"))
         workers, room = self._monitor.run("connecting to Ray", "", lambda _: cluster.opened.result())
         if room < workers:
-            self._observer.warning(f"the cluster has room for {room} of {workers} workers. The others wait for nodes")
+            self._observer.notice(f"the cluster has room for {room} of {workers} workers. The others wait for nodes")
         return [cluster.start] * workers
 
     def _await_loading(self, coordinator: Coordinator) -> Loaded:

@@ -6,6 +6,8 @@ from collections.abc import Generator, Iterator
 from queue import Empty, Queue
 
 from infer.engine.core.request import Request
+from infer.engine.core.threads import start_thread
+from infer.jobs.core.errors import Failure
 from infer.jobs.core.monitor import TICK, Monitor
 from infer.jobs.core.status import GENERATING
 from infer.jobs.inputs.python_rows import PythonRows
@@ -23,7 +25,7 @@ RowSource = Generator[TokenizedRow | None, None, None]
 
 def job_loop(
     source: RowSource, window: Window, coordinator: Coordinator, monitor: Monitor, look_ahead: float = 0.0
-) -> Iterator[list[FinishedRow]]:
+) -> Iterator[Iterator[FinishedRow]]:
     """Yields the rows that have finished, often none, many times a second. The caller is the sink for their records.
 
     The coordinator's engines are already loaded, and can serve another loop afterwards. For up to `look_ahead` seconds
@@ -65,15 +67,14 @@ def prefetched(batches: Iterator[list[TokenizedRow]], rows: int) -> RowSource:
     closed = threading.Event()
 
     def read() -> None:
-        try:
-            for batch in batches:
-                ready.put(batch)
-                if closed.is_set():
-                    return
-        except BaseException as error:
-            ready.put(error)
+        for batch in batches:
+            ready.put(batch)
+            if closed.is_set():
+                return
+        # This is heard only if rows are still awaited.
+        raise Failure("the input ended before all its rows were read. Finished rows are kept: run the job again")
 
-    threading.Thread(target=read, name="feeder", daemon=True).start()
+    start_thread("feeder", read, on_death=ready.put)
     try:
         while rows:
             if ready.empty():

@@ -1,19 +1,35 @@
 """A file job's sink. It makes records durable within a moment, and half-written answers every half minute."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 import orjson
 
+from infer.engine.core.errors import BadRow
 from infer.jobs.checkpoint.checkpoint import Checkpoint
+from infer.jobs.checkpoint.partial_output import PARTIAL_KINDS
 from infer.jobs.checkpoint.todo import Todo
+from infer.jobs.core import lazy_lists
 from infer.jobs.core.status import Observer
 from infer.jobs.outputs import records
 from infer.jobs.outputs.output_file import Output
 from infer.jobs.runtime.window import FinishedRow, Window
 
 TOKENS_EVERY = 30.0  # seconds
-_MOST_UNSAVED = 2048  # records
+_MOST_UNSAVED = 2048  # entries
+MOST_UNSAVED_BYTES = 4 * 2**20
+
+
+@dataclass(slots=True)
+class _Unsaved:
+    """Entries for the journal, and what is to be counted and told once it has them."""
+
+    entries: list[tuple[list[Any], bytes]] = field(default_factory=list)
+    size: int = 0  # bytes
+    errors_replaced: int = 0
+    errors: list[tuple[int, str, BadRow]] = field(default_factory=list)  # each with its row's index and place
 
 
 class Recorder:
@@ -34,46 +50,67 @@ class Recorder:
         self._todo = todo
         self._counters = counters
         self._observer = observer
-        self._unsaved: list[FinishedRow] = []
+        self._unsaved = _Unsaved()
         self._tokens_at = time.monotonic()
         self._sound = True  # false from when a write begins until it has ended well
 
-    def take(self, finished: list[FinishedRow], *, status_is_due: bool) -> None:
+    def take(self, finished: Iterable[FinishedRow], *, status_is_due: bool) -> None:
         """Records are saved just before the status is shown, which counts a row as finished only then."""
-        self._unsaved += finished
+        self._add_records(finished)
         if time.monotonic() - self._tokens_at >= TOKENS_EVERY:
-            self._save(tokens=True)
-        elif len(self._unsaved) >= (1 if status_is_due else _MOST_UNSAVED):
-            self._save(tokens=False)
+            self._save_with_tokens()
+        elif status_is_due and self._unsaved.entries:
+            self._save()
 
     def close(self) -> None:
         """Saves all that there is, however the loop has ended, unless a write has failed."""
         try:
-            if self._sound:
-                self._unsaved += self._window.take_finished()
-                self._save(tokens=True)
+            try:
+                self._add_records(self._window.take_finished() if self._sound else ())
+            finally:  # there may be no memory for one more record, and yet enough to save the others
+                if self._sound:
+                    self._save_with_tokens()
         finally:
             if self._output:
                 self._output.close(in_step=self._sound)
 
-    def _save(self, *, tokens: bool) -> None:
-        """The journal comes first, so OUT never shows a record that a kill could take back."""
-        finished, self._unsaved = self._unsaved, []
-        entries = [records.journal_entry(entry.row, record) for entry, record in finished]
-        first_attempts = [(header[1], payload) for header, payload in entries if not header[2]]
-        for row, sample, start, output in self._window.take_unsaved() if tokens else ():
+    def _add_records(self, finished: Iterable[FinishedRow]) -> None:
+        for entry, record in finished:
+            row, unsaved = entry.row, self._unsaved
+            self._add(records.journal_entry(row, lazy_lists.serialised(record) if entry.has_lazy_lists else record))
+            unsaved.errors_replaced += bool(entry.earlier and entry.earlier.failed)
+            if entry.error:
+                unsaved.errors.append((row.index, row.where, entry.error))
+            self._save_if_full()
+
+    def _save_with_tokens(self) -> None:
+        for row, sample, start, output in self._window.take_unsaved():
             kind, payload = output.entry_from(start)
-            entries.append(([kind, row.index, row.attempt, sample, start], payload))
-        self._sound = False
-        self._checkpoint.append([*entries, (["counters"], orjson.dumps(self._counters()))])
+            self._add(([kind, row.index, row.attempt, sample, start], payload))
+            self._save_if_full()
+        self._save()
+        self._tokens_at = time.monotonic()
+
+    def _add(self, entry: tuple[list[Any], bytes]) -> None:
+        self._unsaved.entries.append(entry)
+        self._unsaved.size += len(entry[1])
+
+    def _save_if_full(self) -> None:
+        if self._unsaved.size >= MOST_UNSAVED_BYTES or len(self._unsaved.entries) >= _MOST_UNSAVED:
+            self._save()
+
+    def _save(self) -> None:
+        """The journal comes first, so OUT never shows a record that a kill could take back."""
+        unsaved = self._unsaved
+        finished = [(header, payload) for header, payload in unsaved.entries if header[0] not in PARTIAL_KINDS]
+        first_attempts = [(header[1], payload) for header, payload in finished if not header[2]]
+        self._sound, self._unsaved = False, _Unsaved()
+        self._checkpoint.append([*unsaved.entries, (["counters"], orjson.dumps(self._counters()))])
         self._todo.left -= len(finished)
-        self.saved_work |= bool(entries)
+        self._todo.errors_left -= unsaved.errors_replaced
+        self.saved_work |= bool(unsaved.entries)
         if self._output:
             self._output.append(first_attempts)
         self._sound = True
-        for entry, _ in finished:
-            self._todo.errors_left -= bool(entry.earlier and entry.earlier["error"])
-            if entry.error:
-                self._observer.row_error(entry.row.index, entry.error.code, f"{entry.row.where}: {entry.error.message}")
-        if tokens:
-            self._tokens_at = time.monotonic()
+        for index, where, error in unsaved.errors:
+            self._observer.row_error(index, error.code, f"{where}: {error.message}")

@@ -1,15 +1,19 @@
 """The window: the rows that have been read and have no record yet. It is bounded, and so is the job's memory."""
 
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
 from infer.engine.core.errors import BadRow
 from infer.engine.core.randomness import derive
 from infer.engine.core.request import Completion, Request, tokens_of
+from infer.engine.core.scores import Score
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.partial_output import PartialOutput
-from infer.jobs.core import json_values
+from infer.jobs.checkpoint.score_log import ScoreLog
+from infer.jobs.core import lazy_lists
 from infer.jobs.outputs import records
 from infer.jobs.outputs.samples import SampleMaker
 from infer.jobs.requests.tokenized_row import TokenizedRow
@@ -18,6 +22,15 @@ from infer.jobs.workers.supervisor import Outputs
 # For each worker, up to as many workers as these say.
 MOST_SEQUENCES, _SEQUENCES_GROW_TO = 8192, 32
 MOST_BYTES, _BYTES_GROW_TO = 128 * 2**20, 8
+
+
+_KEPT: records.Sample = {}  # stands for a sample that a retry takes from the earlier record
+
+
+class Earlier(NamedTuple):
+    """The record that a retry is to replace. It may be large, so it stays in the journal."""
+
+    failed: bool
 
 
 @dataclass(slots=True)
@@ -30,11 +43,16 @@ class OpenRow:
     error: BadRow | None
     samples: dict[int, records.Sample] = field(default_factory=dict)  # those that are finished
     request_ids: list[int] = field(default_factory=list)
-    earlier: records.Record | None = None  # the record that a retry is to replace
+    earlier: Earlier | None = None
+    prompt_scores: dict[int, ScoreLog] = field(default_factory=dict)  # by prompt
+    size: int = 0  # in bytes: the row, its prompts and its finished samples
 
     @property
-    def size(self) -> int:
-        return self.row.size + 4 * self.row.prompt_tokens
+    def has_lazy_lists(self) -> bool:
+        """Whether its record may."""
+        sampling = self.row.sampling
+        has_scores = sampling.logprobs is not None or sampling.prompt_logprobs is not None
+        return has_scores or self.earlier is not None or len(self.samples) > 1
 
 
 FinishedRow = tuple[OpenRow, records.Record]
@@ -55,7 +73,7 @@ class Window:
         self.requests: dict[int, tuple[OpenRow, int]] = {}  # by request id: the row, and which of its prompts
         self.opened = 0  # rows, in all
         self._request_ids = count()
-        self._finished: list[FinishedRow] = []
+        self._finished: deque[OpenRow] = deque()
         self._journal = journal or JournalIndex()
         self._run_again = ("error", *retry_reasons)
         self._samples = samples
@@ -73,20 +91,22 @@ class Window:
         """The row's requests for the engine. A bad row has none, and finishes at once."""
         self.opened += 1
         outputs = self._journal.half_written.pop((row.index, row.attempt), {})
+        for output in outputs.values() if row.sampling.logprobs is not None else ():
+            output.truncate(min(len(output), len(output.scores)))  # a token that has no score is sampled again
         entry = OpenRow(row, outputs, {sample: len(output) for sample, output in outputs.items()}, row.error)
         if row.attempt:
-            entry.earlier = json_values.loads(self._journal.record(row.index))
-            earlier = records.samples_in(entry.earlier or {})
-            if len(earlier) == row.sample_count:
+            earlier = self._earlier_record(row)
+            entry.earlier, samples = Earlier(bool(earlier["error"])), records.samples_in(earlier)
+            if len(samples) == row.sample_count:
                 entry.samples = {
-                    n: each for n, each in enumerate(earlier) if each["finish_reason"] not in self._run_again
+                    n: _KEPT for n, each in enumerate(samples) if each["finish_reason"] not in self._run_again
                 }
         if entry.error:
-            self._finish(entry)
+            self._finished.append(entry)
             return []
         self.rows[row.index] = entry
         self._sequences += row.sample_count - len(entry.samples)
-        self._bytes += entry.size
+        self._charge(entry, row.size + 4 * row.prompt_tokens)
         return [request for prompt in range(len(row.prompts)) if (request := self._request(entry, prompt))]
 
     def update(self, outputs: Outputs) -> None:
@@ -97,9 +117,11 @@ class Window:
         for completion in outputs.completions:
             self._complete(completion)
 
-    def take_finished(self) -> list[FinishedRow]:
-        finished, self._finished = self._finished, []
-        return finished
+    def take_finished(self) -> Iterator[FinishedRow]:
+        """Each record is made as it is asked for."""
+        while self._finished:
+            entry = self._finished.popleft()
+            yield entry, self._record_of(entry)
 
     def take_unsaved(self) -> Iterator[tuple[TokenizedRow, int, int, PartialOutput]]:
         """(row, sample, its first unsaved position, output) of the half-written answers."""
@@ -111,20 +133,18 @@ class Window:
 
     def _request(self, entry: OpenRow, prompt: int) -> Request | None:
         """It gets copies of the tokens so far, since the coordinator keeps its own up to date."""
-        row, tokens, scores = entry.row, {}, {}
+        row, tokens = entry.row, {}
         sampling = row.sampling
         for sample in range(sampling.n):
             if (number := prompt * sampling.n + sample) not in entry.samples:
                 known = entry.outputs.get(number)
                 tokens[sample] = known.tokens[:] if known else tokens_of()
-                if sampling.logprobs is not None:
-                    scores[sample] = known.scores[:] if known else []
         if not tokens:
             return None
         entry.request_ids.append(request_id := next(self._request_ids))
         self.requests[request_id] = entry, prompt
         key = derive(row.key, -prompt) if prompt else row.key
-        return Request(request_id, row.prompts[prompt], sampling, key, tokens, scores)
+        return Request(request_id, row.prompts[prompt], sampling, key, tokens)
 
     def _output_of(self, request_id: int, sample: int) -> PartialOutput:
         entry, prompt = self.requests[request_id]
@@ -135,24 +155,42 @@ class Window:
     def _complete(self, completion: Completion) -> None:
         entry, prompt = self.requests[completion.request_id]
         row = entry.row
-        number = prompt * row.sampling.n + completion.sample
-        entry.samples[number] = self._samples.make(row, row.prompts[prompt], completion)
+        if completion.prompt_scores is not None:  # one of a request's completions brings them for all its samples
+            entry.prompt_scores[prompt] = ScoreLog()
+            entry.prompt_scores[prompt].extend(completion.prompt_scores)
+        is_last = len(entry.samples) + 1 == row.sample_count
+        scores: Iterable[Score] = ()
+        if not completion.error and (completion.scores is not None or not is_last):
+            # Until the row has a record, it is saved as a half-written answer is.
+            output = self._output_of(completion.request_id, completion.sample)
+            output.complete(completion.tokens, completion.scores)
+            scores = output.scores
+        sample = self._samples.make(row, row.prompts[prompt], completion, scores, entry.prompt_scores.get(prompt))
+        entry.samples[prompt * row.sampling.n + completion.sample] = sample
         entry.error = entry.error or completion.error
         self._sequences -= 1
-        if len(entry.samples) == row.sample_count:
+        if is_last:
             for request_id in entry.request_ids:
                 del self.requests[request_id]
             del self.rows[row.index]
             self._bytes -= entry.size
-            self._finish(entry)
-        elif not completion.error:  # until the row has a record, it is saved as a half-written answer is
-            entry.outputs[number] = PartialOutput(completion.tokens, completion.scores or [])
-
-    def _finish(self, entry: OpenRow) -> None:
-        if not entry.error:
-            record = records.result_record(entry.row, [sample for _, sample in sorted(entry.samples.items())])
-        elif entry.earlier and not entry.earlier["error"]:
-            record = entry.earlier  # a retry that fails must not cost the answer that there was
+            self._finished.append(entry)
         else:
-            record = records.error_record(entry.row, entry.error, self._samples.token_ids)
-        self._finished.append((entry, record))
+            self._charge(entry, completion._replace(scores=None, prompt_scores=None).size)
+
+    def _charge(self, entry: OpenRow, size: int) -> None:
+        entry.size += size
+        self._bytes += size
+
+    def _record_of(self, entry: OpenRow) -> records.Record:
+        row = entry.row
+        if not entry.error:
+            earlier = records.samples_in(self._earlier_record(row)) if _KEPT in entry.samples.values() else []
+            return records.result_record(row, [sample or earlier[n] for n, sample in sorted(entry.samples.items())])
+        if entry.earlier and not entry.earlier.failed:
+            return self._earlier_record(row)  # a retry that fails must not cost the answer that there was
+        return records.error_record(row, entry.error, self._samples.token_ids)
+
+    def _earlier_record(self, row: TokenizedRow) -> records.Record:
+        record: records.Record = lazy_lists.loads(self._journal.record(row.index))
+        return record

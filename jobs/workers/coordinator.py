@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from queue import Queue
 from threading import Thread
 
 from infer.engine.core.errors import Refusal
@@ -15,9 +14,9 @@ from infer.jobs.core.errors import Failure
 from infer.jobs.core.options import spoken
 from infer.jobs.core.status import Observer
 from infer.jobs.core.watchdog import Watchdog
+from infer.jobs.workers.inbox import Inbox
 from infer.jobs.workers.load_balancer import Backlog, balance
-from infer.jobs.workers.messages import Exited, Loader, Loading, Returned, Setup, Start, Started
-from infer.jobs.workers.process import drain
+from infer.jobs.workers.messages import Exited, Loader, Loading, Returned, Setup, Start, Started, ThreadDied
 from infer.jobs.workers.supervisor import Envelope, Outputs, Supervisor, WorkerConfig
 
 _REPORTS_A_SECOND = 40  # full ones, from all workers together
@@ -49,8 +48,8 @@ class Coordinator:
         self._moves: Counter[int] = Counter()  # of suspects, away from a worker that had no machine
         self._more_to_come = False
         self._warnings: list[str] = []  # held back until some worker has loaded
-        # Not a SimpleQueue: in Python 3.11, its timed wait becomes endless if a signal comes at the deadline.
-        self._inbox: Queue[Envelope] = Queue()
+        self._failure: Exception | None = None  # held back until what came before it has been given out
+        self._inbox = Inbox[Envelope]()
         self.workers: list[Supervisor] = []
         try:
             for number, start in enumerate(starts):
@@ -97,18 +96,20 @@ class Coordinator:
             balance(self.backlog, self.workers, more_to_come)
 
     def poll(self, timeout: float) -> Outputs:
-        """Raises Refusal or Failure when no worker is left."""
+        """Raises Refusal or Failure when no worker is left, or a thread has died."""
+        if self._failure:
+            raise self._failure
         outputs = Outputs()
-        for worker, generation, message in drain(self._inbox, timeout):
-            if generation == worker.generation:
-                self._watch.watchdog.touch()
-                worker.watchdog.touch()
-                try:
-                    self._take(worker, message, outputs)
-                except (Refusal, Failure) as error:
-                    self._retire(worker, error)
+        try:
+            self._take_messages(outputs, timeout)
+        except (Refusal, Failure) as failure:
+            if not outputs.completions and not outputs.new_tokens:
+                raise
+            self._failure = failure
         for completion in outputs.completions:
             self._count_completion(completion.request_id)
+        if self._failure:
+            return outputs
         if len(self.workers) > 1:  # a lone worker's stall is the job's
             self._look_for_stalls()
         while self.loaded and self._warnings:
@@ -124,18 +125,39 @@ class Coordinator:
 
     def close(self) -> None:
         """All at once, since each may take a moment to die."""
-        closers = [Thread(target=worker.worker.close, daemon=True) for worker in self.workers[1:]]
-        for closer in closers:
-            closer.start()
+        self._inbox.close()
+        closers = []
+        for worker in self.workers[1:]:
+            closer = Thread(target=worker.worker.close, daemon=True)
+            try:
+                closer.start()
+                closers.append(closer)
+            except RuntimeError:  # there is no memory for a thread
+                worker.worker.close()
         for worker in self.workers[:1]:
             worker.worker.close()
         for closer in closers:
             closer.join()
 
+    def _take_messages(self, outputs: Outputs, timeout: float) -> None:
+        for worker, generation, message in self._inbox.drain(timeout):
+            if generation != worker.generation:
+                continue
+            if isinstance(message, ThreadDied):
+                advice = "Finished rows are kept: run the job again"
+                advice += ", with more memory" if message.how.endswith("memory") else ""
+                raise Failure(f"{self._whose(worker)}{message.how}. {advice}")
+            self._watch.watchdog.touch()
+            worker.watchdog.touch()
+            try:
+                self._take(worker, message, outputs)
+            except (Refusal, Failure) as error:
+                self._retire(worker, error)
+
     def _take(self, worker: Supervisor, message: object, outputs: Outputs) -> None:
         match message:
             case Report(counters=counters) if counters.shrinks > worker.counters.shrinks:
-                self._watch.observer.warning(
+                self._watch.observer.notice(
                     f"{self._whose(worker)}a step ran out of memory. Going on with smaller steps"
                 )
             case Started(request_ids):
@@ -150,9 +172,9 @@ class Coordinator:
                 worker.start(canary=True)
                 return
             case Loaded() if self.loaded:
-                self._warnings += [
-                    self._whose(worker) + each for each in message.warnings if each not in self.loaded.warnings
-                ]
+                for warning in message.warnings:  # of the speed of its kernels
+                    if warning not in self.loaded.warnings:
+                        self._watch.observer.notice(self._whose(worker) + warning)
             case Exited(how):
                 self._replace(worker, "crashed", how)
             case Refusal() | Failure():
@@ -176,7 +198,7 @@ class Coordinator:
         twice = {request_id for request_id in suspects if self._involved.setdefault(request_id, worker) is not worker}
         to_try = twice if others_go_on else set(suspects)
         self.backlog.put_back(worker.replace(how, to_try))
-        self._watch.observer.warning(f"{name} {event} ({how}). Starting a new one")
+        self._watch.observer.notice(f"{name} {event} ({how}). Starting a new one")
 
     def _retire(self, worker: Supervisor, error: Exception) -> None:
         """The warning waits until some worker has loaded, because the same error may be about to end them all."""

@@ -7,7 +7,7 @@ from infer.engine.core.request import Request
 
 
 class InFlight:
-    """A request's `samples` and `scores` are kept up to date, so that any engine can go on where this one ended.
+    """A request's `samples` are kept up to date, so that any engine can go on where this one ended.
 
     Other workers may hold other samples of the same requests.
     """
@@ -30,8 +30,6 @@ class InFlight:
     def follow(self, report: Report) -> None:
         for request_id, sample, tokens in report.new_tokens:
             self._requests[request_id].samples[sample].extend(tokens)
-        for request_id, sample, scores in report.new_scores:
-            self._requests[request_id].scores[sample].extend(scores)
 
     def remove(self, request_id: int, sample: int) -> bool:
         """Returns whether it was the last of its request here."""

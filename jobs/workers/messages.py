@@ -1,7 +1,8 @@
 """The messages between a job and its workers, and the interface of a transport: a child process, or Ray.
 
 A worker is started with a Loader. It is sent a Setup, and then lists of requests and Steals. Back come Placed and
-Loading, then Loaded or a Refusal, then WantsWork, Started, Report and Returned, and in the end Exited.
+Loading, then Loaded or a Refusal, then WantsWork, Started, Heartbeat, Report and Returned, and in the end
+Exited or ThreadDied.
 """
 
 from collections.abc import Callable
@@ -50,6 +51,10 @@ class Started(NamedTuple):
     rows: set[int]
 
 
+class Heartbeat(NamedTuple):
+    """A long step has come through another layer. Only real progress sends one, so a hung engine is silent."""
+
+
 class Returned(NamedTuple):
     """The answer to a Steal: the (row, sample) of those that the engine has given up."""
 
@@ -58,6 +63,12 @@ class Returned(NamedTuple):
 
 class Exited(NamedTuple):
     """The engine's process has ended. The transport sends this last."""
+
+    how: str
+
+
+class ThreadDied(NamedTuple):
+    """A thread that carries the worker's messages has died, so some are lost. It ends the run."""
 
     how: str
 
@@ -73,7 +84,7 @@ class Worker(Protocol):
 
 
 Post = Callable[[object], None]
-"""Takes a worker's messages, in order, from any thread."""
+"""Takes a worker's messages, in order, from any thread. It waits while the reader is far behind."""
 
 Start = Callable[[Loader, Path, Post], Worker]
 """Starts a worker whose output goes to the file. A transport is one of these for each worker."""

@@ -3,25 +3,27 @@
 import os
 import pickle
 import signal
-import threading
 import time
+import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from queue import Empty, Queue, SimpleQueue
-from typing import TypeVar
+from queue import SimpleQueue
 
 from infer.engine.core.child_process import ChildProcess, describe_exit
-from infer.jobs.workers.messages import Exited, Placed, Post
+from infer.engine.core.threads import start_thread
+from infer.jobs.workers.messages import Exited, Placed, Post, ThreadDied
 from infer.jobs.workers.placement import Placement
 
-T = TypeVar("T")
 _ENGINE = "infer.jobs.workers.serve:run_engine"
+_TIME_TO_EXIT = 5.0  # seconds, for a child whose channel has ended
 
 
 class ProcessWorker:
     def __init__(self, placement: Placement, loader: object, log: Path, post: Post, target: str = _ENGINE) -> None:
         """`loader` is the child's first message. Ray's driver runs this way too, with a `target` of its own."""
         self._log = log
+        self._has_exited = False
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self.send(loader)
         environment = _environment() | placement.environment()
@@ -29,8 +31,12 @@ class ProcessWorker:
             self._log_start = output.tell()
             self._child = ChildProcess(target, output=output, environment=environment, cores=placement.cores)
         post(Placed(placement.name, self._child.pid))
-        threading.Thread(target=self._receive_all, args=(post,), name="from engine", daemon=True).start()
-        threading.Thread(target=self._send_all, name="to engine", daemon=True).start()
+        try:
+            start_thread("from engine", partial(self._receive_all, post), partial(self._died, "receives from", post))
+            start_thread("to engine", self._send_all, partial(self._died, "sends to", post))
+        except OSError:
+            self.close()
+            raise
 
     def send(self, message: object) -> None:
         self.send_pickled(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
@@ -50,7 +56,7 @@ class ProcessWorker:
         self._child.kill(timeout=1)
 
     def _send_all(self) -> None:
-        with suppress(OSError):
+        with suppress(ConnectionError):  # the engine has gone, and the other thread tells of that
             while (data := self._outbox.get()) is not None:
                 self._child.channel.send_pickled(data)
 
@@ -59,10 +65,21 @@ class ProcessWorker:
             while True:
                 post(self._child.channel.receive())
         post(Exited(self._how_it_ended()))
+        self._has_exited = True
         self._child.channel.close()
 
+    def _died(self, task: str, post: Post, error: BaseException) -> None:
+        if self._has_exited:  # and its channel is closed
+            return
+        how = "ran out of memory" if isinstance(error, MemoryError) else f"failed ({error!r:.300})"
+        with suppress(OSError, MemoryError), self._log.open("a") as log:
+            traceback.print_exception(error, file=log)
+        post(ThreadDied(f"the thread that {task} the engine {how}"))
+
     def _how_it_ended(self) -> str:
-        code = self._child.wait()
+        if (code := self._child.wait(_TIME_TO_EXIT)) is None:
+            self._child.kill(timeout=1)
+            return "its messages broke off"
         if code == -signal.SIGKILL:
             return "killed, perhaps for want of memory"
         if code >= 0 and (lines := self._logged_since(self._log_start).splitlines()):
@@ -83,12 +100,3 @@ def _environment() -> dict[str, str]:
     """
     bindings = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
     return {"GOMP_SPINCOUNT": "1000"} | {name: value for name, value in os.environ.items() if name not in bindings}
-
-
-def drain(inbox: Queue[T], timeout: float) -> list[T]:
-    """All the messages that have come, after waiting at most `timeout` for the first."""
-    messages = []
-    with suppress(Empty):
-        messages.append(inbox.get(timeout=timeout))
-        messages += [inbox.get() for _ in range(inbox.qsize())]
-    return messages

@@ -12,9 +12,11 @@ from infer.engine.core.errors import Refusal
 from infer.engine.core.machine import collecting_seldom
 from infer.engine.core.request import Completion, Request
 from infer.engine.tokenizer.detokenizer import Detokenizer
-from infer.jobs.workers.messages import Loader, Loading, Post, Returned, Setup, Started, Steal, WantsWork
+from infer.jobs.workers.inbox import portions
+from infer.jobs.workers.messages import Heartbeat, Loader, Loading, Post, Returned, Setup, Started, Steal, WantsWork
 
 REPORT_EVERY = 0.1  # seconds, or one step if that is longer
+HEARTBEAT_EVERY = 0.25  # seconds, within a step. Most steps are shorter, and have none
 
 
 def run_engine(job: Channel) -> None:
@@ -34,7 +36,9 @@ def serve(inbox: SimpleQueue[Any], send: Post) -> None:
     setup: Setup = inbox.get()
     detokenizer = Detokenizer(Tokenizer.from_str(setup.tokenizer))
     engine = Engine(runner, loaded.limits, detokenizer, setup.eos_tokens, loaded.overlap, setup.vocabulary)
-    _Service(engine, max(REPORT_EVERY, setup.report_gap), send).run(inbox)
+    service = _Service(engine, max(REPORT_EVERY, setup.report_gap), send)
+    runner.heartbeat = service.heartbeat
+    service.run(inbox)
 
 
 class _Service:
@@ -43,7 +47,7 @@ class _Service:
         self._report_gap = report_gap
         self._send = send
         self._running: set[int] = set()
-        self._reported_at = 0.0
+        self._reported_at = self._beat_at = 0.0
         self._has_asked = False
 
     def run(self, inbox: SimpleQueue[Any]) -> None:
@@ -55,6 +59,11 @@ class _Service:
                 self._take(inbox.get())
             if self._engine.busy:
                 self._report(self._engine.step(self._announce))
+
+    def heartbeat(self) -> None:
+        if (now := time.monotonic()) - self._beat_at >= HEARTBEAT_EVERY:
+            self._beat_at = now
+            self._send(Heartbeat())
 
     def _ask_if_short(self) -> None:
         if not self._has_asked and self._engine.wants_work:
@@ -83,11 +92,15 @@ class _Service:
         self._send(self._engine.full_report([]))
 
     def _announce(self) -> None:
+        self._beat_at = time.monotonic()
         before, self._running = self._running, self._engine.running_requests()
         if started := self._running - before:
             self._send(Started(started))
 
     def _report(self, completions: list[Completion]) -> None:
+        *earlier, completions = portions(completions)
+        for portion in earlier:
+            self._send(self._engine.brief_report(portion))
         if not self._engine.busy or time.monotonic() - self._reported_at >= self._report_gap:
             self._send(self._engine.full_report(completions))
             self._reported_at = time.monotonic()

@@ -5,18 +5,19 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from queue import Queue
 from typing import NamedTuple
 
 from infer.engine.core.errors import BadRow
 from infer.engine.core.report import Counters, Gauges, Loaded, Report
-from infer.engine.core.request import Completion, Request, Score, Tokens, tokens_of
+from infer.engine.core.request import Completion, Request, Tokens, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
+from infer.engine.core.scores import Scores
 from infer.jobs.core.errors import Failure
 from infer.jobs.core.status import WorkerState
 from infer.jobs.core.watchdog import Watchdog
 from infer.jobs.workers.crash_bisect import CrashBisect
 from infer.jobs.workers.in_flight import InFlight
+from infer.jobs.workers.inbox import Inbox, size_of
 from infer.jobs.workers.messages import Loader, Loading, Placed, Setup, Start, Started, Steal, WantsWork
 
 _CANARY = -1  # the id of the request that shows whether a restarted engine works at all
@@ -47,14 +48,14 @@ class Outputs:
     """What the engines have produced since the last poll. A sample's new tokens all come before its completion."""
 
     new_tokens: list[tuple[int, int, Tokens]] = field(default_factory=list)  # (request id, sample, tokens)
-    new_scores: list[tuple[int, int, list[Score]]] = field(default_factory=list)  # of those, under `logprobs`
+    new_scores: list[tuple[int, int, Scores]] = field(default_factory=list)  # of those, under `logprobs`
     completions: list[Completion] = field(default_factory=list)
 
 
 class Supervisor:
     """Its methods raise Failure when it is no use to start the worker again."""
 
-    def __init__(self, start: Start, log: Path, config: WorkerConfig, inbox: Queue[Envelope]) -> None:
+    def __init__(self, start: Start, log: Path, config: WorkerConfig, inbox: Inbox[Envelope]) -> None:
         self.log = log
         self.in_flight = InFlight()
         self.generation = self.restarts = 0
@@ -110,9 +111,11 @@ class Supervisor:
     def start(self, *, canary: bool) -> None:
         self._forget_engine("waiting")
         self._awaits_canary, generation = canary, self.generation
-        self.worker = self._start_worker(
-            self._config.loader, self.log, lambda message: self._inbox.put(Envelope(self, generation, message))
-        )
+
+        def post(message: object) -> None:
+            self._inbox.put(Envelope(self, generation, message), size_of(message))
+
+        self.worker = self._start_worker(self._config.loader, self.log, post)
         if self._config.setup:
             self.worker.send(self._config.setup)
 

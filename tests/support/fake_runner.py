@@ -6,6 +6,7 @@ from struct import iter_unpack
 from infer.engine.core.batch import NOT_PENDING, SAMPLER_ARGS, OutOfMemory, RunnerOutput
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Loaded
+from infer.engine.core.scores import Score
 from infer.engine.engine import Engine
 from infer.engine.kv_cache.block_manager import device_blocks
 from infer.engine.tokenizer.detokenizer import Detokenizer
@@ -19,6 +20,11 @@ EOS = frozenset(range(4))
 
 def fake_token(context, sequence_key, sampling):
     return hash((tuple(context), 0 if sampling.greedy else sequence_key)) % FAKE_VOCABULARY
+
+
+def fake_score(token, top, rank=0):
+    """Its numbers are exact in float32."""
+    return Score.of(-token / 8, [((token + at) % FAKE_VOCABULARY, -at / 4) for at in range(top)], rank)
 
 
 class FakeRunner:
@@ -43,13 +49,19 @@ class FakeRunner:
         self._batch = batch
 
     def sample(self, metadata):
-        result = []
+        result, batch = [], self._batch
         self._queue.append((self._batch, result))
 
         def wait():
             while any(queued is result for _, queued in self._queue):
                 self._run(*self._queue.pop(0))
-            return RunnerOutput(result)
+            scores = {
+                row: fake_score(result[row], sampling.logprobs)
+                for row, sampling in enumerate(batch.params)
+                if sampling.logprobs is not None
+            }
+            spans = [[fake_score(token, span.top, rank=2) for token in span.tokens] for span in batch.prompt_spans]
+            return RunnerOutput(result, logprobs=scores, prompt_scores=spans)
 
         return wait
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import threading
+import traceback
 from queue import SimpleQueue
 
 from infer.jobs.runtime.launch import Machinery
@@ -32,7 +33,7 @@ class _Inbox:
 
 
 class ThreadWorker:
-    """Its runner may raise Crash to end it as a process would end."""
+    """Any exception ends it as a process would end. One that a test means to raise is a Crash."""
 
     def __init__(self, placement, loader, log, post):
         self._inbox = _Inbox()
@@ -46,6 +47,9 @@ class ThreadWorker:
                 serve(self._inbox, lambda message: post(pickle.loads(pickle.dumps(message))))
             except Crash as crash:
                 post(Exited(str(crash)))
+            except Exception as error:
+                traceback.print_exc()
+                post(Exited(repr(error)))
 
     def send(self, message):
         self._inbox.put(pickle.loads(pickle.dumps(message)))

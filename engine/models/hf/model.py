@@ -83,6 +83,7 @@ class PagedMixer:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         kernels, step, call = self._kernels, self._step, next(self._calls)
+        step.on_layer()
         heads, cache = self._layers[call.layer]
         if call.stores:
             kernels.store(self._flat(key, heads), self._flat(value, heads), step.slot_mapping, cache, heads)
@@ -93,6 +94,7 @@ class PagedMixer:
 
     def recur(self, rule: DeltaRule, x: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
         assert self._step.states is not None
+        self._step.on_layer()
         start, (memory, runs) = self._state_start, self._step.states
         self._state_start += rule.state_size
         return rule.advance(memory[:, start : self._state_start], runs, x, log_decay, strength)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from infer.engine.core.errors import Refusal
 from infer.jobs.core.errors import Failure
-from infer.jobs.workers.messages import Exited, Loader, Post
+from infer.jobs.workers.messages import Exited, Loader, Post, ThreadDied
 from infer.jobs.workers.placement import Placement, Reservation
 from infer.jobs.workers.process import ProcessWorker
 
@@ -67,7 +67,7 @@ class Cluster:
         self._address = wanted.address
         self._log = log
         self._numbers = count()
-        self._lost: Failure | None = None
+        self._lost: Failure | ThreadDied | None = None
         self.driver = ProcessWorker(Placement(), wanted, log, self._take, "infer.jobs.workers.ray.driver:run_driver")
 
     def start(self, loader: Loader, log: Path, post: Post) -> "ActorWorker":
@@ -94,13 +94,22 @@ class Cluster:
                 self.opened.set_exception(message)
             case Exited(how) if not self.opened.done():
                 self.opened.set_exception(Refusal(f"cannot use the Ray cluster at {self._address}: {how}"))
+            case ThreadDied(how) if not self.opened.done():
+                self.opened.set_exception(Failure(f"{how}. Run the job again"))
+            case ThreadDied():
+                self._lose(message)
             case Exited():
-                self._lost = Failure(
-                    f"the Ray cluster at {self._address} is lost. See {self._log.name} in the job's folder. The work "
-                    "is saved: run the job again when the cluster's head is back, or without --ray"
+                self._lose(
+                    Failure(
+                        f"the Ray cluster at {self._address} is lost. See {self._log.name} in the job's folder. The "
+                        "work is saved: run the job again when the cluster's head is back, or without --ray"
+                    )
                 )
-                for actor in list(self.actors.values()):
-                    actor.post(self._lost)
+
+    def _lose(self, cause: Failure | ThreadDied) -> None:
+        self._lost = self._lost or cause
+        for actor in list(self.actors.values()):
+            actor.post(self._lost)
 
 
 class ActorWorker:

@@ -5,14 +5,13 @@ import pickle
 import signal
 import socket
 import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from queue import Queue, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 import ray
@@ -20,9 +19,11 @@ import ray
 from infer.engine.core import machine
 from infer.engine.core.child_process import Channel
 from infer.engine.core.errors import Refusal
+from infer.engine.core.threads import exit_process, start_thread
+from infer.jobs.workers.inbox import Inbox, size_of
 from infer.jobs.workers.messages import Exited, Loading, Placed, Post
 from infer.jobs.workers.placement import Placement, physical_cores, reserve
-from infer.jobs.workers.process import ProcessWorker, drain
+from infer.jobs.workers.process import ProcessWorker
 from infer.jobs.workers.ray.client import Connect, KillActor, Relay, Stacks, StartActor
 from infer.jobs.workers.ray.model_transfer import Gap, ModelFiles, Transfer, pack
 
@@ -159,14 +160,15 @@ def _how_it_ended(error: Exception) -> str:
 
 
 def _in_a_thread(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, daemon=True).start()
+    """What it does not handle ends the driver, and so the run."""
+    start_thread(work.__name__, work, on_death=exit_process)
 
 
 class EngineActor:
     """Holds a worker's share of a node, and runs the same engine process there that a local worker would."""
 
     def __init__(self) -> None:
-        self._inbox: Queue[object] = Queue()
+        self._inbox = Inbox[object]()
         self._transfers: dict[ModelFiles, Transfer] = {}
         # It has no name, so nothing is left behind however the actor ends.
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
@@ -182,18 +184,21 @@ class EngineActor:
 
     def start(self, loader: bytes) -> None:
         log = Path(f"/proc/self/fd/{self._output.fileno()}")
-        self._worker = ProcessWorker(_own_placement(), pickle.loads(loader), log, self._inbox.put)
+        self._worker = ProcessWorker(_own_placement(), pickle.loads(loader), log, self._post)
 
     def send(self, data: bytes) -> None:
         self._worker.send_pickled(data)
 
     def receive(self) -> tuple[bytes, bytes]:
         """The engine's messages, and what it has printed."""
-        messages = drain(self._inbox, _LONGEST_WAIT)
+        messages = self._inbox.drain(_LONGEST_WAIT)
         return pickle.dumps(messages, pickle.HIGHEST_PROTOCOL) if messages else b"", self._output.read()
 
     def stacks(self) -> str:
         return self._worker.stacks()
+
+    def _post(self, message: object) -> None:
+        self._inbox.put(message, size_of(message))
 
 
 def _installed_release() -> str:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from infer.engine.core.scores import Scores
 from support import oracle
 from support.engines import complete, make_engine, request
 from support.models import scripted_model
@@ -39,8 +40,7 @@ def test_among_equals_the_greedy_token_leads(tmp_path):
     assert tied == sorted(tied)
 
 
-@pytest.mark.parametrize("scores_kept", [5, 2, 0])
-def test_a_half_written_answer_goes_on_from_its_reported_scores(tiny, scores_kept):
+def test_a_half_written_answer_goes_on_and_brings_the_scores_that_were_not_reported(tiny):
     asked = request(0, PROMPT, max_tokens=12, logprobs=3, temperature=1.0)
     engine = make_engine(tiny, overlap=True)
     engine.add(asked)
@@ -52,6 +52,15 @@ def test_a_half_written_answer_goes_on_from_its_reported_scores(tiny, scores_kep
     assert len(scores) == 5
 
     again = make_engine(tiny)
-    resumed = complete(again, [asked._replace(samples={0: tokens}, scores={0: scores[:scores_kept]})])
-    assert resumed == complete(make_engine(tiny), [asked])
-    assert again.scheduler.counters.drawn_tokens == 12 - scores_kept
+    resumed = complete(again, [asked._replace(samples={0: tokens})])[0, 0]
+    whole = resumed._replace(scores=Scores.of([*scores, *resumed.scores]))
+    assert whole == complete(make_engine(tiny), [asked])[0, 0]
+    assert again.scheduler.counters.drawn_tokens == 12 - 5
+
+
+def test_a_duplicate_of_a_half_written_answer_gets_all_its_scores(tiny):
+    asked = request(0, PROMPT, max_tokens=6, logprobs=2)
+    whole = complete(make_engine(tiny), [asked])[0, 0]
+    resumed = asked._replace(request_id=1, samples={0: whole.tokens[:3]})
+    completions = complete(make_engine(tiny), [resumed, asked])
+    assert (completions[0, 0], completions[1, 0].scores) == (whole, whole.scores[3:])

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from infer.engine.core.options import EngineOptions
+from infer.engine.core.scores import Scores
 from infer.engine.loading import ModelLoader
 from infer.jobs.core.watchdog import Watchdog
 from infer.jobs.workers import coordinator as coordinating
@@ -60,8 +61,7 @@ def random_requests(rng):
     for index in range(rng.randint(4, 24)):
         prompt = rng.choice(stems) + [rng.randrange(3) for _ in range(rng.choice([0, 1, 9]))]
         usual = {"temperature": rng.choice([0, 1]), "n": rng.choice([1, 1, 2, 9]), "max_tokens": rng.choice([1, 40])}
-        each = request(index, prompt, **usual | rng.choice(KINDS))
-        yield each._replace(scores={} if each.sampling.logprobs is None else {n: [] for n in each.samples})
+        yield request(index, prompt, **usual | rng.choice(KINDS))
 
 
 def outcome(completions):
@@ -120,8 +120,12 @@ def test_answers_and_scores_are_those_of_one_sound_engine(tiny, monkeypatch, see
     finally:
         coordinator.close()
     assert len(completions) == len(expected)
+    for at, each in enumerate(completions):
+        if each.scores is not None:  # it has only those that its last engine computed
+            earlier = scores[each.request_id, each.sample][: len(each.tokens) - len(each.scores)]
+            completions[at] = each._replace(scores=Scores.of([*earlier, *each.scores]))
     assert outcome(completions) == outcome(expected.values())
     for sample, whole in expected.items():
         assert tokens[sample] == list(whole.tokens[: len(tokens[sample])])
-        assert scores[sample] == (whole.scores or [])[: len(tokens[sample])]
+        assert scores[sample] == list(whole.scores or [])[: len(tokens[sample])]
     assert any(tokens.values())

@@ -1,0 +1,114 @@
+"""A record's lists of logprobs, made and read a batch at a time. As Python's objects they take ten times their JSON."""
+
+import io
+import json
+import re
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from itertools import islice
+from typing import Any
+
+import orjson
+
+from infer.jobs.core import json_values
+
+LARGE_RECORD = 2**20  # bytes. A smaller one is parsed whole
+_BATCH = 128  # items
+
+
+class LazyList:
+    """Stands in a JSON value for a list, whose items `make` gives anew each time."""
+
+    def __init__(self, make: Callable[[], Iterable[Any]]) -> None:
+        self._make = make
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._make())
+
+    def batches(self) -> Iterator[list[Any]]:
+        items = iter(self)
+        while batch := list(islice(items, _BATCH)):
+            yield batch
+
+
+def like(source: Iterable[Any], make: Callable[[], Iterable[Any]]) -> Iterable[Any]:
+    """A list that is made from `source`, and is lazy if that is."""
+    return LazyList(make) if isinstance(source, LazyList) else list(make())
+
+
+def expanded(value: Any) -> Any:
+    """With plain lists."""
+    return _replaced(value, list)
+
+
+def serialised(value: Any) -> Any:
+    """With each lazy list as its JSON, so that `json_values.dumps` writes what it would for plain lists."""
+    try:
+        orjson.dumps(value, default=lambda _: None)
+        return _replaced(value, _fragment)
+    except TypeError:  # the standard library will write it, and spells numbers in its own way
+        return expanded(value)
+
+
+def dumps(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except TypeError:
+        return json_values.dumps(serialised(value))
+
+
+def loads(record: bytes, parse: Callable[[bytes], Any] = json_values.loads) -> Any:
+    """In a large record or OpenAI reply the lists of logprobs are lazy, and refer to its bytes."""
+    if len(record) < LARGE_RECORD:
+        return parse(record)
+    opening, some_items = _patterns()
+    lists: dict[str, LazyList] = {}
+    rest, copied, at = [], 0, 0
+    while found := opening.search(record, at):
+        spans, at = [], found.end()
+        while items := some_items.match(record, at):
+            spans.append(items.span())
+            at = items.end()
+        if record.startswith(b"]", at):
+            lists[marker := uuid.uuid4().hex] = LazyList(partial(_items, record, spans))
+            rest += [record[copied : found.end() - 1], b'"%s"' % marker.encode()]
+            copied = at + 1
+
+    def with_lists(members: dict[str, Any]) -> dict[str, Any]:
+        return {name: lists.get(each, each) if type(each) is str else each for name, each in members.items()}
+
+    return json.loads(b"".join([*rest, record[copied:]]), object_hook=with_lists)
+
+
+@cache
+def _patterns() -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+    """Where such a list opens, and a batch of its items. Neither can begin in a string, where quotes are escaped."""
+    flat = rb'[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+"'
+    nested = rb"[\[{](?:%s)*+[\]}]" % flat
+    for _ in range(3):  # an entry, its alternatives, one of those, and its bytes
+        nested = rb"[\[{](?:%s|%s)*+[\]}]" % (flat, nested)
+    opening = rb'logprobs":\[(?=\{|null,\{)|"content":\[(?=\{"token":)'
+    return re.compile(opening), re.compile(rb"(?:(?:%s|null),?){1,%d}+" % (nested, _BATCH))
+
+
+def _items(record: bytes, spans: list[tuple[int, int]]) -> Iterator[Any]:
+    for start, stop in spans:
+        yield from json.loads(b"[%s]" % record[start:stop].removesuffix(b","))
+
+
+def _fragment(items: LazyList) -> orjson.Fragment:
+    text = io.BytesIO()
+    for batch in items.batches():
+        text.write(b"," if text.tell() else b"[")
+        text.write(memoryview(orjson.dumps(batch))[1:-1])
+    text.write(b"]" if text.tell() else b"[]")
+    return orjson.Fragment(text.getvalue())
+
+
+def _replaced(value: Any, convert: Callable[[LazyList], Any], levels: int = 2 * json_values.DEEPEST_NESTING) -> Any:
+    if levels and isinstance(value, dict):
+        return {name: _replaced(member, convert, levels - 1) for name, member in value.items()}
+    if levels and isinstance(value, list):
+        return [_replaced(item, convert, levels - 1) for item in value]
+    return convert(value) if isinstance(value, LazyList) else value
