@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from infer.cli.display.phrases import printable
 from infer.jobs.check import Findings
 
 _LONGEST_PROMPT_SHOWN = 4000
@@ -9,6 +10,11 @@ _LONGEST_SETTING_SHOWN = 200
 
 
 def lines(findings: Findings) -> Iterator[str]:
+    """Each is one line with no control code, whatever the rows, the options or the model's files hold."""
+    return map(printable, _lines(findings))
+
+
+def _lines(findings: Findings) -> Iterator[str]:
     bad = findings.error_codes.total()
     yield f"{findings.rows:,} rows: {findings.rows - bad:,} good, {bad:,} bad"
     yield from (f"  {problem}" for problem in findings.bad_rows)
@@ -19,20 +25,20 @@ def lines(findings: Findings) -> Iterator[str]:
         if len(prompt) > _LONGEST_PROMPT_SHOWN:
             half = _LONGEST_PROMPT_SHOWN // 2
             prompt = f"{prompt[:half]}\n[{len(prompt) - 2 * half:,} characters left out]\n{prompt[-half:]}"
-        yield f"\nThe first prompt, as the model will see it ({findings.template_use}):"
-        yield f"{'-' * 40}\n{prompt}\n{'-' * 40}"
-    yield f"\nStop tokens: {', '.join(findings.stop_tokens) or 'none'}"
+        yield from ("", f"The first prompt, as the model will see it ({findings.template_use}):")
+        yield from ("-" * 40, *prompt.split("\n"), "-" * 40)
+    yield from ("", f"Stop tokens: {', '.join(findings.stop_tokens) or 'none'}")
     if findings.label_tokens:
-        yield "\nLabels, and their tokens:"
+        yield from ("", "Labels, and their tokens:")
     for label, tokens in findings.label_tokens.items():
         yield f"  {label!r:<24}{', '.join(f'{text!r} ({token})' for token, text in tokens)}"
 
-    yield "\nSettings, for rows with none of their own:"
+    yield from ("", "Settings, for rows with none of their own:")
     for name, value, source in findings.settings:
         yield f"  {name:<23}{'none' if value == () else str(value)[:_LONGEST_SETTING_SHOWN]:<27} {source}"
 
     shared = 1 - findings.distinct_prompt_tokens / findings.prompt_tokens if findings.prompt_tokens else 0
-    yield f"\nPrompt tokens: {findings.prompt_tokens:,}"
+    yield from ("", f"Prompt tokens: {findings.prompt_tokens:,}")
     yield f"Longest prompt: {findings.longest_prompt:,} tokens, in a context of {findings.context:,}"
     yield f"Shared prefixes: {shared:.0%} of them, which leaves {findings.distinct_prompt_tokens:,} to compute"
     if findings.truncated_rows:

@@ -34,6 +34,11 @@ def option_name(name: str) -> str:
     return "--" + {"labels": "label"}.get(name, name).replace("_", "-")
 
 
+def adding(options: str) -> str:
+    """A row error's advice to give these options. It holds for a job that has begun, and where there is no job."""
+    return f"add {options} (once a job has begun: infer retry OUT {options})"
+
+
 def checked(group: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values` that the dataclass `group` declares, in canonical form. None means unset."""
     result = {}

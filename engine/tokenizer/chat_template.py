@@ -10,12 +10,13 @@ import jinja2
 from jinja2 import ext, nodes, parser, runtime, sandbox
 
 from infer.engine.core.errors import BadRow, Refusal
+from infer.engine.core.settings import adding
 
 Messages = list[dict[str, Any]]
 Tools = list[dict[str, Any]]
 
 _CALLS = ("tool_calls", "function_call")
-_OR_ANOTHER = "or give another --chat-template"
+_OR_ANOTHER = f"or {adding('--chat-template FILE')}"
 
 
 class _GenerationTag(ext.Extension):
@@ -88,7 +89,7 @@ class ChatTemplate:
         if tools and "tools" not in self._printed:
             marked = [tools[0] | {"function": tools[0]["function"] | {"name": self._sentinel}}]
             if self._sentinel not in self.render(messages, variables | {"tools": marked}):
-                advice = "Use a model that was trained to call tools, or give a --chat-template that prints them"
+                advice = f"Use a model that was trained to call tools, {_OR_ANOTHER} with one that prints them"
                 raise _left_out("the `tools`", advice)
             self._printed.add("tools")
         for index, message in enumerate(messages):

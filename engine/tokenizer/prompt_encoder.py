@@ -1,4 +1,4 @@
-"""Turns prompts and chats into token ids, with exactly one BOS, and with no control token that a message injects."""
+"""Turns prompts and chats into token ids, with exactly one BOS, and with no control token that a row injects."""
 
 import json
 import re
@@ -14,7 +14,9 @@ from tokenizers import AddedToken, Tokenizer
 
 from infer.engine.core.errors import BadRow
 from infer.engine.core.request import Tokens, tokens_of
+from infer.engine.core.settings import adding
 from infer.engine.tokenizer.chat_template import ChatTemplate, Messages, Tools
+from infer.engine.tokenizer.own_markers import OWN, OwnMarkers, untagged
 from infer.engine.tokenizer.tokenizer import Vocabulary
 from infer.engine.tokenizer.turn_markers import TurnMarkers, any_of
 
@@ -29,12 +31,12 @@ class Form(Enum):
 
     PLAIN = auto()  # the tokenizer adds its BOS
     RENDERED = auto()  # the template has written one, if there is to be one
-    ALIASED = auto()  # rendered, with the template's control tokens under aliases: any other is plain text
 
 
 class Prompt(NamedTuple):
     text: str
     form: Form
+    aliased: bool = False  # the template's control tokens stand under aliases, and any other is plain text
 
 
 class PromptEncoder:
@@ -46,13 +48,31 @@ class PromptEncoder:
         added = vocabulary.tokenizer.get_added_tokens_decoder()
         self._controls = {t.content: (i, t) for i, t in added.items() if t.special or t.content in self.turns.markers}
         self._any_control = re.compile(any_of(self._controls))
+        self._own_control = re.compile(f"{OWN}({self._any_control.pattern})")
         self._secret = secrets.token_hex(8)
+        self.own_markers = OwnMarkers(self._controls.keys() | self.turns.beginnings)
 
     def raw(self, text: str) -> Prompt:
         """A prompt given as text. One that is already a rendered chat gets the template's BOS, and no other."""
         if not self.turns.is_rendered(text):
             return Prompt(text, Form.PLAIN)
         return Prompt(self.turns.leading_bos + text.removeprefix(self.turns.leading_bos), Form.RENDERED)
+
+    def spells_a_chat(self, tagged: str) -> bool:
+        """Whether a user's template, tagged by `own_markers`, has itself opened a chat in this text."""
+        return self.turns.is_rendered(self.own_markers.with_roles(tagged), OWN)
+
+    def filled(self, tagged: str) -> Prompt:
+        """Like `raw`, for what a tagged template gives. A control token in its values stays plain text."""
+        tagged, form = self.own_markers.with_roles(tagged), Form.PLAIN
+        if self.turns.is_rendered(tagged, OWN):
+            bos = self.own_markers.tag(self.turns.leading_bos)
+            tagged, form = bos + tagged.removeprefix(bos), Form.RENDERED
+        text = untagged(tagged)
+        if self._any_control.findall(text) == self._own_control.findall(tagged):
+            return Prompt(text, form)
+        aliased = self._own_control.sub(lambda match: self._sentinel("alias", match[1]), tagged)
+        return Prompt(untagged(aliased), form, aliased=True)
 
     def chat(
         self,
@@ -63,7 +83,8 @@ class PromptEncoder:
     ) -> Prompt:
         """Renders a chat. A control token inside a message stays plain text, so a row cannot end its own turn."""
         if self._template is None:
-            raise BadRow("no_chat_template", "the model has no chat template. Give --chat-template, or use `prompt`")
+            advice = f"Use `prompt`, or {adding('--chat-template FILE')}"
+            raise BadRow("no_chat_template", f"the model has no chat template. {advice}")
         hidden: dict[str, str] = {}
 
         def hide(value: Any) -> Any:
@@ -85,16 +106,17 @@ class PromptEncoder:
         text = self._any_control.sub(lambda match: self._sentinel("alias", match[0]), text)
         for spelling, sentinel in hidden.items():
             text = text.replace(sentinel, spelling)
-        return Prompt(text, Form.ALIASED)
+        return Prompt(text, Form.RENDERED, aliased=True)
 
     def encode(self, prompts: list[Prompt]) -> list[Tokens]:
         """Tokenizes in one batch, which uses every core and releases the GIL."""
         results, doubled = [tokens_of()] * len(prompts), [self._bos] * 2
-        for form in {prompt.form for prompt in prompts}:
-            tokenizer, real_ids = self._aliasing_tokenizer if form is Form.ALIASED else (self._tokenizer, {})
-            indices = [index for index, prompt in enumerate(prompts) if prompt.form is form]
+        for form, aliased in {(prompt.form, prompt.aliased) for prompt in prompts}:
+            tokenizer, real_ids = self._aliasing_tokenizer if aliased else (self._tokenizer, {})
+            indices = [at for at, prompt in enumerate(prompts) if prompt.form is form and prompt.aliased == aliased]
             texts = [prompts[index].text for index in indices]
-            cut, prefix = self._common_prefix(texts) if form is Form.RENDERED and len(texts) > 3 else (0, tokens_of())
+            may_share = form is Form.RENDERED and not aliased and len(texts) > 3
+            cut, prefix = self._common_prefix(texts) if may_share else (0, tokens_of())
             encodings = tokenizer.encode_batch_fast(
                 [text[cut:] for text in texts], add_special_tokens=form is Form.PLAIN
             )

@@ -9,7 +9,7 @@ from infer.engine.tokenizer.chat_template import ChatTemplate
 from infer.engine.tokenizer.tokenizer import Vocabulary
 
 _BRACKETED = r"\[[^\]\n]+\]|<[^>\n]+>"  # such as [INST], for templates whose markers are not added tokens
-_ROLE = "system|user|assistant|model|tool"
+ROLE = "system|user|assistant|model|tool"
 
 
 def any_of(spellings: Iterable[str]) -> str:
@@ -32,24 +32,30 @@ class TurnMarkers:
         self.closer = self._find_closer()
         self._openers = tuple({self._opener(self._render(*roles)) for roles in (["user"], ["system", "user"])} - {""})
         # <think> and its like are left out: templates look for them inside messages.
-        self.markers = {found for found in re.findall(self._any_added, asking) if "think" not in found}
+        instructed = self._render("system", "user", asking=True)
+        self.markers = {found for found in re.findall(self._any_added, asking + instructed) if "think" not in found}
         self.markers |= {spelling for spelling, number in self._added.items() if number == self.closer}
-        self._bracketed = set(re.findall(_BRACKETED, self._render("system", "user", asking=True) or asking))
+        self._bracketed = set(re.findall(_BRACKETED, instructed or asking))
 
-    def is_rendered(self, text: str) -> bool:
-        """Whether the text is a chat that this template has already rendered. A BOS alone is not enough."""
-        if self._bos and text.startswith(self._bos):
-            return any(opener in text for opener in self._openers)
-        return text.startswith(self._openers)
+    @property
+    def beginnings(self) -> set[str]:
+        """What a rendered chat may begin with."""
+        return {self._bos, *self._openers} - {""}
 
-    def has_marker(self, text: str) -> bool:
-        return any(marker in text for marker in (*self.markers, *self._bracketed, *self._openers))
+    def is_rendered(self, text: str, tag: str = "") -> bool:
+        """Whether the text is a chat that this template has already rendered. A BOS alone is not enough.
+
+        Only a marker that has `tag` before it counts.
+        """
+        if self._bos and text.startswith(tag + self._bos):
+            return any(tag + opener in text for opener in self._openers)
+        return any(text.startswith(tag + opener) for opener in self._openers)
 
     def split(self, text: str) -> tuple[list[str], list[str]]:
         """Splits a rendered chat into its texts and the marker after each, with its role. The last marker is ""."""
         if not self.is_rendered(text):
             return [text], [""]
-        pieces = re.split(rf"((?:{any_of(self.markers | self._bracketed)})(?:{_ROLE})?\s*)", text)
+        pieces = re.split(rf"((?:{any_of(self.markers | self._bracketed)})(?:{ROLE})?\s*)", text)
         return pieces[::2], [*pieces[1::2], ""]
 
     def _find_closer(self) -> int | None:

@@ -16,6 +16,7 @@ from infer.engine.core.settings import FLAG, BadSetting, Kind, checked, one_of, 
 _NUMBER = r"(\d+(?:\.\d+)?)"
 _WITH_UNITS = re.compile(rf"(?:{_NUMBER}d)?(?:{_NUMBER}h)?(?:{_NUMBER}m(?:in)?)?(?:{_NUMBER}s)?")
 _AS_SLURM_WRITES = re.compile(r"(?:(\d+)-)?(\d+):([0-5]?\d):([0-5]?\d)")
+_LIKE_A_PATH = re.compile(r"^[^\s/]*/|\.\w+\s*$")
 _SECONDS = (86400, 3600, 60, 1)
 MOST_SHARDS = 10_000
 
@@ -57,9 +58,17 @@ def _file_text(value: Any) -> str:
 
 
 def _text_or_file(value: Any) -> str:
+    """@FILE is the file's text, and @@ a plain @. So is the @ of a sentence, which cannot be a mistyped name."""
     typed: str = text("").convert(value)
-    # An editor ends a file with a newline that nobody meant for the prompt.
-    return _file_text(typed[1:]).removesuffix("\n") if typed.startswith("@") else typed
+    if not typed.startswith("@") or typed.startswith("@@"):
+        return typed.removeprefix("@")
+    name = typed[1:]
+    if len(name.split()) > 1 and not _LIKE_A_PATH.search(name) and not os.path.lexists(name):
+        return typed
+    try:
+        return _file_text(name).removesuffix("\n")  # an editor's last newline, which nobody meant for the prompt
+    except ValueError as wanted:
+        raise ValueError(f"@ and {wanted} (for text that begins with @, write @@)") from None
 
 
 def _name_or_path(value: Any) -> str:
@@ -136,7 +145,9 @@ class PromptOptions:
     template: str | None = setting(
         None, Kind(_text_or_file, str, "TEXT"), "Makes the prompt from the row's columns, in Jinja. Or @FILE."
     )
-    system: str | None = setting(None, text("TEXT"), "A system message, for rows that have none.")
+    system: str | None = setting(
+        None, Kind(_text_or_file, str, "TEXT"), "A system message, for rows that have none. Or @FILE."
+    )
     raw: bool = setting(False, FLAG, "Leave prompts as typed, without the chat template.")
     chat_template: str | None = setting(None, Kind(_file_text, str, "FILE"), "A Jinja template for the model's own.")
     chat_template_kwargs: dict[str, Any] | None = setting(
@@ -146,7 +157,9 @@ class PromptOptions:
         None, one_of("left", "right", "middle"), "Where to cut the content of a prompt that is too long."
     )
     row_settings: bool | None = setting(
-        None, FLAG, "Take columns such as max_tokens as settings. On, unless --prompt-field or --template is given."
+        None,
+        FLAG,
+        "Take columns such as max_tokens as settings. On where plainly meant, without --prompt-field or --template.",
     )
     ignore_field: tuple[str, ...] = setting(
         (), texts("NAME", 256, 256), "Run OpenAI requests without this field of their body. Repeatable."
@@ -156,10 +169,6 @@ class PromptOptions:
     def is_data_set(self) -> bool:
         """Whether the options say what the prompt is, so that the columns' names mean nothing."""
         return bool(self.prompt_field or self.template)
-
-    @property
-    def takes_row_settings(self) -> bool:
-        return not self.is_data_set if self.row_settings is None else self.row_settings
 
 
 PROMPT_MAKING_OPTIONS = ("prompt_field", "template", "chat_template")
@@ -218,7 +227,7 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class Retry:
-    """Which rows to run again, and the options that beat even their own fields."""
+    """Which rows to run again, and their options: sampling ones, which beat a row's own, and MENDING_OPTIONS."""
 
     finish_reasons: list[str]
     options: dict[str, Any]

@@ -1,9 +1,10 @@
 """Lints the input as a whole before any of it runs: a wrong column, a misspelt setting, repeated ids and the like."""
 
 import difflib
+import re
 from array import array
 from bisect import bisect_right
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import islice
 
@@ -12,7 +13,7 @@ from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.column_names import Columns, folded
 from infer.jobs.core.status import Observer
 from infer.jobs.formats.interface import RawRow
-from infer.jobs.requests import native, openai_fields, openai_requests
+from infer.jobs.requests import ambiguous_settings, native, openai_fields, openai_requests
 from infer.jobs.requests.parsed_row import Chat, Filled
 from infer.jobs.requests.row_parser import Row, RowParser
 
@@ -36,7 +37,10 @@ class InputLint:
         self._parser = RowParser(config)
         self._requests = RequestLint([config.model, *config.record_options.served_model_name], options.ignore_field)
         self._columns: dict[str, None] = {}  # of the rows that are no requests
+        self._request_columns: dict[str, None] = {}
         self._unreadable: str | None = None  # the first such row, and why
+        self._ambiguous: str | None = None  # the first row with a column that may be data or a setting, and why
+        self._odd_values = ambiguous_settings.OddValues()  # in the present file
         self._looks_like_rows = self._has_prompts = self._wraps_rows = False
         self._continued: str | None = None  # the first chat that ends with the assistant
         self._notes: list[str] = []
@@ -47,6 +51,12 @@ class InputLint:
     def begin_file(self, place_name: str) -> None:
         self._files.append((len(self._id_hashes), place_name))
         self.file_has_requests = None
+        self._odd_values = ambiguous_settings.OddValues()
+
+    @property
+    def file_data_like(self) -> list[str]:
+        """The settings whose columns look like data in the present file's rows, for their Origin."""
+        return list(self._odd_values.data_like)
 
     def note(self, message: str) -> None:
         """What a file's reader has guessed or left out."""
@@ -68,7 +78,11 @@ class InputLint:
             if row.is_request:
                 self._has_prompts = True
                 self._requests.add(row.fields, file, raw.place)
+                if len(self._request_columns) < _MOST_COLUMNS:
+                    self._request_columns |= dict.fromkeys(row.columns)
             else:
+                if self._parser.guesses_settings:
+                    self._weigh_settings(row, file, raw.place)
                 if not row.columns.keys() <= self._columns.keys() and len(self._columns) < _MOST_COLUMNS:
                     self._columns |= dict.fromkeys(row.columns)
                     self._wraps_rows = any(isinstance(value, list | dict) for value in row.columns.values())
@@ -81,15 +95,23 @@ class InputLint:
     def conclude(self, observer: Observer, *, first_look: bool, names: Iterable[str] = ()) -> None:
         """Reports the findings. A new job's `first_look` at its input may refuse it, naming the files in `names`."""
         for note in self._notes:
-            observer.notice(note)
-        if first_look and self.rows and not self._has_prompts:
-            self._refuse_if_unusable(", ".join(islice(names, 3)) or "the input")
-        self._tell_of_columns(observer)
+            observer.warning(note)
+        if first_look and self.rows:
+            self._refuse_if_wrong(", ".join(islice(names, 3)) or "the input")
+        # What may well be meant is a warning only until the job has begun, so that a healthy cron run is silent.
+        remark = observer.warning if first_look or self._config.is_draft else observer.notice
+        self._tell_of_columns(observer, remark)
         self._requests.tell(observer)
         if self._continued:
-            observer.notice(f"a chat that ends with the assistant's turn is continued from there: {self._continued}")
+            remark(f"a chat that ends with the assistant's turn is continued from there: {self._continued}")
         if repeated := self._repeated_ids():
             observer.warning(repeated)
+
+    def _weigh_settings(self, row: Row, file: str, place: int) -> None:
+        self._odd_values.add(row.fields)
+        if not self._ambiguous:
+            problem = self._parser.ambiguous_setting(row) or next(iter(self._odd_values.data_like.values()), None)
+            self._ambiguous = problem and f"{file} {place}: {problem}"
 
     def _try_prompt(self, row: Row, where: str) -> None:
         with suppress(BadRow):
@@ -101,16 +123,37 @@ class InputLint:
             self._has_prompts = True
 
     def _absent(self, names: Iterable[str]) -> list[str]:
-        present = set(map(folded, self._columns))
+        present = set(map(folded, self._columns | self._request_columns))
         return [name for name in names if folded(name) not in present] if 0 < len(present) < _MOST_COLUMNS else []
 
+    @property
+    def _named_columns(self) -> dict[str, str]:
+        """Those that options name for the records, each with its option."""
+        named = dict.fromkeys(self._config.record_options.keep, "--keep") | {self._options.id_field: "--id-field"}
+        return {name: option for name, option in named.items() if name and name != "none"}
+
+    def _listed_columns(self) -> str:
+        columns = islice(self._columns | self._request_columns, 30)
+        return f"Its columns are: {', '.join(column[:40] for column in columns)}"
+
+    def _refuse_if_wrong(self, name: str) -> None:
+        """A wrong file or column should not cost the time that a model takes to load, nor be pinned in a job."""
+        if not self._has_prompts:
+            self._refuse_if_unusable(name)
+        for column in self._absent(named := self._named_columns):
+            is_list = named[column] == "--keep" and not self._absent(re.split("[, ]+", column))
+            advice = "Give a --keep for each" if is_list else "Name one of them, or leave the option out"
+            problem = f"no row of {name} has `{column}`, which {named[column]} names"
+            raise Refusal(f"{problem}. {self._listed_columns()}. {advice}")
+        if self._ambiguous:
+            raise Refusal(ambiguous_settings.refusal(self._ambiguous))
+
     def _refuse_if_unusable(self, name: str) -> None:
-        """A wrong file or column should not cost the time that a model takes to load."""
         if self._unreadable and not self._columns and not self._looks_like_rows:
             raise Refusal(
                 f"no row can be read. {self._unreadable}. If the file has another format, give --input-format"
             )
-        columns = f"Its columns are: {', '.join(column[:40] for column in list(self._columns)[:30])}"
+        columns = self._listed_columns()
         if self._wraps_rows and self.rows == 1:
             columns += ". If its rows are inside one of them, save those alone, as an array or as JSON Lines"
         absent = self._absent(self._parser.prompt_columns)
@@ -122,10 +165,13 @@ class InputLint:
                 "Name the one that holds the prompt with --prompt-field, or use them in a --template"
             )
 
-    def _tell_of_columns(self, observer: Observer) -> None:
+    def _tell_of_columns(self, observer: Observer, remark: Callable[[str], None]) -> None:
         options = self._options
-        if options.takes_row_settings:
-            if taken := [name for name in self._columns if folded(name) in _SETTINGS]:
+        if self._parser.takes_settings:
+            taken = [name for name in self._columns if folded(name) in _SETTINGS]
+            if self._ambiguous:
+                observer.warning(f"{ambiguous_settings.row_error(self._ambiguous)}. Until then, such rows are errors")
+            elif taken:
                 observer.notice(f"columns taken as settings: {', '.join(taken)}")
             for name in self._columns:
                 close = difflib.get_close_matches(name.strip().lower(), sorted(native.SETTING_FIELDS), 1, cutoff=0.82)
@@ -135,10 +181,11 @@ class InputLint:
         used = self._parser.prompt_columns if options.template else ()
         for name in self._columns:
             if folded(name) in ("system", "systemprompt") and folded(name) not in map(folded, used):
-                observer.warning(f"the column `{name}` is kept as data. For a system turn, use `messages` or --system")
-        named = [name for name in (options.id_field, *self._config.record_options.keep) if name and name != "none"]
-        for wanted in self._absent([*named, *used]):
-            observer.warning(f"no row has the column `{wanted}`")
+                remark(f"the column `{name}` is kept as data. For a system turn, use `messages` or --system")
+        for wanted in self._absent(used):
+            remark(f"no row has the column `{wanted}`")
+        for wanted in self._absent(named := self._named_columns):
+            observer.warning(f"no new row has the column `{wanted}`, which {named[wanted]} names")
 
     def _repeated_ids(self) -> str | None:
         if len(self._id_hashes) < 2:
@@ -198,7 +245,7 @@ class RequestLint:
         if self._foreign_bias:
             observer.warning(
                 f"{self._foreign_bias} has a `logit_bias` for another model, whose token ids may be other words here. "
-                "To run without it, add --ignore-field logit_bias"
+                "To run without it, begin the job with --ignore-field logit_bias"
             )
         if self._no_effect:
             observer.notice(f"these fields of the requests have no effect: {', '.join(self._no_effect)}")

@@ -4,7 +4,7 @@ from typing import Any, TypeGuard
 
 from infer.engine.core.errors import BadRow
 from infer.engine.core.sampling_params import FORMS, SamplingParams
-from infer.engine.core.settings import BadSetting, checked
+from infer.engine.core.settings import BadSetting, adding, checked
 from infer.jobs.core.column_names import Columns
 from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.requests import cells, structured_outputs
@@ -23,7 +23,7 @@ SETTING_FIELDS = _PLAIN_FIELDS | structured_outputs.FIELDS | TOOL_FIELDS
 _FRACTIONAL = frozenset(name for name, field in SamplingParams.__dataclass_fields__.items() if field.type is float)
 _CHAT, _TOKENS = "a list of messages", "a list of token ids"
 _LISTS = {"messages": _CHAT, SHAREGPT_FIELD: _CHAT, "prompt_token_ids": _TOKENS}
-_IF_DATA = "If the column is data, add --no-row-settings"
+_IF_DATA = f"If the column is data, {adding('--no-row-settings')}"
 
 
 def prompt_of(columns: Columns, field: str | None) -> Content:
@@ -36,10 +36,11 @@ def prompt_of(columns: Columns, field: str | None) -> Content:
         wanted = " or ".join(f"`{name}`" for name in [name for name in fields if name in columns] or fields)
         if any(name in columns for name in fields):
             raise BadRow("missing_prompt", f"{wanted} is null or empty. Fill it in, or drop the row")
-        raise BadRow("missing_prompt", f"it has no {wanted}. Add one, or name the column with --prompt-field")
+        raise BadRow("missing_prompt", f"it has no {wanted}. Give it one, or {adding('--prompt-field COLUMN')}")
     names = [name for name in names if columns[name] not in ("", [])] or names[:1]
     if len(names) > 1:
-        raise BadRow("ambiguous_prompt", f"it has both `{names[0]}` and `{names[1]}`. Choose with --prompt-field")
+        advice = f"To choose the first, {adding(f'--prompt-field {names[0]}')}"
+        raise BadRow("ambiguous_prompt", f"it has both `{names[0]}` and `{names[1]}`. {advice}")
     name = names[0]
     value, wanted = cells.structure(columns[name]) if name in _LISTS else columns[name], _LISTS.get(name, "text")
     if value in ("", []):

@@ -1,12 +1,17 @@
 """Which fields of an OpenAI request's body are honoured, ignored or refused. An unlisted one is a row error."""
 
 import difflib
+import shlex
 from collections.abc import Collection
 from typing import Any
 
+from infer.engine.core.settings import adding
 from infer.jobs.requests.native import SETTING_FIELDS, TOOL_FIELDS
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+
+_MOST_NAMED = 6
+_LONGEST_NAME = 256  # that --ignore-field takes
 
 _SHARED = SETTING_FIELDS | {
     "model",
@@ -76,14 +81,17 @@ def refused(names: list[str], ignored: Collection[str]) -> list[str]:
     return [name for name in names if name not in NO_EFFECT and name not in ignored]
 
 
-def why_refused(url: str, name: str) -> str:
-    shown = name[:60]
+def why_refused(url: str, name: str, *others: str) -> str:
+    """Explains the first of a request's refused fields, and says how to run it without any of them."""
+    shown, named = name[:60], [each[:_LONGEST_NAME] for each in (name, *others)[:_MOST_NAMED]]
+    ignoring = adding(shlex.join(word for each in named for word in ("--ignore-field", each)))
+    remedy = f"To run without it{' and the others like it' if others else ''}, {ignoring}"
     if name in UNSUPPORTED:
         where = f" for {url}" if any(name in names for names in HONOURED.values()) else ""
-        return f"`{name}` is not supported{where}. To run without it, add --ignore-field {name}"
+        return f"`{name}` is not supported{where}. {remedy}"
     close = difflib.get_close_matches(shown.lower(), sorted(HONOURED[url]), 1, cutoff=0.75)
     advice = f"Did you mean `{close[0]}`? " if close else ""
-    return f"`{shown}` is no field that infer knows for {url}. {advice}To run without it, add --ignore-field {shown}"
+    return f"`{shown}` is no field that infer knows for {url}. {advice}{remedy}"
 
 
 def _bare(value: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from infer.engine.core.errors import BadRow
-from infer.engine.core.settings import BadSetting, checked
+from infer.engine.core.settings import BadSetting, adding, checked
 from infer.jobs.core.column_names import Columns
 from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.requests import cells, native, openai_fields
@@ -53,8 +53,7 @@ def opened(columns: Columns) -> tuple[str, Body]:
 def parse(columns: Columns, ignored: Collection[str]) -> ParsedRow:
     url, body = opened(columns)
     if names := openai_fields.refused(openai_fields.unhonoured(url, body), ignored):
-        more = f". The same goes for {', '.join(name[:60] for name in names[1:6])}" if names[1:] else ""
-        raise BadRow("unsupported_field", openai_fields.why_refused(url, names[0]) + more)
+        raise BadRow("unsupported_field", openai_fields.why_refused(url, *names))
     body = {name: value for name, value in body.items() if name in openai_fields.HONOURED[url] and name not in ignored}
     if body.get("top_p") == 0:  # OpenAI allows it, for the likeliest token alone
         body["top_p"] = _SMALLEST_TOP_P
@@ -123,7 +122,7 @@ def _responses(body: Body, options: RequestOptions) -> tuple[list[Content], Body
         raise BadSetting("text", f"must be an object, not {repr(text)[:60]}")
     if include not in ([], [_LOGPROBS_INCLUDED]):
         raise BadRow(
-            "unsupported_field", f"`include` may hold only {_LOGPROBS_INCLUDED}. Or add --ignore-field include"
+            "unsupported_field", f"`include` may hold only {_LOGPROBS_INCLUDED}. Or {adding('--ignore-field include')}"
         )
     metadata = body.get("metadata", {})
     if not isinstance(metadata, dict) or not all(isinstance(value, str | None) for value in metadata.values()):

@@ -1,11 +1,11 @@
 """Renders a row's prompt: through the chat template, or as typed."""
 
 from infer.engine.core.errors import BadRow
+from infer.engine.tokenizer.own_markers import untagged
 from infer.engine.tokenizer.prompt_encoder import Form, Prompt
 from infer.jobs.core.tool_spec import Tool
 from infer.jobs.requests.job_model import JobTokenizer
 from infer.jobs.requests.parsed_row import Chat, Content, Filled, Verbatim
-from infer.jobs.requests.template import RowTemplate
 
 Text = str | Chat | Verbatim | Filled
 
@@ -20,9 +20,9 @@ class Prompts:
     def render(self, content: Text) -> Prompt:
         if isinstance(content, Filled):
             text = content.template.render(content.values)
-            if not text.strip():
+            if not untagged(text).strip():
                 raise BadRow("empty_prompt", "--template makes an empty prompt of it. Fill it in, or drop the row")
-            return self.of_template(content.template, text)
+            return self.of_template(text)
         if isinstance(content, Verbatim):
             text = content.text
             return self._encoder.raw(text) if content.add_special_tokens else Prompt(text, Form.RENDERED)
@@ -30,12 +30,11 @@ class Prompts:
             return self._encoder.raw(content)
         return self._chat(Chat([{"role": "user", "content": content}]) if isinstance(content, str) else content)
 
-    def of_template(self, template: RowTemplate, text: str) -> Prompt:
-        """A template of plain words always makes a user's turn, even if a value opens with the chat's markers."""
-        is_plain = template.words.strip() and not self._encoder.turns.has_marker(template.words)
-        if is_plain and self.tokenizer.applies_template:
-            return self._chat(Chat([{"role": "user", "content": text}]))
-        return self.render(text)
+    def of_template(self, tagged: str) -> Prompt:
+        """What --template gives is a user's turn, unless the template itself, and not a value, opens a chat."""
+        if self.tokenizer.applies_template and not self._encoder.spells_a_chat(tagged):
+            return self._chat(Chat([{"role": "user", "content": untagged(tagged)}]))
+        return self._encoder.filled(tagged)
 
     def echo(self, content: Content) -> str:
         """The text that an answer goes on from."""
@@ -46,7 +45,8 @@ class Prompts:
         return content.text if isinstance(content, Verbatim) else ""
 
     def stays_as_typed(self, text: str) -> bool:
-        return not self.tokenizer.applies_template or self._encoder.turns.is_rendered(text)
+        """No text counts as rendered under --system, or a row could take the job's instructions away."""
+        return not self.tokenizer.applies_template or (not self._system and self._encoder.turns.is_rendered(text))
 
     def _chat(self, chat: Chat) -> Prompt:
         messages = chat.messages

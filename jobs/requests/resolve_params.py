@@ -16,6 +16,10 @@ from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 
 _CACHE_SIZE = 1024
+_OPENAI_TEMPERATURE = 1.0
+
+IDLE_IF_GREEDY = {"n": (1,), "top_p": (1,), "top_k": (-1, 0, 1), "min_p": (0,)}
+"""The parameters that mean something only when sampling, each with the values that ask for nothing."""
 
 
 class ResolvedParams(NamedTuple):
@@ -29,11 +33,19 @@ class ResolvedParams(NamedTuple):
         return max(map(len, self.labels), default=min(1, self.sampling.max_tokens))
 
 
+def _asks_for_sampling(own: dict[str, Any]) -> bool:
+    return any(name in own and own[name] not in neutral for name, neutral in IDLE_IF_GREEDY.items())
+
+
 class ParamResolver:
     """Making one refuses a job whose own parameters cannot be honoured."""
 
-    def __init__(self, model: JobModel, tokenizer: JobTokenizer) -> None:
+    def __init__(self, model: JobModel, tokenizer: JobTokenizer, more_eos: frozenset[int] = frozenset()) -> None:
+        """`more_eos` has the tokens that end an answer under a retry's chat template, unknown to the engine."""
         self._tokenizer = tokenizer
+        self._more_eos = tuple(sorted(more_eos))
+        from_model = model.config.generation_defaults if model.job.model_options.generation_config == "auto" else {}
+        self._has_temperature = "temperature" in model.job.options or "temperature" in from_model
         self._vocabulary_size = model.config.vocabulary
         self._seed = model.job.seed
         self._settings = model.job.sampling
@@ -55,9 +67,12 @@ class ParamResolver:
             raise Refusal(error.message) from None
 
     def resolve(
-        self, index: int, retries: tuple[int, ...], own: dict[str, Any], tool_spec: ToolSpec
+        self, index: int, retries: tuple[int, ...], own: dict[str, Any], tool_spec: ToolSpec, *, is_request: bool
     ) -> tuple[ResolvedParams, int]:
-        """Also returns the key that seeds the row's sampling. Raises BadRow."""
+        """Also returns the key that seeds the row's sampling. Raises BadRow.
+
+        An OpenAI request that asks for sampling, and gets a temperature from nowhere, has OpenAI's.
+        """
         job_seed, own_seed = self._seed, own.pop("seed", -1)
         try:
             own = self._with_calls(own, tool_spec)
@@ -65,6 +80,8 @@ class ParamResolver:
                 own = overlaid(own, self._retry_settings[number - 1])
                 if "seed" in own:
                     job_seed, own_seed = own.pop("seed"), -1
+            if is_request and not self._has_temperature and _asks_for_sampling(own):
+                own = {"temperature": _OPENAI_TEMPERATURE} | own
             return self._resolved(tuple(own.items())), row_key(job_seed, index, None if own_seed == -1 else own_seed)
         except BadSetting as error:
             raise BadRow("invalid_setting", str(error)) from None
@@ -88,6 +105,8 @@ class ParamResolver:
 
     def _resolve_anew(self, own: tuple[tuple[str, Any], ...]) -> ResolvedParams:
         sampling = SamplingParams(**overlaid(self._settings, dict(own)))
+        if self._more_eos and not sampling.ignore_eos:
+            sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids + self._more_eos)
         self.require_known(list(sampling.stop_token_ids), "`stop_token_ids`")
         self.require_known([token for token, _ in sampling.logit_bias], "`logit_bias`")
         if sampling.thinking_tags == "auto":

@@ -1,5 +1,6 @@
 """Parses a job's rows as its options say: in infer's own form, as OpenAI requests, or as a data set."""
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -7,8 +8,9 @@ from infer.engine.core.errors import BadRow, Refusal
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.column_names import Columns, Names, folded
 from infer.jobs.core.json_values import parse_row
+from infer.jobs.core.options import PromptOptions
 from infer.jobs.formats.interface import RawRow
-from infer.jobs.requests import native, openai_requests
+from infer.jobs.requests import ambiguous_settings, native, openai_requests
 from infer.jobs.requests.parsed_row import Content, Filled, ParsedRow
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ class Origin(NamedTuple):
 
     place_name: str  # such as "prompts.jsonl line", to be followed by a number
     requests: bool = False  # whether it is an OpenAI batch file
+    data_like: Sequence[str] = ()  # as InputLint.file_data_like has found
 
 
 class RowBatch(NamedTuple):
@@ -42,13 +45,18 @@ class Row(NamedTuple):
 
 
 class RowParser:
-    def __init__(self, config: JobConfig) -> None:
-        options = config.prompt_options
+    def __init__(
+        self, config: JobConfig, options: PromptOptions | None = None, tag: Callable[[str], str] = str
+    ) -> None:
+        """`options` are a retry's in place of the job's, and `tag` is as in RowTemplate."""
+        options = options or config.prompt_options
         if options.template and options.prompt_field:
             raise Refusal("--template and --prompt-field both say what the prompt is. Give one of them")
         self._options = options
-        self._is_data_set = options.is_data_set
-        self._takes_settings = options.takes_row_settings
+        self._tag = tag
+        self._is_data_set = config.prompt_options.is_data_set  # a retry does not change what kind of rows they are
+        self.takes_settings = not self._is_data_set if options.row_settings is None else options.row_settings
+        self.guesses_settings = self.takes_settings and options.row_settings is None
         self._id_fields = (options.id_field,) if options.id_field else ("id", "custom_id")
 
     @cached_property
@@ -57,7 +65,7 @@ class RowParser:
             return None
         from infer.jobs.requests.template import RowTemplate
 
-        return RowTemplate(self._options.template)
+        return RowTemplate(self._options.template, self._tag)
 
     @cached_property
     def prompt_columns(self) -> tuple[str, ...]:
@@ -92,11 +100,21 @@ class RowParser:
     def has_prompt(self, row: Row) -> bool:
         return any(row.fields.get(name) is not None for name in self.prompt_columns)
 
-    def parse(self, row: Row) -> ParsedRow:
+    def parse(self, row: Row, data_like: Sequence[str] = ()) -> ParsedRow:
         if row.is_request:
             return openai_requests.parse(row.fields, self._options.ignore_field)
         prompt = self.prompt_of(row)
-        return native.parse(prompt, row.fields if self._takes_settings else {}, row.untyped)
+        if problem := self.ambiguous_setting(row, data_like):
+            raise BadRow("ambiguous_setting", ambiguous_settings.row_error(problem))
+        return native.parse(prompt, row.fields if self.takes_settings else {}, row.untyped)
+
+    def ambiguous_setting(self, row: Row, data_like: Sequence[str] = ()) -> str | None:
+        """Why a column of a native row may not steer the model, until the options say whether columns are settings."""
+        if not self.guesses_settings:
+            return None
+        spellings = {} if row.fields is row.columns else self._names.spellings(tuple(row.columns))
+        problem = ambiguous_settings.find(row.fields, spellings, self._options.id_field)
+        return problem or ambiguous_settings.among(row.fields, data_like)
 
     def prompt_of(self, row: Row) -> Content:
         if template := self.template:
@@ -106,5 +124,5 @@ class RowParser:
 
     @cached_property
     def _names(self) -> Names:
-        settings = native.SETTING_FIELDS if self._takes_settings else ()
+        settings = native.SETTING_FIELDS if self.takes_settings else ()
         return Names([*self.prompt_columns, *self._id_fields, *sorted(settings)])

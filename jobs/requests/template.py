@@ -1,15 +1,20 @@
 """Renders `--template` over a row's columns, in Jinja's sandbox. A row's text is only a value, and is never run."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jinja2
 from jinja2 import meta, nodes, sandbox
 
 from infer.engine.core.errors import BadRow, Refusal
+from infer.engine.core.settings import adding
+from infer.engine.tokenizer.own_markers import untagged
 
 WHOLE_ROW = "row"  # for columns whose names are no identifiers: row["price (EUR)"]
+
+# The filters and methods that print their arguments, and from which one on. The others look for theirs in a value.
+_PRINTS_ARGUMENTS = {"join": 0, "format": 0, "default": 0, "d": 0, "cycle": 0, "replace": 1, "get": 1}
 
 
 class _Absent(jinja2.StrictUndefined):
@@ -34,7 +39,8 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
 
 
 class RowTemplate:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, tag: Callable[[str], str] = str) -> None:
+        """`tag` is applied to the template's literal text, so that what it renders shows which markers are its own."""
         environment = _Sandbox(undefined=_Absent, finalize=_printed, keep_trailing_newline=True)
         environment.filters["tojson"] = _as_json
         environment.tests["none"] = lambda value: value is None or isinstance(value, _Absent)
@@ -43,13 +49,14 @@ class RowTemplate:
         try:
             tree = environment.parse(source)
             variables = meta.find_undeclared_variables(tree)
+            members = _members_of_row(tree) if WHOLE_ROW in variables else []
+            _tag_literals(tree, tag)
+            self.outline = _outline(tree)
             self._template = environment.from_string(tree, functions)
         except jinja2.TemplateSyntaxError as error:
             hint = '. A column with spaces in its name is {{ row["its name"] }}' if "expected" in str(error) else ""
             raise Refusal(f"--template is not valid Jinja: line {error.lineno}: {error.message}{hint}") from None
         called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
-        members = _members_of_row(tree) if WHOLE_ROW in variables else []
-        self.words = "".join(node.data for node in tree.find_all(nodes.TemplateData))  # the literal text
         self.uses_whole_row = WHOLE_ROW in variables
         self.columns = tuple(dict.fromkeys([*sorted(variables - (called & functions.keys()) - {WHOLE_ROW}), *members]))
         if not self.columns and not self.uses_whole_row:
@@ -61,10 +68,44 @@ class RowTemplate:
         try:
             return self._template.render({WHOLE_ROW: marked} | absent | marked)
         except jinja2.UndefinedError as error:
-            advice = "Fill it in, or allow for it with {% if ... %} or `| default('')`"
-            raise BadRow("template_error", f"--template needs a value, and {error}. {advice}") from None
+            advice = f"Fill it in, or allow for it with `| default('')` and {adding('--template TEXT')}"
+            raise BadRow("template_error", untagged(f"--template needs a value, and {error}. {advice}")) from None
         except Exception as error:  # a template is a program, and may raise anything
-            raise BadRow("template_error", f"--template fails on this row: {error}") from None
+            raise BadRow("template_error", untagged(f"--template fails on this row: {error}")) from None
+
+
+def _tag_literals(node: nodes.Node, tag: Callable[[str], str]) -> None:
+    """Leaves out the strings that are only compared or looked for, which must still match a value's text."""
+    if isinstance(node, nodes.TemplateData):
+        node.data = tag(node.data)
+    elif isinstance(node, nodes.Const) and isinstance(node.value, str):
+        node.value = tag(node.value)
+    for child in _printable_parts(node):
+        _tag_literals(child, tag)
+
+
+def _printable_parts(node: nodes.Node) -> Iterable[nodes.Node]:
+    if isinstance(node, nodes.Compare | nodes.Test):
+        return []
+    if isinstance(node, nodes.Getitem):
+        return [node.node]
+    if isinstance(node, nodes.Pair):
+        return [node.value]
+    if isinstance(node, nodes.Filter):
+        name = node.name
+    elif isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):
+        name = node.node.attr
+    else:
+        return node.iter_child_nodes()
+    printed = [*node.args[_PRINTS_ARGUMENTS[name] :], *node.kwargs] if name in _PRINTS_ARGUMENTS else []
+    return [node.node, *printed] if node.node else printed
+
+
+def _outline(tree: nodes.Template) -> str:
+    """The literal text in the order of the source, with a space for each value."""
+    kinds = nodes.TemplateData, nodes.Const, nodes.Name
+    parts = (part for output in tree.find_all(nodes.Output) for part in output.find_all(kinds))
+    return "".join(str(getattr(part, "data", getattr(part, "value", " "))) for part in parts)
 
 
 def _members_of_row(tree: nodes.Template) -> list[str]:

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from infer.engine.core.errors import BadRow, prompt_too_long
 from infer.engine.core.request import Tokens, tokens_of
 from infer.engine.core.sampling_params import MOST_SAMPLES, SamplingParams
-from infer.engine.tokenizer.prompt_encoder import TOKENIZED_AT_ONCE, Prompt
+from infer.engine.core.settings import adding
+from infer.engine.tokenizer.prompt_encoder import TOKENIZED_AT_ONCE, Prompt, PromptEncoder
 from infer.jobs.core.column_names import Columns, Names
 from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.parsed_row import Content, ParsedRow, RequestOptions
 from infer.jobs.requests.prompts import Prompts
-from infer.jobs.requests.resolve_params import ParamResolver, ResolvedParams
-from infer.jobs.requests.row_parser import RowBatch, RowParser
+from infer.jobs.requests.resolve_params import ResolvedParams
+from infer.jobs.requests.row_parser import Origin, RowBatch
+from infer.jobs.requests.row_setup import RowSetup
 from infer.jobs.requests.truncator import Truncator
 
 _NO_OPTIONS = RequestOptions()
@@ -42,6 +45,7 @@ class TokenizedRow:
     input: Columns | None = None
     options: RequestOptions = _NO_OPTIONS
     error: BadRow | None = None
+    quotes_a_chat: bool = False  # its prompt looks rendered, and is a user's text because of --system
     prompt_entries: dict[int, list[dict[str, Any]]] = field(default_factory=dict)  # of prompt_logprobs, by request
 
     @property
@@ -81,6 +85,7 @@ class _Pending(NamedTuple):
     prompts: Prompts
     text: Prompt | None  # None for token ids, and for a text too huge to tokenize at once
     budgets: list[int]  # the sizes to cut it to, best first. Empty if it is not to be cut
+    side: str  # where to cut it
 
 
 class RowTokenizer:
@@ -90,40 +95,37 @@ class RowTokenizer:
         """`on_row` is called with each tokenized row."""
         config = model.job
         self._on_row = on_row
-        options, record_options = config.prompt_options, config.record_options
-        self._parser = RowParser(config)
-        self.resolver = ParamResolver(model, tokenizer)
-        self._system = options.system
-        self._truncate = options.truncate
+        record_options = config.record_options
+        self._setup_for = cache(partial(RowSetup, model, tokenizer))  # by a row's retries
+        self.resolver = self._setup_for(()).resolver
+        if model.retries:
+            self._setup_for((len(model.retries),))  # so that a bad option of this retry is refused before any row
         self._keep = list(record_options.keep)
         self._kept_names = Names(self._keep)
         self._model_name = (*record_options.served_model_name, config.model)[0]
-        self._cap_is_chosen = "max_tokens" in config.options
         self._context = model.context
         self._vocabulary_size = model.config.vocabulary
-        self._tokenizer = tokenizer
+        self._encoder = tokenizer.encoder
 
     def tokenize(self, batch: RowBatch) -> list[TokenizedRow]:
         origin = batch.origin
         rows, waiting = [], []
-        truncated, reply = 0 if self._truncate else None, dict[str, Any]() if origin.requests else None
+        reply = dict[str, Any]() if origin.requests else None
         params, tool_spec = self.resolver.usual, self.resolver.tool_spec
         for index, retries, raw in batch.rows:
+            setup = self._setup_for(retries)
+            truncated = 0 if setup.options.truncate else None
             row = TokenizedRow(
                 index, retries, origin.place_name, raw.place, len(raw.data), params, tool_spec, truncated, reply
             )
             row.digest = raw.digest
             rows.append(row)
             try:
-                waiting += self._fill(row, raw)
+                waiting += self._fill(row, raw, setup, origin)
             except BadRow as error:
                 row.error = error.with_traceback(None)
-        encoded = iter(self._tokenizer.encoder.encode([pending.text for pending in waiting if pending.text]))
-        for pending in waiting:
-            try:
-                pending.row.prompts.append(self._fitted(pending, next(encoded) if pending.text else None))
-            except BadRow as error:
-                pending.row.error = pending.row.error or error.with_traceback(None)
+        for encoder in {pending.prompts.tokenizer.encoder for pending in waiting}:  # a retry may bring its own
+            self._encode(encoder, [pending for pending in waiting if pending.prompts.tokenizer.encoder is encoder])
         for row in rows:
             if row.error:
                 row.prompts = []
@@ -131,26 +133,41 @@ class RowTokenizer:
             self._on_row(row)
         return rows
 
-    def _fill(self, row: TokenizedRow, raw: RawRow) -> list[_Pending]:
-        decoded = self._parser.read(raw)
-        row.id = self._parser.id_of(decoded)
+    def _encode(self, encoder: PromptEncoder, waiting: list[_Pending]) -> None:
+        encoded = iter(encoder.encode([pending.text for pending in waiting if pending.text]))
+        for pending in waiting:
+            try:
+                pending.row.prompts.append(self._fitted(pending, next(encoded) if pending.text else None))
+            except BadRow as error:
+                pending.row.error = pending.row.error or error.with_traceback(None)
+
+    def _fill(self, row: TokenizedRow, raw: RawRow, setup: RowSetup, origin: Origin) -> list[_Pending]:
+        parser, options = setup.parser, setup.options
+        decoded = parser.read(raw)
+        row.id = parser.id_of(decoded)
         if decoded.is_request:
             row.reply = {}
-        elif row.reply is None or self._parser.has_prompt(decoded):  # otherwise it is a request that went wrong
+        elif row.reply is None or parser.has_prompt(decoded):  # otherwise it is a request that went wrong
             row.reply, row.input = None, self._kept(decoded.columns)
-        parsed = self._parser.parse(decoded)
+        parsed = parser.parse(decoded, origin.data_like)
         if parsed.reply is not None:
             row.options, row.reply = parsed.options, parsed.reply | {"model": self._model_name}
         row.tool_spec = replace(row.tool_spec, **parsed.tool_spec) if parsed.tool_spec else row.tool_spec
-        row.params, row.key = self.resolver.resolve(row.index, row.retries, parsed.settings, row.tool_spec)
+        row.params, row.key = setup.resolver.resolve(
+            row.index, row.retries, parsed.settings, row.tool_spec, is_request=decoded.is_request
+        )
         if len(parsed.prompts) * row.sampling.n > MOST_SAMPLES:
             problem = f"its prompts times `n` are over {MOST_SAMPLES:,} answers"
             raise BadRow("invalid_setting", f"{problem}. Spread them over several requests")
-        budgets = self._budgets(row, parsed) if self._truncate or parsed.options.most_prompt_tokens else []
-        prompts = Prompts(self._tokenizer, self._system, row.tool_spec.tools if row.tool_spec.functions else None)
+        budgets = self._budgets(row, parsed, setup) if options.truncate or parsed.options.most_prompt_tokens else []
+        side = row.options.truncation_side or options.truncate or "left"
+        prompts = Prompts(setup.tokenizer, options.system, row.tool_spec.tools if row.tool_spec.functions else None)
         waiting = [
-            _Pending(row, each, prompts, self._text(each, prompts, bool(budgets)), budgets) for each in parsed.prompts
+            _Pending(row, each, prompts, self._text(each, prompts, bool(budgets)), budgets, side)
+            for each in parsed.prompts
         ]
+        if options.system and isinstance(first := parsed.prompts[0], str):
+            row.quotes_a_chat = setup.tokenizer.encoder.turns.is_rendered(first)
         if row.reply and parsed.options.echo:
             row.reply["echo"] = list(map(prompts.echo, parsed.prompts))
         return waiting
@@ -161,11 +178,11 @@ class RowTokenizer:
         spellings = self._kept_names.spellings(tuple(columns))
         return {name: columns[name] for kept in self._keep for name in spellings.get(kept, [kept]) if name in columns}
 
-    def _budgets(self, row: TokenizedRow, parsed: ParsedRow) -> list[int]:
+    def _budgets(self, row: TokenizedRow, parsed: ParsedRow, setup: RowSetup) -> list[int]:
         """Room is left for the whole answer. But a cap that nobody chose must not crowd out the prompt."""
         least = row.params.least_room
         cap = least if row.params.labels else row.sampling.max_tokens
-        chosen = [cap] if self._cap_is_chosen or "max_tokens" in parsed.settings else []
+        chosen = [cap] if setup.cap_is_chosen or "max_tokens" in parsed.settings else []
         budgets = [self._context - room for room in (*chosen, max(least, min(cap, self._context // 2)), least)]
         most = parsed.options.most_prompt_tokens or -1
         return budgets if most == -1 else [min(most, budgets[-1])]
@@ -177,16 +194,15 @@ class RowTokenizer:
         text = prompts.render(content)
         if len(text.text) <= TOKENIZED_AT_ONCE:
             return text
-        if not may_be_cut and (count := self._tokenizer.encoder.count(text, 2 * self._context)) > 2 * self._context:
+        if not may_be_cut and (count := self._encoder.count(text, 2 * self._context)) > 2 * self._context:
             raise self._too_long(f"about {count}")
         return None if may_be_cut else text
 
     def _fitted(self, pending: _Pending, tokens: "Tokens | None") -> Tokens:
-        row, content, prompts, _, budgets = pending
+        row, content, prompts, _, budgets, side = pending
         if isinstance(content, list):
             tokens = tokens_of(content)
         if tokens is None or (budgets and len(tokens) > budgets[0]):
-            side = row.options.truncation_side or self._truncate or "left"
             shortened = Truncator(prompts).shorten(content, budgets, side)
             if shortened is None:
                 problem = f"the prompt has over {budgets[-1]} tokens even with its content cut"
@@ -202,4 +218,4 @@ class RowTokenizer:
 
     def _too_long(self, tokens: str) -> BadRow:
         error = prompt_too_long(tokens, self._context)
-        return BadRow(error.code, f"{error.message}, or add --truncate")
+        return BadRow(error.code, f"{error.message}, or {adding('--truncate left')}")

@@ -78,7 +78,7 @@ class Truncator:
         def build(cut: list[str]) -> Prompt:
             pieces = iter(cut)
             changed = _with_texts(values, (next(pieces) if len(text) >= least else text for text in texts))
-            return self._prompts.of_template(template, template.render(changed))
+            return self._prompts.of_template(template.render(changed))
 
         return [text for text in texts if len(text) >= least], build
 

@@ -1,7 +1,6 @@
 """What a run says of its settings before it generates, so that nothing about the results is a surprise."""
 
 import re
-from collections.abc import Callable
 
 from infer.engine.api import USUAL_TAGS
 from infer.engine.core.report import Loaded
@@ -10,12 +9,11 @@ from infer.engine.core.settings import option_name
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.status import Observer
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
-from infer.jobs.requests.resolve_params import ParamResolver
+from infer.jobs.requests.resolve_params import IDLE_IF_GREEDY, ParamResolver
 from infer.jobs.requests.tokenized_row import TokenizedRow
 
 _LONGEST_SHOWN = 200  # characters of a setting
 _ALWAYS_SHOWN = ("max_tokens", "temperature")
-_IDLE_IF_GREEDY = {"n": (1,), "top_p": (1,), "top_k": (-1, 0, 1), "min_p": (0,)}  # with the values that ask nothing
 
 
 def describe_job(
@@ -38,8 +36,11 @@ def describe_job(
     observer.notice(f"settings: {', '.join(shown)}, seed {settings.get('seed', config.seed)}")
     if tags := resolver.usual.sampling.tags:
         observer.notice(f"thinking between {tags[0]} and {tags[1]} goes to `reasoning`")
-    for warning in (*loaded.warnings, *likely_mistakes(model, tokenizer, resolver)):
+    for warning in loaded.warnings:
         observer.warning(warning)
+    say = observer.warning if config.is_draft else observer.notice  # once a job has begun, its options are as meant
+    for mistake in likely_mistakes(model, tokenizer, resolver):
+        say(mistake)
 
 
 def _in_short(value: object) -> str:
@@ -102,18 +103,21 @@ class RowWarnings:
     def check(self, row: TokenizedRow) -> None:
         own, usual = row.sampling, self._usual
         if row.truncated:
-            self._once("cut", self._observer.notice, f"{row.where} is the first row that is cut to fit")
+            self._once("cut", f"{row.where} is the first row that is cut to fit")
+        if row.quotes_a_chat:
+            problem = f"{row.where}, and any row like it: its prompt opens with the chat's markers, and is sent as text"
+            self._once("chat", f"{problem}. If the prompts are rendered chats, run them in a job without --system")
         if own.stop and own.has_grammar and not (usual.stop and usual.has_grammar):
             problem = f"{row.where}, and any row like it: `stop` can end an answer before it fits its schema or regex"
-            self._once("stop", self._observer.warning, f"{problem}. Leave it out")
+            self._once("stop", f"{problem}. Leave it out")
         if own.greedy and not row.error:
-            for name, neutral in _IDLE_IF_GREEDY.items():
+            for name, neutral in IDLE_IF_GREEDY.items():
                 if (value := getattr(own, name)) not in (*neutral, getattr(usual, name)):
                     effect = "gives the same answer each time" if name == "n" else "has no effect"
                     problem = f"{row.where}, and any row like it: `{name}` {value} with greedy decoding {effect}"
-                    self._once(name, self._observer.warning, f"{problem}. Give a `temperature`, or --temperature")
+                    self._once(name, f"{problem}. Give a `temperature`, or --temperature")
 
-    def _once(self, kind: str, say: Callable[[str], None], message: str) -> None:
+    def _once(self, kind: str, message: str) -> None:
         if kind not in self._said:
             self._said.add(kind)
-            say(message)
+            self._observer.warning(message)

@@ -25,13 +25,15 @@ ROWS = [*LONG, *({"prompt": f"Row {n}", "labels": ["a", "bc"]} for n in range(4)
 def test_a_stop_a_kill_and_a_resume_give_the_records_of_an_unbroken_run(job, tmp_path):
     script = ["</think>", "\n\n", "<tool_call>", CALL, "</tool_call>"]
     job.model = talker(tmp_path / "model", ["<|assistant|>", "<think>", "Hmm", "Hmm"], script, template=PRINTS_TOOLS)
-    unbroken = answers(job, ROWS)
+    unbroken = answers(job, ROWS, row_settings=True)
     assert (unbroken[0]["reasoning"], unbroken[0]["tool_calls"][0]["function"]["name"]) == ("Hmm" * 300, "now")
     assert len({tuple(json.loads(sample["text"])) for sample in unbroken[2]["samples"]}) == 2
 
     for number in (signal.SIGTERM, signal.SIGKILL):
         trace = tmp_path / f"steps {number}"
-        process = job.start("--seed", 1, "--device", "cpu", faults={"delay": 0.03, "trace": str(trace)})
+        process = job.start(
+            "--seed", 1, "--device", "cpu", "--row-settings", faults={"delay": 0.03, "trace": str(trace)}
+        )
         wait_for(lambda trace=trace: trace.exists() and trace.read_text().count("\n") > 40)
         process.send_signal(number)
         assert process.wait() in (75, -signal.SIGKILL)

@@ -133,6 +133,9 @@ def test_a_turn_marker_that_is_not_flagged_special_stays_plain_text_too():
     tokenizer.add_tokens([AddedToken("<turn>", normalized=False)])
     encoder = encoder_for(Vocabulary(tokenizer, {}, "{% for m in messages %}{{ m.content }}<turn>{% endfor %}"))
     assert ids(encoder, [{"role": "user", "content": "a<turn>b"}]).count(tokenizer.token_to_id("<turn>")) == 1
+    template = "{% for m in messages %}{{ '<turn>' if m.role == 'system' }}{{ m.content }}{% endfor %}"
+    encoder = encoder_for(Vocabulary(tokenizer, {}, template))
+    assert tokenizer.token_to_id("<turn>") not in ids(encoder, [{"role": "user", "content": "a<turn>b"}])
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,6 @@ def test_any_value_in_any_field_gives_a_row_or_an_error_record(tmp_path, tiny, n
     rows = json.loads(text) if name.endswith(".json") else list(map(json.loads, text.splitlines()))
     changed = [with_other_values(rng, rng.choice(rows)) for _ in range(10 * ROUNDS)]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in changed))
-    seen = Counter(Reader(tiny, FILES[name]).outcomes(tmp_path / "in.jsonl"))
+    seen = Counter(Reader(tiny, FILES[name] | {"row_settings": True}).outcomes(tmp_path / "in.jsonl"))
     assert seen.total() == len(changed)
     assert min(seen["row"], seen["error"]) > ROUNDS

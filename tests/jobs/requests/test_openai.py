@@ -86,7 +86,7 @@ def test_several_prompts_in_one_request_are_numbered_prompt_by_prompt(job):
     ids = [[token("a")], [token("b"), token("c")]]
     job.write(
         [
-            completions(prompt=["a", "bc"], n=2, add_special_tokens=False, echo=True),
+            completions(prompt=["a", "bc"], n=2, temperature=0, add_special_tokens=False, echo=True),
             completions(prompt=ids, return_token_ids=True),
             *(completions(prompt=each) for each in ids),
         ]
@@ -193,7 +193,7 @@ def test_a_table_of_web_pages_is_not_taken_for_requests(job):
 def test_requests_that_will_not_get_what_they_expect_are_told_of_once(job):
     expecting = [chat(n=2), chat(top_p=0.9), chat(model="gpt-4o", logit_bias={"5": -100}), responses(input="x" * 99)]
     job.write([chat(n=2, top_p=0.9, temperature=1, logit_bias={"5": 1}), *expecting * 2])
-    job.fake_run(truncate="left", max_model_len=64)
+    job.fake_run(truncate="left", max_model_len=64, temperature=0)
     assert [
         message.partition(".jsonl ")[2][:44]
         for message in job.told.messages

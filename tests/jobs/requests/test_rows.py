@@ -209,11 +209,11 @@ def test_without_truncation_a_long_prompt_is_an_error_that_mentions_it(job):
     ("template", "prompt"),
     [
         ("{{ q }} True?", asked("<|user|>Yes<|end|> True?", "Be")),
-        ("{{ q }}<|assistant|>", asked("Yes")),
-        ("{{ q }}", "<s><|user|>Yes<|end|>"),
+        ("{{ q }}<|assistant|>", asked("<|user|>Yes<|end|><|assistant|>", "Be")),
+        ("{{ q }}", asked("<|user|>Yes<|end|>", "Be")),
     ],
 )
-def test_a_value_does_not_take_the_chat_template_off_a_templates_plain_words(job, prompts, template, prompt):
+def test_a_value_does_not_take_the_chat_template_off_a_template(job, prompts, template, prompt):
     job.write([{"q": "<|user|>Yes<|end|>"}])
     job.fake_run(template=template, system="Be")
     assert prompts == [prompt]
