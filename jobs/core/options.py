@@ -170,6 +170,10 @@ class PromptOptions:
         """Whether the options say what the prompt is, so that the columns' names mean nothing."""
         return bool(self.prompt_field or self.template)
 
+    @property
+    def takes_row_settings(self) -> bool:
+        return not self.is_data_set if self.row_settings is None else self.row_settings
+
 
 PROMPT_MAKING_OPTIONS = ("prompt_field", "template", "chat_template")
 """They say what a row's prompt is. So `run` with another value is another job, and only `retry` may change them."""

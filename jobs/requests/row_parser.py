@@ -1,6 +1,7 @@
 """Parses a job's rows as its options say: in infer's own form, as OpenAI requests, or as a data set."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -55,7 +56,7 @@ class RowParser:
         self._options = options
         self._tag = tag
         self._is_data_set = config.prompt_options.is_data_set  # a retry does not change what kind of rows they are
-        self.takes_settings = not self._is_data_set if options.row_settings is None else options.row_settings
+        self.takes_settings = replace(config.prompt_options, row_settings=options.row_settings).takes_row_settings
         self.guesses_settings = self.takes_settings and options.row_settings is None
         self._id_fields = (options.id_field,) if options.id_field else ("id", "custom_id")
 
