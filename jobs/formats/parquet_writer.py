@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -100,6 +101,18 @@ _MINIMAL = ("index", "id", *_ANSWER, "prompt_tokens", "completion_tokens", "erro
 _IDS = ("id", "custom_id")
 
 
+@contextmanager
+def _allocating_with_malloc() -> Iterator[None]:
+    """Arrow's own allocator takes 30 MB more, and cannot reuse what the job has freed."""
+    usual = pa.default_memory_pool()
+    pa.set_memory_pool(pa.system_memory_pool())
+    try:
+        yield
+    finally:
+        pa.set_memory_pool(usual)
+
+
+@_allocating_with_malloc()
 def write(sink: Sink, records: Records, column_types: list[str | None]) -> None:
     schema = _choose_schema(_parsed(records()), column_types)
     # As pyarrow never calls the sink, it cannot disguise the sink's errors, nor give a failed file a valid footer.
@@ -108,7 +121,6 @@ def write(sink: Sink, records: Records, column_types: list[str | None]) -> None:
         for group in _row_groups(records(), schema):
             writer.write_table(group)
             del group  # or it would stay while the next is made
-            pa.default_memory_pool().release_unused()
             _drain(buffer, sink)
     _drain(buffer, sink)
 
