@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import islice
 from typing import Any
 
 import orjson
@@ -9,9 +10,11 @@ import orjson
 from infer.engine.core.errors import BadRow
 
 DEEPEST_NESTING = 100
+MOST_VALUES, MOST_CONTAINERS = 4_000_000, 1_000_000  # in one row. Parsed, `{}` takes 25 times its text's room
 
 # orjson silently reads an integer beyond 64 bits as a float.
 _LONG_NUMBER = re.compile(rb"[:\[,]\s*-?\d{19}")
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 def loads(data: bytes) -> Any:
@@ -23,7 +26,13 @@ def dumps(value: Any) -> bytes:
     try:
         return orjson.dumps(value)
     except TypeError:
-        return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+        return json.dumps(value, separators=(",", ":"), allow_nan=False, default=_parsed_fragment).encode()
+
+
+def _parsed_fragment(value: Any) -> Any:
+    if not isinstance(value, orjson.Fragment):
+        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+    return loads(orjson.dumps(value))
 
 
 def as_row(value: Any) -> bytes:
@@ -32,6 +41,11 @@ def as_row(value: Any) -> bytes:
 
 
 def parse_row(data: bytes) -> Any:
+    if has_too_many_values(data):
+        raise BadRow(
+            "row_too_long",
+            f"it holds more than {MOST_VALUES:,} values, or {MOST_CONTAINERS:,} lists and objects. Make it smaller",
+        )
     try:
         value = loads(data)
     except (ValueError, RecursionError) as error:
@@ -39,6 +53,24 @@ def parse_row(data: bytes) -> Any:
     if data.count(b"[") + data.count(b"{") > DEEPEST_NESTING and _too_deep(value):
         raise BadRow("row_too_deep", f"it is nested more than {DEEPEST_NESTING} levels deep. Flatten it")
     return value
+
+
+def has_too_many_values(data: bytes) -> bool:
+    """Counts commas and brackets, and again without the strings only if they are many."""
+    return len(data) > MOST_CONTAINERS and _has_too_many_marks(data) and _has_too_many_marks(_without_strings(data))
+
+
+def _has_too_many_marks(data: bytes) -> bool:
+    return data.count(b"[") + data.count(b"{") > MOST_CONTAINERS or data.count(b",") > MOST_VALUES
+
+
+def _without_strings(data: bytes) -> bytes:
+    """It may stop early, since so many strings are too many values already."""
+    kept, at = bytearray(), 0
+    for string in islice(_STRING.finditer(data), 2 * MOST_VALUES + 2):
+        kept += data[at : string.start()]
+        at = string.end()
+    return bytes(kept + data[at:])
 
 
 def _too_deep(value: Any) -> bool:

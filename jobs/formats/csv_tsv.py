@@ -3,13 +3,9 @@
 The header and the separator are found by the one thing known in advance: the header names the prompt's column.
 """
 
-import csv
-import io
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -17,30 +13,20 @@ from infer.engine.core.errors import BadRow, Refusal
 from infer.jobs.core.column_names import folded
 from infer.jobs.core.json_values import as_row, not_utf8
 from infer.jobs.formats import streams
+from infer.jobs.formats.csv_rows import NO_SEPARATOR, OVERLONG, Ambiguous, CsvRow, RowSplitter, TableSplitter, lines_of
 from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Reader, bad_row
 
-_NO_SEPARATOR = "\ud800"  # for a table of one column. No decoded text holds it
 _LINES_SEARCHED = 100
 _SEPARATORS = ",;\t|"
 _HINT = re.compile(r'\ufeff?"?sep=([^"\n])"?\s*', re.IGNORECASE)  # which Excel reads in a first line
 _QUOTED = re.compile(r'"[^"]*"')
 _QUOTING = 'Put a cell that holds a separator, a quote or a line break in quotes, and write each " in it as ""'
-
-
-@dataclass
-class CsvRow:
-    line: int
-    text: str
-    cells: list[str] | None  # None if its quoting is malformed. `text` is then the first line alone
-    lines_read: int
-
-    @cached_property
-    def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells or ())
+_TOO_LONG = BadRow("row_too_long", f"it is longer than {LONGEST_ROW >> 20} MiB. Shorten it")
 
 
 class Header(NamedTuple):
     line: int
+    lines: int  # more than one if a name has a line break
     cells: list[str]
     separator: str
     padded: bool  # whether a space follows its separators
@@ -48,6 +34,7 @@ class Header(NamedTuple):
     fits: bool  # whether most rows below it are as wide
     titles: int  # the lines above it that are not blank
     has_rows: bool
+    contested: bool = False  # the last line will take its place as the header, once rows follow
 
     @property
     def is_certain(self) -> bool:
@@ -61,25 +48,14 @@ def read(file: InputFile, skip: int) -> Iterator[RawRow]:
 
 def _rows(file: InputFile) -> Iterator[RawRow]:
     with streams.utf8(file) as (stream, _):
-        lines = _lines(file, stream)
+        lines = lines_of(stream)
         head = _head(lines)
         header = find_header(head, file.prompt_columns, "\t" if file.format == "tsv" else ",")
         if header is None and not "".join(head).strip("\ufeff,;\t\n "):
             return
-        table = _Table(file, _checked_header(file, header))
-        below = chain(["\n"] * (table.header.line - 1), head[table.header.line - 1 :], lines)
-        for split in _split_lines(below, table.header.separator, table.header.padded):
-            if split.line > table.header.line and (row := table.row(split)):
-                yield row
-
-
-def _lines(file: InputFile, stream: streams.Stream) -> Iterator[str]:
-    """Every kind of line end becomes a newline, in a cell too: a file's prompts do not depend on where it was saved."""
-    text = io.TextIOWrapper(stream, "utf-8", "surrogateescape")
-    for number, line in enumerate(iter(lambda: text.readline(LONGEST_ROW + 1), ""), 1):
-        if len(line) > LONGEST_ROW:
-            raise Refusal(f"{file.name} line {number} is longer than {LONGEST_ROW >> 20} MiB. Shorten it")
-        yield line
+        header = _checked_header(file, header)
+        below = chain(head[header.line - 1 + header.lines :], lines)
+        yield from _Table(file, header, below).rows()
 
 
 def _head(lines: Iterator[str]) -> list[str]:
@@ -90,34 +66,6 @@ def _head(lines: Iterator[str]) -> list[str]:
         if size > streams.BUFFER:
             break
     return head
-
-
-def _split_lines(lines: Iterator[str], separator: str, padded: bool) -> Iterator[CsvRow]:
-    """Unlike csv.reader, goes on at the next line after malformed quoting. `padded` drops spaces after a separator."""
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
-    taken: list[str] = []
-    pushed_back: deque[str] = deque()
-    number, size = 1, 0
-
-    def feed() -> Iterator[str]:
-        nonlocal size
-        while size <= LONGEST_ROW and (line := pushed_back.popleft() if pushed_back else next(lines, "")):
-            taken.append(line if taken else line.removeprefix("\ufeff"))
-            size += len(line)
-            yield taken[-1]
-
-    while True:
-        try:
-            for cells in csv.reader(feed(), delimiter=separator, skipinitialspace=padded, strict=True):
-                yield CsvRow(number, "".join(taken), cells, len(taken))
-                number, size = number + len(taken), 0
-                taken.clear()
-            return
-        except csv.Error:
-            yield CsvRow(number, taken[0], None, len(taken))
-            pushed_back.extendleft(reversed(taken[1:]))
-            number, size = number + 1, 0
-            taken.clear()
 
 
 def find_header(lines: list[str], wanted: tuple[str, ...], usual: str) -> Header | None:
@@ -135,12 +83,17 @@ def find_header(lines: list[str], wanted: tuple[str, ...], usual: str) -> Header
     names = set(map(folded, wanted))
     found = [h for each, rows in readings.items() for h in _candidates(rows, each, names) if h.line not in quoted]
     first_named = min((h.line for h in found if h.named), default=_LINES_SEARCHED)
-    found = [h for h in found if h.line <= first_named or h.is_certain]
+    # So is a line after a quote that is still open, below a header.
+    unclosed = (row.line for rows in readings.values() for row in rows if row.unterminated and not row.cells)
+    last = min((line for line in unclosed if line > first_named), default=_LINES_SEARCHED)
+    found = [h for h in found if h.line <= last]
+    contested = any(h.line > first_named and h._replace(has_rows=True).is_certain and not h.has_rows for h in found)
+    found = [h._replace(contested=contested) for h in found if h.line <= first_named or h.is_certain]
     return max(found, key=lambda h: (h.named, h.fits, any(h.cells[1:]), len(h.cells) > 1, -h.line), default=None)
 
 
 def _searched_rows(lines: list[str], separator: str) -> Iterator[CsvRow]:
-    for row in _split_lines(iter(lines), separator, padded=True):
+    for row in RowSplitter(lines, separator, padded=True):
         if row.line > _LINES_SEARCHED:
             return
         if row.cells is None or row.filled:
@@ -150,11 +103,13 @@ def _searched_rows(lines: list[str], separator: str) -> Iterator[CsvRow]:
 def _candidates(rows: list[CsvRow], separator: str, names: set[str]) -> Iterator[Header]:
     for at, row in enumerate(rows):
         if row.cells and all(_is_title(above, row) for above in rows[:at]):
-            width, below = len(row.cells), [len(each.cells) for each in rows[at + 1 :] if each.cells]
+            width, later = len(row.cells), rows[at + 1 :]
+            below = [len(r.cells) for r in later if r.cells and (len(r.cells) == width or not r.unterminated)]
             yield Header(
                 row.line,
+                row.lines_read,
                 [cell.strip() for cell in row.cells],
-                separator if width > 1 else _NO_SEPARATOR,
+                separator if width > 1 else NO_SEPARATOR,
                 padded=f"{separator} " in _QUOTED.sub('""', row.text),
                 named=len(names.intersection(map(folded, row.cells))),
                 fits=width == 1 or 2 * below.count(width) >= len(below),
@@ -173,6 +128,8 @@ def _is_title(above: CsvRow, header: CsvRow) -> bool:
 def _checked_header(file: InputFile, header: Header | None) -> Header:
     if header is None:
         raise Refusal(f"{file.name} has no header whose quotes are closed. {_QUOTING}")
+    if OVERLONG in "".join(header.cells):
+        raise Refusal(f"{file.name} line {header.line}, the header, is longer than {LONGEST_ROW >> 20} MiB. Shorten it")
     try:
         "".join(header.cells).encode(errors="surrogateescape").decode()
     except UnicodeDecodeError as error:
@@ -193,7 +150,7 @@ def _checked_header(file: InputFile, header: Header | None) -> Header:
 
 
 class _Table:
-    def __init__(self, file: InputFile, header: Header) -> None:
+    def __init__(self, file: InputFile, header: Header, below: Iterator[str]) -> None:
         self.header = header
         self._file = file
         self._width = len(header.cells)
@@ -202,9 +159,21 @@ class _Table:
         self._unnamed = [name for name in self._names if name not in header.cells]
         self._names_given = frozenset(filter(None, header.cells))
         self._told: set[str] = set()
+        self._splitter = TableSplitter(below, header.separator, header.padded, header.line + header.lines, self._width)
 
-    def row(self, split: CsvRow) -> RawRow | None:
-        unterminated = not split.text.endswith("\n")
+    def rows(self) -> Iterator[RawRow]:
+        try:
+            yield from filter(None, map(self._row, self._splitter))
+        except Ambiguous as error:
+            raise Refusal(
+                f"{self._file.name} line {error.line} opens a quote that is not properly closed, and the lines after "
+                f"it could be rows or the rest of its cell. {_QUOTING}"
+            ) from None
+
+    def _row(self, split: CsvRow) -> RawRow | None:
+        unterminated = split.unterminated or self.header.contested
+        if OVERLONG in split.text:
+            return bad_row(split.line, split.text.encode(errors="replace"), _TOO_LONG, unterminated)
         content = split.text.removesuffix("\n").encode(errors="surrogateescape")
         try:
             content.decode()
@@ -239,7 +208,7 @@ class _Table:
         if [cell.strip() for cell in cells] == self.header.cells:
             self._tell_once(split, "repeats the header, and is passed over")
             return True
-        if len(self._names_given) > 1:
+        if len(self._names_given) > 1 and not split.unterminated:
             raise Refusal(
                 f"{self._file.name} line {split.line} is the header of another table, whose columns are not those of "
                 f"line {self.header.line}. Put each table in a file of its own, and name them all"
@@ -251,18 +220,19 @@ class _Table:
         separator = self.header.separator
         ran_over = separator == "\t" and split.lines_read == 1 and len(split.cells or ()) < self._width
         if split.cells is not None and not (ran_over and self._is_full_width(split.text)):
-            if separator == "\t" and split.lines_read > 1 and all(map(self._is_full_width, split.text.splitlines())):
+            if split.lines_read > 1 and self._width > 1 and self._each_looks_like_a_row(split.text):
                 self._tell_once(split, "opens a quote that takes in the next lines, though each looks like a row")
             return split.cells
-        if separator in ("\t", _NO_SEPARATOR) and self._is_full_width(split.text):
+        if split.lines_read > 1:
+            last = split.line + split.lines_read - 1
+            raise BadRow("invalid_csv", f"its quotes are wrong, and it is taken to end on line {last}. {_QUOTING}")
+        if separator in ("\t", NO_SEPARATOR) and self._is_full_width(split.text):
             self._tell_once(split, "has quotes that do not enclose a cell. They are kept as text")
             return split.text.removesuffix("\n").split(separator)
-        if split.lines_read > 1:
-            raise Refusal(
-                f"{self._file.name} line {split.line} opens a quote that is not properly closed, so the rows after it "
-                f"cannot be told apart. {_QUOTING}"
-            )
         raise BadRow("invalid_csv", f"its quotes do not enclose whole cells. {_QUOTING}")
+
+    def _each_looks_like_a_row(self, text: str) -> bool:
+        return all(map(self._splitter.looks_like_a_row, text.replace('"', "").splitlines()[1:]))
 
     def _is_full_width(self, line: str) -> bool:
         return line.count(self.header.separator) == self._width - 1

@@ -1,6 +1,6 @@
 """Detects a file's format from its extension and first bytes, and refuses files that hold no rows.
 
-The manifest stores the result, so it is decided once for each file.
+A file that grows may turn from jsonl to json, but only while the two readers give the same rows for what it held.
 """
 
 import codecs
@@ -8,17 +8,20 @@ import io
 import json
 import re
 from contextlib import suppress
+from itertools import islice, pairwise
 
 import orjson
 
 from infer.engine.core.errors import Refusal
+from infer.jobs.core.column_names import folded
 from infer.jobs.formats import EXTENSIONS, extension_of, streams
 from infer.jobs.formats.csv_tsv import Header, find_header
 from infer.jobs.formats.interface import InputFile
-from infer.jobs.formats.json_stream import Damage, Splitter
+from infer.jobs.formats.json_brackets import NoEnd, end_of_value
+from infer.jobs.formats.json_stream import OPENING_LINES, Damage, Splitter, has_commas
 
 _HEAD = 1 << 18  # bytes
-_OPENS_AS_JSON = re.compile(rb'{\s*"|\[\s*({\s*"|"|]\s*$)')
+_OPENS_AS_JSON = re.compile(rb'{\s*("|$)|\[\s*({\s*("|$)|"|]?\s*$)')
 _PLAIN_NAME = re.compile(r"[\w.-]{0,40}")
 _CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1a]")
 _NOT_ROWS = {
@@ -47,7 +50,7 @@ def format_of(file: InputFile) -> str:
     whole, head = len(head) < _HEAD, head.removeprefix(codecs.BOM_UTF8).lstrip()
     _refuse_pandas_columns(file, head, whole)
     if declared == "json" or (declared == "jsonl" and not file.format):  # people use either extension for either layout
-        return _json_layout(head, whole)
+        return _json_layout(file, head, whole)
     if declared and (file.format or declared != "text"):
         return declared
     found = _by_content(file, head, whole, named_text=bool(declared))
@@ -64,17 +67,30 @@ def format_of(file: InputFile) -> str:
 
 
 def _by_content(file: InputFile, head: bytes, whole: bool, *, named_text: bool) -> str:
-    if _OPENS_AS_JSON.match(head) and not (named_text and _is_prose(head)):
-        return _json_layout(head, whole)
+    opening = head.removesuffix(b"\xff")  # half a character, from a writer of UTF-16
+    if _OPENS_AS_JSON.match(opening) and not (named_text and _is_prose(head)):
+        return _json_layout(file, head, whole)
     lines = io.StringIO(head.decode(errors="replace"), newline=None).readlines()
     header = find_header(lines, file.prompt_columns, ",")
     if header and _is_table_header(header):
         return "tsv" if header.separator == "\t" else "csv"
+    if _has_json_rows_below(file, head):
+        return _json_layout(file, head, whole)
     if not named_text and head.startswith(b'"') and all(map(_is_row, _lines(head, whole))):
         return "jsonl"
     if len(_CONTROL_BYTE.findall(head)) > 4 + len(head) / 20:
         raise Refusal(f"{file.name} is not text, nor any of the formats that rows are read from")
     return "text"
+
+
+def _has_json_rows_below(file: InputFile, head: bytes) -> bool:
+    """Whether the first lines are only a bad start to rows of JSON. An object that is a prompt has other keys."""
+    wanted = {*map(folded, file.prompt_columns), "body"}
+    below = _lines(head, whole=True)[1:3]
+    with suppress(Damage):
+        below += [row.data for row in islice(Splitter(io.BytesIO(head).read).rows(), 1, 3)]
+    objects = (orjson.loads(data) for data in below if data.startswith(b"{") and _is_row(data))
+    return any(wanted.intersection(map(folded, each)) for each in objects)
 
 
 def _is_prose(head: bytes) -> bool:
@@ -89,40 +105,59 @@ def _is_prose(head: bytes) -> bool:
 
 def _is_table_header(header: Header) -> bool:
     """Tells a real header from the first line of a text file of prompts."""
+    # Bare names between separators are no sentence.
+    plain = len(header.cells) > 1 and not header.padded and all(map(_PLAIN_NAME.fullmatch, header.cells))
+    if plain and header.named and not header.titles:
+        return True
     if header.titles or not header.fits:
         return header.is_certain
     if header.named:
         return header.has_rows or not header.padded
-    # Bare names between separators are no sentence. The CSV reader will then say that the prompt's column is missing.
-    plain = len(header.cells) > 1 and not header.padded and all(map(_PLAIN_NAME.fullmatch, header.cells))
-    return plain and header.has_rows
+    return plain and header.has_rows  # the CSV reader will then say that the prompt's column is missing
 
 
-def _json_layout(head: bytes, whole: bool) -> str:
-    """jsonl, unless splitting by brackets finds fewer bad rows. Only jsonl can read on past a truncated row."""
+def _json_layout(file: InputFile, head: bytes, whole: bool) -> str:
+    """jsonl, which is quicker and can seek, wherever its lines are the rows that the json reader would find."""
+    if head.startswith(b"["):
+        return "jsonl" if _opens_with_a_bad_line(file, head, whole) else "json"
     lines = _lines(head, whole)
-    bad_lines = sum(not _is_row(line) for line in lines)
-    if lines and not bad_lines:
+    if lines and all(map(_is_row, lines)):
         return "jsonl"
-    bad_values = 0
     try:
-        for row in Splitter(io.BytesIO(head).read).rows():
-            bad_values += not _is_row(row.data)
-    except Damage as error:
-        if whole or not error.cut_short:
-            indented = head.startswith(b"[") or lines[:1] == [b"{"]
-            return "json" if indented and not any(line[:1] == b"{" and _is_row(line) for line in lines) else "jsonl"
-    return "json" if head.startswith(b"[") or bad_values < bad_lines else "jsonl"
+        rows = list(Splitter(io.BytesIO(head).read).rows())
+    except Damage:
+        return "json"
+    cut_line = head.rpartition(b"\n")[2].strip().removeprefix(codecs.BOM_UTF8)
+    by_lines = [(line, False) for line in _lines(head, whole=False)] + [(cut_line, True)] * bool(cut_line)
+    return "jsonl" if [(row.data, row.unterminated) for row in rows] == by_lines else "json"
+
+
+def _opens_with_a_bad_line(file: InputFile, head: bytes, whole: bool) -> bool:
+    """Whether the [ that the file begins with is no array's, but that of a bad first line of JSON Lines."""
+    first, *below = _lines(head, whole)[:OPENING_LINES] or [head]
+    if below and not isinstance(end_of_value(first, 0), NoEnd):
+        return True
+    has_bare_rows = any(_is_row(line) and _is_row(following) for line, following in pairwise(below))
+    return has_bare_rows and not has_commas(below) and not _ends_an_array(file)
+
+
+def _ends_an_array(file: InputFile) -> bool:
+    with streams.utf8(file) as (stream, _):
+        tail = b""
+        while more := stream.read(streams.BUFFER):
+            tail = tail[-streams.BUFFER :] + more
+    last = tail.rstrip().rpartition(b"\n")[2].strip()
+    return last == b"]" or (last.endswith(b"]") and _is_row(last[:-1]))
 
 
 def _lines(head: bytes, whole: bool) -> list[bytes]:
     lines = head.split(b"\n")
-    return list(filter(None, map(bytes.strip, lines if whole else lines[:-1])))
+    return [text for line in (lines if whole else lines[:-1]) if (text := line.removeprefix(codecs.BOM_UTF8).strip())]
 
 
 def _is_row(data: bytes) -> bool:
     try:
-        return isinstance(orjson.loads(data.removeprefix(codecs.BOM_UTF8)), dict | str)
+        return isinstance(orjson.loads(data), dict | str)
     except ValueError:
         return False
 
@@ -152,10 +187,10 @@ def _refuse_pandas_columns(file: InputFile, head: bytes, whole: bool) -> None:
 
 
 def _is_one_object_of_objects(head: bytes, whole: bool) -> bool:
+    end = end_of_value(head, 0)
+    if isinstance(end, NoEnd):  # it runs past the head, unless it is a truncated line with rows after it
+        return end is NoEnd.OPEN and not whole and b"\n{" not in head
     try:
-        first = next(Splitter(io.BytesIO(head).read).rows()).data
-        return first == head.rstrip() and all(isinstance(column, dict) for column in orjson.loads(first).values())
-    except Damage as error:  # it runs past the head, unless it is a truncated line with rows after it
-        return error.cut_short and not whole and b"\n{" not in head
+        return not head[end:].strip() and all(isinstance(column, dict) for column in orjson.loads(head).values())
     except ValueError:
         return False

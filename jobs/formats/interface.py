@@ -27,7 +27,7 @@ class RawRow(NamedTuple):
     place: int  # its line or row number in the file, from 1
     data: bytes  # JSON. Checkpoints hold digests of it, so a row must give the same bytes in every release
     problem: BadRow | None = None  # if set, `data` is only a digest of the row
-    unterminated: bool = False  # a last line with no newline, which may still be being written
+    unterminated: bool = False  # bytes added to the file may change it. Then so it is with every later row
     untyped: bool = False  # from a format whose every value is text
     offset: int | None = None  # of its first byte, if the reader can seek there
 

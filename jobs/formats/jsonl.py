@@ -32,8 +32,8 @@ def _lines(file: InputFile, trim: Callable[[bytes], bytes]) -> Iterator[RawRow]:
         while line := stream.readline(LONGEST_ROW + 1):
             ended = line.endswith(b"\n")
             if not ended and len(line) > LONGEST_ROW:
-                digest, rest = _digest_of_line(line, stream)
-                yield RawRow(number, digest, _TOO_LONG, offset=offset if as_stored else None)
+                digest, rest, ended = _digest_of_line(line, stream)
+                yield RawRow(number, digest, _TOO_LONG, not ended, offset=offset if as_stored else None)
                 offset += rest
             # Files that were joined end to end have a BOM in the middle.
             elif data := trim(line.removeprefix(codecs.BOM_UTF8)):
@@ -42,13 +42,13 @@ def _lines(file: InputFile, trim: Callable[[bytes], bytes]) -> Iterator[RawRow]:
             number += 1
 
 
-def _digest_of_line(start: bytes, stream: streams.Stream) -> tuple[bytes, int]:
-    """Reads to the end of an overlong line. Returns its digest, and how many bytes followed `start`."""
+def _digest_of_line(start: bytes, stream: streams.Stream) -> tuple[bytes, int, bool]:
+    """Reads to the end of an overlong line. Returns its digest, how many bytes followed `start`, and if it ended."""
     digest, rest = hashlib.sha256(start), 0
     while not start.endswith(b"\n") and (start := stream.readline(streams.BUFFER)):
         digest.update(start)
         rest += len(start)
-    return digest.hexdigest().encode(), rest
+    return digest.hexdigest().encode(), rest, bool(start)
 
 
 READER = Reader(read)

@@ -311,13 +311,14 @@ def test_a_first_row_longer_than_the_detected_head_changes_nothing(job, dump):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("in.json", json.dumps(ROWS, indent=1)[:-30], "line 12: the file ends inside the row"),
-        ("in.json", json.dumps(ROWS, indent=1)[:-1], "the file ends before its array does"),
-        ("in.json", json.dumps(ROWS, indent=1).replace('"007"', '"007'), "line 3: a string is not closed"),
-        ("in.json", json.dumps(ROWS) * 2, "more after the array's end"),
-        ("in.json", "// note\n" + json.dumps(ROWS, indent=1), "line 1: it is a comment"),
+        ("in.json", json.dumps(ROWS).replace('"NA"', '"NA'), "line 1: the row that begins .* lacks a bracket"),
+        ("in.json", json.dumps(ROWS).replace("5}", "5"), "nothing shows where the next row begins"),
         ("in.json", json.dumps({"data": ROWS}), "Its columns are: data. If its rows are inside"),
-        ("in.csv", 'id,prompt\n1,"open\n2,"next"\n', "line 2 opens a quote that is not properly closed"),
+        (
+            "in.csv",
+            'id,prompt\n1,"open\n2,b\nA line\nAnother\n3,"next"\n',
+            "line 2 opens a quote that is not properly closed",
+        ),
         ("in.csv", "Title\n\nkey;question\n1;Hi\n", r"Its columns are: key, question \(line 3\)"),
         ("in.csv", 'key,question\n1,"Define\nprompt\nplease"\n', "Its columns are: key, question"),
         ("in.csv", "What is this?\n", "If it has no header"),
