@@ -48,15 +48,16 @@ _PAGES = _PageFile()  # one for the process, as its memory is
 class ScoreLog:
     """One answer's or one prompt's. Only its last page is in memory, and whatever the disk had no room for."""
 
-    __slots__ = ("_pages", "_tail", "_width")
+    __slots__ = ("_file", "_pages", "_tail", "_width")
 
     def __init__(self) -> None:
+        self._file = _PAGES
         self._pages = array("I")
         self._tail = bytearray()
         self._width = 1
 
     def __del__(self) -> None:
-        _PAGES.free.extend(self._pages)
+        self._file.free.extend(self._pages)
 
     def __len__(self) -> int:
         return (len(self._pages) * PAGE + len(self._tail)) // self._width
@@ -69,7 +70,7 @@ class ScoreLog:
         if scores:
             self._width = scores.width
             self._tail += scores.data
-            while len(self._tail) >= PAGE and (page := _PAGES.write(self._tail[:PAGE])) is not None:
+            while len(self._tail) >= PAGE and (page := self._file.write(self._tail[:PAGE])) is not None:
                 self._pages.append(page)
                 del self._tail[:PAGE]
 
@@ -78,7 +79,7 @@ class ScoreLog:
             whole = min(count * self._width // PAGE, len(self._pages))
             self._tail = self._read(whole * PAGE, count * self._width)
             self._pages, freed = self._pages[:whole], self._pages[whole:]
-            _PAGES.free.extend(freed)
+            self._file.free.extend(freed)
 
     def batches(self, start: int, stop: int) -> Iterator[Scores]:
         width = self._width
@@ -87,6 +88,6 @@ class ScoreLog:
 
     def _read(self, start: int, stop: int) -> bytearray:
         first, paged = min(start // PAGE, len(self._pages)), len(self._pages) * PAGE
-        data = bytearray().join(map(_PAGES.read, self._pages[first : -(-stop // PAGE)]))
+        data = bytearray().join(map(self._file.read, self._pages[first : -(-stop // PAGE)]))
         in_memory = self._tail[max(0, start - paged) : max(0, stop - paged)]
         return data[start - first * PAGE : stop - first * PAGE] + in_memory

@@ -132,3 +132,18 @@ def test_large_records_are_converted_in_pieces_to_what_they_would_be_whole(job, 
     first = lazy_lists.loads(job.folder.joinpath("whole.jsonl").read_bytes().splitlines()[0])
     with pytest.raises(TypeError, match="LazyList"):
         json.dumps(first)
+
+
+def test_a_retry_keeps_the_logprobs_of_the_samples_that_it_does_not_run_again(job, monkeypatch):
+    monkeypatch.setattr(lazy_lists, "LARGE_RECORD", 0)
+    job.write([{"prompt": "a", "n": 8, "logprobs": 2, "stop": list("abcdefgh")}])
+    run(job, "--max-tokens", 8)
+    before = job.records()[0]["samples"]
+    retry = ("retry", job.output.name, "--finish-reason", "length", "--max-tokens", 200)
+    job.infer_inline(*retry, machinery=FAKE_MACHINERY)
+    after = job.records()[0]["samples"]
+    stopped = [sample["finish_reason"] == "stop" for sample in before]
+    assert 0 < sum(stopped) < 8
+    assert [old == new for old, new in zip(before, after, strict=True)] == stopped
+    for sample in after:
+        assert_scores_are_the_runners(sample["logprobs"], 2)

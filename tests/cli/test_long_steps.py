@@ -5,11 +5,10 @@ import time
 import pytest
 
 from infer.engine.models.layers import Mlp
-from infer.jobs.workers import serve
 from support import models
 from support.command import PATIENCE
 
-OPTIONS = ("--max-tokens", 1, "--stall-timeout", 1, "--device", "cpu")
+OPTIONS = ("--max-tokens", 1, "--device", "cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -17,17 +16,17 @@ def _one_row(job):
     job.write([{"prompt": "a"}])
 
 
+@pytest.mark.slow
 def test_a_first_step_that_outlasts_the_stall_timeout_is_no_stall(job, monkeypatch, tmp_path):
     mlp = Mlp.__call__
 
     def slowly(self, x):
-        time.sleep(0.04)
+        time.sleep(0.15)
         return mlp(self, x)
 
     job.model = models.random_model(tmp_path / "deep", num_hidden_layers=32)
     monkeypatch.setattr(Mlp, "__call__", slowly)
-    monkeypatch.setattr(serve, "HEARTBEAT_EVERY", 0.01)
-    assert "stalled for" not in job.run_inline(*OPTIONS).stderr
+    assert "stalled for" not in job.run_inline(*OPTIONS, "--stall-timeout", 4).stderr
     assert job.records()[0]["completion_tokens"] == 1
 
 
@@ -41,4 +40,4 @@ def test_an_engine_that_spins_inside_a_layer_is_stalled(job, monkeypatch):
         return mlp(self, x)
 
     monkeypatch.setattr(Mlp, "__call__", spinning)
-    assert "stalled for 1 s while generating" in job.run_inline(*OPTIONS, expect=75).stderr
+    assert "stalled for 1 s while generating" in job.run_inline(*OPTIONS, "--stall-timeout", 1, expect=75).stderr
