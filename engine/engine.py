@@ -21,7 +21,8 @@ from infer.engine.tokenizer.token_bytes import TokenBytes
 
 _NOT_NUMBERS = BadRow(
     "nan_logits",
-    "the model's logits were not numbers. At float16, try --dtype bfloat16 or float32; otherwise check the weights",
+    "the model's logits were not numbers. At float16, run it as a new job, with another -o and --dtype bfloat16 or "
+    "float32. Otherwise check the weights",
 )
 
 # An engine has enough waiting with either of these.
