@@ -13,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.model_config import INDEX, SMALL_FILES, VOCABULARIES, read_json
+from infer.engine.core.report import Progress
+from infer.engine.weights.checksums import checksums, file_stamp
 from infer.kernels.cache_folder import cache_folder
 
 SINGLE = "model.safetensors"
@@ -20,6 +22,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PROCESSOR_TEMPLATE = "chat_template.json"
 _STRIPES, _STRIPE_BYTES = 512, 1 << 16
+WHOLE = "whole:"  # marks a fingerprint of every byte. Checkpoints of format 3 have sampled ones
 
 HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings)\.weight$")
@@ -70,17 +73,23 @@ def weight_keys(folder: Path) -> list[str] | None:
 
 
 def stamp(folder: Path, adapter: bool = False) -> str:
-    """A cheap hash of the files' sizes and modification times."""
+    """A cheap hash of the files' sizes and times."""
     return stamp_of(_paths(folder, adapter))
 
 
 def stamp_of(paths: list[Path]) -> str:
-    stats = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    stats = [(path.name, *file_stamp(path)) for path in paths]
     return hashlib.sha256(repr(stats).encode()).hexdigest()[:32]
 
 
-def fingerprint(folder: Path, adapter: bool = False) -> str:
-    """A hash of the content, so a copy has the same. Large files are sampled in stripes, which any training changes."""
+def fingerprint(folder: Path, adapter: bool = False, progress: Progress = lambda done, total: None) -> str:
+    """A hash of all the content, so a copy has the same. `progress` is in bytes."""
+    paths = _paths(folder, adapter)
+    named = [(path.name, checksum) for path, checksum in zip(paths, checksums(paths, progress), strict=True)]
+    return WHOLE + hashlib.sha256(repr(named).encode()).hexdigest()[:32]
+
+
+def sampled_fingerprint(folder: Path, adapter: bool = False) -> str:
     return fingerprint_of(_paths(folder, adapter))
 
 
@@ -90,6 +99,7 @@ def code_fingerprint(folder: Path) -> str:
 
 
 def fingerprint_of(paths: list[Path]) -> str:
+    """Files over 32 MiB are only sampled in stripes, which any training changes."""
     digest = hashlib.sha256()
     for path in paths:
         size = path.stat().st_size

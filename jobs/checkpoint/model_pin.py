@@ -1,9 +1,10 @@
 """The exact model that a job runs, and whether the files in its folder and its adapter's are still the same."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from infer.engine.core.report import Progress
 from infer.engine.weights import files
 
 
@@ -23,17 +24,47 @@ class ModelPin:
     code_fingerprint: str | None = None  # of a folder's own Python files, if the job runs them
 
 
-def model_files_changed(path: str | None, pinned: ModelPin | None) -> bool:
-    folder = path and Path(path)
-    if not folder or not pinned or not folder.is_dir():
+def _silent(done: int, total: int) -> None:
+    pass
+
+
+def model_files_changed(path: str | None, pinned: ModelPin | None, progress: Progress = _silent) -> bool:
+    if not pinned or not (folder := _existing(path)):
         return False
     if pinned.code_fingerprint and files.code_fingerprint(folder) != pinned.code_fingerprint:
         return True
-    return files.stamp(folder) != pinned.stamp and files.fingerprint(folder) != pinned.fingerprint
+    return _changed(folder, False, pinned.fingerprint, pinned.stamp, progress)
 
 
-def adapter_files_changed(path: str | None, pinned: ModelPin | None) -> bool:
-    folder = path and Path(path)
-    if not folder or not pinned or not folder.is_dir() or files.stamp(folder, adapter=True) == pinned.adapter_stamp:
+def adapter_files_changed(path: str | None, pinned: ModelPin | None, progress: Progress = _silent) -> bool:
+    if not pinned or not (folder := _existing(path)):
         return False
-    return files.fingerprint(folder, adapter=True) != pinned.adapter_fingerprint
+    return _changed(folder, True, pinned.adapter_fingerprint, pinned.adapter_stamp, progress)
+
+
+def refreshed(pinned: ModelPin, model: str | None, adapter: str | None, progress: Progress = _silent) -> ModelPin:
+    """For files that were found unchanged: their present stamps, and whole fingerprints in place of sampled ones."""
+    if (folder := _existing(model)) and (stamp := files.stamp(folder)) != pinned.stamp:
+        pinned = replace(pinned, stamp=stamp, fingerprint=_whole(pinned.fingerprint, folder, False, progress))
+    if (folder := _existing(adapter)) and (stamp := files.stamp(folder, adapter=True)) != pinned.adapter_stamp:
+        fingerprint = _whole(pinned.adapter_fingerprint, folder, True, progress)
+        pinned = replace(pinned, adapter_stamp=stamp, adapter_fingerprint=fingerprint)
+    return pinned
+
+
+def _existing(path: str | None) -> Path | None:
+    return Path(path) if path and Path(path).is_dir() else None
+
+
+def _changed(folder: Path, adapter: bool, fingerprint: str | None, stamp: str | None, progress: Progress) -> bool:
+    if files.stamp(folder, adapter) == stamp:
+        return False
+    if fingerprint and fingerprint.startswith(files.WHOLE):
+        return files.fingerprint(folder, adapter, progress) != fingerprint
+    return files.sampled_fingerprint(folder, adapter) != fingerprint
+
+
+def _whole(fingerprint: str | None, folder: Path, adapter: bool, progress: Progress) -> str:
+    if fingerprint and fingerprint.startswith(files.WHOLE):
+        return fingerprint
+    return files.fingerprint(folder, adapter, progress)
