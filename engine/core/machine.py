@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import re
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,9 +27,8 @@ def free_memory(root: Path = Path("/")) -> int:
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
     if address_space != resource.RLIM_INFINITY:
         limits.append(address_space - status.get("VmSize:", 0) * 1024)
-    for variable, unit in (("SLURM_MEM_PER_NODE", 2**20), (MEMORY_VARIABLE, 1)):
-        if (granted := os.environ.get(variable, "")).isdigit() and int(granted):
-            limits.append(int(granted) * unit - status.get("RssAnon:", 0) * 1024)
+    granted = [*_slurm_memory(), _count(MEMORY_VARIABLE)]
+    limits += [each - status.get("RssAnon:", 0) * 1024 for each in granted if each]
     return max(0, min(limits))
 
 
@@ -44,6 +44,28 @@ def usable_cores(root: Path = Path("/")) -> int:
     if (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
         limits.append(int(granted))
     return max(1, min(limits))
+
+
+def _slurm_memory() -> list[int]:
+    """What --mem, --mem-per-cpu and --mem-per-gpu grant on this node, in bytes. 0 for each that was not given."""
+    per_task, on_node = _count("SLURM_CPUS_PER_TASK"), _count("SLURM_CPUS_ON_NODE")
+    own_cpus = per_task if "SLURM_STEP_ID" in os.environ else on_node  # the tasks of an srun share the node's
+    cpus = own_cpus or per_task or on_node or _count("SLURM_JOB_CPUS_PER_NODE") or usable_cores()
+    listed = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS") or ""
+    gpus = _count("SLURM_GPUS_ON_NODE") or listed.count(",") + 1
+    return [_size("SLURM_MEM_PER_NODE"), cpus * _size("SLURM_MEM_PER_CPU"), gpus * _size("SLURM_MEM_PER_GPU")]
+
+
+def _count(variable: str) -> int:
+    """The number that it begins with, as in 16(x2), or 0."""
+    found = re.match(r"\d+", os.environ.get(variable, ""))
+    return int(found[0]) if found else 0
+
+
+def _size(variable: str) -> int:
+    """SLURM's sizes are in MiB unless they have a suffix."""
+    found = re.fullmatch(r"(\d+)(?:([KMGT])B?)?", os.environ.get(variable, "").upper())
+    return int(found[1]) << 10 * (1 + "KMGT".index(found[2] or "M")) if found else 0
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
