@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from infer.cli.display import phrases
-from infer.cli.display.phrases import compact, duration, fraction, printable, rate
+from infer.cli.display.phrases import compact, duration, fraction, printable
 from infer.jobs.core.status import Status
 
 LABEL = 10  # columns
@@ -126,14 +126,15 @@ class Dashboard:
         shown = history[max(len(history) - self._graph_width, 0) :]
         peak = max(shown, default=0)
         spark = "".join(heights[round(fraction(value, peak) * (len(heights) - 1))] for value in shown)
-        figure = Text.assemble((f"{phrases.recent_rate(history):>6}", "bold"), " tok/s  ")
+        speed = phrases.recent_rate(history) if phrases.has_rates(self._status) else phrases.NOT_MEASURED
+        figure = Text.assemble((f"{speed:>6}", "bold"), " tok/s  ")
         graph = Text(spark.rjust(self._graph_width), colour)
         return self._gauge(label, figure, graph, f"{compact(tokens)} tokens so far")
 
     def _meter(self, label: str, used: int, total: int) -> Text:
         part = fraction(used, total)
         figure = Text.assemble((f"{part:>6.0%}", "bold"), " used   ")
-        graph = self._bar(part, self._graph_width, "yellow" if part > 0.9 else "magenta")
+        graph = self._bar(part, self._graph_width, "yellow" if part >= phrases.NEARLY_FULL else "magenta")
         return self._gauge(label, figure, graph, phrases.space_used(used, total))
 
     def _gauge(self, label: str, figure: Text, graph: Text, note: str) -> Text:
@@ -142,7 +143,7 @@ class Dashboard:
     def _limit(self) -> Text:
         if self._status.limited_by is None:
             return _label("Limit")
-        name, meaning = phrases.LIMITS[self._status.limited_by]
+        name, meaning = phrases.limit(self._status, self._status.limited_by)
         return Text.assemble(_label("Limit"), (name, "bold"), "" if self._is_narrow else f": {meaning}")
 
     def _workers(self, room: int) -> list[Text]:
@@ -165,7 +166,7 @@ class Dashboard:
             name.pad_right(name_width - name.cell_len)
             figures = {
                 "running": compact(worker.running_sequences),
-                "tok/s": rate(worker.tokens_per_second),
+                "tok/s": phrases.worker_rate(worker),
                 "KV": f"{fraction(worker.kv_used_tokens, worker.kv_total_tokens):.0%}",
                 "restarts": compact(worker.restarts),
             }
@@ -181,7 +182,9 @@ class Dashboard:
         heading = Text("longest running".ljust(name_width) + f"{'tokens':>{tokens_width}}{'age':>8}", "dim")
         lines = [Text(" " * indent) + heading]
         for row in self._status.longest_running[:LONG_ROWS]:
-            name = self._cut(Text(phrases.row_name(row)), name_width)
+            mark = Text(" swapped" * row.swapped, "yellow")
+            name = self._cut(Text(phrases.row_name(row)), max(name_width - mark.cell_len, 1))
+            name = Text.assemble(name, mark)
             name.pad_right(name_width - name.cell_len)
             tokens = f"{compact(row.tokens)}{'/' if self._is_narrow else ' of '}{compact(row.cap)}"
             lines.append(Text.assemble(" " * indent, name, f"{tokens:>{tokens_width}}{duration(row.seconds):>8}"))

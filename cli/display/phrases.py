@@ -13,6 +13,8 @@ LIMITS: dict[Limit, tuple[str, str]] = {
     "tail": ("the tail", "only the last rows are left"),
 }
 RECENT_RATES = 5
+NEARLY_FULL = 0.9
+NOT_MEASURED = "-"
 
 
 def printable(text: str) -> str:
@@ -131,14 +133,34 @@ def row_counts(status: Status) -> str:
     )
 
 
+def has_rates(status: Status) -> bool:
+    """None are measured before the first step ends, and in a stall they are out of date."""
+    return bool(status.output_rates) and status.state != "stalled"
+
+
 def recent_rate(history: list[float]) -> str:
     """The mean of the last few samples, because prefill comes in bursts."""
     recent = history[-RECENT_RATES:]
-    return rate(sum(recent) / len(recent) if recent else 0)
+    return rate(sum(recent) / len(recent)) if recent else NOT_MEASURED
 
 
 def rates(status: Status) -> str:
+    if not has_rates(status):
+        return "no step has ended " + ("lately" if status.output_rates else "yet")
     return f"{recent_rate(status.prompt_rates)} prompt + {recent_rate(status.output_rates)} output tok/s"
+
+
+def worker_rate(worker: WorkerStatus) -> str:
+    """One that works and has counted no tokens is in the middle of a long step."""
+    return rate(worker.tokens_per_second) if worker.tokens_per_second or worker.state != "working" else NOT_MEASURED
+
+
+def limit(status: Status, cause: Limit) -> tuple[str, str]:
+    """Its name and meaning. Rows wait before the cache is full, because room is kept for the answers under way."""
+    name, meaning = LIMITS[cause]
+    if cause == "kv_cache" and fraction(status.kv_used_tokens, status.kv_total_tokens) < NEARLY_FULL:
+        return name, "the rest cannot hold another row as answers grow"
+    return name, meaning
 
 
 def at_once(status: Status) -> str:
@@ -154,7 +176,7 @@ def row_name(row: LongRow) -> str:
 
 
 def long_row(row: LongRow) -> str:
-    return f"{row_name(row)}, {row.tokens:,} of {row.cap:,} tokens, {duration(row.seconds)}"
+    return f"{row_name(row)}, {row.tokens:,} of {row.cap:,} tokens, {duration(row.seconds)}" + ", swapped" * row.swapped
 
 
 def worker_states(status: Status) -> str:
@@ -169,7 +191,7 @@ def worker_name(worker: WorkerStatus) -> str:
 
 def worker_line(worker: WorkerStatus) -> str:
     parts = [worker.state, f"{worker.running_sequences:,} of {plural(worker.sequences, 'sequence')} running"]
-    parts += [f"{rate(worker.tokens_per_second)} tok/s"]
+    parts += [f"{worker_rate(worker)} tok/s"]
     parts += [f"KV cache {fraction(worker.kv_used_tokens, worker.kv_total_tokens):.0%} used"]
     parts += [plural(worker.restarts, "restart")] if worker.restarts else []
     return f"{worker_name(worker)} | {', '.join(parts)}"
@@ -217,7 +239,7 @@ def live_lines(status: Status) -> list[str]:
         f"Swap: {space_used(status.swap_used_tokens, status.swap_total_tokens)}",
     ]
     if status.limited_by:
-        lines.append(f"Limited by {': '.join(LIMITS[status.limited_by])}")
+        lines.append(f"Limited by {': '.join(limit(status, status.limited_by))}")
     if len(status.workers) > 1:
         lines += [worker_states(status), *(f"  {worker_line(worker)}" for worker in status.workers)]
     if status.shards:

@@ -28,6 +28,7 @@ class Gauges(NamedTuple):
     used_host_blocks: int = 0
     short_of_blocks: bool = False
     work_left: int = 0  # tokens, by the waiting queue's estimate
+    steps_left: int = 0  # that the longest of the started answers is likely to need
 
 
 class Report(NamedTuple):

@@ -69,6 +69,7 @@ class Scheduler:
             used_host_blocks=self.block_manager.host.used,
             short_of_blocks=self.short_of_blocks,
             work_left=self.waiting.work_left(self.started()),
+            steps_left=max(map(steps_left, self.started()), default=0),
         )
 
     def schedule(self) -> Step | None:
