@@ -12,14 +12,15 @@ _CLOSERS = {ord("{"): ord("}"), ord("["): ord("]")}
 _LONGEST_TOKEN = 12  # a surrogate pair's escapes, which a parser faults at their start if they are cut
 
 
-def _balanced(depth: int) -> bytes:
-    """Text on one line, whose brackets are matched and nest no deeper than this."""
-    nested = rb"|{%s}|\[%s\]" % ((_balanced(depth - 1),) * 2) if depth else b""
-    return rb'(?:[^"{}\[\]\n]++|%s%s)*+' % (STRING, nested)
+def _balanced(depth: int, barred: bytes = b"") -> bytes:
+    """Text whose brackets are matched and nest no deeper than this, with no `barred` byte outside its strings."""
+    nested = rb"|{%s}|\[%s\]" % ((_balanced(depth - 1, barred),) * 2) if depth else b""
+    return rb'(?:[^"{}\[\]%s]++|%s%s)*+' % (barred, STRING, nested)
 
 
+SHALLOW_OBJECT = rb"{%s}" % _balanced(4)
 # Small values are passed over inside the pattern, unless one begins its line: that may be the next row.
-_UP_TO_A_BRACKET = re.compile(rb"%s(?:\n\s*+(?![{\[])%s)*+\s*+" % ((_balanced(3),) * 2))
+_UP_TO_A_BRACKET = re.compile(rb"%s(?:\n\s*+(?![{\[])%s)*+\s*+" % ((_balanced(3, rb"\n"),) * 2))
 _SCALAR = re.compile(rb'%s|[^\n,"{}\[\]]++' % STRING)
 
 

@@ -12,7 +12,15 @@ from itertools import islice
 from infer.engine.core.errors import BadRow, Refusal
 from infer.jobs.formats import streams
 from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Reader, bad_row
-from infer.jobs.formats.json_brackets import STRING, NoEnd, end_of_match, end_of_value, is_valid, may_become_valid
+from infer.jobs.formats.json_brackets import (
+    SHALLOW_OBJECT,
+    STRING,
+    NoEnd,
+    end_of_match,
+    end_of_value,
+    is_valid,
+    may_become_valid,
+)
 from infer.jobs.formats.json_layout import CLOSER, BrokenRow, Verdict
 
 OPENING_LINES = 6  # so many lines tell an array from JSON Lines whose bad first line begins with [
@@ -20,6 +28,7 @@ OPENING_LINES = 6  # so many lines tell an array from JSON Lines whose bad first
 _LOOKAHEAD = 1 << 16  # bytes of a line that are looked at, to judge it
 _GAP = re.compile(rb"(?:[\s,]++|\xef\xbb\xbf)*+")
 _GAP_IN_LINE = re.compile(rb"(?:[ \t\r,]++|\xef\xbb\xbf)*+")
+_ORDINARY_ROW = re.compile(rb"[\s,]*+(%s)(?=,?\r?(\n)|, ?{)" % SHALLOW_OBJECT)
 _LONE_BRACKET = re.compile(rb"[{\[][ \t\r]*\n")
 _FIRST_KEY = re.compile(rb"{\s*%s" % STRING)
 _FIRST_NAME = re.compile(rb'{?\s*"?(\w+)')
@@ -87,8 +96,22 @@ class Splitter:
                 is_cut = not is_whole and (row.data.endswith(b"]") or self._at == len(self._data))
                 self._unsettled |= self._in_array and is_cut and self._is_at_end()
                 yield row._replace(unterminated=True) if self._unsettled else row
+                if is_whole and byte == b"{" and not self._unsettled:
+                    yield from self._ordinary_rows()
         if self._in_array and not is_cut:
             yield bad_row(self._line, b"", _UNCLOSED_ARRAY, unterminated=True)
+
+    def _ordinary_rows(self) -> Iterator[RawRow]:
+        """A quicker way to the same result as `_row`, for as long as the rows are small and valid objects."""
+        data, at, line = self._data, self._at, self._line
+        while (found := _ORDINARY_ROW.match(data, at, at + _LOOKAHEAD)) and is_valid(row := found[1]):
+            place = line + data.count(b"\n", at, found.start(1))
+            if not found[2] and place != self._last_place:
+                break
+            self._shares_lines |= place == self._last_place
+            at, line, self._last_place = found.end(), place + row.count(b"\n"), place
+            yield RawRow(place, row)
+        self._move_to(at)
 
     def _row(self) -> tuple[RawRow, bool]:
         """The next row, and whether its brackets told its end."""
