@@ -22,7 +22,7 @@ from job_layer import Stopwatch, peak_memory
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.checkpoint.manifest import InputIndex
 from infer.jobs.core.options import JobSpec
-from infer.jobs.inputs.extents import Inputs
+from infer.jobs.inputs.job_input import Inputs
 from infer.jobs.inputs.listing import list_inputs
 
 PROMPT_BYTES = 1000
@@ -63,7 +63,7 @@ def read(path: Path) -> None:
     spec, began = JobSpec([path], "no model", {}), time.monotonic()
     inputs = Inputs(JobConfig.of(spec), InputIndex())
     inputs.name_files(list_inputs(spec, None))
-    inputs.count(None, Stopwatch(stop_at=1))
+    inputs.adopt(inputs.scan(None, Stopwatch(stop_at=1)))
     counted = time.monotonic()
     rows = sum(row.problem is None for _, extent in inputs.read(lambda indices: True) for row in extent)
     seconds = {"counting": counted - began, "reading": time.monotonic() - counted}

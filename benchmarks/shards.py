@@ -29,7 +29,7 @@ from infer.jobs.checkpoint.manifest import InputIndex, Manifest
 from infer.jobs.core.options import JobSpec
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import GENERATING, Status
-from infer.jobs.inputs.extents import Inputs
+from infer.jobs.inputs.job_input import Inputs
 from infer.jobs.inputs.listing import list_inputs
 from infer.jobs.job import run_job
 from infer.jobs.reading import read_status
@@ -74,7 +74,7 @@ def count_by_repeating(first: Path, files: int, output: Path) -> float:
     config, index, began = JobConfig.of(spec), InputIndex(), time.time()
     inputs = Inputs(config, index)
     inputs.name_files(list_inputs(spec, None))
-    inputs.count(None, Phases(stop=False))
+    inputs.adopt(inputs.scan(None, Phases(stop=False)))
     seconds, rows, extents = time.time() - began, index.rows, list(index.extents)
     for number in range(1, files):
         os.link(first, path := first.with_stem(str(number)))

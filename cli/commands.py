@@ -23,8 +23,9 @@ from infer.engine.core.settings import FLAG, one_of, setting
 from infer.jobs import invocations, reading
 from infer.jobs.checkpoint.config import PINNED_GROUPS
 from infer.jobs.checkpoint.journal_index import REASON_BITS
-from infer.jobs.core.errors import Busy, Failure, Interrupted, Stopped
+from infer.jobs.core.errors import Busy, Failure, Interrupted, Stalled, Stopped, Unreachable
 from infer.jobs.core.options import (
+    MENDING_OPTIONS,
     Invocation,
     JobSpec,
     ModelOptions,
@@ -37,7 +38,7 @@ from infer.jobs.core.options import (
 )
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.tool_spec import ToolSpec
-from infer.jobs.formats import InputOptions
+from infer.jobs.formats import InputOptions, urls
 from infer.jobs.job import run_job
 
 app = typer.Typer(
@@ -72,7 +73,7 @@ class LogOptions:
     log_format: str = setting(
         "text", one_of("text", "json"), "json gives one object a line, in place of the dashboard."
     )
-    quiet: bool = setting(False, FLAG, "Print only failures and this run's new errors. For cron.")
+    quiet: bool = setting(False, FLAG, "Print only failures, warnings and this run's new errors. For cron.")
 
 
 def _with_run_options(command: Any) -> Any:
@@ -133,6 +134,7 @@ def resume(context: typer.Context, output: JobOutput, **values: Any) -> None:
 @options_of(LogOptions, "Job")
 @options_of(RunOptions, "Job", without=["overwrite", "limit", "shard"])
 @options_of(ModelOptions, "Engine", only=["max_model_len"])
+@options_of(PromptOptions, "Prompt", only=MENDING_OPTIONS)
 @options_of(SamplingParams, "Sampling")
 def retry(
     context: typer.Context,
@@ -147,7 +149,7 @@ def retry(
         reasons = sorted({reason for typed in finish_reason or ["error"] for reason in typed.split(",")})
         if unknown := set(reasons) - set(REASON_BITS):
             raise Refusal(f"--finish-reason must be one of {', '.join(REASON_BITS)}, not {min(unknown)!r}")
-        chosen = Retry(reasons, given(values, SamplingParams, ModelOptions))
+        chosen = Retry(reasons, given(values, SamplingParams, ModelOptions, PromptOptions))
         _run(context, invocations.for_checkpoint(reading.output_named(output), values, chosen), shown)
 
 
@@ -179,12 +181,19 @@ def export(
     output: JobOutput,
     destination: Annotated[Path, typer.Argument(metavar="DEST", help="A .jsonl or .parquet file.", readable=False)],
     per_sample: Annotated[bool, typer.Option("--per-sample", help="A flat record for each sample.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a DEST that is not this job's.")] = False,
 ) -> None:
     """Write what has finished so far, in input order."""
     context.obj.interrupts.release()
     with _reporting({}) as shown:
-        written, total = reading.export(reading.output_named(output), destination, per_sample)
-        shown.notice(f"wrote {written:,} of {total:,} rows to {destination}")
+        path = reading.output_named(output)
+        done = reading.export(path, destination, shown, per_sample=per_sample, overwrite=overwrite)
+        shown.notice(f"wrote {done.rows:,} of {done.of:,} rows to {destination}")
+        if done.lost:
+            raise Failure(
+                f"the checkpoint is damaged, and {destination} lacks {done.lost:,} rows that had finished. "
+                f"Run them again with `{_resume_command(path)}`, and then export"
+            )
 
 
 @app.command()
@@ -203,7 +212,7 @@ def check(
         path = invocations.checked_output(output) if output else None
         found = check_job(spec, path, options, shown, context.obj.interrupts)
         report = list(findings.lines(found))
-        bad = too_many_errors(options.max_errors, found.error_codes.total(), found.rows)
+        bad = found.unread_files or too_many_errors(options.max_errors, found.error_codes.total(), found.rows)
     for line in report:  # once the live display has left the terminal
         typer.echo(line)
     raise typer.Exit(exit_codes.TOO_MANY_ERRORS if bad else exit_codes.FINISHED)
@@ -232,7 +241,8 @@ def _resume_command(output: Path, **options: object) -> str:
 
 def _run(context: typer.Context, invocation: Invocation, shown: display.Display) -> NoReturn:
     result = run_job(invocation, shown, context.obj.interrupts)
-    same_again = shlex.join(["infer", *context.obj.arguments])
+    typed = [urls.redacted_in(word) for word in context.obj.arguments]
+    same_again = shlex.join(["infer", *typed]) + "  # with its URLs in full" * (typed != context.obj.arguments)
     resume = _resume_command(invocation.output, limit=invocation.run.limit, shard=invocation.run.shard)
     shown.summary(result.status, resume if result.resumable else same_again)
     raise typer.Exit(exit_codes.for_result(result))
@@ -250,7 +260,12 @@ def _reporting(values: dict[str, Any]) -> Iterator[display.Display]:
         except typer.Exit:
             raise
         except (Busy, Stopped, KeyboardInterrupt) as stop:
-            shown.warning(str(stop) or "interrupted")
+            if (
+                not values.get("quiet")
+                or isinstance(stop, Unreachable | Stalled)
+                or (isinstance(stop, Busy) and stop.stuck)
+            ):
+                shown.warning(str(stop) or "interrupted")
             code = exit_codes.INTERRUPTED if isinstance(stop, Interrupted | KeyboardInterrupt) else exit_codes.RUN_AGAIN
         except (Refusal, Failure, OSError) as error:
             shown.failure(str(error))

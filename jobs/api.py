@@ -119,6 +119,7 @@ class Summary:
     prompt_tokens: int
     completion_tokens: int
     seed: int
+    unread_files: tuple[str, ...] = ()  # for each input file that was left out, a message that names it and says why
 
 
 def run(
@@ -151,7 +152,7 @@ def run(
         raise (Failure if status.state == "failed" else Stopped)(status.message)
     interrupts.pass_on()
     counts = {name: getattr(status, name) for name in ("errors", "prompt_tokens", "completion_tokens", "seed")}
-    return Summary(output=invocation.output, rows=status.finished, **counts)
+    return Summary(output=invocation.output, rows=status.finished, unread_files=tuple(status.unread_files), **counts)
 
 
 def generate(

@@ -20,7 +20,7 @@ from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.options import JobSpec, RunOptions
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import Observer
-from infer.jobs.inputs.extents import Inputs
+from infer.jobs.inputs.job_input import Inputs
 from infer.jobs.inputs.listing import list_inputs
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.tokenized_row import RowTokenizer, TokenizedRow
@@ -46,6 +46,7 @@ class Findings:
     most_completion_tokens: int = 0
     truncated_rows: int = 0
     truncated_tokens: int = 0
+    unread_files: list[str] = field(default_factory=list)
 
 
 def check_job(
@@ -56,14 +57,14 @@ def check_job(
     listing = monitor.run("finding the input", "", lambda _: list_inputs(spec, JobFolder(output) if output else None))
     inputs = Inputs(manifest.config, manifest.inputs)
     inputs.name_files(listing)
-    with tempfile.TemporaryDirectory(prefix="infer-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="infer-") as scratch, monitor.attending():
         inputs.copy_pipes(listing, Path(scratch), monitor)
         return _check(manifest, inputs, options, monitor)
 
 
 def _check(manifest: Manifest, inputs: Inputs, options: RunOptions, monitor: Monitor) -> Findings:
     observer = monitor.observer
-    monitor.run("counting rows", "rows", partial(inputs.count, options.limit, observer))
+    inputs.adopt(monitor.run("counting rows", "rows", partial(inputs.scan, options.limit, observer)))
     if inputs.awaited:
         observer.warning(f"{inputs.awaited} is incomplete, and may still be being written")
     model = monitor.run("finding the model", "bytes", partial(JobModel, manifest.config, ()))
@@ -76,6 +77,8 @@ def _check(manifest: Manifest, inputs: Inputs, options: RunOptions, monitor: Mon
     findings = Findings(
         notices.template_use(model.job, tokenizer), tokenizer.stop_token_names(), _settings(model), model.context
     )
+
+    findings.unread_files = manifest.inputs.problems
 
     def look_at_rows(progress: Progress) -> None:
         prompts: list[Tokens] = []  # a window's worth, since only rows that meet in the window share a prefix

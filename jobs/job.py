@@ -8,7 +8,8 @@ from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.lease import Lease, require_no_holder
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.core.errors import Conflict
+from infer.jobs.checkpoint.privacy import keep_private
+from infer.jobs.core.errors import Conflict, Damaged
 from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.options import Invocation
 from infer.jobs.core.signals import Interrupts
@@ -30,16 +31,20 @@ def run_job(
     invocation: Invocation, observer: Observer, interrupts: Interrupts, machinery: "Machinery | None" = None
 ) -> Result:
     """Raises Refusal, before any work and with nothing changed, or Busy."""
-    folder, context = JobFolder(invocation.output), Context(invocation, observer, interrupts, machinery)
-    if (spec := invocation.spec) and any(is_url(str(name)) for name in spec.inputs):  # which may keep it waiting
-        monitor = Monitor.without_checkpoint(spec.model, observer, interrupts, invocation.run.stall_timeout)
-        listing, finished = monitor.run("finding the input", "", lambda _: _first_look(invocation, folder))
-    else:
-        listing, finished = _first_look(invocation, folder)
+    model = invocation.spec.model if invocation.spec else ""
+    monitor = Monitor.without_checkpoint(model, observer, interrupts, invocation.run.stall_timeout)
+    monitor.enter("finding the input")
+    interrupts.set_deadlines(invocation.run.time_limit)
+    with monitor.attending():  # it ticks only while a server keeps the job waiting
+        return _run_job(JobFolder(invocation.output), Context(invocation, observer, interrupts, machinery))
+
+
+def _run_job(folder: JobFolder, context: Context) -> Result:
+    invocation = context.invocation
+    listing, finished = _first_look(invocation, folder)
+    keep_private(folder, _local_files(listing, folder))
     if finished:  # under cron nearly every run ends here, with no lock taken
-        observer.notice("the job has already finished")
-    else:
-        interrupts.set_deadlines(invocation.run.time_limit)
+        context.observer.notice("the job has already finished")
     if shard := invocation.run.shard:
         from infer.jobs.shards.run import ShardRun
 
@@ -69,8 +74,9 @@ def _run_alone(listing: Listing, folder: JobFolder, context: Context) -> Result:
         _require_no_shards(folder, context)  # a shard takes its lease, and then looks for this one
         return _resume_or_begin(listing, folder, lease, context)
     except Refusal:
-        if not held_a_job and not folder.segments():
+        if not held_a_job and not folder.has_segments():
             folder.manifest.unlink(missing_ok=True)
+            folder.manifest_copy.unlink(missing_ok=True)
             if not was_there:
                 shutil.rmtree(folder.path, ignore_errors=True)
         raise
@@ -87,7 +93,19 @@ def _resume_or_begin(listing: Listing, folder: JobFolder, lease: Lease, context:
             return Run(OpenJob(invocation, listing, folder, manifest), context).to_its_end(lease)
     except Conflict as found:  # in the manifest, the input or the output, and before anything was changed
         conflict = found
-    return Run(OpenJob.afresh(invocation, listing, folder, conflict, context.observer), context).to_its_end(lease)
+    except Damaged:
+        if folder.has_segments() or not invocation.spec:
+            raise
+    return Run(OpenJob.afresh(invocation, listing, folder, conflict), context).to_its_end(lease)
+
+
+def _local_files(listing: Listing, folder: JobFolder) -> list[str | int]:
+    """Those that the command names, or else the job's."""
+    files = [each.file if isinstance(each, pipes.Pipe) else each.location for each in listing.inputs]
+    with suppress(Refusal):
+        if not files and (manifest := Manifest.load(folder)):
+            files = [source.path for source in manifest.inputs.sources if source.path and not source.gone]
+    return [each for each in files if isinstance(each, int) or not is_url(each)]
 
 
 def _require_no_shards(folder: JobFolder, context: Context) -> None:

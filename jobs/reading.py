@@ -1,19 +1,26 @@
 """`infer status` and `infer export`, which look at a job without changing it, from any shell or node."""
 
-from contextlib import closing
+import tempfile
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from infer.engine.core.errors import Refusal
+from infer.jobs.checkpoint import privacy
 from infer.jobs.checkpoint.checkpoint import Checkpoint, with_config
 from infer.jobs.checkpoint.folder import SUFFIX, JobFolder
+from infer.jobs.checkpoint.journal import Entry, line_of
 from infer.jobs.checkpoint.lease import Heartbeat
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core import atomic_files
+from infer.jobs.core.errors import Conflict
 from infer.jobs.core.options import real_path
-from infer.jobs.core.status import Status
+from infer.jobs.core.status import Observer, Status
 from infer.jobs.formats import require_writable_format
-from infer.jobs.outputs.output_file import write_records
+from infer.jobs.outputs import exports
+from infer.jobs.outputs.output_file import Output, write_records
+from infer.jobs.outputs.repair import damage, repair
 from infer.jobs.shards import shard_status
 
 
@@ -35,27 +42,83 @@ def read_status(output: Path) -> Status:
         return shard_status.job_status(folder, manifest, manifest.runs.partition, live)
     if live:  # a shard is looking for new rows, or is partitioning those of a job that ran unsharded
         return shard_status.busy_with(with_config(summary.status, folder, manifest.config) if summary else live, live)
-    if summary:
-        return replace(summary.status, output=folder.name)
     with closing(Checkpoint(folder, manifest)) as checkpoint:
-        checkpoint.replay()
-    message = heartbeat.cause_of_death if heartbeat else "its last run left no word"
+        if not (is_summarized := bool(summary) and checkpoint.is_as_summarized()):
+            checkpoint.replay()
+    if not is_summarized and (found := damage(checkpoint)):
+        message = f"{found}. The next run recovers what {folder.name} still holds, and runs the rest again"
+    elif summary:
+        copied = f"{folder.manifest} is damaged or missing. The next run restores it from its copy"
+        status = replace(summary.status, output=folder.name)
+        return replace(status, message=copied) if manifest.is_from_the_copy else status
+    else:
+        message = heartbeat.cause_of_death if heartbeat else "its last run left no word"
+    checkpoint.plan(retrying=manifest.runs.retrying)
     return replace(checkpoint.status(), state="stopped", message=message)
 
 
-def export(output: Path, destination: Path, per_sample: bool) -> tuple[int, int]:
-    """Returns how many rows were written, and how many the job has."""
-    folder, target = JobFolder(output), real_path(destination)
+class Exported(NamedTuple):
+    rows: int
+    of: int
+    lost: int  # records that the job had, and that neither its journal nor OUT still has
+
+
+def export(
+    output: Path, destination: Path, observer: Observer, *, per_sample: bool = False, overwrite: bool = False
+) -> Exported:
+    folder = JobFolder(output)
     require_writable_format(destination)
-    with closing(Checkpoint(folder, Manifest.require(folder))) as checkpoint:
-        checkpoint.replay()
-        checkpoint.manifest = Manifest.require(folder)  # again after the journal, so that it covers all its rows
-        inputs = checkpoint.manifest.inputs
-        if JobFolder(destination).path.exists() or any(Path(source.path) == target for source in inputs.sources):
-            raise Refusal(f"{destination} is a job's input or output. Export to another name")
+    while True:
+        manifest = Manifest.require(folder)
         try:
-            with atomic_files.replacing(target, target.parent) as file:
-                write_records(file, destination, checkpoint, lambda done, total: None, per_sample)
-        except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-            raise Refusal(f"cannot write {destination}: {error.strerror}") from None
-    return checkpoint.journal.totals.rows, inputs.rows
+            with closing(Checkpoint(folder, manifest)) as checkpoint, tempfile.NamedTemporaryFile() as scratch:
+                if _read(checkpoint, Path(scratch.name), observer):
+                    return _write(checkpoint, destination, per_sample, overwrite)
+        except FileNotFoundError:
+            if Manifest.require(folder).runs.generation == manifest.runs.generation:
+                raise
+
+
+def _read(checkpoint: Checkpoint, scratch: Path, observer: Observer) -> bool:
+    """False if a run has rewritten the journal meanwhile. Records that only OUT still has go in `scratch`."""
+    checkpoint.replay()
+    journal, later = checkpoint.journal, Manifest.require(checkpoint.folder)
+    if later.runs.generation != checkpoint.manifest.runs.generation:
+        return False
+    checkpoint.manifest.inputs = later.inputs  # as it is after the journal, so that it covers all its rows
+
+    def save(entries: list[Entry]) -> None:
+        if scratch not in journal.segments:
+            journal.segments.append(scratch)
+        for entry in entries:
+            with scratch.open("ab") as file:
+                offset = file.tell()
+                file.write(line_of(*entry))
+            journal.apply(offset, *entry)
+
+    heartbeat = Heartbeat.read(checkpoint.folder)
+    is_killed = not checkpoint.last_run and heartbeat and not heartbeat.alive
+    if checkpoint.is_damaged or is_killed:  # a live job's OUT is ahead of what was read, and that is no loss
+        with suppress(Conflict):
+            repair(checkpoint, Output(checkpoint), save, observer, lambda done, total: None)
+    return True
+
+
+def _write(checkpoint: Checkpoint, destination: Path, per_sample: bool, overwrite: bool) -> Exported:
+    folder, target, inputs = checkpoint.folder, real_path(destination), checkpoint.manifest.inputs
+    if JobFolder(destination).path.exists() or any(source.path == str(target) for source in inputs.sources):
+        raise Refusal(f"{destination} is a job's input or output. Export to another name")
+    if target.is_dir() or not target.parent.is_dir():
+        raise Refusal(f"cannot write {destination}: {'it is a folder' if target.is_dir() else 'no such folder'}")
+    try:
+        if not overwrite and not exports.may_be_replaced(target, checkpoint):
+            raise Refusal(
+                f"{destination} exists, and is not an export of this job, or has been edited since. "
+                "Export to another name, or add --overwrite to replace it"
+            )
+        with atomic_files.replacing(target, target.parent, mode=privacy.mode_of(folder)) as file:
+            write_records(file, destination, checkpoint, lambda done, total: None, per_sample)
+    except PermissionError as error:
+        raise Refusal(f"cannot write {destination}: {error.strerror}") from None
+    exports.remember(target, folder)
+    return Exported(checkpoint.journal.totals.rows, inputs.rows, checkpoint.lost_records)

@@ -75,3 +75,18 @@ def script(tmp_path_factory, job):
         load_vocabulary(job.model)  # here, where transformers is imported once for all tests
 
     return use
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """What the engine is given in this process, as text, in input order."""
+    from infer.jobs.runtime.window import Window
+
+    seen, open_row = [], Window.open
+
+    def watched(window, row):
+        seen.extend(models.TOKENIZER.decode(prompt.tolist(), skip_special_tokens=False) for prompt in row.prompts)
+        return open_row(window, row)
+
+    monkeypatch.setattr(Window, "open", watched)
+    return seen

@@ -31,6 +31,13 @@ def test_the_floor_is_what_a_plain_count_gives(load, tiny):
     assert load("floor").floor_of(config, [([1, 2, 3], 2, 3), ([1, 2, 4], 1, 1)]) == (sum(undrawn + drawn), 4)
 
 
+@pytest.mark.slow
+def test_a_long_lived_jobs_checkpoint_shrinks_to_under_twice_its_results():
+    command = [sys.executable, BENCHMARKS / "long_life.py", "3000", "--later", "2"]
+    *_, checkpoint, results = subprocess.check_output(command, text=True).strip(" |\n").split(" | ")
+    assert float(checkpoint) < 2 * float(results)
+
+
 def test_workloads_follow_their_seed_and_scale(load, tmp_path):
     workloads = load("workloads")
     for shape in workloads.SHAPES:

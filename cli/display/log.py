@@ -13,7 +13,7 @@ from infer.cli.display.summary import next_steps, summary_lines
 from infer.cli.display.writer import BackgroundWriter
 from infer.jobs.core.status import Status
 
-SHOWN_WHEN_QUIET = ("row_error", "more_row_errors", "failure", "stalled")
+SHOWN_WHEN_QUIET = ("warning", "row_error", "more_row_errors", "failure", "stalled")
 LINE_PREFIXES = {"recovered": "moving again | ", "tail": "entering the tail | "}
 LogFormat = Literal["text", "json"]
 Milestone = Literal["phase", "stalled", "recovered", "tail", "progress"]

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from infer.cli.display.phrases import plural, precise_duration, printable, rate, shard_states, task_list
 from infer.jobs.core.status import Status
 
-# Other errors are faults of the input, and would only happen again.
+# Other errors are faults of the input, which a plain retry would only meet again.
 MENDED_BY_RETRY = ("nan_logits", "engine_crash", "kv_cache_too_small")
 LARGER_CACHE = "a larger cache (memory or --kv-cache-tokens)"
+_MOST_FILES = 10
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,20 @@ def _figures(status: Status) -> Iterator[tuple[str, str]]:
         yield "Cut by", limits
     if codes := _by_frequency(status.error_codes):
         yield "Errors", codes
+    if status.empty_answers:
+        yield "Empty", f"{plural(status.empty_answers, 'answer')} with no text"
+    if status.truncated_rows:
+        yield "Prompts", f"{plural(status.truncated_rows, 'row')} truncated to fit"
+    if status.left_out_rows or status.more_left_out:
+        rows = f"{'over ' * status.more_left_out}{plural(status.left_out_rows, 'row')}"
+        yield (
+            "Left out",
+            f"{rows if status.left_out_rows else 'more rows'} of the input, which a run with no --limit takes",
+        )
+    for problem in status.unread_files[:_MOST_FILES]:
+        yield "Unread", problem
+    if status.unread_files[_MOST_FILES:]:
+        yield "Unread", f"and {plural(len(status.unread_files) - _MOST_FILES, 'more file')}"
     if any(status.lengths.values()):
         yield "Lengths", ", ".join(f"{name} {tokens:,}" for name, tokens in status.lengths.items()) + " tokens"
     if status.prompt_tokens or status.completion_tokens:
@@ -83,7 +98,10 @@ def _by_frequency(counts: dict[str, int]) -> str:
 def _for_errors(status: Status, retry: str) -> Iterator[Advice]:
     mendable = sum(status.error_codes.get(code, 0) for code in MENDED_BY_RETRY)
     if others := sum(status.error_codes.values()) - mendable:
-        yield Advice(f"A retry will not mend {plural(others, 'error')}: see the records' `error` field")
+        how = "Change the rows as the records' `error` field says, and the same command runs them again"
+        yield Advice(f"A plain retry will not mend {plural(others, 'error')}. {how}")
+    if count := status.error_codes.get("prompt_too_long"):
+        yield Advice(f"To cut {plural(count, 'long prompt')} to fit", f"{retry} --truncate left")
     if mendable:
         condition = f" with {LARGER_CACHE}" if status.error_codes.get("kv_cache_too_small") else ""
         yield Advice(f"A retry{condition} may mend {plural(mendable, 'error')}", retry)

@@ -1,23 +1,26 @@
 """A job's checkpoint as one process sees it: the manifest, the journal, and the summary of the last run."""
 
+import hashlib
 import shutil
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from infer.engine.core.report import Progress
 from infer.jobs.checkpoint.config import JobConfig
-from infer.jobs.checkpoint.folder import JobFolder, read_hint, write_json
-from infer.jobs.checkpoint.journal import Segment
+from infer.jobs.checkpoint.folder import JobFolder, generation_of, read_hint, write_json
+from infer.jobs.checkpoint.journal import Entry, Segment
 from infer.jobs.checkpoint.journal_index import JournalIndex
-from infer.jobs.checkpoint.manifest import Manifest
+from infer.jobs.checkpoint.manifest import InputIndex, Manifest
 from infer.jobs.checkpoint.partial_output import PARTIAL_KINDS
 from infer.jobs.checkpoint.row_set import ALL_ROWS, RowSet
 from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.core import atomic_files
 from infer.jobs.core.status import NEVER_QUITE, Status
+
+QUICKLY_READ = 16 * 2**20  # bytes, which a job with nothing to do may read to make sure of that
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,14 @@ class RunSummary:
     output_stamp: list[int] | None = None  # of OUT, if it then had a record for every finished row
     stalls: int = 0  # in a row, with no progress between them
     segments: list[str] = field(default_factory=list)  # those of a shard, by name
+    journal_stamp: str | None = None  # of the segments, if they were then known to be sound
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
         with suppress(KeyError, TypeError, AttributeError):
             stored = read_hint(path)
-            return cls(Status.from_dict(stored["status"]), stored["output_stamp"], stored["stalls"], stored["segments"])
+            rest = stored["output_stamp"], stored["stalls"], stored["segments"], stored.get("journal_stamp")
+            return cls(Status.from_dict(stored["status"]), *rest)
         return None
 
     def save(self, path: Path) -> None:
@@ -41,7 +46,7 @@ class RunSummary:
 
 
 class Checkpoint:
-    """Nothing that an earlier run left is changed before `commit`, so a refused command does no harm."""
+    """Before `commit`, a run only repairs the checkpoint or follows a mended input. A refused command does no harm."""
 
     def __init__(self, folder: JobFolder, manifest: Manifest, *, replaces: bool = False) -> None:
         self.folder = folder
@@ -49,18 +54,53 @@ class Checkpoint:
         self.journal = JournalIndex()  # empty until `replay`
         self.todo: Todo | None = None  # None until `plan`
         self.replaces = replaces  # another job's files, which stay until this one is sure to run
-        self.begun = not replaces and bool(folder.segments())
+        self.begun = not replaces and folder.has_segments()
         self.last_run = None if replaces else RunSummary.read(folder.summary)
         self.committed = False
         self._segment: Segment | None = None
+        if self.last_run and not self.last_run.status.shard:
+            manifest.runs.records = max(manifest.runs.records, self.last_run.status.finished)
+
+    def segments(self) -> list[Path]:
+        return self.folder.segments(self.manifest.runs.generation)
 
     def replay(
         self, progress: Progress = lambda done, total: None, rows: RowSet = ALL_ROWS, unlisted: Iterable[Path] = ()
     ) -> None:
         """Reads the journal, for those `rows`. On NFS a listing may lack new segments, so some can be named."""
-        segments = sorted({*self.folder.segments(), *filter(Path.exists, unlisted)})
+        generation = self.manifest.runs.generation
+        named = (path for path in unlisted if generation_of(path.name) == generation and path.exists())
+        segments = sorted({*self.segments(), *named}, key=str)
         self.journal = JournalIndex.replay([*self.folder.assignments, *segments], progress, rows)
         self.begun = bool(segments)
+
+    @property
+    def lost_records(self) -> int:
+        """Once a whole job's journal has been read: how many it once had, and now lacks."""
+        return max(0, self.manifest.runs.records - self.journal.totals.rows)
+
+    @property
+    def is_damaged(self) -> bool:
+        return bool(self.lost_records or self.journal.damaged)
+
+    def is_as_summarized(self) -> bool:
+        """Whether no segment has been touched since the last run's summary was written."""
+        return self.last_run is not None and self.last_run.journal_stamp == self.journal_stamp()
+
+    def is_plainly_sound(self) -> bool:
+        """A copy changes the segments' stamps, so a small journal is read to see."""
+        if self.manifest.is_from_the_copy or self.is_as_summarized():
+            return not self.manifest.is_from_the_copy
+        with suppress(FileNotFoundError):  # another process has just compacted it
+            if sum(path.stat().st_size for path in self.segments()) <= QUICKLY_READ:
+                with closing(self):
+                    self.replay()
+                return not self.is_damaged
+        return False
+
+    def journal_stamp(self) -> str:
+        stamps = [(path.name, atomic_files.stamp_of(path)) for path in self.segments()]
+        return hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]
 
     def plan(self, limit: int | None = None, *, retrying: bool = False) -> Todo:
         self.todo = Todo(self.journal, self.manifest.inputs, limit, self.manifest.runs.retries if retrying else [])
@@ -90,26 +130,18 @@ class Checkpoint:
         """For a run that has the job to itself. From here on it changes the job, and can no longer be refused."""
         folder = self.folder
         folder.summary.unlink(missing_ok=True)
-        if self.replaces:
-            # In this order, a kill leaves the old job whole, or a job that has not begun.
-            folder.output.unlink(missing_ok=True)
-            discarded = folder.path / "discarded"
-            shutil.rmtree(discarded, ignore_errors=True)
-            if folder.journal.exists():
-                folder.journal.rename(discarded)
-            atomic_files.sync_folder(folder.path)
-            shutil.rmtree(discarded, ignore_errors=True)
-            self.replaces = False
+        self.manifest.runs.records = self.journal.totals.rows
         self.manifest.save(folder)
         atomic_files.sync_folder(folder.path.parent)
         self._remove_unused_partitions()
         self.committed = True
 
-    def append(self, entries: list[tuple[list[Any], bytes]]) -> None:
-        """Makes (header, payload) pairs durable, and only then adds them to the index."""
+    def append(self, entries: list[Entry]) -> None:
+        """Makes them durable, and only then adds them to the index."""
         if self._segment is None:
-            self._segment = Segment(self.folder)
+            self._segment = Segment(self.folder, self.manifest.runs.generation)
             self.journal.segments.append(self._segment.path)
+            self.begun = True
         for offset, (header, payload) in zip(self._segment.append(entries), entries, strict=True):
             if header[0] not in PARTIAL_KINDS:  # those are of use only to a later run
                 self.journal.apply(offset, header, payload)
@@ -123,6 +155,7 @@ class Checkpoint:
         self.journal.close()
         if self._segment:
             self._segment.close()
+            self._segment = None
 
     def _remove_unused_partitions(self) -> None:
         used = {name for partition in self.manifest.runs.partitions for name in partition.names}
@@ -135,12 +168,22 @@ class Checkpoint:
 def with_config(status: Status, folder: JobFolder, config: JobConfig) -> Status:
     """Adds to a status's figures which job they are of, and what it runs with."""
     pinned = config.pinned
+    resolved = {"max_model_len": pinned.context} if pinned else {}
+    resolved |= {"deterministic": True} if config.deterministic else {}
     return replace(
         status,
         output=folder.name,
         model=config.model,
         revision=pinned.commit if pinned else None,
         seed=config.seed,
-        settings={**config.options, **config.sampling, **({"max_model_len": pinned.context} if pinned else {})},
+        settings={**config.options, **config.sampling, **resolved},
         dtype=config.dtype,
     )
+
+
+def with_input(status: Status, inputs: InputIndex) -> Status:
+    """Adds to the status of a run that has ended what part of the input it did not take."""
+    if status.shard:  # its total is its own
+        return replace(status, unread_files=inputs.problems)
+    left_out = inputs.rows - status.total + sum(source.left_out for source in inputs.sources)
+    return replace(status, unread_files=inputs.problems, left_out_rows=left_out, more_left_out=inputs.more_left_out)

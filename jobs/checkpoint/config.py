@@ -17,10 +17,9 @@ from infer.engine.core.settings import (
     group_from,
     option_name,
 )
-from infer.jobs.checkpoint.model_pin import ModelPin as ModelPin
-from infer.jobs.checkpoint.model_pin import adapter_files_changed, model_files_changed
+from infer.jobs.checkpoint.model_pin import ModelPin, adapter_files_changed, model_files_changed
 from infer.jobs.core.errors import Conflict
-from infer.jobs.core.options import JobSpec, ModelOptions, PromptOptions, RecordOptions, real_path
+from infer.jobs.core.options import MENDING_OPTIONS, JobSpec, ModelOptions, PromptOptions, RecordOptions, real_path
 from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.formats import InputOptions
 
@@ -40,6 +39,7 @@ class JobConfig:
     began: str  # the time that chat templates take for now
     pinned: ModelPin | None = None  # known once the model is found
     dtype: str | None = None  # known once it is loaded
+    deterministic: bool = False  # whether it began with --deterministic, which then holds for all its runs
 
     @classmethod
     def of(cls, spec: JobSpec) -> Self:
@@ -94,6 +94,8 @@ def require_same_job(config: JobConfig, spec: JobSpec | None, output: str) -> Jo
             config = replace(config, adapter_folder=moved, options={**config.options, "lora": lora})
         if config.model_folder and (moved := _folder_named(spec.model)):
             config = replace(config, model_folder=moved)
+    if spec and spec.options.get("row_settings") and config.prompt_options.takes_row_settings:
+        config = replace(config, options={**config.options, "row_settings": True})  # which only confirms what it does
     changes = _changed_options(config, as_stored(spec.options)) if spec else []
     if adapter_files_changed(config.adapter_folder, config.pinned):
         changes.append(f"the files in {config.adapter_folder} are not those of the job's adapter (--lora)")
@@ -104,7 +106,9 @@ def require_same_job(config: JobConfig, spec: JobSpec | None, output: str) -> Jo
     elif files_changed:
         changes.append(f"the model's files in {config.model_folder} have changed")
     if changes:
-        raise Conflict(f"{output} belongs to a job with other settings: {'; '.join(changes)}")
+        added = [name for name in MENDING_OPTIONS if spec and spec.options.get(name) != config.options.get(name)]
+        hint = f". For the rows that failed, `infer retry` takes {option_name(added[0])}" if added else ""
+        raise Conflict(f"{output} belongs to a job with other settings: {'; '.join(changes)}{hint}")
     return config
 
 

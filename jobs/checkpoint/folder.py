@@ -1,6 +1,8 @@
 """The names of the files in `OUT.job`, and how the small ones are read and written."""
 
 import json
+import os
+import re
 import secrets
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +12,7 @@ from infer.jobs.core import atomic_files
 from infer.jobs.core.options import Shard, real_path
 
 SUFFIX = ".job"
-_NUMBER = "[0-9]" * 8
+_SEGMENT = re.compile(r"[0-9]{8}-[^.]*(\.\w+)?\.log")
 
 
 class JobFolder:
@@ -20,10 +22,14 @@ class JobFolder:
         self.output = real_path(output)
         self.path = self.output.with_name(self.output.name + SUFFIX)
         self.manifest = self.path / "manifest.json"
+        self.manifest_copy = self.path / "manifest-copy.json.gz"
         self.revisions = self.path / "revisions"
         self.journal = self.path / "journal"
         self.shards = self.path / "shards"
+        self.replaced = self.path / "replaced"
+        self.exports = self.path / "exports"
         self.summary = self.path / "ending.json"
+        self.mode = atomic_files.ANY_MODE  # the most permissions that a file of the job may have
         self.assignments: list[Path] = []  # a shard's
         self.own = self.path  # has the files of the one process that holds its lease
         self.leases = 1  # how many may be held at once
@@ -49,22 +55,35 @@ class JobFolder:
         """Of all the work that came before that partition."""
         return self.shards / partition / "before.json"
 
-    def segments(self) -> list[Path]:
-        """The journal's files, oldest first. A job that has none has not begun, and has nothing to lose."""
-        return sorted(self.journal.glob(f"{_NUMBER}{self.tag}*.log"))
+    def segments(self, generation: str | None = None) -> list[Path]:
+        """The journal's files, oldest first: those of one generation, or else all."""
+        names = (name for name in self._segment_names() if name.startswith(self.tag, 8))
+        return [self.journal / name for name in sorted(names) if generation in (None, generation_of(name))]
 
-    def new_segment(self) -> Path:
+    def new_segment(self, generation: str) -> Path:
         """It sorts after all that this process can have read."""
-        number = max((int(path.name[:8]) for path in self.journal.glob(f"{_NUMBER}-*.log")), default=0) + 1
-        return self.journal / f"{number:08d}{self.tag}{secrets.token_hex(4)}.log"
+        number = int(max(self._segment_names(), default="0")[:8]) + 1
+        return self.journal / f"{number:08d}{self.tag}{secrets.token_hex(4)}{generation and '.'}{generation}.log"
+
+    def has_segments(self) -> bool:
+        return bool(self._segment_names())
 
     def holds_a_job(self) -> bool:
-        return self.manifest.exists() or bool(self.segments())
+        return self.manifest.exists() or self.has_segments()
+
+    def create(self) -> None:
+        self.path.mkdir(self.mode, parents=True, exist_ok=True)
+        self.own.mkdir(parents=True, exist_ok=True)
 
     def remove_leftovers(self) -> None:
         for path in self.own.glob(f".*{atomic_files.TEMPORARY}"):
             with suppress(OSError):
                 path.unlink()
+
+    def _segment_names(self) -> list[str]:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return list(filter(_SEGMENT.fullmatch, os.listdir(self.journal)))
+        return []
 
 
 class ShardFolder(JobFolder):
@@ -84,8 +103,14 @@ class ShardFolder(JobFolder):
         self.summary = self.shards / self.partition / f"{number}.json"
 
 
+def generation_of(segment: str) -> str:
+    """Each rewriting of the journal makes a generation, and only the one that the manifest names counts."""
+    return segment.removesuffix(".log").partition(".")[2]
+
+
 def write_json(path: Path, content: dict[str, Any], *, durable: bool = True) -> None:
-    with atomic_files.replacing(path, path.parent, durable=durable) as file:
+    """The file is no more readable than its folder."""
+    with atomic_files.replacing(path, path.parent, durable=durable, mode=path.parent.stat().st_mode) as file:
         file.write(json.dumps(content).encode() + b"\n")
 
 

@@ -17,25 +17,33 @@ from infer.jobs.checkpoint.partial_output import PartialOutput
 from infer.jobs.checkpoint.row_set import RowSet
 from infer.jobs.core import atomic_files
 
+Entry = tuple[list[Any], bytes]  # a header and a payload
+
+DAMAGED = "damaged"  # the kind that a line with a wrong checksum is read as
+
 
 class Segment:
     """The file to which this process, and no other, appends."""
 
-    def __init__(self, folder: JobFolder) -> None:
-        folder.journal.mkdir(exist_ok=True)
-        self.path = folder.new_segment()
-        self._file = atomic_files.AppendFile(self.path, new=True)
+    def __init__(self, folder: JobFolder, generation: str = "") -> None:
+        folder.journal.mkdir(folder.mode, exist_ok=True)
+        self.path = folder.new_segment(generation)
+        self._file = atomic_files.AppendFile(self.path, new=True, mode=folder.mode)
+        self._end = 0
         atomic_files.sync_folder(folder.journal)
         atomic_files.sync_folder(folder.path)
 
-    def append(self, entries: list[tuple[list[Any], bytes]]) -> list[int]:
-        """Make (header, payload) pairs durable, and return the offsets of their lines."""
-        offsets, position = [], self._file.size
-        for header, payload in entries:
-            offsets.append(position)
-            position += self._file.write(line_of(header, payload))
+    def append(self, entries: Iterable[Entry]) -> list[int]:
+        """Makes them durable, and returns the offsets of their lines."""
+        offsets = list(map(self.write, entries))
         self._file.sync()
         return offsets
+
+    def write(self, entry: Entry) -> int:
+        """Returns the offset of its line, which is durable only after the next `append`."""
+        offset = self._end
+        self._end += self._file.write(line_of(*entry))
+        return offset
 
     def close(self) -> None:
         self._file.close()
@@ -47,12 +55,14 @@ def line_of(header: list[Any], payload: bytes) -> bytes:
 
 
 def read_segment(path: Path) -> Iterator[tuple[int, list[Any], bytes]]:
-    """(offset, header, payload) of each whole entry."""
-    with path.open("rb", 1 << 20) as file:
+    """(offset, header, payload) of each entry. A torn last line, which any crash may leave, is not damage."""
+    with open(path, "rb", 1 << 16) as file:
         offset = 0
         for line in file:
             if entry := parse_entry(line):
                 yield offset, orjson.loads(entry[0]), entry[1]
+            elif line.endswith(b"\n"):
+                yield offset, [DAMAGED], b""
             offset += len(line)
 
 
@@ -62,6 +72,11 @@ def parse_entry(line: bytes) -> tuple[bytes, bytes] | None:
         return None
     header, _, payload = body.partition(b"\t")
     return header, payload
+
+
+def row_entry(index: int, digest: str) -> Entry:
+    """It goes before a row's first half-written answer, and says which row that is an answer to."""
+    return ["row", index], orjson.dumps(digest)
 
 
 def write_assignment(path: Path, rows: RowSet, half_written: Mapping[int, Mapping[int, PartialOutput]]) -> None:

@@ -1,5 +1,6 @@
 """What the journal adds up to: where each row's record lies, the half-written answers, and running totals."""
 
+import os
 import re
 from array import array
 from collections import Counter
@@ -23,6 +24,15 @@ class Outcome(NamedTuple):
     prompt_tokens: int
     error_code: str | None
     samples: Sequence[Sequence[Any]]  # (finish reason, the limit if that is `length`, tokens)
+    row_digest: str | None = None  # of the row that it answers. Format 3 and records recovered from OUT have none
+    empty_answers: int = 0
+    truncated: int = 0  # 1 if the prompt was cut to fit
+
+    def header(self, index: int, attempt: int) -> list[Any]:
+        return ["record", index, attempt, *(self if self.empty_answers or self.truncated else self[:4])]
+
+
+_OUTCOME = slice(3, 3 + len(Outcome._fields))  # of a record's header
 
 
 class Totals:
@@ -31,6 +41,8 @@ class Totals:
         self.errors = 0
         self.prompt_tokens = 0
         self.completion_tokens = 0
+        self.empty_answers = 0
+        self.truncated_rows = 0
         self.error_codes: Counter[str] = Counter()
         self.finish_reasons: Counter[str] = Counter()
         self.length_limits: Counter[str] = Counter()
@@ -40,6 +52,8 @@ class Totals:
         """A weight of -1 takes back a record that a retry has replaced."""
         self.rows += weight
         self.prompt_tokens += weight * outcome.prompt_tokens
+        self.empty_answers += weight * outcome.empty_answers
+        self.truncated_rows += weight * outcome.truncated
         if outcome.error_code:
             self.errors += weight
             self.error_codes[outcome.error_code] += weight
@@ -65,6 +79,7 @@ REASON_BITS = {"stop": 1, "length": 2, "repetition": 4, "error": 8}
 _NO_RECORDS = re.compile(rb"\0+")
 _OFFSET_BITS = 42
 _MOST_OPEN_FILES = 128
+_HEADER_BYTES = 80
 
 
 class JournalIndex:
@@ -77,8 +92,12 @@ class JournalIndex:
         self.reasons = bytearray()  # for each row, the REASON_BITS of its samples; 0 without a record
         self.attempts = array("I")
         self.half_written: dict[tuple[int, int], dict[int, PartialOutput]] = {}  # by (index, attempt), then by sample
+        self.half_written_digests: dict[int, str] = {}  # of the rows that those are answers to
         self.segments: list[Path] = []
+        self.damaged: set[Path] = set()  # the segments that have a line with a wrong checksum
+        self.record_bytes = 0  # about what the records that count take in the segments
         self._places = array("q")
+        self._superseded: dict[int, tuple[int, ...]] = {}  # the places of the records that retries have replaced
         self._earlier_retries: dict[int, tuple[int, ...]] = {}  # only of rows that have been through several
         self._counters: dict[int, dict[str, float]] = {}
         self._files: dict[int, BinaryIO] = {}
@@ -90,24 +109,37 @@ class JournalIndex:
         progress: Progress = lambda done, total: None,
         rows: RowSet = ALL_ROWS,
     ) -> "JournalIndex":
-        index, sizes = cls(rows), [path.stat().st_size for path in segments]
-        for number, path in enumerate(segments):
-            index.segments.append(path)
-            for count, (offset, header, payload) in enumerate(journal.read_segment(path)):
-                index.apply(offset, header, payload)
-                if not count % 4096:
-                    progress(sum(sizes[:number]) + offset, sum(sizes))
+        index = cls(rows)
+        index.read(segments, progress)
         return index
+
+    def read(self, segments: list[Path], progress: Progress = lambda done, total: None) -> None:
+        sizes = [os.stat(path).st_size for path in segments]
+        done, total = 0, sum(sizes)
+        for path, size in zip(segments, sizes, strict=True):
+            self.segments.append(path)
+            for count, (offset, header, payload) in enumerate(journal.read_segment(path)):
+                self.apply(offset, header, payload)
+                if not count % 4096:
+                    progress(done + offset, total)
+            done += size
 
     def apply(self, offset: int, header: list[Any], payload: bytes) -> None:
         """Takes in an entry of the last of the `segments`."""
         segment = len(self.segments) - 1
         kind, *fields = header
         if kind == "record":
-            self._add_record(fields[0], fields[1], Outcome(*fields[2:5]), segment << _OFFSET_BITS | offset)
+            place = segment << _OFFSET_BITS | offset
+            self._add_record(fields[0], fields[1], Outcome(*header[_OUTCOME]), place, len(payload))
+        elif kind == "row":
+            self.half_written_digests[fields[0]] = orjson.loads(payload)
+        elif kind == "retries":
+            self._earlier_retries[fields[0]] = tuple(fields[1])
+        elif kind == journal.DAMAGED:
+            self.damaged.add(self.segments[segment])
         elif kind in PARTIAL_KINDS:
             index, attempt, sample, start = fields
-            if not self._has_record(self.rows.slot(index), attempt):
+            if not self._is_answered(self.rows.slot(index), attempt):
                 answer = self.half_written.setdefault((index, attempt), {}).setdefault(sample, PartialOutput())
                 answer.take_entry(kind, start, payload)
         elif kind == "counters":
@@ -149,6 +181,8 @@ class JournalIndex:
             length_limits=dict(+totals.length_limits),
             error_codes=dict(+totals.error_codes),
             lengths=totals.length_percentiles(),
+            empty_answers=totals.empty_answers,
+            truncated_rows=totals.truncated_rows,
         )
 
     def retries_of(self, index: int) -> tuple[int, ...]:
@@ -160,17 +194,40 @@ class JournalIndex:
         firsts = (answers for (_, attempt), answers in self.half_written.items() if not attempt)
         return sum(len(answer) for answers in firsts for answer in answers.values())
 
+    def unfinished(self) -> Iterator[tuple[int, int, dict[int, PartialOutput]]]:
+        """(index, attempt, answers by sample) of the half-written answers that a run may yet go on from."""
+        for (index, attempt), answers in self.half_written.items():
+            if not self._is_answered(self.rows.slot(index), attempt):
+                yield index, attempt, answers
+
     def without_record(self, start: int, stop: int) -> Iterator[range]:
         """The runs of such rows, among those indices. For a whole job's index."""
         known = max(start, min(stop, len(self.reasons)))
         yield from (range(*found.span()) for found in _NO_RECORDS.finditer(self.reasons, start, known))
         yield range(known, stop)
 
-    def record(self, index: int) -> bytes:
-        return self._entry(index)[1]
+    def has_record(self, index: int) -> bool:
+        return 0 <= (slot := self.rows.slot(index)) < len(self.reasons) and self.reasons[slot] > 0
 
-    def outcome(self, index: int) -> Outcome:
-        return Outcome(*orjson.loads(self._entry(index)[0])[3:6])
+    def has_answers(self, indices: range) -> bool:
+        """Whether every one of those rows of a whole job has a record that is no error."""
+        reasons = self.reasons[indices.start : indices.stop]
+        return len(reasons) == len(indices) and 0 not in reasons and REASON_BITS["error"] not in reasons
+
+    def has_errors(self, indices: range) -> bool:
+        """Whether every one has an error record."""
+        return self.reasons.count(REASON_BITS["error"], indices.start, indices.stop) == len(indices)
+
+    def record(self, index: int) -> bytes:
+        return self._entry(self._places[self.rows.slot(index)])[1]
+
+    def record_with_outcome(self, index: int) -> tuple[bytes, Outcome]:
+        header, record = self._entry(self._places[self.rows.slot(index)])
+        return record, Outcome(*orjson.loads(header)[_OUTCOME])
+
+    def superseded_records(self, index: int) -> Iterator[bytes]:
+        """Those that the row had before its retries."""
+        return (self._entry(place)[1] for place in self._superseded.get(index, ()))
 
     def records(self) -> Iterator[tuple[int, bytes]]:
         """In input order."""
@@ -180,32 +237,37 @@ class JournalIndex:
         while self._files:
             self._files.popitem()[1].close()
 
-    def _has_record(self, slot: int, attempt: int) -> bool:
+    def _is_answered(self, slot: int, attempt: int) -> bool:
         """Whether that attempt, or a later one, has a record. Also true of another shard's row."""
         return slot < 0 or (slot < len(self.reasons) and self.reasons[slot] > 0 and self.attempts[slot] >= attempt)
 
-    def _add_record(self, index: int, attempt: int, outcome: Outcome, place: int) -> None:
+    def _add_record(self, index: int, attempt: int, outcome: Outcome, place: int, size: int) -> None:
         if (slot := self.rows.slot(index)) >= len(self.reasons):
             self.make_room(index + 4096)
-        elif self._has_record(slot, attempt):
+        elif self._is_answered(slot, attempt):
             return
         elif self.reasons[slot]:
-            self.totals.add(self.outcome(index), -1)
+            earlier, its_outcome = self.record_with_outcome(index)
+            self.totals.add(its_outcome, -1)
+            self.record_bytes -= len(earlier) + _HEADER_BYTES
+            self._superseded[index] = (*self._superseded.get(index, ()), self._places[slot])
             if self.attempts[slot]:
                 self._earlier_retries[index] = self.retries_of(index)
         self.totals.add(outcome)
+        self.record_bytes += size + _HEADER_BYTES
         reasons = 0
         for sample in outcome.samples:
             reasons |= REASON_BITS[sample[0]]
         self.reasons[slot], self.attempts[slot], self._places[slot] = reasons, attempt, place
         self.half_written.pop((index, attempt), None)
+        self.half_written_digests.pop(index, None)
 
-    def _entry(self, index: int) -> tuple[bytes, bytes]:
-        segment, offset = divmod(self._places[self.rows.slot(index)], 1 << _OFFSET_BITS)
+    def _entry(self, place: int) -> tuple[bytes, bytes]:
+        segment, offset = divmod(place, 1 << _OFFSET_BITS)
         if (file := self._files.get(segment)) is None:
             if len(self._files) == _MOST_OPEN_FILES:
                 self._files.pop(next(iter(self._files))).close()
-            file = self._files[segment] = self.segments[segment].open("rb")
+            file = self._files[segment] = open(self.segments[segment], "rb")  # noqa: SIM115
         file.seek(offset)
         if entry := journal.parse_entry(file.readline()):
             return entry

@@ -19,6 +19,7 @@ from typing import Any
 from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.folder import JobFolder, read_hint, write_json
 from infer.jobs.core.errors import Busy, Held
+from infer.jobs.core.options import spoken
 from infer.jobs.core.status import Status
 
 LAPSES_AFTER = 30.0  # seconds without a heartbeat, for a holder on another node
@@ -55,6 +56,11 @@ class Heartbeat:
         return _process_start(self.pid) == self.process_start if self.local else self.age < LAPSES_AFTER
 
     @property
+    def is_silent(self) -> bool:
+        """The process is suspended, or its disk or node is not answering."""
+        return self.age > LAPSES_AFTER / 3
+
+    @property
     def phase(self) -> str:
         return str((self.status or {}).get("phase") or "starting")
 
@@ -64,7 +70,7 @@ class Heartbeat:
 
     def live_status(self) -> Status:
         status = Status.from_dict(self.status) if self.status else Status("", "", phase=self.phase)
-        if self.age > LAPSES_AFTER / 3:  # the process is suspended, or its disk or node is not answering
+        if self.is_silent:
             return replace(status, state="stalled", stalled_seconds=self.age)
         return status
 
@@ -127,8 +133,8 @@ class Lease:
         heartbeat = Heartbeat.read(self._folder)
         return heartbeat if heartbeat and heartbeat.token != self._token else None
 
-    def _held(self) -> Held:
-        return Held(_being_run(self._folder, self._other_holder()))
+    def _held(self) -> Busy:
+        return _being_run(self._folder, self._other_holder(), Held)
 
     def _write_heartbeat(self, status: dict[str, Any] | None) -> None:
         heartbeat = Heartbeat(self._token, *self._identity, time.time(), status, self._shard)
@@ -169,21 +175,25 @@ def require_no_holder(
     counts: Callable[[Heartbeat], bool] = lambda heartbeat: True,
 ) -> None:
     if found := living_holder(folders, notice, while_waiting, counts):
-        raise Busy(_being_run(*found))
+        raise _being_run(*found, Busy)
 
 
-def _being_run(folder: JobFolder, holder: Heartbeat | None) -> str:
+def _being_run(folder: JobFolder, holder: Heartbeat | None, kind: type[Busy]) -> Busy:
     who = f"process {holder.pid} on {holder.host}" if holder else "another process"
-    return f"{folder.title} is being run by {who}. `infer status` shows how far it is"
+    if holder and holder.alive and (idle := holder.live_status().stalled_seconds):
+        state = "been suspended, or stalled on a disk," if holder.is_silent else "been stalled"
+        problem = f"{folder.title} is held by {who}, which has {state} for {spoken(idle)}"
+        return kind(f"{problem}. Let it go on (kill -CONT {holder.pid}), or end it and run this again", stuck=True)
+    return kind(f"{folder.title} is being run by {who}. `infer status` shows how far it is")
 
 
 def _open_lock(folder: JobFolder) -> int:
     try:
         with suppress(FileNotFoundError):  # a refused shard has just removed the empty folder
-            folder.own.mkdir(parents=True, exist_ok=True)
-            return os.open(folder.lock, os.O_RDWR | os.O_CREAT, 0o666)
-        folder.own.mkdir(parents=True, exist_ok=True)
-        return os.open(folder.lock, os.O_RDWR | os.O_CREAT, 0o666)
+            folder.create()
+            return os.open(folder.lock, os.O_RDWR | os.O_CREAT, folder.mode & 0o666)
+        folder.create()
+        return os.open(folder.lock, os.O_RDWR | os.O_CREAT, folder.mode & 0o666)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise

@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from infer.engine.core.errors import Refusal
 from infer.engine.core.report import Progress
 from infer.engine.weights import files
+from infer.jobs.core import network
 
 
 @dataclass(frozen=True)
@@ -24,26 +26,24 @@ class ModelPin:
     code_fingerprint: str | None = None  # of a folder's own Python files, if the job runs them
 
 
-def _silent(done: int, total: int) -> None:
-    pass
-
-
-def model_files_changed(path: str | None, pinned: ModelPin | None, progress: Progress = _silent) -> bool:
+def model_files_changed(path: str | None, pinned: ModelPin | None) -> bool:
     if not pinned or not (folder := _existing(path)):
         return False
     if pinned.code_fingerprint and files.code_fingerprint(folder) != pinned.code_fingerprint:
         return True
-    return _changed(folder, False, pinned.fingerprint, pinned.stamp, progress)
+    return _changed(folder, False, pinned.fingerprint, pinned.stamp)
 
 
-def adapter_files_changed(path: str | None, pinned: ModelPin | None, progress: Progress = _silent) -> bool:
+def adapter_files_changed(path: str | None, pinned: ModelPin | None) -> bool:
     if not pinned or not (folder := _existing(path)):
         return False
-    return _changed(folder, True, pinned.adapter_fingerprint, pinned.adapter_stamp, progress)
+    return _changed(folder, True, pinned.adapter_fingerprint, pinned.adapter_stamp)
 
 
-def refreshed(pinned: ModelPin, model: str | None, adapter: str | None, progress: Progress = _silent) -> ModelPin:
-    """For files that were found unchanged: their present stamps, and whole fingerprints in place of sampled ones."""
+def refreshed(pinned: ModelPin, model: str | None, adapter: str | None, progress: Progress) -> ModelPin:
+    """With the files' present stamps, and whole fingerprints in place of sampled ones."""
+    if model_files_changed(model, pinned) or adapter_files_changed(adapter, pinned):
+        raise Refusal("the files of the model or its adapter changed while the job was starting. Put them back")
     if (folder := _existing(model)) and (stamp := files.stamp(folder)) != pinned.stamp:
         pinned = replace(pinned, stamp=stamp, fingerprint=_whole(pinned.fingerprint, folder, False, progress))
     if (folder := _existing(adapter)) and (stamp := files.stamp(folder, adapter=True)) != pinned.adapter_stamp:
@@ -56,11 +56,12 @@ def _existing(path: str | None) -> Path | None:
     return Path(path) if path and Path(path).is_dir() else None
 
 
-def _changed(folder: Path, adapter: bool, fingerprint: str | None, stamp: str | None, progress: Progress) -> bool:
+def _changed(folder: Path, adapter: bool, fingerprint: str | None, stamp: str | None) -> bool:
     if files.stamp(folder, adapter) == stamp:
         return False
     if fingerprint and fingerprint.startswith(files.WHOLE):
-        return files.fingerprint(folder, adapter, progress) != fingerprint
+        # It reads all the weights, from deep within the opening of a job.
+        return network.attended(lambda: files.fingerprint(folder, adapter, lambda *_: network.alive())) != fingerprint
     return files.sampled_fingerprint(folder, adapter) != fingerprint
 
 

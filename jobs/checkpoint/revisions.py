@@ -1,15 +1,18 @@
-"""Compare-and-swap on the manifest, for shards that share no lock.
+"""How the manifest is stored: with a spare copy, and by compare-and-swap for shards, which share no lock.
 
 A revision is a folder named for the digest of the manifest that it replaces. It is put in place by a rename, which
 the file server refuses if the name is taken. So each manifest has one successor, whatever any node has cached.
 """
 
+import gzip
 import hashlib
 import os
 import secrets
 import shutil
 import time
+import zlib
 from contextlib import suppress
+from pathlib import Path
 
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.core import atomic_files
@@ -30,18 +33,36 @@ def latest(folder: JobFolder) -> bytes | None:
     atomic_files.look_again(folder.path, folder.revisions)
     with suppress(FileNotFoundError, NotADirectoryError):
         content = atomic_files.read_whole(folder.manifest)
+    return _followed(folder, content)
+
+
+def latest_by_the_copy(folder: JobFolder) -> bytes | None:
+    """For when `manifest.json` is lost or damaged. None if its copy is too."""
+    with suppress(OSError, EOFError, zlib.error):
+        return _followed(folder, gzip.decompress(atomic_files.read_whole(folder.manifest_copy)))
+    return None
+
+
+def write(folder: JobFolder, content: bytes, scratch: Path, mode: int) -> None:
+    """The copy comes first, so that it is never older than a manifest on which records were made."""
+    for path, stored in ((folder.manifest_copy, gzip.compress(content, 1, mtime=0)), (folder.manifest, content)):
+        with atomic_files.replacing(path, scratch, mode=mode) as file:
+            file.write(stored)
+
+
+def _followed(folder: JobFolder, content: bytes | None) -> bytes | None:
     with suppress(FileNotFoundError, NotADirectoryError):
         while True:
             content = (folder.revisions / digest(content or b"") / folder.manifest.name).read_bytes()
     return content
 
 
-def propose(folder: JobFolder, replaced: str, content: bytes) -> bool:
+def propose(folder: JobFolder, replaced: str, content: bytes, mode: int) -> bool:
     """Whether `content` has become the successor of the manifest whose digest is `replaced`."""
     draft, revision = folder.revisions / f".{secrets.token_hex(8)}", folder.revisions / replaced
     draft.mkdir(parents=True)
     try:
-        with atomic_files.replacing(draft / folder.manifest.name, draft) as file:
+        with atomic_files.replacing(draft / folder.manifest.name, draft, mode=mode) as file:
             file.write(content)
         os.rename(draft, revision)
     except OSError as error:
@@ -55,8 +76,7 @@ def propose(folder: JobFolder, replaced: str, content: bytes) -> bool:
                 return False
             raise error from None
     atomic_files.sync_folder(folder.revisions)
-    with atomic_files.replacing(folder.manifest, folder.revisions) as file:
-        file.write(content)
+    write(folder, content, folder.revisions, mode)
     _remove_old(folder)
     return True
 

@@ -48,6 +48,11 @@ class Todo:
         """The numbers of the retries whose options apply to the row: those that it has been through, and this one."""
         return (*self._journal.retries_of(index), len(self.retries)) if self._mark(index) == _AGAIN else ()
 
+    def drop_half_written(self, index: int) -> None:
+        """For a row that is no longer the one that was being answered."""
+        for attempt in {0, len(self.retries)}:
+            self._journal.half_written.pop((index, attempt), None)
+
     def _mark(self, index: int) -> int:
         slot = self._journal.rows.slot(index)
         return self._marks[slot] if 0 <= slot < len(self._marks) else 0

@@ -9,6 +9,7 @@ from pathlib import Path
 
 TEMPORARY = ".tmp"
 NAME_TAKEN = (errno.EEXIST, errno.ENOTEMPTY)  # how the rename of a folder is refused
+ANY_MODE = 0o777
 _BUFFER = 1 << 20
 _STALE_TRIES = 5
 
@@ -16,9 +17,11 @@ _STALE_TRIES = 5
 class AppendFile:
     """A file that is only ever added to. Its errors name it."""
 
-    def __init__(self, path: Path, *, new: bool) -> None:
+    def __init__(self, path: Path, *, new: bool, mode: int = ANY_MODE) -> None:
+        """A new file gets no permission that `mode` lacks."""
         self.path = path
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | (os.O_EXCL if new else 0), 0o666)
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | (os.O_EXCL if new else 0)
+        self._descriptor = os.open(path, flags, mode & 0o666)
         self._pending = bytearray()
         self.size = os.fstat(self._descriptor).st_size
 
@@ -61,14 +64,14 @@ class AppendFile:
 
 
 @contextmanager
-def replacing(path: Path, scratch: Path, *, durable: bool = True) -> Iterator[AppendFile]:
+def replacing(path: Path, scratch: Path, *, durable: bool = True, mode: int = ANY_MODE) -> Iterator[AppendFile]:
     """Readers see the old file or the whole new one. `scratch` is a folder on the same file system."""
-    file = AppendFile(scratch / f".{path.name[:100]}.{secrets.token_hex(4)}{TEMPORARY}", new=True)
+    file = AppendFile(scratch / f".{path.name[:100]}.{secrets.token_hex(4)}{TEMPORARY}", new=True, mode=mode)
     try:
         yield file
         file.sync() if durable else file.flush()
         with suppress(OSError):
-            os.chmod(file.path, os.stat(path).st_mode)
+            os.chmod(file.path, os.stat(path).st_mode & mode)
         try:
             os.replace(file.path, path)
         except FileNotFoundError:
@@ -115,9 +118,17 @@ def look_again(*folders: Path) -> None:
 
 
 def stamp_of(path: Path) -> list[int] | None:
-    """Size and modification time, which stand for a file's content for as long as they stay the same."""
+    """Size, mtime and ctime, which stand for a file's content for as long as they stay the same.
+
+    Any program can set mtime back, but not ctime. A copy, a move or a chmod changes ctime alone.
+    """
     try:
-        stat = path.stat()
+        stat = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return [stat.st_size, stat.st_mtime_ns]
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
+def looks_the_same(one: list[int] | None, other: list[int] | None) -> bool:
+    """Whether two stamps agree in all that a copy or a move keeps."""
+    return bool(one and other and one[:2] == other[:2])

@@ -11,8 +11,16 @@ class Conflict(Refusal):
         self.problem = problem
 
 
+class Damaged(Refusal):
+    """The manifest cannot be read. That is no reason to replace a job, so --overwrite does not lift this refusal."""
+
+
 class Busy(Exception):
     """Another process holds the job."""
+
+    def __init__(self, message: str = "", *, stuck: bool = False) -> None:
+        super().__init__(message)
+        self.stuck = stuck  # whether that process is stalled or suspended
 
 
 class Held(Busy):
@@ -29,6 +37,10 @@ class Stopped(Exception):
 
 class Interrupted(Stopped):
     """Stopped by Ctrl-C."""
+
+
+class Unreachable(Stopped):
+    """A server's fault has outlasted the back-off."""
 
 
 class Stalled(Stopped):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from infer.engine.core.errors import Unavailable
 from infer.engine.core.report import Progress
 from infer.jobs.core import network
-from infer.jobs.core.errors import Stalled, Stopped
+from infer.jobs.core.errors import Stalled, Unreachable
 from infer.jobs.core.options import spoken
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import GENERATING, Observer, Status
@@ -107,7 +107,7 @@ class Monitor:
             try:
                 ended["result"] = work(report)
             except Unavailable as outage:  # the Hub's, since the engine knows nothing of stopping a job
-                ended["error"] = Stopped(str(outage))
+                ended["error"] = Unreachable(str(outage))
             except BaseException as error:
                 ended["error"] = error
 

@@ -1,4 +1,4 @@
-"""Connects work on the network to the run's monitor, so that it heeds signals, shows progress and is no stall.
+"""Connects a wait for a server or a disk to the run's monitor, so that it heeds signals, shows and is no stall.
 
 That work lies far below the monitor, inside a format's reader or a library's callback, so it finds the monitor through
 a context variable. A thread that reads input must therefore be started in a copy of its parent's context.

@@ -196,7 +196,7 @@ class RunOptions:
     """These shape one run and not the results, so they may change from run to run."""
 
     limit: int | None = setting(None, whole(0, 2**62), "Run only the first N rows.")
-    overwrite: bool = setting(False, FLAG, "Replace an output or checkpoint that would otherwise be refused.")
+    overwrite: bool = setting(False, FLAG, "Replace an output or checkpoint that would be refused. It is kept 14 days.")
     time_limit: float | None = setting(None, duration(bare_seconds=False), "Save and exit 75 after this long.")
     stall_timeout: float = setting(
         600.0, duration(bare_seconds=True), "Save and exit 75 after this long with no step. 10m by default."
@@ -218,7 +218,7 @@ class RunOptions:
         if self.shard and self.overwrite:
             raise Refusal(
                 "--overwrite cannot go with --shard, since one shard would wipe out the work of the others. "
-                "To start afresh, delete the output and its .job folder before the shards start"
+                "To start afresh, move the output and its .job folder away before the shards start"
             )
 
 

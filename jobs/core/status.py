@@ -91,6 +91,13 @@ class Status:
     length_limits: dict[str, int] = field(default_factory=dict)  # of `length`: max_tokens, context, kv_cache
     error_codes: dict[str, int] = field(default_factory=dict)
     lengths: dict[str, int] = field(default_factory=dict)  # answers' tokens: p50, p90, p99, max
+    empty_answers: int = 0  # with no text, label or tool call
+    truncated_rows: int = 0  # whose prompts were cut to fit
+
+    # Of the input, once a run has ended.
+    left_out_rows: int = 0  # by --limit
+    more_left_out: bool = False  # whether the input goes on beyond the rows that were counted
+    unread_files: list[str] = field(default_factory=list)  # for each, a message that names it and says why
 
     shard: str | None = None  # such as "3/8", where all the figures are that shard's alone
     shards: int | None = None  # how many share the job, where the figures are their sums

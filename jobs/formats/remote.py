@@ -16,7 +16,7 @@ from infer.engine.core.backoff import retrying
 from infer.engine.core.errors import Refusal
 from infer.engine.core.transient_faults import TransientFault, http_answer, transient_fault
 from infer.jobs.core import network
-from infer.jobs.core.errors import Stopped
+from infer.jobs.core.errors import Stopped, Unreachable
 from infer.jobs.formats import urls
 from infer.jobs.formats.file_systems import FileSystemFile
 
@@ -122,7 +122,7 @@ def _patiently(url: str, attempt: Callable[[], T]) -> T:
     try:
         return network.attended(partial(retrying, classified, name, network.wait))
     except TransientFault as fault:
-        raise Stopped(f"{fault.about(name)}. Try again later") from None
+        raise Unreachable(f"{fault.about(name)}. Try again later") from None
 
 
 def _lasting(error: BaseException, name: str, has_secret: bool) -> Exception:

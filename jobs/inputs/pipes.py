@@ -26,12 +26,17 @@ class Pipe:
     def is_terminal(self) -> bool:
         return self._path is None and os.isatty(0)
 
+    @property
+    def file(self) -> str | int:
+        """A path or a descriptor. It may be a file that the shell has opened."""
+        return 0 if self._path is None else os.path.realpath(self._path)
+
     def copy_to(self, folder: Path, progress: Callable[[int, int], None], scratch: Path | None = None) -> Path:
         """The copy is named for its content, so other content never replaces what a job has."""
         if self._copy is None:
             scratch, digest, size = scratch or folder, hashlib.sha256(), 0
-            arriving = scratch / f"{_PREFIX}arriving-{secrets.token_hex(4)}"
-            with atomic_files.replacing(arriving, scratch) as copy, self._opened() as pipe:
+            arriving, mode = scratch / f"{_PREFIX}arriving-{secrets.token_hex(4)}", folder.stat().st_mode
+            with atomic_files.replacing(arriving, scratch, mode=mode) as copy, self._opened() as pipe:
                 while data := pipe.read(2**20):
                     digest.update(data)
                     size += copy.write(data)
@@ -48,6 +53,16 @@ class Pipe:
             return FileIO(0 if self._path is None else self._path, closefd=self._path is not None)
         except OSError as error:
             raise Refusal(f"cannot read {self.name}: {error.strerror}") from None
+
+
+def is_cut_short(copy: Path, earlier: Path) -> bool:
+    """Whether it is only the beginning of the earlier copy."""
+    with suppress(FileNotFoundError), copy.open("rb") as short, earlier.open("rb") as whole:
+        while data := short.read(2**20):
+            if data != whole.read(len(data)):
+                return False
+        return bool(whole.read(1))
+    return False
 
 
 def remove_older_copies(folder: Path, used: Collection[str]) -> None:

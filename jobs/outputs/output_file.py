@@ -1,22 +1,37 @@
-"""The output file, OUT, which is derived from the journal and can always be rebuilt from it."""
+"""The output file, OUT. It is derived from the journal, and each of the two can be rebuilt from the other."""
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from enum import Enum, auto
+from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
 
+from infer.engine.core.errors import Refusal
 from infer.engine.core.report import Progress
+from infer.jobs.checkpoint import replaced
 from infer.jobs.checkpoint.checkpoint import Checkpoint
+from infer.jobs.checkpoint.journal import Entry
 from infer.jobs.checkpoint.manifest import InputIndex
 from infer.jobs.core import atomic_files, json_values
 from infer.jobs.core.errors import Conflict
 from infer.jobs.core.status import Observer
 from infer.jobs.formats import writer_for
-from infer.jobs.outputs import records
-from infer.jobs.outputs.openai_replies import presented
+from infer.jobs.outputs import records, recovery
+from infer.jobs.outputs.recovery import as_shown
 
-_INDEX = re.compile(rb'{"(?:index": ?|id": ?"batch_req_)(\d{1,18})[,"]')
+_RECOVERED_AT_ONCE = 2**22  # bytes
+_ENDING = re.compile(rb'(,"source":{"file":"([^"\\]|\\.)*","row":\d+})?}\n')  # of a line, after the record's own fields
+
+
+class Line(Enum):
+    """How a line of OUT stands to the journal."""
+
+    SAME = auto()
+    UNKNOWN = auto()  # its row has no record there
+    OTHER = auto()
 
 
 class Output:
@@ -28,50 +43,73 @@ class Output:
         last_run = checkpoint.last_run
         self.stamp = last_run.output_stamp if last_run else None  # OUT's, while it has a record for every finished row
         self._in_order = bool(last_run and last_run.status.state == "finished")
-        self._edited = False
+        self._is_edited = self.is_foreign = False
 
     @property
     def is_final(self) -> bool:
         return self._in_order and self._is_untouched()
 
-    def refuse_if_foreign(self, progress: Progress) -> None:
-        """Call it once the journal is read. It also notes whether OUT holds anything that a rebuild would wipe out."""
-        stamp, writer = atomic_files.stamp_of(self._folder.output), writer_for(self._format)
-        if not stamp or not stamp[0] or self._is_untouched():
-            return
-        ours = False
-        with self._folder.output.open("rb", 1 << 20) as file:
-            opening = file.read(len(writer.opening)).rstrip(b"\0")  # a power cut can leave zeros
-            if self._checkpoint.begun and writer.opening.startswith(opening):
-                file.seek(0)
-                if writer.appends:
-                    verdicts = self._compare_lines(file, lambda done: progress(done, stamp[0]))
-                    ours = True in verdicts or False not in verdicts
-                    self._edited = ours and bool(verdicts - {True})
-                else:
-                    ours = not (self._in_order and self.stamp and self.stamp[0] != stamp[0])
-        if not ours:
-            raise Conflict(f"{self._folder.name} exists, and is not this job's")
+    def examine(self, save: Callable[[list[Entry]], None], progress: Progress) -> int:
+        """Call it once the journal is read. Gives `save` the records that only OUT still has, and returns how many.
 
-    def set_aside_if_edited(self, observer: Observer) -> None:
-        if self._edited:
-            aside = self._folder.path / f"edited-{self._folder.output.stat().st_mtime_ns}{self._format.suffix}"
-            os.replace(self._folder.output, aside)
-            observer.warning(f"{self._folder.name} has been edited. It is rebuilt, and the edit is kept as {aside}")
+        Raises Conflict if OUT is not this job's. It notes whether OUT holds anything that a rebuild would wipe out.
+        """
+        checkpoint, stamp = self._checkpoint, atomic_files.stamp_of(self._folder.output)
+        if not stamp or not stamp[0] or atomic_files.looks_the_same(stamp, checkpoint.manifest.runs.stale_output):
+            return 0
+        if self._is_untouched() and not checkpoint.is_damaged:
+            return 0
+        lines = self._compare(stamp[0], progress)
+        # A killed run leaves no count of its records, so lines beyond the journal's are then the only sign of a loss.
+        unsummarized = lines[Line.UNKNOWN] and not lines[Line.OTHER] and not checkpoint.last_run
+        self.is_foreign = bool(lines[Line.OTHER] and not lines[Line.SAME] and not self._is_untouched())
+        recovered = 0
+        if not self.is_foreign and (checkpoint.is_damaged or unsummarized):
+            recovered = self._recover(save, progress)
+            lines = self._compare(stamp[0], progress)
+        self.is_foreign |= bool(lines[Line.UNKNOWN] and not checkpoint.journal.totals.rows)
+        if self.is_foreign:
+            raise Conflict(f"{self._folder.name} exists, and is not this job's")
+        self._is_edited = bool(lines[Line.UNKNOWN] or lines[Line.OTHER])
+        if checkpoint.lost_records or self._is_edited:
+            self.stamp = None
+        return recovered
+
+    def set_aside(self, observer: Observer) -> None:
+        """Moves OUT out of the way of a rebuild, if it holds anything that the journal does not."""
+        folder, name = self._folder, self._folder.name
+        if self.is_foreign:
+            kept = replaced.new_place(folder)
+            how_much = f"{sum(1 for _ in self._rows()):,} lines" if writer_for(self._format).appends else "content"
+            observer.warning(
+                f"--overwrite replaces {name}, which is not this job's. Its {how_much} will be kept for "
+                f"{replaced.KEPT_FOR_DAYS} days in {kept.output}"
+            )
+            replaced.keep_output(folder, kept)
+        elif self._is_edited:
+            aside = folder.path / f"edited-{folder.output.stat().st_mtime_ns}{self._format.suffix}"
+            os.replace(folder.output, aside)
+            observer.warning(f"{name} has been edited. It is rebuilt, and the edit is kept as {aside}")
+        self._is_edited = self.is_foreign = False
+
+    def mark_stale(self) -> None:
+        """For when the journal is rewritten. OUT stays for its readers, but is not to be compared with the new one."""
+        self._checkpoint.manifest.runs.stale_output = atomic_files.stamp_of(self._folder.output)
+        self.stamp = None
 
     def open_for_appending(self, progress: Progress) -> None:
         if writer_for(self._format).appends:
             if not self._is_untouched():  # after a kill it may lack the last records, or end in half of one
                 self.rewrite(progress)
-            self._live = atomic_files.AppendFile(self._folder.output, new=False)
+            self._live = atomic_files.AppendFile(self._folder.output, new=False, mode=self._folder.mode)
         self._in_order = False
 
     def append(self, finished: list[tuple[int, bytes]]) -> None:
         """Call it only for records that the journal already has, and then at once."""
         if self._live and finished:
             inputs = self._checkpoint.manifest.inputs
-            lines = (with_source(inputs, index, presented(record)) + b"\n" for index, record in finished)
-            self._live.write(b"".join(lines))
+            for index, record in finished:
+                self._live.write(with_source(inputs, index, as_shown(record)) + b"\n")
             self._live.flush()
 
     def close(self, *, in_step: bool) -> None:
@@ -87,32 +125,76 @@ class Output:
                 live.close()
 
     def rewrite(self, progress: Progress) -> None:
-        with atomic_files.replacing(self._folder.output, self._folder.path) as file:
+        with atomic_files.replacing(self._folder.output, self._folder.path, mode=self._folder.mode) as file:
             write_records(file, self._format, self._checkpoint, progress)
         self.stamp = atomic_files.stamp_of(self._folder.output)
 
-    def _compare_lines(self, file: BinaryIO, progress: Callable[[int], None]) -> set[bool | None]:
-        """For each whole line: True if it is the journal's record, None if its row has none there, or else False."""
-        journal, verdicts = self._checkpoint.journal, set[bool | None]()
-        for count, line in enumerate(file):
+    def finish(self, progress: Progress) -> None:
+        """For when every row has its record."""
+        self.rewrite(progress)
+        self._in_order = True
+
+    def _compare(self, size: int, progress: Progress) -> Counter[Line]:
+        writer = writer_for(self._format)
+        with self._folder.output.open("rb") as file:
+            opening = file.read(len(writer.opening)).rstrip(b"\0")  # a power cut can leave zeros
+        if self._checkpoint.manifest.config.is_draft or not writer.opening.startswith(opening):
+            return Counter([Line.OTHER])
+        if not writer.appends:  # a table is written whole, so only a finished job's size can tell
+            return Counter([Line.OTHER if self._in_order and self.stamp and self.stamp[0] != size else Line.SAME])
+        lines, done = Counter[Line](), 0
+        for count, line in enumerate(self._rows()):
             if not count % 4096:
-                progress(file.tell())
-            if not line.endswith(b"\n") or b"\0" in line:
-                continue
-            index = int(found[1]) if (found := _INDEX.match(line)) else None
-            if index is not None and index < len(journal.reasons) and journal.reasons[index]:
-                # After a retry was cut off, OUT still has the earlier records.
-                verdicts.add(journal.attempts[index] > 0 or _is_record(line, presented(journal.record(index))))
-            else:
-                verdicts.add(False if index is None else None)
-        return verdicts
+                progress(done, size)
+            lines[compare_line(line, self._checkpoint)] += 1
+            done += len(line)
+        return lines
+
+    def _recover(self, save: Callable[[list[Entry]], None], progress: Progress) -> int:
+        """If OUT is as the job left it, a line that differs is from a retry whose record the journal has lost."""
+        checkpoint, is_table = self._checkpoint, not writer_for(self._format).appends
+        journal, rows, retries = checkpoint.journal, checkpoint.manifest.inputs.rows, checkpoint.manifest.runs.retries
+        wanted = (Line.UNKNOWN, Line.OTHER) if retries and self._is_untouched() else (Line.UNKNOWN,)
+        entries, size, recovered = list[Entry](), 0, 0
+        with suppress(Refusal):  # a table that is damaged too gives what it can
+            for count, row in enumerate(self._rows()):
+                if not count % 1024:
+                    progress(count, 0)
+                if not is_table and compare_line(row, checkpoint) not in wanted:
+                    continue
+                if not (found := recovery.read_back(row, from_table=is_table)) or found[0] >= rows:
+                    continue
+                index, record, outcome = found
+                if not (is_table and journal.has_record(index)):
+                    entries.append((outcome.header(index, len(retries) if journal.has_record(index) else 0), record))
+                    size, recovered = size + len(record), recovered + 1
+                if size >= _RECOVERED_AT_ONCE:
+                    save(entries)
+                    entries, size = [], 0
+        if entries:
+            save(entries)
+        return recovered
+
+    def _rows(self) -> Iterator[bytes]:
+        if writer_for(self._format).appends:
+            return recovery.whole_lines(self._folder.output)
+        return recovery.rows_of_table(self._folder.output, self._format.suffix.lower())
 
     def _is_untouched(self) -> bool:
-        return self.stamp is not None and self.stamp == atomic_files.stamp_of(self._folder.output)
+        return atomic_files.looks_the_same(self.stamp, atomic_files.stamp_of(self._folder.output))
 
 
-def _is_record(line: bytes, record: bytes) -> bool:
-    return line.startswith(record[:-1]) and line[len(record) - 1 :].startswith((b"}\n", b',"source":'))
+def compare_line(line: bytes, checkpoint: Checkpoint) -> Line:
+    journal, index = checkpoint.journal, recovery.index_of(line)
+    if index is None or index >= checkpoint.manifest.inputs.rows:
+        return Line.OTHER
+    if not journal.has_record(index):
+        return Line.UNKNOWN
+    # After a retry was cut off, OUT still has the earlier records.
+    for record in map(as_shown, chain([journal.record(index)], journal.superseded_records(index))):
+        if line.startswith(record[:-1]) and _ENDING.fullmatch(line, len(record) - 1):
+            return Line.SAME
+    return Line.OTHER
 
 
 def write_records(
@@ -129,7 +211,7 @@ def write_records(
         for count, (index, stored) in enumerate(journal.records()):
             if not count % 1024:
                 progress(count, journal.totals.rows)
-            record = with_source(inputs, index, stored if per_sample else presented(stored))
+            record = with_source(inputs, index, stored if per_sample else as_shown(stored))
             if per_sample:
                 yield from map(json_values.dumps, records.per_sample(json_values.loads(record)))
             else:
@@ -140,7 +222,7 @@ def write_records(
 
 def with_source(inputs: InputIndex, index: int, record: bytes) -> bytes:
     """Added on the way out, so that a job which gains a second file has it in its earlier records too."""
-    if len(inputs.sources) < 2 and not inputs.gathered:
+    if not inputs.has_several_files:
         return record
     source, row = inputs.locate(index)
-    return record[:-1] + b',"source":' + json_values.dumps({"file": source.name, "row": row}) + b"}"
+    return record[:-1] + b',"source":' + json_values.dumps({"file": inputs.sources[source].name, "row": row}) + b"}"

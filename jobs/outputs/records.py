@@ -52,15 +52,25 @@ def per_sample(record: Record) -> Iterator[Record]:
 
 def journal_entry(row: "TokenizedRow", record: Record) -> tuple[list[Any], bytes]:
     """Its header and its payload."""
-    return ["record", row.index, row.attempt, *outcome_of(record)], json_values.dumps(record)
+    return outcome_of(record, row.digest.hex()).header(row.index, row.attempt), json_values.dumps(record)
 
 
-def outcome_of(record: Record) -> Outcome:
+def outcome_of(record: Record, row_digest: str | None = None) -> Outcome:
+    samples = record.get("samples") or [record]
     endings = [
         (s["finish_reason"], s["stop_reason"] if s["finish_reason"] == "length" else None, s["completion_tokens"])
-        for s in record.get("samples") or [record]
+        for s in samples
     ]
-    return Outcome(record["prompt_tokens"], record["error"] and record["error"]["code"], endings)
+    code, truncated = record["error"] and record["error"]["code"], int(bool(record.get("truncated_tokens")))
+    return Outcome(record["prompt_tokens"], code, endings, row_digest, sum(map(_is_empty, samples)), truncated)
+
+
+def _is_empty(sample: Sample) -> bool:
+    """An error is not an answer, and neither is a prompt that was only scored."""
+    if (text := sample["text"]) is None or (text and not text.isspace()):
+        return False
+    only_scored = sample["finish_reason"] == "length" and not sample["completion_tokens"]
+    return not (only_scored or sample.get("tool_calls") or sample.get("label"))
 
 
 def _record(row: "TokenizedRow", first: Sample, prompt_tokens: int, completion_tokens: int, error: Any) -> Record:

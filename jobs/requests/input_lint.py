@@ -18,7 +18,7 @@ from infer.jobs.requests.parsed_row import Chat, Filled
 from infer.jobs.requests.row_parser import Row, RowParser
 
 _MOST_COLUMNS = 1000
-_MOST_IDS = 20_000_000  # 16 bytes each
+_MOST_IDS = 20_000_000  # 17 bytes each
 _MOST_NOTES = 10
 _MOST_NAMES = 20
 _PROMPTS_TRIED = 1000  # the first rows, whose prompts are built as well
@@ -46,6 +46,7 @@ class InputLint:
         self._notes: list[str] = []
         self._id_hashes = array("q")
         self._id_places = array("q")
+        self._id_is_new = bytearray()
         self._files: list[tuple[int, str]] = []  # where each file's ids begin, and how its places are named
 
     def begin_file(self, place_name: str) -> None:
@@ -88,9 +89,13 @@ class InputLint:
                     self._wraps_rows = any(isinstance(value, list | dict) for value in row.columns.values())
                 if self.rows <= _PROMPTS_TRIED or not self._has_prompts:
                     self._try_prompt(row, f"{file} {raw.place}")
-            if (row_id := self._parser.id_of(row)) is not None and len(self._id_hashes) < _MOST_IDS:
-                self._id_hashes.append(hash(repr(row_id)))
-                self._id_places.append(raw.place)
+            self._note_id(row, raw.place, is_new=True)
+
+    def add_known(self, raws: Iterable[RawRow]) -> None:
+        """Rows that an earlier run has linted. A new row may still repeat one of their ids."""
+        for raw in raws:
+            with suppress(BadRow):
+                self._note_id(self._parser.read(raw), raw.place, is_new=False)
 
     def conclude(self, observer: Observer, *, first_look: bool, names: Iterable[str] = ()) -> None:
         """Reports the findings. A new job's `first_look` at its input may refuse it, naming the files in `names`."""
@@ -106,6 +111,12 @@ class InputLint:
             remark(f"a chat that ends with the assistant's turn is continued from there: {self._continued}")
         if repeated := self._repeated_ids():
             observer.warning(repeated)
+
+    def _note_id(self, row: Row, place: int, *, is_new: bool) -> None:
+        if (row_id := self._parser.id_of(row)) is not None and len(self._id_hashes) < _MOST_IDS:
+            self._id_hashes.append(hash(repr(row_id)))
+            self._id_places.append(place)
+            self._id_is_new.append(is_new)
 
     def _weigh_settings(self, row: Row, file: str, place: int) -> None:
         self._odd_values.add(row.fields)
@@ -195,6 +206,8 @@ class InputLint:
         hashes = np.frombuffer(self._id_hashes, np.int64)
         ordered = np.sort(hashes)
         repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+        if len(repeats):
+            repeats = repeats[np.isin(repeats, hashes[np.frombuffer(self._id_is_new, bool)])]
         if not len(repeats):
             return None
         first, second = (self._place(int(at)) for at in np.flatnonzero(hashes == repeats[0])[:2])

@@ -20,7 +20,8 @@ from infer.engine.tokenizer.tokenizer import Vocabulary, load_vocabulary
 from infer.engine.weights import files, hub
 from infer.engine.weights.lora import Adapter, match
 from infer.engine.weights.quantization import read_quantization
-from infer.jobs.checkpoint.config import JobConfig, ModelPin, as_stored
+from infer.jobs.checkpoint.config import JobConfig, as_stored
+from infer.jobs.checkpoint.model_pin import ModelPin, refreshed
 from infer.jobs.core import network
 from infer.jobs.core.options import Retry, refusing_bad_settings
 
@@ -55,7 +56,8 @@ class JobModel:
             self.config = _checked_adapter(self.adapter.folder, self.source.folder).applied_to(self.config)
         elif options.lora_revision:
             raise Refusal("--lora-revision needs --lora")
-        self.pin = pinned or self._new_pin()
+        folders = job.model_folder, job.adapter_folder
+        self.pin = refreshed(pinned, *folders, progress) if pinned else self._new_pin(progress)
         self.job = replace(job, pinned=self.pin)
         self.retries = retries
         contexts = [retry.options["max_model_len"] for retry in retries if "max_model_len" in retry.options]
@@ -97,7 +99,7 @@ class JobModel:
         if adapter and self.config.vocabulary > self._own_vocabulary and not files.has_tokenizer(adapter.folder):
             yield "the adapter adds tokens but has no tokenizer, so answers will lack their text. Save it with one"
 
-    def _new_pin(self) -> ModelPin:
+    def _new_pin(self, progress: Progress) -> ModelPin:
         options, folder, commit = self._options, self.source.folder, self.source.commit
         defaults: dict[str, Any] = asdict(SamplingParams())
         if options.generation_config == "auto":
@@ -105,7 +107,9 @@ class JobModel:
                 defaults |= checked(SamplingParams, self.config.generation_defaults)
             except BadSetting as error:
                 raise Refusal(f"in the model's generation_config.json, {error}. Add --generation-config none") from None
-        fingerprint, stamp = (None, None) if commit else (files.fingerprint(folder), files.stamp(folder))
+        stamp, fingerprint = (
+            (None, None) if commit else (files.stamp(folder), files.fingerprint(folder, False, progress))
+        )
         context = self._checked_context(options.max_model_len or self.config.context)
         pin = ModelPin(commit, fingerprint, stamp, context, None, as_stored(defaults))
         if not commit and isinstance(self.config, HFConfig) and self.config.code.trusted:
@@ -114,7 +118,7 @@ class JobModel:
             return pin
         if adapter.commit:
             return replace(pin, adapter_commit=adapter.commit)
-        fingerprint, stamp = files.fingerprint(adapter.folder, adapter=True), files.stamp(adapter.folder, adapter=True)
+        stamp, fingerprint = files.stamp(adapter.folder, True), files.fingerprint(adapter.folder, True, progress)
         return replace(pin, adapter_fingerprint=fingerprint, adapter_stamp=stamp)
 
     def _checked_context(self, context: int) -> int:

@@ -46,7 +46,6 @@ class TokenizedRow:
     options: RequestOptions = _NO_OPTIONS
     error: BadRow | None = None
     quotes_a_chat: bool = False  # its prompt looks rendered, and is a user's text because of --system
-    prompt_entries: dict[int, list[dict[str, Any]]] = field(default_factory=dict)  # of prompt_logprobs, by request
 
     @property
     def sampling(self) -> SamplingParams:

@@ -81,8 +81,8 @@ class Launch:
             if self._options.deterministic:
                 raise Refusal(f"{_THROUGH_TRANSFORMERS}, which round by the batch. Drop --deterministic")
             self._observer.notice(_THROUGH_TRANSFORMERS)
-        for warning in model.warnings():
-            self._observer.warning(warning)
+        for warning in model.warnings():  # once a job has begun, its model is as meant
+            self._observer.warning(warning) if job.is_draft else self._observer.notice(warning)
         return model
 
     def start(self, model: JobModel) -> Engines:

@@ -3,6 +3,8 @@
 import threading
 import time
 from collections.abc import Generator, Iterator
+from contextvars import copy_context
+from functools import partial
 from queue import Empty, Queue
 
 from infer.engine.core.request import Request
@@ -74,7 +76,7 @@ def prefetched(batches: Iterator[list[TokenizedRow]], rows: int) -> RowSource:
         # This is heard only if rows are still awaited.
         raise Failure("the input ended before all its rows were read. Finished rows are kept: run the job again")
 
-    start_thread("feeder", read, on_death=ready.put)
+    start_thread("feeder", partial(copy_context().run, read), on_death=ready.put)
     try:
         while rows:
             if ready.empty():

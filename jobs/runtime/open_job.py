@@ -1,23 +1,30 @@
-"""The one way to open a job: match the command against what is at its output, read the journal, and count the input."""
+"""The one way to open a job: match the command against what is at its output, read the journal, and scan the input."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Self
 
 from infer.engine.core.errors import Refusal
+from infer.engine.core.report import Progress
+from infer.jobs.checkpoint import compaction, replaced
 from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary
 from infer.jobs.checkpoint.config import JobConfig, require_same_job
 from infer.jobs.checkpoint.folder import JobFolder
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.checkpoint.todo import Todo
-from infer.jobs.core.errors import Conflict
+from infer.jobs.core.errors import Conflict, Stopped
 from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.options import Invocation
 from infer.jobs.core.status import Observer, Status
-from infer.jobs.inputs.extents import Inputs
+from infer.jobs.inputs.job_input import Inputs
 from infer.jobs.inputs.listing import Listing
+from infer.jobs.inputs.scan import Scanned
 from infer.jobs.outputs.output_file import Output
+from infer.jobs.outputs.renumbering import Renumbering
+from infer.jobs.outputs.repair import repair
 
 
 def stored_manifest(invocation: Invocation, folder: JobFolder) -> Manifest | None:
@@ -32,80 +39,167 @@ class OpenJob:
         self, invocation: Invocation, listing: Listing, folder: JobFolder, manifest: Manifest, *, replaces: bool = False
     ) -> None:
         """Applies the command to the manifest, in memory only. Raises Conflict if it describes another job."""
-        manifest.config = require_same_job(manifest.config, invocation.spec, folder.name)
+        spec, config = invocation.spec, require_same_job(manifest.config, invocation.spec, folder.name)
+        if config.is_draft and (spec or invocation.engine.deterministic):
+            config = replace(config, deterministic=invocation.engine.deterministic)
+        manifest.config = config
         self.checkpoint = Checkpoint(folder, manifest, replaces=replaces)
-        self.inputs = Inputs(manifest.config, manifest.inputs)
+        self.inputs = Inputs(config, manifest.inputs)
         self.output = Output(self.checkpoint)
         self._invocation = invocation
         self._listing = listing
-        if invocation.spec:
-            self.inputs.name_files(listing)
-        if invocation.spec or invocation.run.max_errors:
+        self._journal_is_read = False
+        self._conflict: Conflict | None = None  # for which it replaces a job that has work
+        self._replaced_records = 0
+        if spec:
+            last_run = self.checkpoint.last_run
+            finished = bool(last_run and last_run.status.finished == manifest.inputs.rows)
+            self.inputs.name_files(listing, spec.inputs, finished=finished)
+        if spec or invocation.run.max_errors:
             manifest.runs.max_errors = invocation.run.max_errors
-        if invocation.retry:
-            manifest.runs.begin_retry(invocation.retry)
         # `run` describes the original job. `resume` also goes on with a retry that was cut off.
-        self._retrying = manifest.runs.retrying and not invocation.spec
+        self._retrying = bool(invocation.retry) or (manifest.runs.retrying and not spec)
 
     @classmethod
-    def afresh(
-        cls, invocation: Invocation, listing: Listing, folder: JobFolder, conflict: Conflict | None, observer: Observer
-    ) -> Self:
+    def afresh(cls, invocation: Invocation, listing: Listing, folder: JobFolder, conflict: Conflict | None) -> Self:
         """A new job. It replaces one that it is in `conflict` with if that has no work, or under --overwrite."""
-        spec, has_work = invocation.spec, bool(folder.segments())
-        if spec is None or (has_work and not invocation.run.overwrite):
+        spec, has_work = invocation.spec, folder.has_segments()
+        if spec is None or (has_work and not (conflict and invocation.run.overwrite)):
             raise conflict or Refusal(f"{folder.manifest} has vanished")
-        if conflict and has_work:
-            observer.notice(f"starting afresh, because {conflict.problem}")
-        return cls(invocation, listing, folder, Manifest(JobConfig.of(spec)), replaces=folder.holds_a_job())
+        job = cls(invocation, listing, folder, Manifest(JobConfig.of(spec)), replaces=folder.holds_a_job())
+        job._conflict = conflict if has_work else None
+        return job
 
     def finished_status(self) -> Status | None:
-        """If there is plainly nothing to do. It reads no rows and no journal."""
-        last_run, rows = self.checkpoint.last_run, self.checkpoint.manifest.inputs.rows
+        """If there is plainly nothing to do. It reads no rows and no journal, unless they are small and were copied."""
+        checkpoint = self.checkpoint
+        last_run, rows = checkpoint.last_run, checkpoint.manifest.inputs.rows
         if self._retrying or not self.output.is_final or not last_run or last_run.status.finished != rows:
             return None
         current = not self._listing.pipes and self.inputs.is_current(self._invocation.run.limit)
-        return replace(last_run.status, output=self.checkpoint.folder.name) if current else None
+        if not (current and checkpoint.is_plainly_sound()):
+            return None
+        return replace(last_run.status, output=checkpoint.folder.name)
+
+    def find_work(self, monitor: Monitor) -> Todo:
+        checkpoint = self.checkpoint
+        self.read_journal(monitor)
+        checkpoint.save_draft()
+        self.copy_pipes(monitor)
+        if (scanned := self.scan(monitor, adds_digests=True)).fate:
+            self.rewrite_journal(scanned, self._save_manifest, monitor)
+        self.inputs.adopt(scanned)
+        checkpoint.save_draft()
+        self._begin_retry()
+        todo = checkpoint.plan(self._invocation.run.limit, retrying=self._retrying)
+        if not todo.total and (self._conflict or self.output.is_foreign):
+            raise Refusal(
+                f"there are no rows to run, so {checkpoint.folder.name} is left as it is, even under --overwrite. "
+                "Check the input"
+            )
+        return todo
 
     def read_journal(self, monitor: Monitor) -> None:
         """Raises Conflict if the output is not this job's, and may not be replaced."""
-        checkpoint = self.checkpoint
-        if not checkpoint.replaces and checkpoint.folder.segments():
-            monitor.run("reading the checkpoint", "bytes", checkpoint.replay)
-        try:
-            monitor.run("checking the results", "bytes", self.output.refuse_if_foreign)
-        except Conflict:
-            if not self._invocation.run.overwrite:
-                raise
-            checkpoint.replaces |= not checkpoint.begun
+        monitor.run("reading the checkpoint", "bytes", partial(self._journal, monitor.observer))
 
     def copy_pipes(self, monitor: Monitor) -> None:
         self.inputs.copy_pipes(self._listing, self.checkpoint.folder.path, monitor)
 
-    def count_rows(self, monitor: Monitor) -> None:
+    def scan(self, monitor: Monitor, *, adds_digests: bool = False) -> Scanned:
         limit = 0 if self._invocation.retry else self._invocation.run.limit  # a retry takes no new rows
-        monitor.run("counting rows", "rows", partial(self.inputs.count, limit, monitor.observer))
+        observer, folder = monitor.observer, self.checkpoint.folder
+        if self.checkpoint.manifest.is_from_the_copy:
+            observer.warning(f"{folder.manifest} is damaged or missing, and is restored from its copy")
 
-    def find_work(self, monitor: Monitor) -> Todo:
-        self.read_journal(monitor)
-        self.checkpoint.save_draft()
-        self.copy_pipes(monitor)
-        self.count_rows(monitor)
-        self.checkpoint.save_draft()
-        return self.checkpoint.plan(self._invocation.run.limit, retrying=self._retrying)
+        def scan(progress: Progress) -> Scanned:
+            journal = partial(self._journal, observer, progress)
+            return self.inputs.scan(limit, observer, progress, journal, adds_digests=adds_digests)
+
+        return monitor.run("counting rows", "rows", scan)
+
+    def rewrite_journal(self, scanned: Scanned | None, save: Callable[[Manifest], None], monitor: Monitor) -> None:
+        """Compacts it, and brings it in line with the input if that was `scanned`. No shard may be running."""
+        checkpoint, renumbering = self.checkpoint, Renumbering(scanned.fate) if scanned and scanned.fate else None
+        write = partial(compaction.write_generation, checkpoint, renumbering or compaction.Edits())
+        generation = monitor.run("rewriting the checkpoint", "rows", write)
+        monitor.tick()  # which makes sure of the lease
+        if renumbering or not self.output.is_final:
+            self.output.set_aside(monitor.observer)
+            checkpoint.folder.summary.unlink(missing_ok=True)
+            checkpoint.last_run = None
+            self.output.mark_stale()
+        if scanned:
+            self.inputs.adopt(scanned)
+        generation.adopt(checkpoint)
+        save(checkpoint.manifest)
+        if renumbering and renumbering.dropped:
+            monitor.observer.notice(f"the rows of {renumbering.dropped:,} records have been changed or removed")
+        if renumbering and renumbering.moved:
+            monitor.observer.warning(
+                f"{renumbering.moved:,} records have a new `index`, as rows before them came or went"
+            )
+        monitor.run("rewriting the checkpoint", "", generation.remove_superseded)
 
     def status(self) -> Status:
         return self.checkpoint.status()
 
     def commit(self, observer: Observer) -> None:
-        self.output.set_aside_if_edited(observer)
-        self.checkpoint.commit()
+        checkpoint, folder = self.checkpoint, self.checkpoint.folder
+        if self._conflict:
+            kept = replaced.new_place(folder)
+            observer.warning(
+                f"starting afresh, because {self._conflict.problem}. The {self._replaced_records:,} records that "
+                f"--overwrite replaces are kept for {replaced.KEPT_FOR_DAYS} days in {kept.output} "
+                "(`infer export` takes that name, and gives them all)"
+            )
+            replaced.keep_job(folder, kept)
+        self.output.set_aside(observer)
+        checkpoint.replaces, self._conflict = False, None
+        checkpoint.commit()
+        replaced.remove_expired(folder)
+
+    def tidy(self, monitor: Monitor) -> None:
+        """Once OUT is complete. The job is then finished, whether or not there is time or room for this."""
+        if compaction.is_worthwhile(self.checkpoint):
+            try:
+                self.rewrite_journal(None, self._save_manifest, monitor)
+            except (Stopped, OSError) as error:
+                monitor.observer.notice(f"the checkpoint is left for a later run to compact: {error}")
 
     def save_summary(self, summary: RunSummary) -> None:
-        checkpoint = self.checkpoint
+        checkpoint, last_run = self.checkpoint, self.checkpoint.last_run
         if checkpoint.replaces:  # the files are still the other job's
             return
         with suppress(OSError):  # the journal can do without it
             if not checkpoint.committed:  # so that `resume` knows of the new rows, or of the retry
+                self._begin_retry()
                 checkpoint.manifest.save(checkpoint.folder)
-            checkpoint.save_summary(replace(summary, output_stamp=self.output.stamp))
+            stamp = last_run.journal_stamp if last_run else None
+            if self._journal_is_read:
+                stamp = None if checkpoint.is_damaged else checkpoint.journal_stamp()
+            checkpoint.save_summary(replace(summary, output_stamp=self.output.stamp, journal_stamp=stamp))
+
+    def _begin_retry(self) -> None:
+        if retry := self._invocation.retry:
+            self.checkpoint.manifest.runs.begin_retry(retry)
+
+    def _save_manifest(self, manifest: Manifest) -> None:
+        manifest.save(self.checkpoint.folder)
+
+    def _journal(self, observer: Observer, progress: Progress) -> JournalIndex:
+        """The first call reads it, and repairs it from OUT."""
+        checkpoint = self.checkpoint
+        if self._conflict and not self._journal_is_read:
+            self._replaced_records = replaced.count_records(checkpoint.folder, progress)
+        elif not self._journal_is_read:
+            if not checkpoint.replaces:
+                checkpoint.replay(progress)
+            try:
+                repair(checkpoint, self.output, checkpoint.append, observer, progress)
+            except Conflict:
+                if not self._invocation.run.overwrite:
+                    raise
+                checkpoint.replaces |= not checkpoint.begun
+        self._journal_is_read = True
+        return checkpoint.journal

@@ -9,7 +9,7 @@ import orjson
 
 from infer.engine.core.errors import BadRow
 from infer.jobs.checkpoint.checkpoint import Checkpoint
-from infer.jobs.checkpoint.partial_output import PARTIAL_KINDS
+from infer.jobs.checkpoint.journal import row_entry
 from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.core import lazy_lists
 from infer.jobs.core.status import Observer
@@ -85,6 +85,8 @@ class Recorder:
 
     def _save_with_tokens(self) -> None:
         for row, sample, start, output in self._window.take_unsaved():
+            if not start:
+                self._add(row_entry(row.index, row.digest.hex()))
             kind, payload = output.entry_from(start)
             self._add(([kind, row.index, row.attempt, sample, start], payload))
             self._save_if_full()
@@ -102,7 +104,7 @@ class Recorder:
     def _save(self) -> None:
         """The journal comes first, so OUT never shows a record that a kill could take back."""
         unsaved = self._unsaved
-        finished = [(header, payload) for header, payload in unsaved.entries if header[0] not in PARTIAL_KINDS]
+        finished = [(header, payload) for header, payload in unsaved.entries if header[0] == "record"]
         first_attempts = [(header[1], payload) for header, payload in finished if not header[2]]
         self._sound, self._unsaved = False, _Unsaved()
         self._checkpoint.append([*unsaved.entries, (["counters"], orjson.dumps(self._counters()))])

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.machine import collecting_seldom
-from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary
+from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary, with_input
 from infer.jobs.checkpoint.lease import Lease
 from infer.jobs.checkpoint.todo import Todo
-from infer.jobs.core.errors import Conflict, Failure, Interrupted, Stalled, Stopped
+from infer.jobs.core.errors import Conflict, Failure, Interrupted, Stalled, Stopped, Unreachable
 from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.options import Invocation, too_many_errors
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import Observer, Status
-from infer.jobs.inputs.extents import Inputs
+from infer.jobs.inputs.job_input import Inputs
 from infer.jobs.outputs.output_file import Output
 
 if TYPE_CHECKING:  # a job with nothing to generate does without them, and without the time that they take to import
@@ -45,18 +45,21 @@ class Work(Protocol):
     def commit(self, observer: Observer) -> None:
         """Saves the manifest. Until then the run has changed nothing, and may be refused."""
 
+    def tidy(self, monitor: Monitor) -> None:
+        """Called when all its rows are finished."""
+
     def save_summary(self, summary: RunSummary) -> None: ...
 
 
 class Result(NamedTuple):
     status: Status
-    too_many_errors: bool = False
+    too_many_errors: bool = False  # a file that cannot be read is always one too many
     interrupted: bool = False
     resumable: bool = True  # False if it stopped before it could replace the job that is there, or copy a pipe
 
     @classmethod
     def finished(cls, status: Status, max_errors: str | None) -> "Result":
-        return cls(status, too_many_errors(max_errors, status.errors, status.total))
+        return cls(status, bool(status.unread_files) or too_many_errors(max_errors, status.errors, status.total))
 
 
 class Context(NamedTuple):
@@ -82,14 +85,14 @@ class Run:
     def to_its_end(self, lease: Lease) -> Result:
         """Raises Refusal only while nothing has been changed."""
         try:
-            with self._monitor.renewing(lease.renew):
+            with self._monitor.renewing(lease.renew), self._monitor.attending():
                 todo = self._find_work()
                 if todo.left:
                     self._generate(todo)
                 else:
                     self._work.commit(self._observer)
                 return self._finish(todo)
-        except (Stopped, Failure, OSError, Refusal) as error:
+        except (Stopped, Failure, OSError, MemoryError, Refusal) as error:
             if isinstance(error, Refusal) and not self._checkpoint.committed:
                 raise
             return self._end_early(error)
@@ -103,6 +106,8 @@ class Run:
         self._work.inputs.require_sources(todo.any_of)
         if not self._checkpoint.manifest.inputs.rows and not self._work.inputs.awaited:
             self._observer.warning("there are no rows to run")
+        elif not todo.left and not todo.retries and self._work.output and self._work.output.is_final:
+            self._observer.notice("the job has already finished")
         if todo.retries:
             self._observer.notice(f"retrying {todo.retried:,} rows that ended in {' or '.join(todo.retry_reasons)}")
         if todo.left > todo.retried and (journal.totals.rows or journal.half_written):
@@ -115,8 +120,11 @@ class Run:
         from infer.jobs.runtime import launch
 
         manifest, began = self._checkpoint.manifest, time.monotonic()
-        options, log = (self._invocation.run, self._invocation.engine), self._checkpoint.folder.engine_log
-        self._launch = launch.Launch(*options, log, self._monitor, self._machinery)
+        engine, log = self._invocation.engine, self._checkpoint.folder.engine_log
+        if manifest.config.deterministic and not engine.deterministic:
+            self._observer.notice("the job began with --deterministic, and goes on with it")
+            engine = replace(engine, deterministic=True)
+        self._launch = launch.Launch(self._invocation.run, engine, log, self._monitor, self._machinery)
         model = self._launch.find_model(manifest.config, todo.retries)
         manifest.config = model.job  # so that a stop during the download keeps the pin
         self._engines = engines = self._launch.start(model)
@@ -147,18 +155,21 @@ class Run:
     def _finish(self, todo: Todo) -> Result:
         manifest, output = self._checkpoint.manifest, self._work.output
         if output and not output.is_final:
-            self._monitor.run("writing the results in order", "rows", output.rewrite)
+            self._monitor.run("writing the results in order", "rows", output.finish)
         if todo.retries:
             manifest.runs.retrying = False
             manifest.save(self._checkpoint.folder)
+        self._work.tidy(self._monitor)
         if awaited := self._work.inputs.awaited:
             raise Stopped(f"waiting for {awaited}, which is incomplete and may still be being written")
-        status = replace(self._stored_status(), state="finished", progress=1.0)
+        status = replace(with_input(self._stored_status(), manifest.inputs), state="finished", progress=1.0)
         self._work.save_summary(RunSummary(status))
         return Result.finished(status, manifest.runs.max_errors)
 
     def _end_early(self, error: Exception) -> Result:
-        status = self._stored_status()
+        if isinstance(error, Unreachable):  # under --quiet a stop shows no summary, and this one may last for weeks
+            self._observer.warning(str(error))
+        status = with_input(self._stored_status(), self._checkpoint.manifest.inputs)
         status = replace(
             status,
             state="stopped" if isinstance(error, Stopped) else "failed",
@@ -199,6 +210,8 @@ def explained(error: Exception) -> str:
     """For the status of a run that it has ended."""
     if isinstance(error, Conflict):
         return error.problem
+    if isinstance(error, MemoryError):
+        return "the job ran out of memory. Finished rows are kept: give it more, and run it again"
     if isinstance(error, OSError):
         where = f" ({error.filename})" if error.filename else ""
         return f"{error.strerror or error}{where}. Finished rows are kept: mend that, and run the job again"

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from infer.engine.core.errors import Refusal
+from infer.jobs.checkpoint.compaction import has_many_segments
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.checkpoint.folder import JobFolder, ShardFolder
 from infer.jobs.checkpoint.journal import assigned_rows
@@ -16,7 +17,7 @@ from infer.jobs.core import atomic_files
 from infer.jobs.core.errors import Busy, Conflict, Outdated
 from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.options import Invocation, Shard
-from infer.jobs.inputs.extents import Inputs
+from infer.jobs.inputs.job_input import Inputs
 from infer.jobs.inputs.listing import Listing
 from infer.jobs.runtime.open_job import OpenJob, stored_manifest
 from infer.jobs.shards.leader_lease import LeaderLease
@@ -56,7 +57,8 @@ class ShardJoiner:
         self.leader.require_no_unsharded_run()
         for pipe in self._listing.pipes:  # before it leads, or each shard would wait for the others' pipes
             if not pipe.is_terminal:
-                self._folder.shards.mkdir(parents=True, exist_ok=True)
+                self._folder.create()
+                self._folder.shards.mkdir(exist_ok=True)
                 copy = partial(pipe.copy_to, self._folder.path, scratch=self._folder.shards)
                 self._monitor.run(f"reading {pipe.name}", "bytes", copy)
         assignment = self.leader.once(self._assignment_if_current, self._prepare)
@@ -85,7 +87,7 @@ class ShardJoiner:
             if self._gives_way(manifest):
                 return None
             raise
-        is_current = named == _naming(manifest) and inputs.is_current(self._limit)
+        is_current = named == _naming(manifest) and not manifest.is_from_the_copy and inputs.is_current(self._limit)
         if is_current and partition.rows == manifest.inputs.rows_within(self._limit):
             return self._assignment(manifest, inputs, partition)
         # Before it counts any new rows, the shard makes sure that it is not running already.
@@ -117,10 +119,30 @@ class ShardJoiner:
         if not manifest.config.pinned:  # before any shard fetches it, so that all fetch the same commit
             model = self._monitor.run("finding the model", "bytes", partial(JobModel, manifest.config, ()))
             manifest.config = model.job
-        job.count_rows(self._monitor)
+        with closing(job.checkpoint):
+            self._scan(job)
         if assignment := self._assignment(manifest, job.inputs, self._partition(job)):
             return assignment
         raise Outdated
+
+    def _scan(self, job: OpenJob) -> None:
+        """A mended input needs the journal rewritten, and so all shards idle. It is also when segments are joined."""
+        checkpoint, manifest = job.checkpoint, job.checkpoint.manifest
+        atomic_files.look_again(self._folder.journal)
+        before, scanned = checkpoint.journal_stamp(), job.scan(self._monitor)
+        is_due = scanned.inputs.rows > manifest.inputs.rows and has_many_segments(checkpoint, self._shard.of)
+        if scanned.fate or (is_due and self._are_idle(manifest)):
+            self._require_no_shards(manifest)
+            if checkpoint.journal_stamp() != before:  # a shard was still at work during the scan
+                raise Outdated
+            job.read_journal(self._monitor)
+            job.rewrite_journal(scanned, self._propose_unpartitioned, self._monitor)
+        job.inputs.adopt(scanned)
+
+    def _propose_unpartitioned(self, manifest: Manifest) -> None:
+        manifest.runs.shards = None
+        if not manifest.propose(self._folder):
+            raise Outdated
 
     def _partition(self, job: OpenJob) -> Partition:
         """Assigns the rows that no shard has yet, and saves the manifest."""
@@ -145,6 +167,8 @@ class ShardJoiner:
             work = partial(partitioner.extend, partition, rows) if partition else partial(partitioner.create, rows)
             partition = self._monitor.run("dealing the rows", "", work)
             self._folder.summary.unlink(missing_ok=True)
+            if not all_new:
+                manifest.runs.records = job.checkpoint.journal.totals.rows
         except BaseException:
             partitioner.discard()
             raise
@@ -158,7 +182,7 @@ class ShardJoiner:
         runs = manifest.runs
         earlier = runs.partition_for(self._shard.of)
         runs.partitions = [*(each for each in runs.partitions if each is not earlier), partition]
-        runs.shards = self._shard.of
+        runs.shards, manifest.is_from_the_copy = self._shard.of, False
         if not manifest.propose(self._folder):
             raise Outdated
         atomic_files.sync_folder(self._folder.path.parent)
@@ -184,8 +208,10 @@ class ShardJoiner:
 
     def _gives_way(self, manifest: Manifest) -> bool:
         """Whether no shard has loaded its model, or is about to. So a command that was refused can be put right."""
-        if not self._may_replace or not manifest.config.is_draft or self._folder.segments():
-            return False
+        has_no_work = manifest.config.is_draft and not self._folder.has_segments()
+        return self._may_replace and has_no_work and self._are_idle(manifest)
+
+    def _are_idle(self, manifest: Manifest) -> bool:
         with suppress(Busy):
             self._require_no_shards(manifest)
             return True

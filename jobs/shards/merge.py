@@ -6,7 +6,7 @@ from enum import Enum
 from functools import partial
 from pathlib import Path
 
-from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary, with_config
+from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary, with_config, with_input
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.lease import Heartbeat, living_holder
 from infer.jobs.checkpoint.manifest import Manifest, Partition
@@ -16,6 +16,7 @@ from infer.jobs.core.errors import Failure
 from infer.jobs.core.monitor import Monitor
 from infer.jobs.inputs import pipes
 from infer.jobs.outputs.output_file import Output
+from infer.jobs.outputs.repair import repair
 from infer.jobs.shards.shard_status import job_summary, summaries_if_all_finished
 
 _READING, _CHECKING, _WRITING = _PHASES = (
@@ -39,7 +40,8 @@ class Merge:
     def needless(self) -> MergeState | None:
         """Why this shard need not merge, if so."""
         manifest = Manifest.require(self._folder)
-        if job_summary(self._folder, manifest) and Output(Checkpoint(self._folder, manifest)).is_final:
+        checkpoint = Checkpoint(self._folder, manifest)
+        if job_summary(self._folder, manifest) and Output(checkpoint).is_final and checkpoint.is_plainly_sound():
             return MergeState.COMPLETE
         if summaries_if_all_finished(self._folder, manifest) is None:
             return MergeState.TOO_EARLY
@@ -55,20 +57,23 @@ class Merge:
         with closing(Checkpoint(folder, manifest)) as checkpoint:
             atomic_files.look_again(folder.journal)
             monitor.run(_READING, "bytes", partial(checkpoint.replay, unlisted=self._segments(partition, shards)))
-            if lost := len(RowSet(checkpoint.journal.without_record(0, partition.rows))):
+            output, missing = Output(checkpoint), partial(checkpoint.journal.without_record, 0, partition.rows)
+            manifest.runs.records = checkpoint.journal.totals.rows + len(RowSet(missing()))
+            monitor.run(_CHECKING, "bytes", partial(repair, checkpoint, output, checkpoint.append, monitor.observer))
+            if lost := len(RowSet(missing())):
                 raise Failure(
                     f"every shard has finished, but the journal has lost {lost:,} of their records. "
                     "Resume the job without --shard to make up the loss"
                 )
-            output = Output(checkpoint)
-            monitor.run(_CHECKING, "bytes", output.refuse_if_foreign)
-            output.set_aside_if_edited(monitor.observer)
-            monitor.run(_WRITING, "rows", output.rewrite)
+            output.set_aside(monitor.observer)
+            monitor.run(_WRITING, "rows", output.finish)
         status = with_config(checkpoint.journal.status(checkpoint.journal.totals.rows), folder, manifest.config)
-        status = replace(status, state="finished", progress=1.0, shards=manifest.runs.shards)
+        status = replace(
+            with_input(status, manifest.inputs), state="finished", progress=1.0, shards=manifest.runs.shards
+        )
         if ran := next((shard.status for shard in shards if shard.status.device), None):
             status = replace(status, device=ran.device, kernels=ran.kernels)
-        RunSummary(status, output.stamp).save(folder.summary)
+        RunSummary(status, output.stamp, journal_stamp=checkpoint.journal_stamp()).save(folder.summary)
         pipes.remove_older_copies(folder.path, [source.path for source in manifest.inputs.sources if source.piped])
         return MergeState.COMPLETE
 

@@ -21,7 +21,7 @@ from infer.jobs.checkpoint.partial_output import PartialOutput
 from infer.jobs.checkpoint.row_set import RowSet
 from infer.jobs.core import atomic_files
 from infer.jobs.formats.interface import RawRow
-from infer.jobs.inputs.extents import Inputs
+from infer.jobs.inputs.job_input import Inputs
 from infer.jobs.requests.parsed_row import Chat, Filled, Verbatim
 from infer.jobs.requests.row_parser import RowParser
 

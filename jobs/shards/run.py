@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from infer.engine.core.errors import Refusal
-from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary, with_config
+from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary, with_config, with_input
 from infer.jobs.checkpoint.folder import JobFolder, ShardFolder
 from infer.jobs.checkpoint.lease import Lease
 from infer.jobs.checkpoint.manifest import Manifest
@@ -53,16 +53,21 @@ class ShardWork:
                 raise Outdated
             wanted = replace(latest, runs=replace(latest.runs, max_errors=own.runs.max_errors))
             if dtype and not latest.config.dtype:
-                wanted.config = replace(latest.config, dtype=dtype, pinned=own.config.pinned)
+                wanted.config = replace(
+                    latest.config, dtype=dtype, pinned=own.config.pinned, deterministic=own.config.deterministic
+                )
             if wanted == latest or wanted.propose(self._folder):
                 break
         self._folder.summary.unlink(missing_ok=True)
         self.checkpoint.committed = True
 
+    def tidy(self, monitor: Monitor) -> None:
+        """The journal is the leader's to compact."""
+
     def save_summary(self, summary: RunSummary) -> None:
         """The other shards tell by this alone that it has finished, and where its records are."""
         try:
-            self.checkpoint.save_summary(replace(summary, segments=[path.name for path in self._folder.segments()]))
+            self.checkpoint.save_summary(replace(summary, segments=[path.name for path in self.checkpoint.segments()]))
         except OSError as error:
             if summary.status.state == "finished":
                 raise Failure(
@@ -85,7 +90,7 @@ class ShardRun:
         was_there = self._folder.path.exists()
         try:
             while True:
-                with suppress(Outdated):
+                with suppress(Outdated), self._monitor.attending():
                     return self._run_all(self._joiner.join())
                 self._observer.notice("the job was settled otherwise while this shard started, so it starts again")
         except Refusal as refusal:
@@ -140,7 +145,7 @@ class ShardRun:
             return Result(status, interrupted=isinstance(error, Interrupted))
 
     def _finished(self, manifest: Manifest, status: Status) -> Result:
-        status = with_config(status, self._folder, manifest.config)
+        status = with_input(with_config(status, self._folder, manifest.config), manifest.inputs)
         invocation = self._context.invocation
         max_errors = invocation.run.max_errors or (None if invocation.spec else manifest.runs.max_errors)
         return Result.finished(replace(status, state="finished", progress=1.0, stalled_seconds=0.0), max_errors)

@@ -21,6 +21,7 @@ from infer.jobs.core.status import GENERATING, NEVER_QUITE, Status
 
 _SUMS = (
     *("total", "queued", "running", "swapped", "finished", "errors", "running_sequences"),
+    *("empty_answers", "truncated_rows"),
     *("prompt_tokens", "computed_prompt_tokens", "completion_tokens", "swap_outs", "recomputes"),
     *("load_seconds", "run_seconds", "kv_used_tokens", "kv_total_tokens", "swap_used_tokens", "swap_total_tokens"),
 )
@@ -59,7 +60,7 @@ def summaries_if_all_finished(folder: JobFolder, manifest: Manifest) -> list[Run
 
 def job_status(folder: JobFolder, manifest: Manifest, partition: Partition, leader: Status | None) -> Status:
     """Of a job whose output has yet to be merged. `leader` is of a shard that is partitioning or merging."""
-    journal, folders = folder.segments(), shard_folders(folder, manifest)
+    journal, folders = folder.segments(manifest.runs.generation), shard_folders(folder, manifest)
     parts = [shard_status(own, size, journal) for own, size in zip(folders, partition.sizes, strict=True)]
     live = {number: part for number, part in enumerate(parts) if part.state in ("running", "stalled")}
     missing = {number: part for number, part in enumerate(parts) if part.state in ("stopped", "failed")}

@@ -101,6 +101,7 @@ def test_a_failing_server_never_makes_a_job_with_new_rows_finished(job, server, 
         assert "Try again later" in again(expect=75)
         assert 30 <= sum(pauses) <= 40
         assert pauses[0] < pauses[1] < pauses[2] < pauses[3]
+    assert "Try again later" in run(job, server.input, "--quiet", expect=75)
     server.fault = at_first()
     run(job, server.input)
     assert prompts_of(job) == list("abc")

@@ -15,10 +15,14 @@ STORED = Path(__file__).parents[1] / "checkpoints"
 CPU = ("--device", "cpu")
 
 
-def restore(job, name):
-    """Returns the expected records. Logprobs may differ in their last digits from one processor to another."""
+def unpack(job, name):
     shutil.copytree(STORED / "format-3" / name, job.folder, dirs_exist_ok=True)
     shutil.copytree(STORED / "model", job.folder / "model")
+
+
+def restore(job, name):
+    """Returns the expected records. Logprobs may differ in their last digits from one processor to another."""
+    unpack(job, name)
     lines = (job.folder / "expected.jsonl").read_bytes().splitlines()
     return [json.loads(line, parse_float=lambda x: pytest.approx(float(x), abs=1e-3)) for line in lines]
 
@@ -63,3 +67,46 @@ def test_a_retry_that_was_cut_off_is_resumed_and_nothing_is_drawn_twice(job, kil
     job.infer_inline("resume", job.output, *CPU, faults={"trace": str(trace)})
     assert job.records() == expected
     assert sampled_tokens(trace) == 39  # of 56 in the unfinished rows: the rest were saved
+
+
+def edit(job, name, old, new):
+    job.put(name, (job.folder / name).read_text().replace(old, new))
+
+
+def test_a_finished_job_that_the_release_could_not_go_on_with_is_mended(job, prompts):
+    """It has a blank cell, an answered fragment, and a bad line that took in three others."""
+    unpack(job, "inbox")
+    before = job.records()
+    edit(job, "inbox/a.csv", "2,\n3,Do not appr", "2,Second\n3,Do not approve\n")
+    job.infer_inline("resume", job.output, *CPU, expect=3)
+    assert job.answered() == ["First", "Second", "Do not approve", "a", None, "b", "c", None, "e"]
+    assert [record["text"] for record in job.records()[::8]] == [record["text"] for record in before[::5]]
+    assert (len(prompts), json.loads((job.checkpoint / "manifest.json").read_text())["format"]) == (4, 4)
+
+
+def test_a_change_to_a_row_that_the_release_answered_is_refused_by_name(job):
+    unpack(job, "inbox")
+    edit(job, "inbox/a.csv", "First", "Other")
+    assert "inbox/a.csv line 2 is not" in job.infer_inline("resume", job.output, *CPU, expect=2).stderr
+
+
+def test_a_sharded_job_whose_records_lack_their_rows_can_be_mended_once_it_has_been_migrated(job, prompts):
+    """It ran under --keep id, so nothing in it says which row a record answers."""
+    unpack(job, "keep")
+    before, original = job.output.read_bytes(), job.input.read_bytes()
+    edit(job, "in.jsonl", '{"id":2}', '{"id":2,"prompt":"b"}')
+    assert "Put the file back as it was" in job.infer_inline("resume", job.output, *CPU, expect=2).stderr
+    job.input.write_bytes(original)
+    job.infer_inline("resume", job.output, *CPU, expect=3)
+    assert job.output.read_bytes() == before
+    edit(job, "in.jsonl", '{"id":2}', '{"id":2,"prompt":"b"}')
+    job.infer_inline("resume", job.output, *CPU)
+    assert ([record["error"] for record in job.records()], len(prompts)) == ([None] * 3, 1)
+
+
+def test_the_releases_damaged_journal_is_recovered_too(job):
+    unpack(job, "keep")
+    before = job.output.read_bytes()
+    min(job.checkpoint.glob("journal/*.log")).unlink()
+    assert "are recovered from" in job.infer_inline("resume", job.output, *CPU, expect=3).stderr
+    assert job.output.read_bytes() == before

@@ -85,11 +85,21 @@ def test_changed_settings_are_refused_by_name(finished, change, message):
     assert finished.files() == before
 
 
-@pytest.mark.parametrize("rows", [[{"prompt": "top"}, *ROWS], ROWS[:-1], [*ROWS[:-1], {"id": 5, "prompt": "Row 9"}]])
-def test_changed_rows_are_refused(finished, rows):
+@pytest.mark.parametrize(
+    ("rows", "named"),
+    [
+        ([{"prompt": "top"}, *ROWS], "in.jsonl line 1 is not the row that was answered there (index 0, id 0)"),
+        (ROWS[:-1], "in.jsonl now ends before its row 6, which was answered (index 5, id 5)"),
+        (
+            [*ROWS[:3], {"id": 3, "prompt": "Row 9"}, *ROWS[4:]],
+            "line 4 is not the row that was answered there (index 3",
+        ),
+    ],
+)
+def test_a_change_to_an_answered_row_is_refused_and_names_it(finished, rows, named):
     finished.write(rows)
     before = finished.files()
-    assert "rows 1 to 6 of in.jsonl" in finished.run_inline(*OPTIONS, expect=2).stderr
+    assert named in finished.run_inline(*OPTIONS, expect=2).stderr
     assert finished.files() == before
     assert finished.status()["state"] == "finished"
 

@@ -1,20 +1,12 @@
 """A row error that advises an option is mended by that option, in a retry and in a new job alike."""
 
-import contextlib
 import re
 import shlex
 
 import pytest
-from typer.main import get_command
 
-from infer.cli.commands import app
-from infer.engine.core.errors import Refusal
-from infer.engine.core.sampling_params import SamplingParams
-from infer.jobs.core.options import Invocation, PromptOptions, Retry, given
-from infer.jobs.core.signals import Interrupts
-from infer.jobs.job import run_job
 from support import models
-from support.fakes import FAKE_MACHINERY, Listener
+from support.fakes import FAKE_MACHINERY
 from support.inline import REAL_ENGINE
 from support.openai import HI, body_of, chat, responses
 
@@ -28,12 +20,10 @@ def run(job, *options, expect=0):
     job.run_inline(*SHORT, *options, expect=expect, machinery=FAKE_MACHINERY)
 
 
-def retry(job, *options, reason="error", machinery=FAKE_MACHINERY):
-    """`options` are read as `run` reads them."""
-    typed = get_command(app).commands["run"].make_context("run", ["in", "-m", "model", *map(str, options)]).params
-    with contextlib.chdir(job.folder):
-        asked = Retry([reason], given({k: v for k, v in typed.items() if v != ()}, SamplingParams, PromptOptions))
-        run_job(Invocation(job.output, None, retry=asked), Listener(), Interrupts(), machinery)
+def retry(job, *options, reason="error", expect=0, machinery=FAKE_MACHINERY):
+    return job.infer_inline(
+        "retry", job.output, "--finish-reason", reason, *options, expect=expect, machinery=machinery
+    )
 
 
 def advised(record):
@@ -104,8 +94,7 @@ def test_an_answer_ends_where_a_retrys_chat_template_closes_a_turn(job, script):
 def test_a_retry_with_a_template_that_cannot_work_is_refused_and_forgotten(job):
     job.write([FINE, {"question": "Why?"}])
     run(job, expect=3)
-    with pytest.raises(Refusal, match="not valid Jinja"):
-        retry(job, "--template", "{{ question")
+    assert "not valid Jinja" in retry(job, "--template", "{{ question", expect=2).stderr
     job.infer_inline("resume", job.output, expect=3, machinery=FAKE_MACHINERY)
     retry(job, "--template", "{{ question }}")
     assert job.records()[1]["error"] is None

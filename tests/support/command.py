@@ -132,6 +132,33 @@ class Workplace:
     def run_inline(self, *arguments, **options):
         return self.infer_inline("run", self.input.name, "--model", self.model, *arguments, **options)
 
+    def quick(self, *arguments, inputs=("in.jsonl",), **options):
+        """`infer run` with the fake engine, whose answer is a hash of the prompt's tokens. Returns the log."""
+        usual = ("--model", self.model, "-o", self.output.name, "--max-tokens", 4, "--ignore-eos", "--seed", 1)
+        return self.infer_inline("run", *inputs, *usual, *arguments, **{"machinery": FAKE_MACHINERY} | options).stderr
+
+    def put(self, name, content, mode="w"):
+        """`content` is text, bytes, or the prompts of a JSON Lines file."""
+        if not isinstance(content, str | bytes):
+            content = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in content)
+        (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with path.open(mode + "b") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+        return path
+
+    def clean_run(self, *arguments, **options):
+        """The records that a new job gives on the input as it is now."""
+        output, self.output = self.output, self.folder / f"clean-{time.monotonic_ns()}{self.output.suffix}"
+        try:
+            self.quick("--max-errors", "100%", *arguments, **options)
+            return self.records()
+        finally:
+            self.output = output
+
+    def answered(self):
+        """The prompts of the records, with None for an error."""
+        return [None if record["error"] else record["input"]["prompt"] for record in self.records()]
+
     @contextlib.contextmanager
     def running_inline(self, faults, **options):
         """A run in a thread, with the Python API's `options`, that stops when the block ends."""

@@ -131,11 +131,16 @@ def test_json_lines_are_strict_and_hold_every_field(capsys):
 def test_quiet_tells_only_of_bad_endings(ending, speaks, capsys):
     with open_display("text", quiet=True) as display:
         display.notice("notice")
-        display.warning("warning")
         display.progress(LIVE)
         display.summary(ending, RESUME)
     log = capsys.readouterr().err
     assert ("why" in log and RESUME in log and "notice" not in log) if speaks else log == ""
+
+
+def test_quiet_hides_no_warning(capsys):
+    with open_display("text", quiet=True) as display:
+        display.warning("it changes a result")
+    assert "warning: it changes a result" in capsys.readouterr().err
 
 
 def test_ten_row_errors_are_shown_and_the_rest_counted_even_when_quiet(capsys):

@@ -5,21 +5,22 @@ import itertools
 import json
 import os
 import shutil
-import threading
-from pathlib import Path
 
 import pytest
 
+from infer.jobs.checkpoint import compaction
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.lease import Heartbeat
+from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.options import Invocation, JobSpec, Retry, RunOptions, Shard
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.job import run_job
 from infer.jobs.reading import read_status
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.runtime import recorder
+from support.disk import Died, Disk
 from support.fakes import FAKE_MACHINERY, Listener
 
 ROWS = [{"prompt": f"Row {i}", "n": 1 + i % 2, "max_tokens": 3 + 5 * i} for i in range(5)] + [None]
@@ -39,53 +40,6 @@ def _one_tokenizer(monkeypatch, tiny):
     monkeypatch.setattr("infer.jobs.runtime.launch.JobTokenizer", lambda model: tokenizer)
 
 
-class Died(BaseException):
-    pass
-
-
-class Disk:
-    """Counts the operations under `folder`. At the chosen one it copies the folder as a crash would leave it."""
-
-    def __init__(self, patch, folder, fault, at):
-        self.folder, self.fault, self.at = folder, fault, at
-        self.count, self.failed_in, self.wreck = 0, None, folder.with_name("wreck")
-        self._synced = {path.stat().st_ino: path.stat().st_size for path in folder.rglob("*")}
-        self._lock, self._write = threading.RLock(), os.write
-        for name in ("write", "fsync", "replace", "rename", "unlink"):
-            patch.setattr(os, name, self._watched(name, getattr(os, name)))
-
-    def _watched(self, name, real):
-        def operation(target, *arguments, **options):
-            path = Path(os.readlink(f"/proc/self/fd/{target}") if isinstance(target, int) else target)
-            if not path.is_relative_to(self.folder) or (name == "unlink" and not path.exists()):
-                return real(target, *arguments, **options)
-            with self._lock:
-                self.count += 1
-                if self.count == self.at:
-                    self._fail(name, target, *arguments)
-                if self.failed_in and (self.fault != "full disk" or name in ("write", "fsync")):
-                    raise OSError(errno.ENOSPC, "No space left on device") if self.fault == "full disk" else Died
-                if name == "write":
-                    self._synced.setdefault(os.fstat(target).st_ino, 0)
-                    if not os.fstat(target).st_size:  # a new file may have an old one's inode
-                        self._synced[os.fstat(target).st_ino] = 0
-                if name == "fsync":
-                    self._synced[os.fstat(target).st_ino] = os.fstat(target).st_size
-                return real(target, *arguments, **options)
-
-        return operation
-
-    def _fail(self, name, target, *arguments):
-        self.failed_in = name
-        if name == "write" and self.fault != "kill":
-            self._write(target, arguments[0][: len(arguments[0]) * 2 // 3])
-        shutil.copytree(self.folder, self.wreck)
-        for path in self.folder.rglob("*") if self.fault == "power cut" else ():
-            stat, copy = path.stat(), self.wreck / path.relative_to(self.folder)
-            if path.is_file() and (synced := self._synced.get(stat.st_ino, 0)) < stat.st_size:
-                copy.write_bytes(path.read_bytes()[:synced].ljust(stat.st_size, b"\0"))
-
-
 def run(folder, model, action):
     output, spec = folder / "out.jsonl", JobSpec([folder / "in.jsonl"], str(model), OPTIONS)
     invocation = {
@@ -101,7 +55,9 @@ def run(folder, model, action):
 
 
 def recorded(folder):
-    journal = JournalIndex.replay(JobFolder(folder / "out.jsonl").segments())
+    job = JobFolder(folder / "out.jsonl")
+    manifest = Manifest.load(job)
+    journal = JournalIndex.replay(job.segments(manifest.runs.generation) if manifest else [])
     records = {record for _, record in journal.records()}
     journal.close()
     return records
@@ -162,6 +118,74 @@ def test_a_resume_gives_the_records_of_an_unbroken_run(tmp_path, tiny, monkeypat
         assert output.read_bytes() == unbroken, f"after a {fault} at operation {at}, a {disk.failed_in}"
         assert read_status(output).finished == len(ROWS)
     assert failed_in >= {"write", "fsync", "replace"}
+    assert at > 20
+
+
+def write_rows(folder, rows):
+    (folder / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def before_compaction(folder, tiny):
+    run(folder, tiny, "first rows")
+    run(folder, tiny, "retry")
+
+
+def before_mending(folder, tiny):
+    """A failed row is dropped, so that all after it move up, and another is filled in."""
+    write_rows(folder, [None, *ROWS[:2], None, *ROWS[2:4]])
+    run(folder, tiny, "run")
+    write_rows(folder, [*ROWS[:2], ROWS[4], *ROWS[2:4]])
+
+
+def before_recovery(folder, tiny):
+    run(folder, tiny, "run")
+    segment = JobFolder(folder / "out.jsonl").segments()[0]
+    segment.write_bytes(bytes(900) + segment.read_bytes()[900:])
+
+
+def before_replacing(folder, tiny):
+    run(folder, tiny, "other job")
+
+
+def answers(folder):
+    """All that the job's journal, its output and the jobs that it has replaced hold between them, less the indices."""
+    jobs = [folder, *(folder / "out.jsonl.job").glob("replaced/*")]
+    lines = [line for each in jobs for line in recorded(each)]
+    lines += (line for each in jobs for out in each.glob("out.jsonl") for line in out.read_bytes().split(b"\n")[:-1])
+    return {line.partition(b",")[2] for line in lines if b'"error":null' in line}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    ["power cut", *(pytest.param(each, marks=pytest.mark.slow) for each in ("kill", "torn write", "full disk"))],
+)
+@pytest.mark.parametrize("prepare", [before_compaction, before_mending, before_recovery, before_replacing])
+def test_no_answer_is_lost_or_run_again_when_a_checkpoint_is_rewritten(tmp_path, tiny, monkeypatch, fault, prepare):
+    monkeypatch.setattr(Heartbeat, "alive", False)
+    monkeypatch.setattr("infer.jobs.checkpoint.lease.Lease.renew", lambda self, status: None)
+    start, folder = tmp_path / "start", tmp_path / "job"
+    folder.mkdir()
+    write_rows(folder, ROWS)
+    prepare(folder, tiny)
+    shutil.copytree(folder, start)
+    if prepare is before_compaction:
+        monkeypatch.setattr(compaction, "MOST_SMALL_SEGMENTS", 1)
+    action, had, job = (
+        "overwrite" if prepare is before_replacing else "run",
+        answers(folder),
+        JobFolder(folder / "out.jsonl"),
+    )
+    assert run(folder, tiny, action).state == "finished"
+    unbroken, kept = job.output.read_bytes(), had & answers(folder)
+    assert kept == had or prepare is before_compaction  # which drops the records that a retry has replaced
+    assert not set(job.segments()) & {folder / path.relative_to(start) for path in start.rglob("*.log")}
+
+    for at, disk in wrecks(monkeypatch, start, folder, fault, lambda: run(folder, tiny, action)):
+        where = f"after a {fault} at operation {at}, a {disk.failed_in}"
+        assert kept <= answers(folder), where
+        assert run(folder, tiny, action).state == "finished"
+        assert (job.output.read_bytes(), kept <= answers(folder)) == (unbroken, True), where
+        assert not list(job.path.glob("edited-*")), where
     assert at > 20
 
 

@@ -19,7 +19,7 @@ from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.core import json_values
 from infer.jobs.core.options import JobSpec
 from infer.jobs.formats import parquet_writer
-from infer.jobs.inputs.extents import Inputs
+from infer.jobs.inputs.job_input import Inputs
 from infer.jobs.inputs.listing import list_inputs
 from infer.jobs.outputs import records
 from infer.jobs.outputs.openai_replies import presented
@@ -101,7 +101,7 @@ class Reader:
         inputs = Inputs(self.config, index)
         try:
             inputs.name_files(list_inputs(JobSpec([path], "", {}), None))
-            inputs.count(None, Listener())
+            inputs.adopt(inputs.scan(None, Listener()))
         except Refusal as refusal:
             return ["refusal" if path.name in str(refusal) else f"a refusal that names no file: {refusal}"]
         batches = inputs.batches(Todo(JournalIndex(), index, None))

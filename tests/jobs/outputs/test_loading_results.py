@@ -8,6 +8,7 @@ import pytest
 
 from infer.jobs import reading
 from support.command import Workplace
+from support.fakes import Listener
 from support.openai import chat, completions, responses
 
 PLAIN = [
@@ -36,7 +37,7 @@ def results(tmp_path_factory, tiny):
     for name, rows in JOBS.items():
         job.write(rows)
         job.run_inline("-o", f"{name}.jsonl", "--max-tokens", 3, "--token-ids", "--truncate", "left", expect=3)
-        reading.export(job.folder / f"{name}.jsonl", job.folder / f"{name}.parquet", per_sample=False)
+        reading.export(job.folder / f"{name}.jsonl", job.folder / f"{name}.parquet", Listener())
     return job
 
 

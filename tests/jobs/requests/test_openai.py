@@ -174,7 +174,7 @@ def test_a_file_of_replies_is_known_for_the_jobs_own_and_can_be_exported_flat(jo
     output.write_bytes(output.read_bytes()[:-9])
     assert job.fake_run() == whole
     assert (len(prompts), "edited" in job.said()) == (1, False)
-    reading.export(output, job.folder / "flat.jsonl", per_sample=True)
+    reading.export(output, job.folder / "flat.jsonl", job.told, per_sample=True)
     flat = [(record["id"], record["sample"], record["text"]) for record in job.records("flat.jsonl")]
     assert flat == [("r", c["index"], c["message"]["content"]) for c in body_of(whole[0])["choices"]] + [
         (None, 0, None)

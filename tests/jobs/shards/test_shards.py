@@ -26,6 +26,7 @@ from infer.jobs.core.errors import Busy, Stopped
 from infer.jobs.core.options import Retry
 from infer.jobs.formats import jsonl
 from infer.jobs.inputs import extents
+from infer.jobs.inputs.job_input import Inputs
 from infer.jobs.outputs import output_file
 from infer.jobs.requests.input_lint import InputLint
 from infer.jobs.runtime.launch import Launch
@@ -96,7 +97,7 @@ def held_up(array, shard, steps=0, **options):
 
 
 def exported(array):
-    reading.export(array.output, array.job.folder / "export.jsonl", False)
+    reading.export(array.output, array.job.folder / "export.jsonl", Listener())
     return array.job.records("export.jsonl")
 
 
@@ -140,9 +141,8 @@ def test_a_shard_that_cannot_see_the_first_manifest_loses_the_race_for_it(array,
     propose = revisions.propose
     monkeypatch.setattr(revisions, "latest", lambda folder: None if blind else latest(folder))
     monkeypatch.setattr(revisions, "propose", lambda *arguments: (blind.clear(), propose(*arguments))[1])
-    monkeypatch.setattr(
-        JobFolder, "segments", lambda folder: sorted(folder.journal.glob(f"*{folder.tag}*")) * (not blind)
-    )
+    names = JobFolder._segment_names
+    monkeypatch.setattr(JobFolder, "_segment_names", lambda folder: [] if blind else names(folder))
     assert array.run("1/2", seed=None).status.seed == first.seed
     assert array.records() == array.unsharded(seed=first.seed)
     assert len(list((array.checkpoint / "shards").iterdir())) == 1
@@ -164,7 +164,7 @@ def test_the_output_is_whole_though_no_listing_shows_the_other_shards_segments(a
     array.run("0/2")
     segments = JobFolder.segments
     monkeypatch.setattr(
-        JobFolder, "segments", lambda folder: [each for each in segments(folder) if "-1-of" in each.name]
+        JobFolder, "segments", lambda *given: [each for each in segments(*given) if "-1-of" in each.name]
     )
     array.run("1/2")
     monkeypatch.undo()
@@ -242,10 +242,10 @@ def test_a_shard_reads_neither_the_others_journals_nor_their_rows(array, monkeyp
     array.job.write({"prompt": f"Row {i}"} for i in range(64))
     array.run(limit=16)
     array.run("0/3")
-    read, checked, read_segment, check = [], [], journal.read_segment, extents.Inputs._checked
+    read, checked, read_segment, check = [], [], journal.read_segment, Inputs._checked
     with monkeypatch.context() as patch:
         patch.setattr(journal, "read_segment", lambda path: (read.append(path.name), read_segment(path))[1])
-        patch.setattr(extents.Inputs, "_checked", lambda *given: (checked.append(given[1].rows), check(*given))[1])
+        patch.setattr(Inputs, "_checked", lambda *given: (checked.append(given[1].rows), check(*given))[1])
         patch.setattr(InputLint, "add", None)
         array.run("1/3")
     assert (read, sum(checked)) == (["1.hand"], 16)
@@ -554,7 +554,7 @@ def test_a_file_that_has_grown_since_it_was_counted_is_read_only_once(array, mon
     seen, read = [], jsonl._lines
     monkeypatch.setattr(jsonl, "_lines", lambda *given: (seen.append(row) or row for row in read(*given)))
     manifest = Manifest.load(JobFolder(array.output))
-    found = extents.Inputs(manifest.config, manifest.inputs).read(lambda indices: indices.start % 2)
+    found = Inputs(manifest.config, manifest.inputs).read(lambda indices: indices.start % 2)
     assert [json.loads(raw.data)["id"] for _, (raw,) in found] == [1, 3, 5, 7, 9, 11]
     assert len(seen) == 12
 
@@ -567,12 +567,15 @@ def test_a_file_that_is_put_back_after_its_respaced_copy_was_half_checked_is_sti
     original = array.job.input.rename(array.job.folder / "original")
     array.job.input.write_bytes(b"\n\n\n" + original.read_bytes())
 
-    def stop_half_way(lint, group):
+    add = extents.ExtentBuilder.add
+
+    def stop_half_way(builder, group, *others):
         if json.loads(group[0].data)["id"] == 8:
             raise Stopped
+        add(builder, group, *others)
 
     with monkeypatch.context() as patch:
-        patch.setattr(InputLint, "add", stop_half_way)
+        patch.setattr(extents.ExtentBuilder, "add", stop_half_way)
         assert array.run().status.state == "stopped"
     original.replace(array.job.input)
     array.run()

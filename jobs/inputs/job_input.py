@@ -1,0 +1,216 @@
+"""A job's input as a whole: naming its files, bringing their index up to date, and reading the rows that are to run."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from infer.engine.core.errors import BadRow, Refusal
+from infer.engine.core.report import Progress
+from infer.jobs.checkpoint.checkpoint import QUICKLY_READ
+from infer.jobs.checkpoint.config import JobConfig
+from infer.jobs.checkpoint.journal_index import JournalIndex
+from infer.jobs.checkpoint.manifest import Extent, InputIndex, Source
+from infer.jobs.checkpoint.todo import Todo
+from infer.jobs.core.atomic_files import looks_the_same
+from infer.jobs.core.monitor import Monitor
+from infer.jobs.core.status import Observer
+from infer.jobs.formats import locations, reader_for
+from infer.jobs.formats.interface import RawRow
+from infer.jobs.inputs import extents, pipes
+from infer.jobs.inputs.extents import digest_of, next_group
+from infer.jobs.inputs.listing import Listing
+from infer.jobs.inputs.matching import Matcher
+from infer.jobs.inputs.scan import Scan, Scanned, needs_scan
+from infer.jobs.inputs.sources import UNREAD, SourceOpener, gone
+from infer.jobs.requests.input_lint import InputLint
+from infer.jobs.requests.row_parser import BATCH_BYTES, BATCH_ROWS, RowBatch
+
+_VANISHED = RawRow(0, b"", BadRow(UNREAD, "the file's last line changed while the job ran. Run the job again"))
+
+
+class Inputs:
+    def __init__(self, config: JobConfig, index: InputIndex) -> None:
+        self._config = config
+        self._index = index
+        self._opener = SourceOpener(config)
+        self._about_folders: list[str] = []  # what to tell the user, if there are new rows
+        self._about_files: list[str] = []  # and in any case
+        self._is_renamed = False
+        self._unread: set[int] = set()  # the sources whose rows get error records
+        self.awaited: str | None = None  # a last line that is still being written
+        self.counting_seconds = 0.0
+
+    def name_files(self, listing: Listing, typed: Sequence[str | Path] = (), *, finished: bool = False) -> None:
+        """`typed` are the command's inputs, and `finished` is whether the job's last run left nothing to do."""
+        matcher = Matcher(self._index, listing, typed, self._opener.rows, finished=finished)
+        matcher.match(is_draft=self._config.is_draft)
+        self._about_folders, self._about_files = listing.notes(), matcher.notes
+        self._is_renamed = matcher.has_moved or listing.unreadable != self._index.unlisted
+        self._index.unlisted = listing.unreadable
+
+    def copy_pipes(self, listing: Listing, folder: Path, monitor: Monitor) -> None:
+        """If nothing comes through a pipe, or its producer dies early, the job's copy serves."""
+        for pipe in listing.pipes:
+            source = next(source for source in self._index.sources if source.piped and source.name == pipe.name)
+            copy = None
+            if not pipe.is_terminal:
+                copy = monitor.run(f"reading {pipe.name}", "bytes", partial(pipe.copy_to, folder))
+                monitor.tick()  # a signal that ends the run may have ended the pipe too, before its time
+            goes_on = "so the job goes on with what it had from there"
+            if source.path and not (copy and copy.stat().st_size):
+                monitor.observer.notice(f"nothing came from {pipe.name}, {goes_on}")
+            elif copy is None:
+                raise Refusal("standard input is a terminal. Pipe the rows in, or name a file")
+            elif source.path and not self._config.is_draft and pipes.is_cut_short(copy, Path(source.path)):
+                sizes = f"{copy.stat().st_size:,} of the {os.stat(source.path).st_size:,} bytes"
+                monitor.observer.warning(f"{pipe.name} ended after {sizes} that it gave before, {goes_on}")
+            else:
+                source.path = str(copy)
+
+    @property
+    def lacks_a_copy(self) -> bool:
+        return any(source.piped and not source.path for source in self._index.sources)
+
+    def is_current(self, limit: int | None) -> bool:
+        """Whether `scan` would find nothing. A copy changes a file's stamp, so small ones are read to see."""
+        index, doubtful, size = self._index, set[int](), 0
+        enough_rows = limit is not None and limit <= index.rows
+        for number, source in enumerate(index.sources):
+            if enough_rows and not source.format:  # the job has yet to reach it
+                continue
+            try:
+                stamp = locations.stamp(source.path) if source.path else None
+            except (Refusal, PermissionError):  # which the scan will name
+                return False
+            if needs_scan(source, stamp, index, enough_rows):
+                if not stamp or not looks_the_same(stamp, source.stamp):
+                    return False
+                if needs_scan(source, source.stamp, index, enough_rows) or (size := size + stamp[0]) > QUICKLY_READ:
+                    return False
+                doubtful.add(number)
+        return not self._is_renamed and self._are_unchanged(doubtful)
+
+    def scan(
+        self,
+        limit: int | None,
+        observer: Observer,
+        progress: Progress = lambda done, total: None,
+        journal: Callable[[], JournalIndex] = JournalIndex,
+        *,
+        adds_digests: bool = False,
+    ) -> Scanned:
+        """Reads every file that was touched, and lints the rows that are new. Raises Conflict."""
+        lint, first_look = InputLint(self._config), not self._index.rows
+        scanned = Scan(self._index, self._opener, lint, journal, progress).run(limit, adds_digests=adds_digests)
+        for note in (*self._about_files, *(f"a file is left out: {each}" for each in scanned.inputs.problems)):
+            observer.warning(note)
+        if lint.rows or scanned.fate or first_look:
+            for note in self._about_folders:  # a job that is run every hour need not hear of them every time
+                observer.warning(note) if first_look else observer.notice(note)
+            lint.conclude(observer, first_look=first_look, names=(source.label for source in self._index.sources))
+        return scanned
+
+    def adopt(self, scanned: Scanned) -> None:
+        vars(self._index).update(vars(scanned.inputs))
+        self.awaited, self.counting_seconds = scanned.awaited, scanned.seconds
+        self._about_files, self._is_renamed = [], False
+
+    def require_sources(self, wanted: Callable[[range], bool]) -> None:
+        """Files that are gone or unreadable hold up no others: their rows get errors, and run if the files come back.
+
+        But if they are all that is left to do, the run is refused.
+        """
+        sources = self._index.sources
+        needed = sorted({extent.source for extent in self._index.extents if wanted(extent.indices)})
+        self._unread = {number for number in needed if sources[number].gone or sources[number].problem}
+        for number in needed:
+            source = sources[number]
+            if len(self._unread) == len(needed) or not (number in self._unread or locations.stamp(source.path)):
+                raise Refusal(source.problem) if source.problem else gone(source)
+
+    def read(self, wanted: Callable[[range], bool]) -> Iterator[tuple[Extent, list[RawRow]]]:
+        """The extents that hold wanted rows, in order."""
+        return self._read(extent for extent in self._index.extents if wanted(extent.indices))
+
+    def batches(self, todo: Todo) -> Iterator[RowBatch]:
+        """The rows that are to run, in order."""
+        for extent, raws in self.read(todo.any_of):
+            source = self._index.sources[extent.source]
+            batch, size = RowBatch(self._opener.origin(source, self._index), []), 0
+            has_grown = _is_open(extent, source) and digest_of(raws) != extent.digest
+            for index, raw in zip(extent.indices, raws, strict=True):
+                if index in todo:
+                    if has_grown or extent.source in self._unread:
+                        todo.drop_half_written(index)
+                    batch.rows.append((index, todo.retries_of(index), raw))
+                    size += len(raw.data)
+                if len(batch.rows) == BATCH_ROWS or size >= BATCH_BYTES:
+                    yield batch
+                    batch, size = RowBatch(batch.origin, []), 0
+            if batch.rows:
+                yield batch
+
+    def _are_unchanged(self, sources: set[int]) -> bool:
+        own = sorted((extent for extent in self._index.extents if extent.source in sources), key=lambda each: each[:2])
+        with suppress(Refusal):
+            return all(digest_of(raws) == extent.digest for extent, raws in self._read(iter(own)))
+        return False
+
+    def _read(self, wanted: Iterator[Extent]) -> Iterator[tuple[Extent, list[RawRow]]]:
+        position, rows = None, iter(list[RawRow]())
+        for extent in wanted:
+            if extent.source in self._unread:
+                yield extent, _unread_rows(extent, self._index.sources[extent.source])
+                continue
+            gap = extent.first_row - position[1] if position and position[0] == extent.source else None
+            if gap is None or self._should_seek(extent, gap):
+                rows = self._rows_from(extent)
+            else:
+                next(islice(rows, gap, gap), None)  # passes over that many
+            yield extent, self._checked(extent, rows)
+            position = extent.source, extent.first_row + extent.rows
+
+    def _should_seek(self, extent: Extent, gap: int) -> bool:
+        """Whether to open the file anew is quicker than to read through so many rows."""
+        if self._index.sources[extent.source].format == "parquet":  # which decodes its row group from the start
+            return gap > 8 * extents.EXTENT_ROWS
+        return gap > 0 and self._bookmark(extent) is not None
+
+    def _bookmark(self, extent: Extent) -> tuple[int, int] | None:
+        """Where the extent begins, while the file is untouched. Otherwise the same rows may lie at other offsets."""
+        source = self._index.sources[extent.source]
+        if extent.offset and looks_the_same(locations.stamp(source.path), source.stamp):
+            return extent.offset, extent.place
+        return None
+
+    def _rows_from(self, extent: Extent) -> Iterator[RawRow]:
+        source = self._index.sources[extent.source]
+        file = self._opener.file(source)._replace(bookmark=self._bookmark(extent))
+        return reader_for(source.format).read(file, extent.first_row)
+
+    def _checked(self, extent: Extent, rows: Iterator[RawRow]) -> list[RawRow]:
+        """An unfinished last line runs as it is by now. Its record says which row it answers, for the next scan."""
+        source, group = self._index.sources[extent.source], next_group(rows, extent.rows)
+        if _is_open(extent, source):
+            return group + [_VANISHED._replace(place=extent.place)] * (extent.rows - len(group))
+        if digest_of(group) != extent.digest:
+            first = extent.first_row + 1
+            raise Refusal(
+                f"the input has changed while the job ran: rows {first:,} to {first + extent.rows - 1:,} of "
+                f"{source.label} are not those that were counted. Run the job again"
+            )
+        return group
+
+
+def _is_open(extent: Extent, source: Source) -> bool:
+    return source.open_row is not None and extent.first_row >= source.open_row
+
+
+def _unread_rows(extent: Extent, source: Source) -> list[RawRow]:
+    """Their own lines are not known, so each is placed as if the extent had no blank line."""
+    why = "could not be read" if source.problem and not source.gone else "was gone"
+    problem = BadRow(UNREAD, f"its file {why} when its turn came. Put the file back as it was, and run the job again")
+    return [RawRow(extent.place + count, b"", problem) for count in range(extent.rows)]

@@ -1,0 +1,101 @@
+"""Reads OUT's records back into the form that the journal has them in, for when it has lost some."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from infer.jobs.checkpoint.journal_index import REASON_BITS, Outcome
+from infer.jobs.core import json_values
+from infer.jobs.formats import EXTENSIONS, reader_for
+from infer.jobs.formats.interface import InputFile
+from infer.jobs.outputs import records
+from infer.jobs.outputs.openai_replies import presented
+from infer.jobs.outputs.records import REPLY, Record
+
+# A reply cannot be turned back into all that it was made from, so its record carries it whole, under this name.
+RECOVERED = "recovered"
+
+_RECOVERED_OPENING = f'{{"{REPLY}":{{"{RECOVERED}":'.encode()
+_INDEX = re.compile(rb'{"(?:index": ?|id": ?"batch_req_)(\d{1,18})[,"]')
+_ALWAYS = ("id", "text", "finish_reason", "stop_reason", "error", "input")
+
+
+def as_shown(stored: bytes) -> bytes:
+    """A journalled record as OUT shows it."""
+    if stored.startswith(_RECOVERED_OPENING):
+        return json_values.dumps(json.loads(stored)[REPLY][RECOVERED])
+    return presented(stored)
+
+
+def index_of(line: bytes) -> int | None:
+    return int(found[1]) if (found := _INDEX.match(line)) else None
+
+
+def whole_lines(path: Path) -> Iterator[bytes]:
+    """Less what a crash can leave: half a line, or zeros."""
+    with path.open("rb", 1 << 20) as file:
+        yield from (line for line in file if line.endswith(b"\n") and b"\0" not in line)
+
+
+def rows_of_table(path: Path, extension: str) -> Iterator[bytes]:
+    """Raises Refusal where it cannot be read."""
+    format = EXTENSIONS[extension]
+    return (raw.data for raw in reader_for(format).read(InputFile(path.name, str(path), format), 0))
+
+
+def read_back(shown: bytes, *, from_table: bool) -> tuple[int, bytes, Outcome] | None:
+    """(index, record, outcome), or None if it is no record."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        record = json.loads(shown)
+        record.pop("source", None)
+        if record.get("response"):
+            record = _from_reply(record)
+        elif from_table:  # where a record has every column that any other has
+            record = {name: value for name, value in record.items() if value is not None or name in _ALWAYS}
+        outcome = records.outcome_of(record)
+        counts = [record["index"], outcome.prompt_tokens, *(tokens for _, _, tokens in outcome.samples)]
+        is_sound = all(type(count) is int and count >= 0 for count in counts) and record.keys() >= set(_ALWAYS)
+        if is_sound and all(reason in REASON_BITS for reason, _, _ in outcome.samples):
+            return record["index"], json_values.dumps(record), outcome
+    return None
+
+
+def _from_reply(reply: dict[str, Any]) -> Record:
+    body, error = reply["response"]["body"], reply["error"]
+    usage = body.get("usage") or {}
+    tokens = usage.get("completion_tokens") or usage.get("output_tokens") or 0
+    if error:
+        samples: list[records.Sample] = [{"text": None, "finish_reason": "error", "stop_reason": None}]
+    else:
+        samples = list(map(_from_choice, body.get("choices") or ())) or [_from_response(body)]
+    for number, sample in enumerate(samples):  # a reply has only their sum
+        sample["completion_tokens"] = (tokens + number) // len(samples)
+    return {
+        REPLY: {RECOVERED: reply},
+        "index": int(reply["id"].removeprefix("batch_req_")),
+        "id": reply["custom_id"],
+        **samples[0],
+        "prompt_tokens": usage.get("prompt_tokens") or usage.get("input_tokens") or 0,
+        "completion_tokens": tokens,
+        "error": error,
+        "input": None,
+    } | ({"samples": samples} if len(samples) > 1 else {})
+
+
+def _from_choice(choice: dict[str, Any]) -> records.Sample:
+    message, stop_reason = choice.get("message") or {}, choice["stop_reason"]
+    reason = (
+        "stop" if choice["finish_reason"] != "length" else "repetition" if stop_reason == "repetition" else "length"
+    )
+    text = message.get("content") or choice.get("text") or ""
+    kept = {name: message[name] for name in ("reasoning", "tool_calls") if message.get(name)}
+    return {"text": text, "finish_reason": reason, "stop_reason": stop_reason} | kept
+
+
+def _from_response(body: dict[str, Any]) -> records.Sample:
+    text = "".join(part["text"] for item in body["output"] if item["type"] == "message" for part in item["content"])
+    reason, stop_reason = ("stop", None) if body["status"] == "completed" else ("length", "max_tokens")
+    return {"text": text, "finish_reason": reason, "stop_reason": stop_reason}
