@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, NoReturn
 
@@ -232,6 +233,12 @@ def fetch(
 
 
 app.command()(doctor)
+
+
+@cache
+def command_line() -> Any:
+    """Typer would build it anew at each call, for a program that runs many commands."""
+    return typer.main.get_command(app)
 
 
 def _resume_command(output: Path, **options: object) -> str:

@@ -33,10 +33,10 @@ def console() -> None:
 
 
 def _dispatch(arguments: Sequence[str], interrupts: Interrupts) -> int:
-    from infer.cli.commands import Caller, app
+    from infer.cli.commands import Caller, command_line
 
     try:
-        app(list(arguments), prog_name="infer", obj=Caller(interrupts, list(arguments)))
+        command_line().main(list(arguments), prog_name="infer", obj=Caller(interrupts, list(arguments)))
     except SystemExit as ending:
         return int(ending.code or 0)
     return 0

@@ -63,11 +63,11 @@ def _computed(path: Path, size: int, advance: Callable[[int], None]) -> str:
 
 def _chunk_sums(descriptor: int, size: int) -> Generator[tuple[int, int], None, None]:
     with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
-        yield from pool.map(partial(_chunk_sum, descriptor), range(0, size, _CHUNK))
+        yield from pool.map(partial(_chunk_sum, descriptor, size), range(0, size, _CHUNK))
 
 
-def _chunk_sum(descriptor: int, offset: int) -> tuple[int, int]:
-    chunk = b""
-    while len(chunk) < _CHUNK and (more := os.pread(descriptor, _CHUNK - len(chunk), offset + len(chunk))):
+def _chunk_sum(descriptor: int, size: int, offset: int) -> tuple[int, int]:
+    chunk, length = b"", min(_CHUNK, size - offset)
+    while len(chunk) < length and (more := os.pread(descriptor, length - len(chunk), offset + len(chunk))):
         chunk += more
     return zlib.crc32(chunk), len(chunk)
