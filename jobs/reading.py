@@ -81,7 +81,9 @@ def export(
 
 def _read(checkpoint: Checkpoint, scratch: Path, observer: Observer) -> bool:
     """False if a run has rewritten the journal meanwhile. Records that only OUT still has go in `scratch`."""
-    checkpoint.replay()
+    runs = checkpoint.manifest.runs
+    runs.records = max(runs.records, shard_status.records_made(checkpoint.folder, checkpoint.manifest))
+    checkpoint.replay(unlisted=shard_status.named_segments(checkpoint.folder, checkpoint.manifest))
     journal, later = checkpoint.journal, Manifest.require(checkpoint.folder)
     if later.runs.generation != checkpoint.manifest.runs.generation:
         return False
@@ -116,8 +118,13 @@ def _write(checkpoint: Checkpoint, destination: Path, per_sample: bool, overwrit
                 f"{destination} exists, and is not an export of this job, or has been edited since. "
                 "Export to another name, or add --overwrite to replace it"
             )
+        if not overwrite and checkpoint.lost_records and target.exists():
+            raise Refusal(
+                f"{destination} may have rows that the damaged checkpoint has lost. "
+                "Export to another name, or add --overwrite to replace it"
+            )
         with atomic_files.replacing(target, target.parent, mode=privacy.mode_of(folder)) as file:
-            write_records(file, destination, checkpoint, lambda done, total: None, per_sample)
+            write_records(file, destination, checkpoint.journal, inputs, lambda done, total: None, per_sample)
     except PermissionError as error:
         raise Refusal(f"cannot write {destination}: {error.strerror}") from None
     exports.remember(target, folder)

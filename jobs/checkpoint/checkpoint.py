@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from infer.engine.core.report import Progress
+from infer.engine.core.settings import group_from
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.checkpoint.folder import JobFolder, generation_of, read_hint, write_json
 from infer.jobs.checkpoint.journal import Entry, Segment
@@ -32,13 +33,13 @@ class RunSummary:
     stalls: int = 0  # in a row, with no progress between them
     segments: list[str] = field(default_factory=list)  # those of a shard, by name
     journal_stamp: str | None = None  # of the segments, if they were then known to be sound
+    has_digests: bool = False  # whether the records had their rows' digests, as far as their files were there
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
         with suppress(KeyError, TypeError, AttributeError):
             stored = read_hint(path)
-            rest = stored["output_stamp"], stored["stalls"], stored["segments"], stored.get("journal_stamp")
-            return cls(Status.from_dict(stored["status"]), *rest)
+            return group_from(cls, stored | {"status": Status.from_dict(stored["status"])})
         return None
 
     def save(self, path: Path) -> None:
@@ -80,8 +81,17 @@ class Checkpoint:
         return max(0, self.manifest.runs.records - self.journal.totals.rows)
 
     @property
+    def has_lost_retries(self) -> bool:
+        """Whether some row has fallen back to the record that it had before a retry."""
+        return self.journal.retry_sum < self.manifest.runs.retry_sum
+
+    @property
     def is_damaged(self) -> bool:
-        return bool(self.lost_records or self.journal.damaged)
+        return bool(self.lost_records or self.has_lost_retries or self.journal.damaged)
+
+    def count_records(self) -> None:
+        """Notes in the manifest what a whole job's journal holds, so that a later loss shows."""
+        self.manifest.runs.records, self.manifest.runs.retry_sum = self.journal.totals.rows, self.journal.retry_sum
 
     def is_as_summarized(self) -> bool:
         """Whether no segment has been touched since the last run's summary was written."""
@@ -99,8 +109,7 @@ class Checkpoint:
         return False
 
     def journal_stamp(self) -> str:
-        stamps = [(path.name, atomic_files.stamp_of(path)) for path in self.segments()]
-        return hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]
+        return stamp_of_segments(self.segments())
 
     def plan(self, limit: int | None = None, *, retrying: bool = False) -> Todo:
         self.todo = Todo(self.journal, self.manifest.inputs, limit, self.manifest.runs.retries if retrying else [])
@@ -130,7 +139,7 @@ class Checkpoint:
         """For a run that has the job to itself. From here on it changes the job, and can no longer be refused."""
         folder = self.folder
         folder.summary.unlink(missing_ok=True)
-        self.manifest.runs.records = self.journal.totals.rows
+        self.count_records()
         self.manifest.save(folder)
         atomic_files.sync_folder(folder.path.parent)
         self._remove_unused_partitions()
@@ -163,6 +172,11 @@ class Checkpoint:
             if path.name not in used:
                 with suppress(OSError):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def stamp_of_segments(segments: list[Path]) -> str:
+    stamps = [(path.name, atomic_files.stamp_of(path)) for path in segments]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]
 
 
 def with_config(status: Status, folder: JobFolder, config: JobConfig) -> Status:

@@ -44,8 +44,8 @@ class Generation(NamedTuple):
     def adopt(self, checkpoint: Checkpoint) -> None:
         """In memory. It counts once the manifest is saved."""
         checkpoint.close()
-        checkpoint.journal, runs = self.journal, checkpoint.manifest.runs
-        runs.generation, runs.records = self.name, self.journal.totals.rows
+        checkpoint.journal, checkpoint.manifest.runs.generation = self.journal, self.name
+        checkpoint.count_records()
 
     def remove_superseded(self, progress: Progress) -> None:
         """Several at once, since each waits for the disk or the file server."""

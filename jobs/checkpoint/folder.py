@@ -68,6 +68,11 @@ class JobFolder:
     def has_segments(self) -> bool:
         return bool(self._segment_names())
 
+    def has_outgrown(self, generation: str) -> bool:
+        """Whether a compaction has deleted that generation. One that was cut off leaves the first segments there."""
+        names = self._segment_names()
+        return bool(names) and generation not in map(generation_of, names) and int(min(names)[:8]) > 1
+
     def holds_a_job(self) -> bool:
         return self.manifest.exists() or self.has_segments()
 

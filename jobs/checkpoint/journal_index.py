@@ -83,7 +83,7 @@ _HEADER_BYTES = 80
 
 
 class JournalIndex:
-    """It holds 13 bytes a row, and never the records. Of a row's records, the first of the latest attempt counts."""
+    """It holds 13 or 14 bytes a row, and never the records. Of a row's records, the first of the latest attempt counts."""
 
     def __init__(self, rows: RowSet = ALL_ROWS) -> None:
         """The arrays go by a row's slot in `rows`, which in a whole job is its index."""
@@ -95,8 +95,10 @@ class JournalIndex:
         self.half_written_digests: dict[int, str] = {}  # of the rows that those are answers to
         self.segments: list[Path] = []
         self.damaged: set[Path] = set()  # the segments that have a line with a wrong checksum
+        self.retry_sum = 0  # of the records' attempts. It falls if a retry's record is lost, though the row has another
         self.record_bytes = 0  # about what the records that count take in the segments
         self._places = array("q")
+        self._lacks_digest = bytearray()  # for each row, up to the last whose record has none
         self._superseded: dict[int, tuple[int, ...]] = {}  # the places of the records that retries have replaced
         self._earlier_retries: dict[int, tuple[int, ...]] = {}  # only of rows that have been through several
         self._counters: dict[int, dict[str, float]] = {}
@@ -218,6 +220,10 @@ class JournalIndex:
         """Whether every one has an error record."""
         return self.reasons.count(REASON_BITS["error"], indices.start, indices.stop) == len(indices)
 
+    def lacks_digests(self, indices: range) -> bool:
+        """Whether any has a record that does not say which row it answers."""
+        return self._lacks_digest.find(1, indices.start, indices.stop) >= 0
+
     def record(self, index: int) -> bytes:
         return self._entry(self._places[self.rows.slot(index)])[1]
 
@@ -258,7 +264,11 @@ class JournalIndex:
         reasons = 0
         for sample in outcome.samples:
             reasons |= REASON_BITS[sample[0]]
+        self.retry_sum += attempt - self.attempts[slot]
         self.reasons[slot], self.attempts[slot], self._places[slot] = reasons, attempt, place
+        if not outcome.row_digest or slot < len(self._lacks_digest):
+            self._lacks_digest += bytes(max(0, slot + 1 - len(self._lacks_digest)))
+            self._lacks_digest[slot] = not outcome.row_digest
         self.half_written.pop((index, attempt), None)
         self.half_written_digests.pop(index, None)
 

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from infer.engine.core.errors import Refusal
@@ -44,9 +45,8 @@ class Source:
     gone: bool = False  # when it was last looked for
     problem: str | None = None  # why it could not be read then
     open_row: int | None = None  # from this row on it had no line end, so its writer may not have finished
-    open_bytes: int = 0  # that row's length, if it was whole JSON all the same. It may then only grow
+    open_stem: str | None = None  # the length and digest of what that row begins with, however it is completed
     left_out: int = 0  # the rows beyond the extents that were counted
-    lacks_digests: bool = False  # whether the journal may have records of its rows that do not carry a row's digest
 
     @property
     def label(self) -> str:
@@ -126,7 +126,7 @@ class RunState:
     partitions: list[Partition] = field(default_factory=list)  # the last for each number of shards
     generation: str = ""  # of the journal
     records: int = 0  # that the journal is known to have had, so that their loss is noticed
-    stale_output: list[int] | None = None  # the stamp of an OUT that was made from an earlier generation
+    retry_sum: int = 0  # the same for the sum of their attempts
 
     @property
     def partition(self) -> Partition | None:
@@ -151,6 +151,7 @@ class Manifest:
     runs: RunState = field(default_factory=RunState)
     basis: str = revisions.NO_MANIFEST  # the digest of the stored manifest that this one is to replace
     is_from_the_copy: bool = False  # since `manifest.json` is lost or damaged
+    original: Path | None = None  # where the checkpoint was, if it has been copied or moved
 
     @classmethod
     def load(cls, folder: JobFolder) -> Self | None:
@@ -167,7 +168,8 @@ class Manifest:
             return replace(manifest, is_from_the_copy=True)
         raise Damaged(
             f"{folder.manifest} {problem}, and it has no sound copy, so the job cannot go on. {folder.name} and the "
-            "journal are left as they are. Put the manifest back from a backup, or choose another output with -o"
+            "journal are left as they are. Put the manifest back from a backup that is no older than the journal, "
+            "or choose another output with -o"
         )
 
     @classmethod
@@ -179,7 +181,11 @@ class Manifest:
             raise ValueError(f"no release has written format {version}")
         if version == 3:
             _migrate_from_3(stored)
-        return cls(_config(stored, folder), _inputs(stored, folder), _runs(stored), basis)
+        runs, original = _runs(stored), Path(stored["output_folder"], folder.path.name)
+        if folder.has_outgrown(runs.generation):
+            raise ValueError("it is older than the journal")
+        moved_from = None if original == folder.path else original
+        return cls(_config(stored, folder), _inputs(stored, folder), runs, basis, original=moved_from)
 
     @classmethod
     def require(cls, folder: JobFolder) -> Self:
@@ -221,9 +227,9 @@ _SOURCE_DEFAULTS = {each.name: each.default for each in fields(Source)}
 
 
 def _migrate_from_3(stored: dict[str, Any]) -> None:
-    """Its records carry no digest of their rows, and its names kept a URL's token."""
+    """Its names kept a URL's token. Its records get their rows' digests when their files are next scanned."""
     for source in stored["sources"]:
-        source |= {"lacks_digests": True, "name": shown_name(source["name"])}
+        source["name"] = shown_name(source["name"])
 
 
 def _config(stored: dict[str, Any], folder: JobFolder) -> JobConfig:

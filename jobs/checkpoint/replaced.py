@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -37,6 +38,17 @@ def keep_output(folder: JobFolder, kept: JobFolder) -> None:
     with suppress(FileNotFoundError):
         os.rename(folder.output, kept.output)
     _sync(folder.output.parent, kept.output.parent, folder.replaced, folder.path)
+
+
+def keep_records(folder: JobFolder, records: Iterable[bytes]) -> Path:
+    """For those that a mended input leaves without their rows. Returns the file."""
+    path = new_place(folder).output.with_suffix(".jsonl")
+    path.parent.mkdir(parents=True)
+    with atomic_files.replacing(path, path.parent, mode=folder.mode) as file:
+        for record in records:
+            file.write(record + b"\n")
+    _sync(folder.replaced, folder.path)
+    return path
 
 
 def keep_job(folder: JobFolder, kept: JobFolder) -> None:

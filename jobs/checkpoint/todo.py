@@ -48,6 +48,16 @@ class Todo:
         """The numbers of the retries whose options apply to the row: those that it has been through, and this one."""
         return (*self._journal.retries_of(index), len(self.retries)) if self._mark(index) == _AGAIN else ()
 
+    def leave_unretried(self, indices: range) -> int:
+        """For rows that cannot be read now, which keep the records that they have. Returns how many."""
+        slots = slice(*map(self._journal.rows.count_below, (indices.start, indices.stop)))
+        marks, reasons = self._marks[slots], self._journal.reasons[slots]
+        spared = [reason for mark, reason in zip(marks, reasons, strict=False) if mark == _AGAIN]
+        self._marks[slots] = marks.replace(bytes([_AGAIN]), b"\0")
+        self.errors_left -= spared.count(REASON_BITS["error"])
+        self.retried, self.left = self.retried - len(spared), self.left - len(spared)
+        return len(spared)
+
     def drop_half_written(self, index: int) -> None:
         """For a row that is no longer the one that was being answered."""
         for attempt in {0, len(self.retries)}:

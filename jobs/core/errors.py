@@ -6,9 +6,11 @@ from infer.engine.core.errors import Refusal
 class Conflict(Refusal):
     """What is on disk belongs to another job. --overwrite turns this refusal into a fresh start."""
 
-    def __init__(self, problem: str) -> None:
-        super().__init__(f"{problem}. Choose another output with -o, or add --overwrite to replace it")
-        self.problem = problem
+    def __init__(self, cause: str, advice: str = "") -> None:
+        """`advice` is how to go on with the job that is there."""
+        self.cause = cause
+        self.problem = f"{cause}. {advice}" if advice else cause
+        super().__init__(f"{self.problem}. Choose another output with -o, or add --overwrite to replace it")
 
 
 class Damaged(Refusal):

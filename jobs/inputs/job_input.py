@@ -1,6 +1,7 @@
 """A job's input as a whole: naming its files, bringing their index up to date, and reading the rows that are to run."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -50,6 +51,11 @@ class Inputs:
         self._about_folders, self._about_files = listing.notes(), matcher.notes
         self._is_renamed = matcher.has_moved or listing.unreadable != self._index.unlisted
         self._index.unlisted = listing.unreadable
+
+    def leave_the_original(self) -> None:
+        """For a copy of a finished job: where it has lost its own copy of a file, it does not read the original's."""
+        for source in self._index.sources:
+            source.path = self._index.left_behind.get(source.path, source.path)
 
     def copy_pipes(self, listing: Listing, folder: Path, monitor: Monitor) -> None:
         """If nothing comes through a pipe, or its producer dies early, the job's copy serves."""
@@ -130,6 +136,14 @@ class Inputs:
             source = sources[number]
             if len(self._unread) == len(needed) or not (number in self._unread or locations.stamp(source.path)):
                 raise Refusal(source.problem) if source.problem else gone(source)
+
+    def spare_unread(self, todo: Todo) -> Counter[str]:
+        """A retry must not put errors in the place of those files' records. Returns how many it spares, by file."""
+        spared = Counter[str]()
+        for extent in self._index.extents if todo.retried else ():
+            if extent.source in self._unread:
+                spared[self._index.sources[extent.source].label] += todo.leave_unretried(extent.indices)
+        return +spared
 
     def read(self, wanted: Callable[[range], bool]) -> Iterator[tuple[Extent, list[RawRow]]]:
         """The extents that hold wanted rows, in order."""

@@ -3,27 +3,33 @@
 A row may change if it failed, has not run, or was its file's unfinished last line. Any other change is a Conflict.
 """
 
-import hashlib
 import json
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-from infer.engine.core.errors import BadRow
 from infer.engine.core.report import Progress
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Extent, InputIndex, Source
 from infer.jobs.core.errors import Conflict
-from infer.jobs.formats import reader_for
+from infer.jobs.formats import locations, reader_for
 from infer.jobs.formats.interface import ROW_DIGEST_BYTES, RawRow
+from infer.jobs.inputs import last_line
 from infer.jobs.inputs.alignment import CHANGEABLE, FIXED, UNTOUCHED, Alignment, Mismatch
-from infer.jobs.requests.row_parser import RowParser
+from infer.jobs.inputs.content_keys import NO_KEY, ContentKeys
 
-_NO_KEY = bytes(ROW_DIGEST_BYTES)
+T = TypeVar("T")
+
+_WHAT_MAY_CHANGE = (
+    "Only rows that failed or have not run may change, so put that row back, and add any new row at the end"
+)
+_BAD_LINES = ("invalid_json", "invalid_csv")
 _MOST_COMPARED = 100_000  # rows, to tell whether a file is another altogether
 
 
@@ -39,9 +45,10 @@ class RowDigests:
     digests: bytearray = field(default_factory=bytearray)
     places: "array[int]" = field(default_factory=lambda: array("q"))
 
-    def add(self, raw: RawRow) -> None:
-        self.digests += raw.digest
-        self.places.append(raw.place)
+    def add(self, rows: Iterable[RawRow]) -> None:
+        for raw in rows:
+            self.digests += raw.digest
+            self.places.append(raw.place)
 
     def of(self, row: int, rows: int = 1) -> bytearray:
         return self.digests[(row - self.start) * ROW_DIGEST_BYTES : (row - self.start + rows) * ROW_DIGEST_BYTES]
@@ -52,6 +59,7 @@ class Edit(NamedTuple):
 
     seen: RowDigests
     alignment: Alignment
+    displaced: list[int]  # the indices of the good records that it drops, less one whose line was only completed
 
     def boundary(self, old_row: int) -> int:
         return self.seen.start + self.alignment.boundary(old_row - self.seen.start)
@@ -76,107 +84,151 @@ class Edit(NamedTuple):
 class EditFinder:
     """For the `extents` of one file, from the first that has changed."""
 
-    def __init__(self, config: JobConfig, journal: JournalIndex, source: Source, extents: list[Extent]) -> None:
-        self._config = config
+    def __init__(
+        self, config: JobConfig, journal: JournalIndex, source: Source, extents: list[Extent], progress: Progress
+    ) -> None:
         self._journal = journal
-        self._source = source
         self._extents = extents
         self._start = extents[0].first_row
-        self._parser = RowParser(config)
+        self._progress = progress
+        self._keys = ContentKeys(config, has_requests=source.requests)
+        self._was_cut_short = not last_line.shows_its_end(source.format) and last_line.was_cut_short(source)
+        last_row = extents[-1].first_row + extents[-1].rows - 1
+        self._source = replace(source, open_row=last_row) if self._was_cut_short else source
 
-    def find(self, rows: Iterator[RawRow], format: str, progress: Progress) -> Edit:
-        """`rows` are the file's from there on. Raises Conflict."""
-        states, old_keys = self._old_rows(progress)
-        by_input = any(state == FIXED and not key for state, key in zip(states, _numbers(old_keys), strict=True))
-        if by_input:
-            old_keys = self._old_input_keys(states, progress)
-        seen, new_keys, source = RowDigests(self._start), bytearray(), self._source
-        for row, raw in enumerate(rows, self._start):
-            seen.add(raw)
-            if by_input:
-                new_keys += self._input_key(raw)
-            if row == source.open_row and (at := row - self._start) < len(states) and source.open_bytes:
-                grown_from = raw._replace(data=raw.data[: source.open_bytes]).digest
-                if old_keys.startswith(grown_from, at * ROW_DIGEST_BYTES):
-                    states[at] = CHANGEABLE
-            if not row % 4096:
-                progress(row, 0)
-        old, new = bytes(old_keys), bytes(new_keys if by_input else seen.digests)
+    def find(self, rows: Callable[[], Iterator[RawRow]], format: str, *, is_in_a_folder: bool) -> Edit:
+        """`rows` reads the file's from there on. Raises Conflict."""
+        (states, old), (seen, has_grown) = self._old_rows(), self._new_rows(rows())
+        opened = self._open_rows(states, has_grown, is_in_a_folder)
+        for row in opened:
+            states[row] = CHANGEABLE
+        alignment = self._align(bytes(states), old, seen, rows, format)
+        grown = self._source.open_row if has_grown else None
+        lost = (self._start + row for row in opened if alignment.targets[row] < 0)
+        return Edit(seen, alignment, [self._index_of(row) for row in lost if row != grown])
+
+    def _align(
+        self, states: bytes, digests: bytes, seen: RowDigests, rows: Callable[[], Iterator[RawRow]], format: str
+    ) -> Alignment:
+        """By the rows' digests. Else by content, for records that have none, or JSON that a script has respelt."""
+        conflict = None
+        if all(_fixed(states, digests)):
+            try:
+                return self._by_keys(states, digests, bytes(seen.digests), seen, format)
+            except Conflict as found:
+                conflict = found
+            if not (self._keys.are_whole and "json" in format):
+                raise conflict
+        old, new = self._content_keys(rows())
+        if self._keys.are_whole and all(_fixed(states, old)):
+            return self._by_keys(states, old, new, seen, format)
+        if conflict:
+            raise conflict
+        return self._by_ids(states, old, new)
+
+    def _by_keys(self, states: bytes, old: bytes, new: bytes, seen: RowDigests, format: str) -> Alignment:
         try:
-            return Edit(seen, Alignment(bytes(states), old, new))
+            return Alignment(states, old, new)
         except Mismatch as mismatch:
-            problem = self._described(mismatch, seen, reader_for(format).place)
-        fixed = (key for state, key in zip(states, _numbers(old), strict=True) if state == FIXED)
-        if not self._start and set(islice(fixed, _MOST_COMPARED)).isdisjoint(_numbers(new)):
-            raise Unrelated(f"{problem}. If it is a new file, give it a name of its own")
-        raise Conflict(problem)
+            cause = self._described(mismatch, seen, reader_for(format).place)
+        if not self._start and set(islice(_fixed(states, old), _MOST_COMPARED)).isdisjoint(_numbers(new)):
+            raise Unrelated(cause, f"{_WHAT_MAY_CHANGE}. If it is a new file, give it a name of its own")
+        raise Conflict(cause, _WHAT_MAY_CHANGE)
+
+    def _by_ids(self, states: bytes, old: bytes, new: bytes) -> Alignment:
+        """For records with neither a digest nor all of their row. They cannot show an edit, so none is taken.
+
+        But the release that wrote format 3 let a bad line take in the next ones, so a file may differ without one.
+        """
+        source, (size, *_) = self._source, locations.stamp(self._source.path) or [0]
+        is_unedited = source.stamp and size >= source.stamp[0] and not last_line.was_cut_short(source)
+        if is_unedited and any(self._journal.totals.error_codes[code] for code in _BAD_LINES):
+            counts = Counter(_numbers(new))
+            if all(counts[key] == 1 for key in _fixed(states, old)):
+                with suppress(Mismatch):
+                    return Alignment(states, old, new)
+        first, last = self._start + 1, self._start + self._extents[0].rows
+        raise Conflict(
+            f"the input has changed: rows {first:,} to {last:,} of {source.label} are not those that the job had, and "
+            "their records do not say which rows they answer",
+            "Put the file back as it was and run the command once, without --shard, and its failed rows can then be "
+            "changed",
+        )
 
     def _indices(self) -> Iterator[int]:
-        return (index for extent in self._extents for index in extent.indices)
+        return self._counted(index for extent in self._extents for index in extent.indices)
 
-    def _old_rows(self, progress: Progress) -> tuple[bytearray, bytearray]:
-        journal, source, states, keys = self._journal, self._source, bytearray(), bytearray()
-        is_open_from = source.open_row if source.open_row is not None and not source.open_bytes else 2**62
-        for row, index in enumerate(self._indices(), self._start):
+    def _counted(self, items: Iterable[T]) -> Iterator[T]:
+        for count, item in enumerate(items):
+            if not count % 4096:
+                self._progress(self._start + count, 0)
+            yield item
+
+    def _old_rows(self) -> tuple[bytearray, bytes]:
+        journal, states, keys = self._journal, bytearray(), bytearray()
+        for index in self._indices():
             if journal.has_record(index):
                 outcome = journal.record_with_outcome(index)[1]
-                state, digest = CHANGEABLE if outcome.error_code or row >= is_open_from else FIXED, outcome.row_digest
+                state, digest = CHANGEABLE if outcome.error_code else FIXED, outcome.row_digest
             else:
                 digest = journal.half_written_digests.get(index)
                 state = CHANGEABLE if digest else UNTOUCHED
             states.append(state)
-            keys += bytes.fromhex(digest) if digest else _NO_KEY
-            if not row % 4096:
-                progress(row, 0)
-        return states, keys
+            keys += bytes.fromhex(digest) if digest else NO_KEY
+        return states, bytes(keys)
 
-    def _old_input_keys(self, states: bytearray, progress: Progress) -> bytearray:
-        """A record with no digest of its row can still be told by its `input`, if that is the whole row."""
-        keys = bytearray()
-        for count, (state, index) in enumerate(zip(states, self._indices(), strict=True)):
-            columns = json.loads(self._journal.record(index))["input"] if self._journal.has_record(index) else None
-            if state == FIXED and (columns is None or self._config.record_options.keep):
-                first, last = self._start + 1, self._start + self._extents[0].rows
-                raise Conflict(
-                    f"the input has changed: rows {first:,} to {last:,} of {self._source.label} are not those that the "
-                    "job had, and their records do not say which rows they answer. Put the file back as it was and run "
-                    "the command once, and its failed rows can then be changed"
-                )
-            keys += _NO_KEY if columns is None else _key_of(columns)
-            if not count % 4096:
-                progress(count, 0)
-        return keys
+    def _new_rows(self, rows: Iterator[RawRow]) -> tuple[RowDigests, bool]:
+        """And whether the line that had no line end has at most been added to."""
+        seen, source, has_grown = RowDigests(self._start), self._source, False
+        for row, raw in enumerate(self._counted(rows), self._start):
+            seen.add([raw])
+            if row == source.open_row:
+                has_grown = not source.open_stem or last_line.has_stem(raw, source.format, source.open_stem)
+        return seen, has_grown and not self._was_cut_short
 
-    def _input_key(self, raw: RawRow) -> bytes:
-        try:
-            return _key_of(self._parser.read(raw).columns)
-        except BadRow:
-            return raw.digest
+    def _open_rows(self, states: bytearray, has_grown: bool, is_in_a_folder: bool) -> list[int]:
+        """The rows that may change though they have a good answer, since their writer may not have finished them."""
+        source = self._source
+        if source.open_row is None:
+            return []
+        is_whole = source.open_stem and last_line.shows_its_end(source.format)
+        may_be_another_file = source.open_stem and is_in_a_folder and source.open_row == 0
+        if not has_grown and (is_whole or may_be_another_file):
+            return []
+        return [row for row in range(max(0, source.open_row - self._start), len(states)) if states[row] == FIXED]
+
+    def _content_keys(self, rows: Iterator[RawRow]) -> tuple[bytes, bytes]:
+        """Of the old rows, and of the new."""
+        journal, old, new = self._journal, bytearray(), bytearray()
+        for index in self._indices():
+            old += self._keys.of_record(journal.record(index)) if journal.has_record(index) else NO_KEY
+        for raw in self._counted(rows):
+            new += self._keys.of_row(raw)
+        return bytes(old), bytes(new)
+
+    def _index_of(self, row: int) -> int:
+        extent = next(each for each in reversed(self._extents) if each.first_row <= row)
+        return extent.first_index + row - extent.first_row
 
     def _described(self, mismatch: Mismatch, seen: RowDigests, place: str) -> str:
         row, name = self._start + mismatch.old_row, self._source.label
-        extent = next(each for each in reversed(self._extents) if each.first_row <= row)
-        index = extent.first_index + row - extent.first_row
+        index = self._index_of(row)
         row_id = json.loads(self._journal.record(index))["id"]
         which = f"index {index}" + ("" if row_id is None else f", id {str(row_id)[:60]}")
         if mismatch.new_row < len(seen.places):
             problem = f"{name} {place} {seen.places[mismatch.new_row]} is not the row that was answered there"
         else:
             problem = f"{name} now ends before its row {row + 1}, which was answered"
-        return (
-            f"the input has changed: {problem} ({which}). Only rows that failed or have not run may change, so put "
-            "that row back, and add any new row at the end"
-        )
+        return f"the input has changed: {problem} ({which})"
+
+
+def _fixed(states: bytes, keys: bytes) -> Iterator[int]:
+    return (key for state, key in zip(states, _numbers(keys), strict=True) if state == FIXED)
 
 
 def _numbers(keys: bytes | bytearray) -> Iterator[int]:
     """Each key as one number, which is 0 where there is none."""
     return iter(memoryview(keys).cast("Q"))
-
-
-def _key_of(columns: Mapping[str, Any]) -> bytes:
-    present = {name: value for name, value in columns.items() if value is not None}
-    return hashlib.blake2b(json.dumps(present, sort_keys=True).encode(), digest_size=ROW_DIGEST_BYTES).digest()
 
 
 class Fate(NamedTuple):
@@ -185,6 +237,7 @@ class Fate(NamedTuple):
     new_index: int
     digest: str | None = None
     place: int | None = None
+    is_matched: bool = False  # whether an alignment has found it to be its record's row, whatever its digest
 
 
 class Revision(NamedTuple):
@@ -210,6 +263,7 @@ def fates(old: InputIndex, new: InputIndex, revisions: Mapping[int, Revision]) -
         new_index = extent.first_index + row - extent.first_row
         if not revision or row < revision.rows.start:
             return Fate(new_index)
-        return Fate(new_index, revision.rows.of(row).hex(), revision.rows.places[row - revision.rows.start])
+        is_matched = bool(revision.edit and old_row >= revision.edit.seen.start)
+        return Fate(new_index, revision.rows.of(row).hex(), revision.rows.places[row - revision.rows.start], is_matched)
 
     return fate

@@ -4,8 +4,9 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -14,9 +15,11 @@ from infer.engine.core.report import Progress
 from infer.jobs.checkpoint import replaced
 from infer.jobs.checkpoint.checkpoint import Checkpoint
 from infer.jobs.checkpoint.journal import Entry
+from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import InputIndex
 from infer.jobs.core import atomic_files, json_values
 from infer.jobs.core.errors import Conflict
+from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.status import Observer
 from infer.jobs.formats import writer_for
 from infer.jobs.outputs import records, recovery
@@ -55,7 +58,7 @@ class Output:
         Raises Conflict if OUT is not this job's. It notes whether OUT holds anything that a rebuild would wipe out.
         """
         checkpoint, stamp = self._checkpoint, atomic_files.stamp_of(self._folder.output)
-        if not stamp or not stamp[0] or atomic_files.looks_the_same(stamp, checkpoint.manifest.runs.stale_output):
+        if not stamp or not stamp[0]:
             return 0
         if self._is_untouched() and not checkpoint.is_damaged:
             return 0
@@ -92,10 +95,26 @@ class Output:
             observer.warning(f"{name} has been edited. It is rebuilt, and the edit is kept as {aside}")
         self._is_edited = self.is_foreign = False
 
-    def mark_stale(self) -> None:
-        """For when the journal is rewritten. OUT stays for its readers, but is not to be compared with the new one."""
-        self._checkpoint.manifest.runs.stale_output = atomic_files.stamp_of(self._folder.output)
-        self.stamp = None
+    @contextmanager
+    def switching_to(self, journal: JournalIndex, inputs: InputIndex, monitor: Monitor) -> Iterator[None]:
+        """For a new generation, which the block makes the job's. OUT is absent meanwhile, and is then made from it.
+
+        So OUT never stands beside another generation than its own, to which recovery would give back wrong records.
+        """
+        folder = self._folder
+        if not folder.output.exists():
+            yield
+            return
+        mode = folder.mode & folder.output.stat().st_mode
+        with atomic_files.replacing(folder.output, folder.path, mode=mode) as file:
+            monitor.run("restoring the results", "rows", partial(write_records, file, self._format, journal, inputs))
+            file.sync()
+            monitor.tick()  # which makes sure of the lease
+            self.stamp, self._in_order = None, False
+            folder.output.unlink(missing_ok=True)
+            atomic_files.sync_folder(folder.output.parent)
+            yield
+        self.stamp = atomic_files.stamp_of(folder.output)
 
     def open_for_appending(self, progress: Progress) -> None:
         if writer_for(self._format).appends:
@@ -126,7 +145,7 @@ class Output:
 
     def rewrite(self, progress: Progress) -> None:
         with atomic_files.replacing(self._folder.output, self._folder.path, mode=self._folder.mode) as file:
-            write_records(file, self._format, self._checkpoint, progress)
+            write_records(file, self._format, self._checkpoint.journal, self._checkpoint.manifest.inputs, progress)
         self.stamp = atomic_files.stamp_of(self._folder.output)
 
     def finish(self, progress: Progress) -> None:
@@ -154,7 +173,8 @@ class Output:
         """If OUT is as the job left it, a line that differs is from a retry whose record the journal has lost."""
         checkpoint, is_table = self._checkpoint, not writer_for(self._format).appends
         journal, rows, retries = checkpoint.journal, checkpoint.manifest.inputs.rows, checkpoint.manifest.runs.retries
-        wanted = (Line.UNKNOWN, Line.OTHER) if retries and self._is_untouched() else (Line.UNKNOWN,)
+        is_the_latest = bool(retries) and (self.is_final if is_table else self._is_untouched())
+        wanted = (Line.UNKNOWN, Line.OTHER) if is_the_latest else (Line.UNKNOWN,)
         entries, size, recovered = list[Entry](), 0, 0
         with suppress(Refusal):  # a table that is damaged too gives what it can
             for count, row in enumerate(self._rows()):
@@ -165,8 +185,9 @@ class Output:
                 if not (found := recovery.read_back(row, from_table=is_table)) or found[0] >= rows:
                     continue
                 index, record, outcome = found
-                if not (is_table and journal.has_record(index)):
-                    entries.append((outcome.header(index, len(retries) if journal.has_record(index) else 0), record))
+                is_known = journal.has_record(index)
+                if not (is_table and is_known) or (is_the_latest and recovery.differ(record, journal.record(index))):
+                    entries.append((outcome.header(index, len(retries) if is_known else 0), record))
                     size, recovered = size + len(record), recovered + 1
                 if size >= _RECOVERED_AT_ONCE:
                     save(entries)
@@ -200,12 +221,12 @@ def compare_line(line: bytes, checkpoint: Checkpoint) -> Line:
 def write_records(
     file: atomic_files.AppendFile,
     name: Path,
-    checkpoint: Checkpoint,
+    journal: JournalIndex,
+    inputs: InputIndex,
     progress: Progress,
     per_sample: bool = False,
 ) -> None:
     """Every finished row's record, in input order, in the format that `name` stands for."""
-    inputs, journal = checkpoint.manifest.inputs, checkpoint.journal
 
     def in_order() -> Iterator[bytes]:
         for count, (index, stored) in enumerate(journal.records()):

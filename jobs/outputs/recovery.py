@@ -37,7 +37,18 @@ def index_of(line: bytes) -> int | None:
 def whole_lines(path: Path) -> Iterator[bytes]:
     """Less what a crash can leave: half a line, or zeros."""
     with path.open("rb", 1 << 20) as file:
-        yield from (line for line in file if line.endswith(b"\n") and b"\0" not in line)
+        for line in (line for line in file if b"\0" not in line):
+            if line.endswith(b"\n"):
+                yield line
+            elif not _is_torn(line):  # some editors save a file without its last line end
+                yield line + b"\n"
+
+
+def _is_torn(line: bytes) -> bool:
+    with suppress(ValueError, RecursionError):
+        json.loads(line)
+        return False
+    return line.startswith(b"{")
 
 
 def rows_of_table(path: Path, extension: str) -> Iterator[bytes]:
@@ -61,6 +72,15 @@ def read_back(shown: bytes, *, from_table: bool) -> tuple[int, bytes, Outcome] |
         if is_sound and all(reason in REASON_BITS for reason, _, _ in outcome.samples):
             return record["index"], json_values.dumps(record), outcome
     return None
+
+
+def differ(one: bytes, other: bytes) -> bool:
+    """In their answers. A table does not give every value of a record back as it was written."""
+    first, second = (
+        [(sample["text"] or "", sample["finish_reason"]) for sample in records.samples_in(json.loads(record))]
+        for record in (one, other)
+    )
+    return first != second
 
 
 def _from_reply(reply: dict[str, Any]) -> Record:

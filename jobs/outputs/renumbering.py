@@ -22,10 +22,10 @@ class Renumbering(Edits):
 
     def record(self, index: int, record: bytes, outcome: Outcome) -> tuple[int, bytes, Outcome] | None:
         fate = self._fate(index)
-        if fate is None or (fate.digest and outcome.row_digest not in (None, fate.digest)):
+        if fate is None or (fate.digest and not fate.is_matched and outcome.row_digest not in (None, fate.digest)):
             self.dropped += 1
             return None
-        if fate.digest and not outcome.row_digest:  # format 3 also counted less of a record
+        if fate.digest and outcome.row_digest != fate.digest:  # format 3 also counted less of a record
             outcome = records.outcome_of(json.loads(record), fate.digest)
         self.moved += fate.new_index != index
         opening = b'{"index":%d,' % index

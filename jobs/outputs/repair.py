@@ -14,6 +14,7 @@ def damage(checkpoint: Checkpoint, recovered: int = 0) -> str | None:
     bad, lost = sorted(checkpoint.journal.damaged), checkpoint.lost_records + recovered
     faults = [f"{bad[0]}{f' and {len(bad) - 1:,} more' if bad[1:] else ''} cannot be read whole"] if bad else []
     faults += [f"the journal in {checkpoint.folder.path} has lost {lost:,} of its records"] if lost else []
+    faults = faults or ["it has lost records of a retry"] * checkpoint.has_lost_retries
     return f"the checkpoint is damaged: {', and '.join(faults)}" if faults else None
 
 
@@ -24,6 +25,5 @@ def repair(
     recovered = output.examine(save, progress)
     if found := damage(checkpoint, recovered):
         left = f", and {checkpoint.lost_records:,} must run again" if checkpoint.lost_records else ""
+        left += ". Give the retry again for the rest" if checkpoint.has_lost_retries and not recovered else ""
         observer.warning(f"{found}. {recovered:,} are recovered from {checkpoint.folder.name}{left}")
-    for source in checkpoint.manifest.inputs.sources if recovered else ():
-        source.lacks_digests = True

@@ -1,7 +1,7 @@
 """The one way to open a job: match the command against what is at its output, read the journal, and scan the input."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Self
@@ -22,7 +22,8 @@ from infer.jobs.core.status import Observer, Status
 from infer.jobs.inputs.job_input import Inputs
 from infer.jobs.inputs.listing import Listing
 from infer.jobs.inputs.scan import Scanned
-from infer.jobs.outputs.output_file import Output
+from infer.jobs.outputs.output_file import Output, with_source
+from infer.jobs.outputs.recovery import as_shown
 from infer.jobs.outputs.renumbering import Renumbering
 from infer.jobs.outputs.repair import repair
 
@@ -51,10 +52,12 @@ class OpenJob:
         self._journal_is_read = False
         self._conflict: Conflict | None = None  # for which it replaces a job that has work
         self._replaced_records = 0
+        self._has_digests = bool((last_run := self.checkpoint.last_run) and last_run.has_digests)
+        finished = bool(last_run and last_run.status.finished == manifest.inputs.rows)
         if spec:
-            last_run = self.checkpoint.last_run
-            finished = bool(last_run and last_run.status.finished == manifest.inputs.rows)
             self.inputs.name_files(listing, spec.inputs, finished=finished)
+        elif finished and not invocation.retry and manifest.original and manifest.original.exists():
+            self.inputs.leave_the_original()
         if spec or invocation.run.max_errors:
             manifest.runs.max_errors = invocation.run.max_errors
         # `run` describes the original job. `resume` also goes on with a retry that was cut off.
@@ -76,6 +79,8 @@ class OpenJob:
         last_run, rows = checkpoint.last_run, checkpoint.manifest.inputs.rows
         if self._retrying or not self.output.is_final or not last_run or last_run.status.finished != rows:
             return None
+        if last_run.status.errors and not last_run.has_digests and not self._invocation.run.shard:
+            return None  # its failed rows are likely to be mended, which takes digests
         current = not self._listing.pipes and self.inputs.is_current(self._invocation.run.limit)
         if not (current and checkpoint.is_plainly_sound()):
             return None
@@ -89,6 +94,7 @@ class OpenJob:
         if (scanned := self.scan(monitor, adds_digests=True)).fate:
             self.rewrite_journal(scanned, self._save_manifest, monitor)
         self.inputs.adopt(scanned)
+        self._has_digests = True
         checkpoint.save_draft()
         self._begin_retry()
         todo = checkpoint.plan(self._invocation.run.limit, retrying=self._retrying)
@@ -124,15 +130,19 @@ class OpenJob:
         write = partial(compaction.write_generation, checkpoint, renumbering or compaction.Edits())
         generation = monitor.run("rewriting the checkpoint", "rows", write)
         monitor.tick()  # which makes sure of the lease
-        if renumbering or not self.output.is_final:
-            self.output.set_aside(monitor.observer)
-            checkpoint.folder.summary.unlink(missing_ok=True)
-            checkpoint.last_run = None
-            self.output.mark_stale()
-        if scanned:
-            self.inputs.adopt(scanned)
-        generation.adopt(checkpoint)
-        save(checkpoint.manifest)
+        if scanned and scanned.displaced:
+            self._keep_displaced(scanned.displaced, monitor.observer)
+        with ExitStack() as switch:
+            if renumbering or not self.output.is_final:
+                self.output.set_aside(monitor.observer)
+                inputs = scanned.inputs if scanned else checkpoint.manifest.inputs
+                switch.enter_context(self.output.switching_to(generation.journal, inputs, monitor))
+                checkpoint.folder.summary.unlink(missing_ok=True)
+                checkpoint.last_run = None
+            if scanned:
+                self.inputs.adopt(scanned)
+            generation.adopt(checkpoint)
+            save(checkpoint.manifest)
         if renumbering and renumbering.dropped:
             monitor.observer.notice(f"the rows of {renumbering.dropped:,} records have been changed or removed")
         if renumbering and renumbering.moved:
@@ -149,8 +159,8 @@ class OpenJob:
         if self._conflict:
             kept = replaced.new_place(folder)
             observer.warning(
-                f"starting afresh, because {self._conflict.problem}. The {self._replaced_records:,} records that "
-                f"--overwrite replaces are kept for {replaced.KEPT_FOR_DAYS} days in {kept.output} "
+                f"starting afresh, because {self._conflict.cause}. --overwrite replaces "
+                f"{_records(self._replaced_records)}, kept for {replaced.KEPT_FOR_DAYS} days in {kept.output} "
                 "(`infer export` takes that name, and gives them all)"
             )
             replaced.keep_job(folder, kept)
@@ -175,10 +185,24 @@ class OpenJob:
             if not checkpoint.committed:  # so that `resume` knows of the new rows, or of the retry
                 self._begin_retry()
                 checkpoint.manifest.save(checkpoint.folder)
+            elif checkpoint.journal.retry_sum > checkpoint.manifest.runs.retry_sum:
+                checkpoint.count_records()
+                checkpoint.manifest.save(checkpoint.folder)
             stamp = last_run.journal_stamp if last_run else None
             if self._journal_is_read:
                 stamp = None if checkpoint.is_damaged else checkpoint.journal_stamp()
+            summary = replace(summary, has_digests=self._has_digests)
             checkpoint.save_summary(replace(summary, output_stamp=self.output.stamp, journal_stamp=stamp))
+
+    def _keep_displaced(self, indices: list[int], observer: Observer) -> None:
+        checkpoint, inputs = self.checkpoint, self.checkpoint.manifest.inputs
+        records = (with_source(inputs, index, as_shown(checkpoint.journal.record(index))) for index in indices)
+        path = replaced.keep_records(checkpoint.folder, records)
+        name = inputs.sources[inputs.locate(indices[0])[0]].label
+        observer.warning(
+            f"the last line of {name}, which had no line end, has changed since it was answered. That displaces "
+            f"{_records(len(indices))}, kept for {replaced.KEPT_FOR_DAYS} days in {path}"
+        )
 
     def _begin_retry(self) -> None:
         if retry := self._invocation.retry:
@@ -203,3 +227,7 @@ class OpenJob:
                 checkpoint.replaces |= not checkpoint.begun
         self._journal_is_read = True
         return checkpoint.journal
+
+
+def _records(count: int) -> str:
+    return f"{count:,} record{'' if count == 1 else 's'}"

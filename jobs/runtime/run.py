@@ -104,6 +104,8 @@ class Run:
     def _find_work(self) -> Todo:
         todo, journal = self._work.find_work(self._monitor), self._checkpoint.journal
         self._work.inputs.require_sources(todo.any_of)
+        for name, rows in self._work.inputs.spare_unread(todo).items():
+            self._observer.warning(f"{name} is gone or unreadable, so {rows:,} of its rows are not retried")
         if not self._checkpoint.manifest.inputs.rows and not self._work.inputs.awaited:
             self._observer.warning("there are no rows to run")
         elif not todo.left and not todo.retries and self._work.output and self._work.output.is_final:
@@ -158,6 +160,7 @@ class Run:
             self._monitor.run("writing the results in order", "rows", output.finish)
         if todo.retries:
             manifest.runs.retrying = False
+            self._checkpoint.count_records()
             manifest.save(self._checkpoint.folder)
         self._work.tidy(self._monitor)
         if awaited := self._work.inputs.awaited:

@@ -168,7 +168,7 @@ class ShardJoiner:
             partition = self._monitor.run("dealing the rows", "", work)
             self._folder.summary.unlink(missing_ok=True)
             if not all_new:
-                manifest.runs.records = job.checkpoint.journal.totals.rows
+                job.checkpoint.count_records()
         except BaseException:
             partitioner.discard()
             raise

@@ -4,12 +4,12 @@ from contextlib import closing
 from dataclasses import replace
 from enum import Enum
 from functools import partial
-from pathlib import Path
 
+from infer.jobs.checkpoint import replaced
 from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary, with_config, with_input
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.lease import Heartbeat, living_holder
-from infer.jobs.checkpoint.manifest import Manifest, Partition
+from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.checkpoint.row_set import RowSet
 from infer.jobs.core import atomic_files
 from infer.jobs.core.errors import Failure
@@ -17,7 +17,7 @@ from infer.jobs.core.monitor import Monitor
 from infer.jobs.inputs import pipes
 from infer.jobs.outputs.output_file import Output
 from infer.jobs.outputs.repair import repair
-from infer.jobs.shards.shard_status import job_summary, summaries_if_all_finished
+from infer.jobs.shards.shard_status import job_summary, named_segments, summaries_if_all_finished
 
 _READING, _CHECKING, _WRITING = _PHASES = (
     "reading the shards' records",
@@ -56,7 +56,7 @@ class Merge:
             return MergeState.TOO_EARLY
         with closing(Checkpoint(folder, manifest)) as checkpoint:
             atomic_files.look_again(folder.journal)
-            monitor.run(_READING, "bytes", partial(checkpoint.replay, unlisted=self._segments(partition, shards)))
+            monitor.run(_READING, "bytes", partial(checkpoint.replay, unlisted=named_segments(folder, manifest)))
             output, missing = Output(checkpoint), partial(checkpoint.journal.without_record, 0, partition.rows)
             manifest.runs.records = checkpoint.journal.totals.rows + len(RowSet(missing()))
             monitor.run(_CHECKING, "bytes", partial(repair, checkpoint, output, checkpoint.append, monitor.observer))
@@ -73,14 +73,11 @@ class Merge:
         )
         if ran := next((shard.status for shard in shards if shard.status.device), None):
             status = replace(status, device=ran.device, kernels=ran.kernels)
-        RunSummary(status, output.stamp, journal_stamp=checkpoint.journal_stamp()).save(folder.summary)
+        stamp, has_digests = checkpoint.journal_stamp(), not checkpoint.journal.lacks_digests(range(partition.rows))
+        RunSummary(status, output.stamp, journal_stamp=stamp, has_digests=has_digests).save(folder.summary)
+        replaced.remove_expired(folder)
         pipes.remove_older_copies(folder.path, [source.path for source in manifest.inputs.sources if source.piped])
         return MergeState.COMPLETE
-
-    def _segments(self, partition: Partition, shards: list[RunSummary]) -> list[Path]:
-        """A listing may lack those that other nodes have just made, so each shard has named its own."""
-        before = RunSummary.read(self._folder.summary_before(partition.names[0]))
-        return [self._folder.journal / name for summary in [*shards, before] if summary for name in summary.segments]
 
 
 def _is_merging(holder: Heartbeat) -> bool:

@@ -67,7 +67,8 @@ class ShardWork:
     def save_summary(self, summary: RunSummary) -> None:
         """The other shards tell by this alone that it has finished, and where its records are."""
         try:
-            self.checkpoint.save_summary(replace(summary, segments=[path.name for path in self.checkpoint.segments()]))
+            names, stamp = [path.name for path in self.checkpoint.segments()], self.checkpoint.journal_stamp()
+            self.checkpoint.save_summary(replace(summary, segments=names, journal_stamp=stamp))
         except OSError as error:
             if summary.status.state == "finished":
                 raise Failure(

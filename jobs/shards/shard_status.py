@@ -1,14 +1,14 @@
 """A sharded job's status, as the sum of its shards'. It reads their files by name: on NFS a listing may be stale."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from infer.jobs.checkpoint.checkpoint import RunSummary, with_config
+from infer.jobs.checkpoint.checkpoint import RunSummary, stamp_of_segments, with_config
 from infer.jobs.checkpoint.folder import JobFolder, ShardFolder
 from infer.jobs.checkpoint.journal import assigned_rows
 from infer.jobs.checkpoint.journal_index import JournalIndex
@@ -58,6 +58,22 @@ def summaries_if_all_finished(folder: JobFolder, manifest: Manifest) -> list[Run
     return summaries
 
 
+def records_made(folder: JobFolder, manifest: Manifest) -> int:
+    """By the shards and before them, as far as their summaries tell."""
+    return sum(summary.status.finished for summary in _summaries(folder, manifest))
+
+
+def named_segments(folder: JobFolder, manifest: Manifest) -> list[Path]:
+    """Those that hold these records."""
+    return [folder.journal / name for summary in _summaries(folder, manifest) for name in summary.segments]
+
+
+def _summaries(folder: JobFolder, manifest: Manifest) -> Iterator[RunSummary]:
+    if partition := manifest.runs.partition:
+        paths = [folder.summary_before(partition.names[0]), *(own.summary for own in shard_folders(folder, manifest))]
+        yield from filter(None, map(RunSummary.read, paths))
+
+
 def job_status(folder: JobFolder, manifest: Manifest, partition: Partition, leader: Status | None) -> Status:
     """Of a job whose output has yet to be merged. `leader` is of a shard that is partitioning or merging."""
     journal, folders = folder.segments(manifest.runs.generation), shard_folders(folder, manifest)
@@ -75,7 +91,26 @@ def job_status(folder: JobFolder, manifest: Manifest, partition: Partition, lead
     )
     if live:
         return _with_live(status, list(live.values()), bool(missing))
-    return busy_with(status, leader) if leader else status
+    if leader:
+        return busy_with(status, leader)
+    if lost := sum(map(_lost_records, folders)):
+        message = (
+            f"the checkpoint is damaged: the journal has lost {lost:,} of the shards' records. "
+            "Resume the job without --shard to make up the loss"
+        )
+        return replace(status, finished=status.finished - lost, queued=status.queued + lost, message=message)
+    return status
+
+
+def _lost_records(own: ShardFolder) -> int:
+    """It reads the shard's segments only if they have been touched since its summary was written."""
+    if not (summary := RunSummary.read(own.summary)):
+        return 0
+    paths = [path for name in summary.segments if (path := own.journal / name).exists()]
+    if summary.journal_stamp == stamp_of_segments(paths):
+        return 0
+    kept = _replayed(tuple(own.assignments), tuple((path, path.stat().st_mtime_ns) for path in paths))
+    return max(0, summary.status.finished - kept.finished) if assigned_rows(own.assignments) is not None else 0
 
 
 def busy_with(status: Status, shard: Status) -> Status:
@@ -105,7 +140,7 @@ def shard_status(own: ShardFolder, size: int, journal: list[Path]) -> Status:
     return replace(status, shard=str(own.shard), total=size, queued=queued, progress=done / size if size else 1.0)
 
 
-@lru_cache(MOST_SHARDS)  # for `status --watch`. The sizes are there to make the key
+@lru_cache(MOST_SHARDS)  # for `status --watch`. The numbers are there to make the key
 def _replayed(assignments: tuple[Path, ...], segments: tuple[tuple[Path, int], ...]) -> Status:
     if (rows := assigned_rows(assignments)) is None:
         assignments, rows = (), RowSet([])

@@ -1,6 +1,7 @@
 """A damaged checkpoint is named, and what the output still holds is recovered from it."""
 
 import json
+import os
 
 import pyarrow.parquet as pq
 import pytest
@@ -150,3 +151,106 @@ def test_a_job_whose_manifest_has_no_sound_copy_is_never_replaced(finished):
     assert finished.files() == before
     manifest.write_bytes(backup)
     assert "already finished" in finished.quick()
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_a_retrys_lost_segment_is_noticed_though_each_row_has_an_earlier_record(job, suffix):
+    job.output = job.output.with_suffix(suffix)
+    job.put("in.jsonl", ["a", "b"])
+    job.quick()
+    job.infer_inline("retry", job.output, "--finish-reason", "length", "--max-tokens", 9, machinery=FAKE_MACHINERY)
+    max(job.folder.glob("*.job/journal/*.log")).unlink()
+    job.put("in.jsonl", ["c"], "a")
+    assert "2 are recovered" in job.quick()
+    records = pq.read_table(job.output).to_pylist() if suffix == ".parquet" else job.records()
+    assert ([record["completion_tokens"] for record in records], job.quick("--quiet")) == ([9, 9, 4], "")
+
+
+def test_a_lost_retry_that_the_output_lacks_too_can_be_given_again(finished):
+    retry = ("retry", finished.output, "--finish-reason", "length", "--max-tokens", 9)
+    finished.infer_inline(*retry, machinery=FAKE_MACHINERY)
+    retried = finished.output.read_bytes()
+    for path in (*finished.checkpoint.glob("journal/00000002-*"), finished.output):
+        path.unlink()
+    assert "Give the retry again" in finished.quick("--quiet")
+    finished.infer_inline(*retry, machinery=FAKE_MACHINERY)
+    assert finished.output.read_bytes() == retried
+
+
+def test_a_mend_that_was_cut_off_gets_no_old_record_back_from_a_copy_of_the_output(job):
+    job.put("in.txt", "First\nDo not appr")
+    job.quick(inputs=["in.txt"])
+    job.put("in.txt", "ove\n", "a")
+    job.quick("--shard", "1/2", inputs=["in.txt"])  # which follows the mend, and has no row
+    os.utime(job.output)  # as cp -r does
+    job.quick(inputs=["in.txt"])
+    assert job.answered() == ["First", "Do not approve"]
+
+
+def test_an_export_that_lacks_rows_does_not_replace_one_that_has_them(finished):
+    finished.infer_inline("export", finished.output, "backup.jsonl")
+    finished.output.unlink()
+    delete_a_segment(finished)
+    assert "another name" in finished.infer_inline("export", finished.output, "backup.jsonl", expect=2).stderr
+    assert len(finished.records("backup.jsonl")) == 100
+
+
+@pytest.mark.parametrize("damage", [zero_a_page, delete_a_segment])
+def test_an_unfinished_arrays_damage_is_named_and_made_up(job, damage):
+    job.put("in.jsonl", PROMPTS)
+    job.quick("--shard", "0/2")
+    assert "damaged" not in job.status()["message"]
+    damage(job)
+    assert ("Resume the job without --shard" in job.status()["message"], job.status()["finished"] < 50) == (True, True)
+    job.infer_inline("export", job.output, "all.jsonl", expect=1)
+    job.infer_inline("resume", job.output, machinery=FAKE_MACHINERY)
+    assert job.records() == job.clean_run()
+
+
+@pytest.mark.parametrize("more", [(), ("--shard", "0/1")], ids=["alone", "shard"])
+def test_a_job_that_was_recovered_can_be_mended_though_its_records_lack_their_rows(job, prompts, more):
+    options = ("--keep", "id", "--max-errors", 1)
+    job.write([{"id": 1, "prompt": "a"}, {"id": 2}])
+    job.quick(*options, *more)
+    delete_a_segment(job)
+    assert "2 are recovered" in job.quick(*options, *more)
+    job.quick(*options)
+    job.write([{"id": 1, "prompt": "a"}, {"id": 2, "prompt": "b"}])
+    job.quick(*options, *more)
+    assert (len(prompts), job.status()["errors"]) == (2, 0)
+
+
+def test_a_manifest_that_is_older_than_a_compaction_is_not_believed(job):
+    job.put("in.jsonl", ["a", ""])
+    job.quick(expect=3)
+    backup = {path: path.read_bytes() for path in sorted(job.checkpoint.glob("manifest*"))}
+    job.put("in.jsonl", ["a", "b"])
+    job.quick()
+    job.output.unlink()
+    copy = job.checkpoint / "manifest-copy.json.gz"
+    latest = copy.read_bytes()
+    for path, content in backup.items():
+        path.write_bytes(content)
+    assert "older than the journal" in job.quick("--overwrite", expect=2)
+    copy.write_bytes(latest)
+    assert "restored from its copy" in job.quick(machinery=NO_ENGINE)
+    assert job.answered() == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"prompt": "a", "meta": {"x": 1}}, {"prompt": "b", "meta": {"y": 2}}],
+        [{"prompt": "a", "score": 1}, {"prompt": "b", "score": 0.5}],
+    ],
+    ids=["nested", "numbers"],
+)
+def test_records_that_were_recovered_from_parquet_do_not_bar_a_mend(job, rows):
+    job.output = job.output.with_suffix(".parquet")
+    job.write([*rows, {"prompt": ""}])
+    job.quick(expect=3)
+    delete_a_segment(job)
+    job.quick(expect=3)
+    job.write([*rows, {"prompt": "c"}])
+    job.quick()
+    assert pq.read_table(job.output)["error"].null_count == 3

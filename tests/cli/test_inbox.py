@@ -13,7 +13,7 @@ from infer.jobs.checkpoint import compaction
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.lease import Lease
 from infer.jobs.core.status import Status
-from infer.jobs.inputs import identity, scan
+from infer.jobs.inputs import file_scan, identity
 from support.command import Workplace
 from support.fakes import FAKE_MACHINERY
 from support.inline import NO_ENGINE
@@ -205,7 +205,7 @@ def test_counting_beyond_the_limit_takes_in_later_files_and_is_bounded(job, monk
     job.put("inbox/a.jsonl", ["a"] * 5)
     job.put("inbox/b.csv", "prompt\nb\nb\n")
     assert "Left out 6 rows" in job.quick("--limit", 1, **INBOX)
-    monkeypatch.setattr(scan, "MOST_LEFT_OUT_ROWS", 2)
+    monkeypatch.setattr(file_scan, "MOST_LEFT_OUT_ROWS", 2)
     assert "Left out over 2 rows" in job.quick("--limit", 2, **INBOX)
     assert "Left out" not in job.quick(**INBOX)
 
@@ -260,3 +260,53 @@ def test_under_quiet_a_second_run_speaks_only_if_the_holder_is_stuck(job, monkey
     assert (said in log, bool(log), f"process {os.getpid()}" in log) == (True, bool(said), bool(said))
     holder.release()
     job.quick()
+
+
+@pytest.mark.parametrize(("name", "head"), [("request.txt", ""), ("request.csv", "id,prompt\n1,")])
+def test_a_file_of_one_line_with_no_line_end_may_grow_but_is_not_taken_for_its_successor(job, name, head):
+    job.put(f"inbox/{name}", head + "Mon")
+    job.quick(**INBOX)
+    job.put(f"inbox/{name}", "day", "a")
+    assert job.quick("--quiet", **INBOX) == ""
+    job.put(f"inbox/{name}", head + "Tuesday")
+    assert "give it a name of its own" in job.quick(**INBOX, expect=2)
+    assert job.answered() == ["Monday"]
+
+
+def test_a_retry_leaves_the_records_of_a_file_that_is_away_as_they_are(job, prompts):
+    path = job.put("inbox/a.jsonl", ["a", ""])
+    job.put("inbox/b.jsonl", ["b"])
+    job.quick(**INBOX, expect=3)
+    before = job.records()
+    path.rename(job.folder / "away")
+    retry = ("retry", job.output, "--max-tokens", 9, "--finish-reason", "length", "--finish-reason", "error")
+    assert "2 of its rows are not retried" in job.infer_inline(*retry, machinery=FAKE_MACHINERY, expect=3).stderr
+    assert (job.records()[:2], job.records()[2]["completion_tokens"]) == (before[:2], 9)
+    (job.folder / "away").rename(path)
+    job.put("inbox/a.jsonl", ["a", "mended"])
+    prompts.clear()
+    job.quick(**INBOX)
+    assert (job.answered(), len(prompts)) == (["a", "mended", "b"], 1)
+
+
+def test_rows_that_were_unavailable_run_when_their_file_comes_back_under_another_name(job):
+    job.put("inbox/a.jsonl", ["a"])
+    job.quick(**INBOX)
+    b = job.put("inbox/b.jsonl", ["b1", "b2"])
+    job.quick("--shard", "0/2", **INBOX)
+    b.rename(job.folder / "away")
+    job.put("inbox/c.jsonl", ["c"])
+    job.quick(**INBOX, expect=3)
+    (job.folder / "away").rename(job.folder / "inbox/b-again.jsonl")
+    job.quick(**INBOX)
+    assert job.answered() == ["a", "b1", "b2", "c"]
+
+
+def test_resume_of_a_copied_job_leaves_the_originals_input_alone(job):
+    job.put("one/in.jsonl", ["a"])
+    job.quick(cwd=job.folder / "one")
+    shutil.copytree(job.folder / "one", job.folder / "two")
+    (job.folder / "two/in.jsonl").unlink()
+    job.put("one/in.jsonl", ["other"])
+    job.infer_inline("resume", job.output.name, cwd=job.folder / "two", machinery=NO_ENGINE)
+    assert [record["input"] for record in job.records("two/in.results.jsonl")] == [{"prompt": "a"}]

@@ -188,3 +188,36 @@ def test_the_summarys_advice_mends_a_prompt_that_is_too_long(job):
     assert "1 row truncated" in job.infer_inline(*command.split(), machinery=FAKE_MACHINERY).stderr
     assert (job.records()[0], job.records()[1]["truncated_tokens"] > 0) == (first, True)
     assert "already finished" in job.quick("--max-model-len", 64)
+
+
+@pytest.mark.parametrize(("rest", "answered"), [("2,Another\n", ["a", "Another"]), ("", ["a"])])
+def test_the_record_of_a_last_line_that_is_replaced_and_not_completed_is_kept(job, rest, answered):
+    job.put("in.csv", "id,prompt\n1,a\n2,b")
+    job.quick(inputs=["in.csv"])
+    before = job.records()
+    job.put("in.csv", f"id,prompt\n1,a\n{rest}")
+    (kept,) = re.fullmatch(r".* 1 record, kept for 14 days in (.*)\n", job.quick("--quiet", inputs=["in.csv"])).groups()
+    assert (job.answered(), job.records(kept)) == (answered, before[1:])
+
+
+def test_a_script_that_mends_a_row_may_spell_the_others_in_its_own_way(job, prompts):
+    job.write(['{"id":1,"prompt":"café/"}', '{"id":2}', '{"prompt":"c","m":{"x":1,"y":2}}'])
+    job.quick(expect=3)
+    prompts.clear()
+    rows = [{"prompt": "café/", "id": 1, "m": None}, {"id": 2, "prompt": "b"}]
+    job.write([*rows, {"prompt": "c", "m": {"y": 2, "x": 1}}])
+    assert "in.jsonl line 3 is not" in job.quick(expect=2)
+    job.write([*rows, {"prompt": "c", "m": {"x": 1, "y": 2}}])
+    job.quick()
+    job.write(['"d"'], "a")
+    job.quick()
+    assert (asked(prompts), job.answered()) == (["b", "d"], ["café/", "b", "c", "d"])
+
+
+def test_rows_may_be_put_in_after_a_failed_row_that_ends_an_extent(job, monkeypatch):
+    monkeypatch.setattr(extents, "EXTENT_ROWS", 2)
+    job.put("in.jsonl", ["a", "", "c"])
+    job.quick(expect=3)
+    job.put("in.jsonl", ["a", "", "b", "c"])
+    job.quick(expect=3)
+    assert job.answered() == ["a", None, "b", "c"]

@@ -27,7 +27,7 @@ def kept_in(log):
 def test_a_trial_with_another_template_keeps_the_finished_job_and_says_so_under_quiet(finished):
     before = finished.output.read_bytes()
     log = finished.quick("--limit", 2, "--overwrite", "--template", "Say {{ prompt }}", "--quiet")
-    assert "The 100 records that --overwrite replaces" in log
+    assert "--overwrite replaces 100 records" in log
     assert (len(finished.records()), kept_in(log).read_bytes()) == (2, before)
     finished.infer_inline("export", kept_in(log), "back.jsonl")
     assert (finished.folder / "back.jsonl").read_bytes() == before
@@ -37,7 +37,7 @@ def test_a_replaced_job_that_had_no_output_yet_is_kept_whole_and_can_be_finished
     job.put("in.jsonl", PROMPTS)
     job.quick("--shard", "0/2")
     log = job.quick("--overwrite", "--raw")
-    assert "The 50 records" in log
+    assert "replaces 50 records" in log
     job.infer_inline("resume", kept_in(log), machinery=FAKE_MACHINERY)
     assert job.records(kept_in(log)) == job.clean_run()
 
@@ -127,3 +127,11 @@ def test_an_edit_of_a_line_that_came_from_a_retry_is_kept(job, edit):
     aside = re.search(r"kept as (\S+)", job.quick("--quiet"))[1]
     assert "by hand" in Path(aside).read_text()
     assert job.output.read_text() == "".join(lines)
+
+
+def test_an_edit_of_the_outputs_last_line_is_kept_though_it_has_no_line_end(job):
+    job.put("in.jsonl", ["a", "b"])
+    job.quick()
+    job.output.write_bytes(job.output.read_bytes()[:-2] + b',"note":"mine"}')
+    job.quick()
+    assert any(b"mine" in content for content in job.files().values())

@@ -4,6 +4,7 @@ tests/checkpoints/ has them as the release wrote them, but for their folder, whi
 """
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -94,9 +95,15 @@ def test_a_sharded_job_whose_records_lack_their_rows_can_be_mended_once_it_has_b
     """It ran under --keep id, so nothing in it says which row a record answers."""
     unpack(job, "keep")
     before, original = job.output.read_bytes(), job.input.read_bytes()
+    stamps = {
+        job.input: json.loads((job.checkpoint / "manifest.json").read_text())["sources"][0]["stamp"],
+        job.output: json.loads((job.checkpoint / "ending.json").read_text())["output_stamp"],
+    }
     edit(job, "in.jsonl", '{"id":2}', '{"id":2,"prompt":"b"}')
     assert "Put the file back as it was" in job.infer_inline("resume", job.output, *CPU, expect=2).stderr
     job.input.write_bytes(original)
+    for path, (_, modified) in stamps.items():  # as the release left them
+        os.utime(path, ns=(modified, modified))
     job.infer_inline("resume", job.output, *CPU, expect=3)
     assert job.output.read_bytes() == before
     edit(job, "in.jsonl", '{"id":2}', '{"id":2,"prompt":"b"}')
@@ -110,3 +117,18 @@ def test_the_releases_damaged_journal_is_recovered_too(job):
     min(job.checkpoint.glob("journal/*.log")).unlink()
     assert "are recovered from" in job.infer_inline("resume", job.output, *CPU, expect=3).stderr
     assert job.output.read_bytes() == before
+
+
+def test_a_longer_last_row_of_json_is_not_taken_for_a_fragment_that_was_completed(job):
+    unpack(job, "inbox")
+    edit(job, "inbox/b.jsonl", '"e"', '"another prompt"')
+    assert "answered there (index 5)" in job.infer_inline("resume", job.output, *CPU, expect=2).stderr
+
+
+def test_a_batch_file_whose_bad_line_took_in_others_opens_though_its_records_lack_their_rows(job, prompts):
+    unpack(job, "torn")
+    before = job.records()
+    job.infer_inline("resume", job.output, *CPU, expect=3)
+    records = job.records()
+    assert ([record["custom_id"] for record in records], len(prompts)) == (["0", None, "2", "3", None, "5"], 2)
+    assert records[5]["response"]["body"]["choices"] == before[2]["response"]["body"]["choices"]
