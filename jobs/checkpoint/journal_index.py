@@ -83,7 +83,7 @@ _HEADER_BYTES = 80
 
 
 class JournalIndex:
-    """It holds 13 or 14 bytes a row, and never the records. Of a row's records, the first of the latest attempt counts."""
+    """It holds 13 or 14 bytes a row, and no records. Of a row's records, the first of the latest attempt counts."""
 
     def __init__(self, rows: RowSet = ALL_ROWS) -> None:
         """The arrays go by a row's slot in `rows`, which in a whole job is its index."""
