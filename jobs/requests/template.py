@@ -1,11 +1,11 @@
 """Renders `--template` over a row's columns, in Jinja's sandbox. A row's text is only a value, and is never run."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jinja2
-from jinja2 import meta, nodes, sandbox
+from jinja2 import meta, nodes, sandbox, visitor
 
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.settings import adding
@@ -15,6 +15,7 @@ WHOLE_ROW = "row"  # for columns whose names are no identifiers: row["price (EUR
 
 # The filters and methods that print their arguments, and from which one on. The others look for theirs in a value.
 _PRINTS_ARGUMENTS = {"join": 0, "format": 0, "default": 0, "d": 0, "cycle": 0, "replace": 1, "get": 1}
+_PRINTS_NOTHING = ("length", "count", "urlencode")  # of the text that they are given, as it is
 
 
 class _Absent(jinja2.StrictUndefined):
@@ -42,7 +43,7 @@ class RowTemplate:
     def __init__(self, source: str, tag: Callable[[str], str] = str) -> None:
         """`tag` is applied to the template's literal text, so that what it renders shows which markers are its own."""
         environment = _Sandbox(undefined=_Absent, finalize=_printed, keep_trailing_newline=True)
-        environment.filters["tojson"] = _as_json
+        environment.filters |= {"tojson": _as_json, "_untagged": _untagged}
         environment.tests["none"] = lambda value: value is None or isinstance(value, _Absent)
         del environment.filters["random"], environment.globals["lipsum"]  # equal jobs give equal prompts
         functions, environment.globals = environment.globals, {}
@@ -50,13 +51,13 @@ class RowTemplate:
             tree = environment.parse(source)
             variables = meta.find_undeclared_variables(tree)
             members = _members_of_row(tree) if WHOLE_ROW in variables else []
-            _tag_literals(tree, tag)
+            called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
+            _Tagger(tree, tag).visit(tree)
             self.outline = _outline(tree)
             self._template = environment.from_string(tree, functions)
         except jinja2.TemplateSyntaxError as error:
             hint = '. A column with spaces in its name is {{ row["its name"] }}' if "expected" in str(error) else ""
             raise Refusal(f"--template is not valid Jinja: line {error.lineno}: {error.message}{hint}") from None
-        called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
         self.uses_whole_row = WHOLE_ROW in variables
         self.columns = tuple(dict.fromkeys([*sorted(variables - (called & functions.keys()) - {WHOLE_ROW}), *members]))
         if not self.columns and not self.uses_whole_row:
@@ -74,18 +75,47 @@ class RowTemplate:
             raise BadRow("template_error", untagged(f"--template fails on this row: {error}")) from None
 
 
-def _tag_literals(node: nodes.Node, tag: Callable[[str], str]) -> None:
-    """Leaves out the strings that are only compared or looked for, which must still match a value's text."""
-    if isinstance(node, nodes.TemplateData):
-        node.data = tag(node.data)
-    elif isinstance(node, nodes.Const) and isinstance(node.value, str):
-        node.value = tag(node.value)
+class _Tagger(visitor.NodeTransformer):
+    """Tags the literals that may be printed. What is only compared or looked for must still match a value's text."""
+
+    def __init__(self, tree: nodes.Template, tag: Callable[[str], str]) -> None:
+        self._printable = {id(node) for node in _printable(tree)}
+        self._tag = tag
+
+    def visit_TemplateData(self, node: nodes.TemplateData) -> nodes.Node:
+        node.data = self._tag(node.data)
+        return node
+
+    def visit_Const(self, node: nodes.Const) -> nodes.Node:
+        if isinstance(node.value, str) and id(node) in self._printable:
+            node.value = self._tag(node.value)
+        return node
+
+    def visit_Name(self, node: nodes.Name) -> nodes.Node:
+        """A variable may hold a literal, which was tagged where it was set."""
+        if id(node) in self._printable:
+            return node
+        return nodes.Filter(node, "_untagged", [], [], None, None, lineno=node.lineno, environment=node.environment)
+
+
+def _untagged(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_untagged, value))
+    if type(value) is dict:
+        return {key: _untagged(member) for key, member in value.items()}
+    return untagged(value) if type(value) is str else value
+
+
+def _printable(node: nodes.Node) -> Iterator[nodes.Node]:
+    yield node
     for child in _printable_parts(node):
-        _tag_literals(child, tag)
+        yield from _printable(child)
 
 
 def _printable_parts(node: nodes.Node) -> Iterable[nodes.Node]:
-    if isinstance(node, nodes.Compare | nodes.Test):
+    if isinstance(node, nodes.Compare | nodes.Test) or (
+        isinstance(node, nodes.Filter) and node.name in _PRINTS_NOTHING
+    ):
         return []
     if isinstance(node, nodes.Getitem):
         return [node.node]
