@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, NoReturn
@@ -135,6 +135,7 @@ def resume(context: typer.Context, output: JobOutput, **values: Any) -> None:
 @options_of(LogOptions, "Job")
 @options_of(RunOptions, "Job", without=["overwrite", "limit", "shard"])
 @options_of(ModelOptions, "Engine", only=["max_model_len"])
+@options_of(InputOptions, "Input", only=MENDING_OPTIONS)
 @options_of(PromptOptions, "Prompt", only=MENDING_OPTIONS)
 @options_of(SamplingParams, "Sampling")
 def retry(
@@ -150,7 +151,7 @@ def retry(
         reasons = sorted({reason for typed in finish_reason or ["error"] for reason in typed.split(",")})
         if unknown := set(reasons) - set(REASON_BITS):
             raise Refusal(f"--finish-reason must be one of {', '.join(REASON_BITS)}, not {min(unknown)!r}")
-        chosen = Retry(reasons, given(values, SamplingParams, ModelOptions, PromptOptions))
+        chosen = Retry(reasons, given(values, SamplingParams, ModelOptions, InputOptions, PromptOptions))
         _run(context, invocations.for_checkpoint(reading.output_named(output), values, chosen), shown)
 
 
@@ -251,7 +252,10 @@ def _run(context: typer.Context, invocation: Invocation, shown: display.Display)
     typed = [urls.redacted_in(word) for word in context.obj.arguments]
     same_again = shlex.join(["infer", *typed]) + "  # with its URLs in full" * (typed != context.obj.arguments)
     resume = _resume_command(invocation.output, limit=invocation.run.limit, shard=invocation.run.shard)
-    shown.summary(result.status, resume if result.resumable else same_again)
+    ended = result.status
+    if invocation.retry and (side := invocation.retry.options.get("truncate")):  # so that it is not advised again
+        ended = replace(ended, settings=ended.settings | {"truncate": side})
+    shown.summary(ended, resume if result.resumable else same_again)
     raise typer.Exit(exit_codes.for_result(result))
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from infer.cli.display.phrases import plural, precise_duration, printable, rate, shard_states, task_list
 from infer.jobs.core.status import Status
+from infer.jobs.inputs.sources import UNREAD
 
 # Other errors are faults of the input, which a plain retry would only meet again.
 MENDED_BY_RETRY = ("nan_logits", "engine_crash", "kv_cache_too_small")
@@ -97,10 +98,13 @@ def _by_frequency(counts: dict[str, int]) -> str:
 
 def _for_errors(status: Status, retry: str) -> Iterator[Advice]:
     mendable = sum(status.error_codes.get(code, 0) for code in MENDED_BY_RETRY)
-    if others := sum(status.error_codes.values()) - mendable:
-        how = "Change the rows as the records' `error` field says, and the same command runs them again"
+    if unread := status.error_codes.get(UNREAD, 0):
+        how = "Put it back as it was, and the same command runs them"
+        yield Advice(f"The input file of {plural(unread, 'row')} was gone or unreadable. {how}")
+    if others := sum(status.error_codes.values()) - mendable - unread:
+        how = "Do as the records' `error` field says. The same command runs a row that you change"
         yield Advice(f"A plain retry will not mend {plural(others, 'error')}. {how}")
-    if count := status.error_codes.get("prompt_too_long"):
+    if (count := status.error_codes.get("prompt_too_long")) and not status.settings.get("truncate"):
         yield Advice(f"To cut {plural(count, 'long prompt')} to fit", f"{retry} --truncate left")
     if mendable:
         condition = f" with {LARGER_CACHE}" if status.error_codes.get("kv_cache_too_small") else ""

@@ -106,8 +106,12 @@ def require_same_job(config: JobConfig, spec: JobSpec | None, output: str) -> Jo
     elif files_changed:
         changes.append(f"the model's files in {config.model_folder} have changed")
     if changes:
-        added = [name for name in MENDING_OPTIONS if spec and spec.options.get(name) != config.options.get(name)]
-        hint = f". For the rows that failed, `infer retry` takes {option_name(added[0])}" if added else ""
+        added = [
+            _as_typed(name, value)
+            for name, value in as_stored(spec.options if spec else {}).items()
+            if name in MENDING_OPTIONS and value != config.options.get(name)
+        ]
+        hint = f". For the rows that failed, `infer retry` takes {' and '.join(added)}" if added else ""
         raise Conflict(f"{output} belongs to a job with other settings: {'; '.join(changes)}{hint}")
     return config
 
@@ -140,9 +144,16 @@ def _changed_options(config: JobConfig, given: dict[str, Any]) -> list[str]:
             continue
         if was != now and name in ("chat_template", "template"):
             changes.append(f"the {name.replace('_', ' ')} ({option_name(name)}) is not the same")
+        elif was != now and isinstance(was if now == default else now, bool):
+            began = f"with {_as_typed(name, was)}" if now == default else f"without {_as_typed(name, now)}"
+            changes.append(f"it began {began}")
         elif was != now:
             changes.append(f"{option_name(name)} was {_shown(resolved.get(name) or was)} and is now {_shown(now)}")
     return changes
+
+
+def _as_typed(name: str, value: Any) -> str:
+    return option_name(f"no_{name}" if value is False else name)
 
 
 def _shown(value: Any) -> str:

@@ -8,9 +8,11 @@ from typing import Any
 import orjson
 
 from infer.engine.core.errors import BadRow
+from infer.engine.core.settings import adding
 
 DEEPEST_NESTING = 100
 MOST_VALUES, MOST_CONTAINERS = 4_000_000, 1_000_000  # in one row. Parsed, `{}` takes 25 times its text's room
+IF_NOT_UTF8 = f"Save the file as UTF-8, or, if it is in cp1252 for example, {adding('--encoding cp1252')}"
 
 # orjson silently reads an integer beyond 64 bits as a float.
 _LONG_NUMBER = re.compile(rb"[:\[,]\s*-?\d{19}")
@@ -98,5 +100,4 @@ def _explain(data: bytes, error: Exception) -> str:
 
 
 def not_utf8(error: UnicodeDecodeError) -> BadRow:
-    advice = "Save the file as UTF-8, or name its encoding, as in --encoding cp1252"
-    return BadRow("invalid_utf8", f"it is not UTF-8 (byte {error.start + 1}). {advice}")
+    return BadRow("invalid_utf8", f"it is not UTF-8 (byte {error.start + 1}). {IF_NOT_UTF8}")

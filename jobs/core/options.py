@@ -175,11 +175,23 @@ class PromptOptions:
         return not self.is_data_set if self.row_settings is None else self.row_settings
 
 
-PROMPT_MAKING_OPTIONS = ("prompt_field", "template", "chat_template")
-"""They say what a row's prompt is. So `run` with another value is another job, and only `retry` may change them."""
+_NO_PROMPT = ("missing_prompt", "ambiguous_prompt", "empty_prompt", "invalid_prompt")
 
-MENDING_OPTIONS = ("truncate", "ignore_field", "row_settings", *PROMPT_MAKING_OPTIONS)
-"""The PromptOptions that row errors advise. A retry may hold them, for the rows that go through it."""
+MENDING_OPTIONS = {
+    "truncate": ("prompt_too_long",),
+    "ignore_field": ("unsupported_field",),
+    "row_settings": ("ambiguous_setting", "invalid_setting", "ambiguous_column"),
+    "prompt_field": _NO_PROMPT,
+    "template": (*_NO_PROMPT, "template_error"),
+    "chat_template": ("no_chat_template", "template_error"),
+    "encoding": ("invalid_utf8", "invalid_json"),
+}
+"""The options that row errors advise, each with the codes of the errors that it is for. A retry may hold them."""
+
+
+def in_a_new_job(advice: str) -> str:
+    """For advice to change a pinned option, or rows that get answers. It holds where there is no job, too."""
+    return f"{advice} (once a job has begun: with another -o, or --overwrite)"
 
 
 @dataclass(frozen=True)

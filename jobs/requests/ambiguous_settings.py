@@ -21,7 +21,7 @@ def find(fields: Columns, spellings: Mapping[str, list[str]], id_field: str | No
         if name not in fields or fields[name] in _UNSET:
             continue
         column = spellings[name][0] if name in spellings else name
-        if column.strip() != name or (id_field and folded(id_field) == name):
+        if column != name or (id_field and folded(id_field) == name):
             return f"the column `{column}` could be data, or the setting `{name}`"
         if name in _RANGES and (number := _number(fields, name)) and _RANGES[name][1] < number <= _RANGES[name][2]:
             return _likelier_data(column, number)
@@ -29,17 +29,27 @@ def find(fields: Columns, spellings: Mapping[str, list[str]], id_field: str | No
 
 
 class OddValues:
-    """One odd value in a file may be a slip, which spoils only its row. With a second, the column looks like data."""
+    """Finds the columns of one file that look like data by a value in them, and so may steer none of its rows.
 
-    def __init__(self) -> None:
-        self.data_like: dict[str, str] = {}  # each such setting, and why
-        self._first: dict[str, float] = {}
+    Outside a table, one value that is no valid setting is a slip in a row's own field, and spoils only that row.
+    """
 
-    def add(self, fields: Columns) -> None:
-        for name, (lowest, usual, _) in _RANGES.items():
+    def __init__(self, *, is_table: bool) -> None:
+        self.data_like: set[str] = set()
+        self._is_table = is_table
+        self._slips: dict[str, float] = {}
+
+    def add(self, fields: Columns) -> str | None:
+        """Says why, if this row makes a column look like data."""
+        problem = None
+        for name, (lowest, usual, highest) in _RANGES.items():
             number = _number(fields, name) if name in fields else None
-            if number is not None and not lowest <= number <= usual and self._first.setdefault(name, number) != number:
-                self.data_like.setdefault(name, _likelier_data(name, number))
+            if number is None or lowest <= number <= usual:
+                continue
+            if self._is_table or usual < number <= highest or self._slips.setdefault(name, number) != number:
+                self.data_like.add(name)
+                problem = problem or _likelier_data(name, number)
+        return problem
 
 
 def among(fields: Columns, data_like: Iterable[str]) -> str | None:

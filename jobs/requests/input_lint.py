@@ -11,6 +11,7 @@ from itertools import islice
 from infer.engine.core.errors import BadRow, Refusal
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.column_names import Columns, folded
+from infer.jobs.core.options import in_a_new_job
 from infer.jobs.core.status import Observer
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.requests import ambiguous_settings, native, openai_fields, openai_requests
@@ -24,6 +25,7 @@ _MOST_NAMES = 20
 _PROMPTS_TRIED = 1000  # the first rows, whose prompts are built as well
 _OTHER_NAMES = {"stop_sequences": ["stop"], "max_output_tokens": ["max_tokens"], "max_length": ["max_tokens"]}
 _OTHER_NAMES |= {"json_schema": ["response_format"], "regex": ["guided_regex"]}
+_TABLES = ("csv", "tsv", "parquet")
 _PLAINLY_DATA = ("label", "tool")
 _SETTINGS = frozenset(map(folded, native.SETTING_FIELDS))
 
@@ -40,7 +42,9 @@ class InputLint:
         self._request_columns: dict[str, None] = {}
         self._unreadable: str | None = None  # the first such row, and why
         self._ambiguous: str | None = None  # the first row with a column that may be data or a setting, and why
-        self._odd_values = ambiguous_settings.OddValues()  # in the present file
+        self._odd_values = ambiguous_settings.OddValues(is_table=False)  # in the present file
+        self._left_out = 0  # rows beyond --limit
+        self._unseen = set(map(folded, self._named_columns))  # in those
         self._looks_like_rows = self._has_prompts = self._wraps_rows = False
         self._continued: str | None = None  # the first chat that ends with the assistant
         self._notes: list[str] = []
@@ -49,15 +53,15 @@ class InputLint:
         self._id_is_new = bytearray()
         self._files: list[tuple[int, str]] = []  # where each file's ids begin, and how its places are named
 
-    def begin_file(self, place_name: str) -> None:
+    def begin_file(self, place_name: str, format: str = "") -> None:
         self._files.append((len(self._id_hashes), place_name))
         self.file_has_requests = None
-        self._odd_values = ambiguous_settings.OddValues()
+        self._odd_values = ambiguous_settings.OddValues(is_table=format in _TABLES)
 
     @property
     def file_data_like(self) -> list[str]:
         """The settings whose columns look like data in the present file's rows, for their Origin."""
-        return list(self._odd_values.data_like)
+        return sorted(self._odd_values.data_like)
 
     def note(self, message: str) -> None:
         """What a file's reader has guessed or left out."""
@@ -92,10 +96,19 @@ class InputLint:
             self._note_id(row, raw.place, is_new=True)
 
     def add_known(self, raws: Iterable[RawRow]) -> None:
-        """Rows that an earlier run has linted. A new row may still repeat one of their ids."""
+        """Rows that an earlier run has linted. A new row may still repeat their ids, or share a column of data."""
         for raw in raws:
             with suppress(BadRow):
-                self._note_id(self._parser.read(raw), raw.place, is_new=False)
+                self._note_id(row := self._parser.read(raw), raw.place, is_new=False)
+                if self._parser.guesses_settings and not row.is_request:
+                    self._odd_values.add(row.fields)
+
+    def add_left_out(self, raw: RawRow) -> None:
+        """A row beyond --limit may be the first with a column that an option names."""
+        self._left_out += 1
+        if self._unseen and self.rows:
+            with suppress(BadRow):
+                self._unseen -= set(map(folded, self._parser.read(raw).columns))
 
     def conclude(self, observer: Observer, *, first_look: bool, names: Iterable[str] = ()) -> None:
         """Reports the findings. A new job's `first_look` at its input may refuse it, naming the files in `names`."""
@@ -119,9 +132,9 @@ class InputLint:
             self._id_is_new.append(is_new)
 
     def _weigh_settings(self, row: Row, file: str, place: int) -> None:
-        self._odd_values.add(row.fields)
+        odd = self._odd_values.add(row.fields)
         if not self._ambiguous:
-            problem = self._parser.ambiguous_setting(row) or next(iter(self._odd_values.data_like.values()), None)
+            problem = odd or self._parser.ambiguous_setting(row, self.file_data_like)
             self._ambiguous = problem and f"{file} {place}: {problem}"
 
     def _try_prompt(self, row: Row, where: str) -> None:
@@ -143,6 +156,13 @@ class InputLint:
         named = dict.fromkeys(self._config.record_options.keep, "--keep") | {self._options.id_field: "--id-field"}
         return {name: option for name, option in named.items() if name and name != "none"}
 
+    def _absent_named_columns(self) -> dict[str, str]:
+        named = self._named_columns
+        return {name: named[name] for name in self._absent(named) if folded(name) in self._unseen}
+
+    def _no_row_of(self, name: str, rows: int) -> str:
+        return f"no row among the first {rows:,} of {name}" if self._left_out else f"no row of {name}"
+
     def _listed_columns(self) -> str:
         columns = islice(self._columns | self._request_columns, 30)
         return f"Its columns are: {', '.join(column[:40] for column in columns)}"
@@ -151,10 +171,10 @@ class InputLint:
         """A wrong file or column should not cost the time that a model takes to load, nor be pinned in a job."""
         if not self._has_prompts:
             self._refuse_if_unusable(name)
-        for column in self._absent(named := self._named_columns):
-            is_list = named[column] == "--keep" and not self._absent(re.split("[, ]+", column))
+        for column, option in self._absent_named_columns().items():
+            is_list = option == "--keep" and not self._absent(re.split("[, ]+", column))
             advice = "Give a --keep for each" if is_list else "Name one of them, or leave the option out"
-            problem = f"no row of {name} has `{column}`, which {named[column]} names"
+            problem = f"{self._no_row_of(name, self.rows + self._left_out)} has `{column}`, which {option} names"
             raise Refusal(f"{problem}. {self._listed_columns()}. {advice}")
         if self._ambiguous:
             raise Refusal(ambiguous_settings.refusal(self._ambiguous))
@@ -167,12 +187,12 @@ class InputLint:
         columns = self._listed_columns()
         if self._wraps_rows and self.rows == 1:
             columns += ". If its rows are inside one of them, save those alone, as an array or as JSON Lines"
-        absent = self._absent(self._parser.prompt_columns)
+        absent, no_row = self._absent(self._parser.prompt_columns), self._no_row_of(name, self.rows)
         if absent and self._options.template:
-            raise Refusal(f"no row of {name} has `{absent[0]}`, which --template uses. {columns}")
+            raise Refusal(f"{no_row} has `{absent[0]}`, which --template uses. {columns}")
         if absent and len(absent) == len(self._parser.prompt_columns):
             raise Refusal(
-                f"no row of {name} has {' or '.join(f'`{field}`' for field in absent)}. {columns}. "
+                f"{no_row} has {' or '.join(f'`{field}`' for field in absent)}. {columns}. "
                 "Name the one that holds the prompt with --prompt-field, or use them in a --template"
             )
 
@@ -188,15 +208,17 @@ class InputLint:
                 close = difflib.get_close_matches(name.strip().lower(), sorted(native.SETTING_FIELDS), 1, cutoff=0.82)
                 close = close or _OTHER_NAMES.get(name.lower(), [])
                 if close and name not in taken and folded(name) not in _PLAINLY_DATA:
-                    observer.warning(f"the column `{name}` is kept as data. Did you mean the setting `{close[0]}`?")
+                    advice = in_a_new_job(f"Did you mean the setting `{close[0]}`? If so, rename it")
+                    observer.warning(f"the column `{name}` is kept as data. {advice}")
         used = self._parser.prompt_columns if options.template else ()
         for name in self._columns:
             if folded(name) in ("system", "systemprompt") and folded(name) not in map(folded, used):
-                remark(f"the column `{name}` is kept as data. For a system turn, use `messages` or --system")
+                advice = in_a_new_job("For a system turn, use `messages` or --system")
+                remark(f"the column `{name}` is kept as data. {advice}")
         for wanted in self._absent(used):
             remark(f"no row has the column `{wanted}`")
-        for wanted in self._absent(named := self._named_columns):
-            observer.warning(f"no new row has the column `{wanted}`, which {named[wanted]} names")
+        for wanted, option in self._absent_named_columns().items():
+            observer.warning(f"no new row has the column `{wanted}`, which {option} names")
 
     def _repeated_ids(self) -> str | None:
         if len(self._id_hashes) < 2:
@@ -258,7 +280,7 @@ class RequestLint:
         if self._foreign_bias:
             observer.warning(
                 f"{self._foreign_bias} has a `logit_bias` for another model, whose token ids may be other words here. "
-                "To run without it, begin the job with --ignore-field logit_bias"
+                + in_a_new_job("To run without it, add --ignore-field logit_bias")
             )
         if self._no_effect:
             observer.notice(f"these fields of the requests have no effect: {', '.join(self._no_effect)}")

@@ -23,7 +23,7 @@ from infer.engine.weights.quantization import read_quantization
 from infer.jobs.checkpoint.config import JobConfig, as_stored
 from infer.jobs.checkpoint.model_pin import ModelPin, refreshed
 from infer.jobs.core import network
-from infer.jobs.core.options import Retry, refusing_bad_settings
+from infer.jobs.core.options import Retry, in_a_new_job, refusing_bad_settings
 
 T = TypeVar("T")
 
@@ -60,8 +60,7 @@ class JobModel:
         self.pin = refreshed(pinned, *folders, progress) if pinned else self._new_pin(progress)
         self.job = replace(job, pinned=self.pin)
         self.retries = retries
-        contexts = [retry.options["max_model_len"] for retry in retries if "max_model_len" in retry.options]
-        self.context = self._checked_context(contexts[-1] if contexts else self.pin.context)
+        self.context = self._checked_context(self.context_after(len(retries)))
         with refusing_bad_settings():
             self.sampling = overlaid(self.job.sampling, checked(SamplingParams, retries[-1].options if retries else {}))
             if (sampling := SamplingParams(**self.sampling)).has_grammar:
@@ -70,6 +69,11 @@ class JobModel:
     @property
     def is_downloaded(self) -> bool:
         return not self.source.missing
+
+    def context_after(self, retries: int) -> int:
+        """The context length once so many of the retries have begun."""
+        asked = (retry.options.get("max_model_len") for retry in reversed(self.retries[:retries]))
+        return next(filter(None, asked), self.pin.context)
 
     def fetch(self, progress: Progress) -> None:
         hub.fetch_weights(self.source, progress, network.wait)
@@ -91,13 +95,15 @@ class JobModel:
         if quantization := read_quantization(source.folder):
             yield quantization.notice
         if not adapter and files.ADAPTER_CONFIG in source.names:
-            yield f"{source.name} also holds an adapter, which is not applied. To apply it, add --lora {source.name}"
+            advice = in_a_new_job(f"To apply it, add --lora {source.name}")
+            yield f"{source.name} also holds an adapter, which is not applied. {advice}"
         if adapter and source.commit:
             base = str(read_json(adapter.folder / files.ADAPTER_CONFIG).get("base_model_name_or_path") or source.name)
             if PurePath(base).name.lower() != PurePath(source.name).name.lower():
                 yield f"the adapter was made for {base}, and the model is {source.name}"
         if adapter and self.config.vocabulary > self._own_vocabulary and not files.has_tokenizer(adapter.folder):
-            yield "the adapter adds tokens but has no tokenizer, so answers will lack their text. Save it with one"
+            advice = in_a_new_job("Save it with one")
+            yield f"the adapter adds tokens but has no tokenizer, so answers will lack their text. {advice}"
 
     def _new_pin(self, progress: Progress) -> ModelPin:
         options, folder, commit = self._options, self.source.folder, self.source.commit

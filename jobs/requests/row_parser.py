@@ -1,6 +1,6 @@
 """Parses a job's rows as its options say: in infer's own form, as OpenAI requests, or as a data set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from infer.engine.core.errors import BadRow, Refusal
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.column_names import Columns, Names, folded
-from infer.jobs.core.json_values import parse_row
+from infer.jobs.core.json_values import IF_NOT_UTF8, parse_row
 from infer.jobs.core.options import PromptOptions
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.requests import ambiguous_settings, native, openai_requests
@@ -36,6 +36,7 @@ class RowBatch(NamedTuple):
 
     origin: Origin
     rows: list[tuple[int, tuple[int, ...], RawRow]]  # (index, the retries whose options apply to it, row)
+    recoded: Mapping[int, Mapping[str, RawRow]] = {}  # by index: a row that is not UTF-8, in its retries' encodings
 
 
 class Row(NamedTuple):
@@ -55,6 +56,7 @@ class RowParser:
             raise Refusal("--template and --prompt-field both say what the prompt is. Give one of them")
         self._options = options
         self._tag = tag
+        self._encoding = config.input_options.encoding
         self._is_data_set = config.prompt_options.is_data_set  # a retry does not change what kind of rows they are
         self.takes_settings = replace(config.prompt_options, row_settings=options.row_settings).takes_row_settings
         self.guesses_settings = self.takes_settings and options.row_settings is None
@@ -81,9 +83,7 @@ class RowParser:
         return frozenset(map(folded, self.prompt_columns if self._is_data_set else ["prompt"]))
 
     def read(self, raw: RawRow) -> Row:
-        if raw.problem:
-            raise BadRow(raw.problem.code, raw.problem.message)
-        columns = parse_row(raw.data)
+        columns = self._value_of(raw)
         if isinstance(columns, str):
             columns = {self.prompt_columns[0] if len(self.prompt_columns) == 1 else "prompt": columns}
         elif not isinstance(columns, dict):
@@ -122,6 +122,17 @@ class RowParser:
             used = {name: row.fields[name] for name in template.columns if name in row.fields}
             return Filled(template, row.columns | used if template.uses_whole_row else used)
         return native.prompt_of(row.fields, self._options.prompt_field)
+
+    def _value_of(self, raw: RawRow) -> Any:
+        try:
+            if raw.problem:
+                raise BadRow(raw.problem.code, raw.problem.message)
+            return parse_row(raw.data)
+        except BadRow as error:
+            if self._encoding in (None, "utf-8") or not error.message.endswith(IF_NOT_UTF8):
+                raise
+            advice = "Correct it, or give a file in another encoding a job of its own"
+            raise BadRow(error.code, f"it is not {self._encoding}, which --encoding names. {advice}") from None
 
     @cached_property
     def _names(self) -> Names:

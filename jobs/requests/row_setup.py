@@ -6,22 +6,28 @@ from dataclasses import replace
 from typing import Any
 
 from infer.engine.core.errors import Refusal
-from infer.jobs.core.options import MENDING_OPTIONS, PromptOptions
+from infer.jobs.core.options import PromptOptions, in_a_new_job
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
+from infer.jobs.requests.mending_options import Numbers
 from infer.jobs.requests.resolve_params import ParamResolver
 from infer.jobs.requests.row_parser import RowParser
 
 
 class RowSetup:
-    """Making one refuses options that cannot work. `tokenizer` is the job's, and `retries` are their numbers."""
+    """Making one refuses options that cannot work."""
 
-    def __init__(self, model: JobModel, tokenizer: JobTokenizer, retries: tuple[int, ...] = ()) -> None:
+    def __init__(self, model: JobModel, tokenizer: JobTokenizer, retries: Numbers, mending: Numbers) -> None:
+        """`tokenizer` is the job's. `mending` has those of the row's `retries` whose MENDING_OPTIONS apply to it."""
         job = model.job
         asked = [model.retries[number - 1].options for number in retries]
-        options = job.prompt_options
-        for each in asked:
-            options = _mended(options, each)
+        options, self.encoding = job.prompt_options, None
+        for number in mending:
+            options = _mended(options, model.retries[number - 1].options)
+            self.encoding = model.retries[number - 1].options.get("encoding", self.encoding)
+        if self.encoding:
+            _require_recodable(job.input_options.encoding, self.encoding)
         self.options = options
+        self.context = model.context_after(retries[-1]) if retries else model.context
         self.cap_is_chosen = any("max_tokens" in each for each in (job.options, *asked))
         is_the_jobs = options.chat_template == job.prompt_options.chat_template
         self.tokenizer = tokenizer if is_the_jobs else _with_chat_template(model, options.chat_template)
@@ -34,11 +40,18 @@ class RowSetup:
 
 
 def _mended(options: PromptOptions, retry: Mapping[str, Any]) -> PromptOptions:
-    changes = {name: retry[name] for name in MENDING_OPTIONS if name in retry}
+    changes = {name: retry[name] for name in PromptOptions.__dataclass_fields__ if name in retry}
     changes["ignore_field"] = (*options.ignore_field, *changes.get("ignore_field", ()))
     if "template" in changes or "prompt_field" in changes:  # either takes the place of the other
         options = replace(options, template=None, prompt_field=None)
     return replace(options, **changes)
+
+
+def _require_recodable(own: str | None, wanted: str) -> None:
+    """Rows can be decoded one by one only if the job has kept their bytes, and has split them where `wanted` would."""
+    if own not in (None, "utf-8") or "a\n".encode(wanted) != b"a\n":
+        advice = in_a_new_job(f"Give --encoding {wanted} to `infer run`")
+        raise Refusal(f"the job reads its input as {own or 'UTF-8'}, and cannot read a part as {wanted}. {advice}")
 
 
 def _with_chat_template(model: JobModel, source: str | None) -> JobTokenizer:

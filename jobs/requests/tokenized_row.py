@@ -1,6 +1,6 @@
 """Turns rows into what the engine takes, tokens and sampling parameters, or into the reason why they cannot run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -11,9 +11,11 @@ from infer.engine.core.sampling_params import MOST_SAMPLES, SamplingParams
 from infer.engine.core.settings import adding
 from infer.engine.tokenizer.prompt_encoder import TOKENIZED_AT_ONCE, Prompt, PromptEncoder
 from infer.jobs.core.column_names import Columns, Names
+from infer.jobs.core.options import in_a_new_job
 from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
+from infer.jobs.requests.mending_options import Numbers, helpful
 from infer.jobs.requests.parsed_row import Content, ParsedRow, RequestOptions
 from infer.jobs.requests.prompts import Prompts
 from infer.jobs.requests.resolve_params import ResolvedParams
@@ -85,6 +87,17 @@ class _Pending(NamedTuple):
     text: Prompt | None  # None for token ids, and for a text too huge to tokenize at once
     budgets: list[int]  # the sizes to cut it to, best first. Empty if it is not to be cut
     side: str  # where to cut it
+    context: int
+
+
+class _Wanted(NamedTuple):
+    """A row that is to be tokenized."""
+
+    row_index: int
+    raw: RawRow
+    recoded: Mapping[str, RawRow]
+    retries: Numbers
+    mending: Numbers = ()  # as in RowSetup
 
 
 class RowTokenizer:
@@ -95,29 +108,51 @@ class RowTokenizer:
         config = model.job
         self._on_row = on_row
         record_options = config.record_options
-        self._setup_for = cache(partial(RowSetup, model, tokenizer))  # by a row's retries
-        self.resolver = self._setup_for(()).resolver
-        if model.retries:
-            self._setup_for((len(model.retries),))  # so that a bad option of this retry is refused before any row
+        self._setup_for = cache(partial(RowSetup, model, tokenizer))
+        self.resolver = self._setup_for((), ()).resolver
+        self._retries = model.retries
+        if present := len(model.retries):
+            self._setup_for((present,), (present,))  # so that a bad option of this retry is refused before any row
         self._keep = list(record_options.keep)
         self._kept_names = Names(self._keep)
         self._model_name = (*record_options.served_model_name, config.model)[0]
-        self._context = model.context
         self._vocabulary_size = model.config.vocabulary
         self._encoder = tokenizer.encoder
 
     def tokenize(self, batch: RowBatch) -> list[TokenizedRow]:
-        origin = batch.origin
+        origin, in_vain = batch.origin, {}
+        wanted = [_Wanted(index, raw, batch.recoded.get(index, {}), retries) for index, retries, raw in batch.rows]
+        for at, each in enumerate(wanted if self._retries else ()):
+            mending, in_vain[each.row_index] = helpful(
+                each.retries, self._retries, partial(self._error_of, origin, each)
+            )
+            wanted[at] = each._replace(mending=mending)
+        rows = self._tokenized(origin, wanted)
+        for row in rows:
+            if row.error:
+                row.prompts = []
+                if other := in_vain.get(row.index):
+                    problem = other.message.partition(". ")[0]  # without its advice, which would lead astray
+                    row.error = BadRow(row.error.code, f"{row.error.message}. With this retry's options, {problem}")
+            row.size += _added_size(row)
+            self._on_row(row)
+        return rows
+
+    def _error_of(self, origin: Origin, row: _Wanted, retries: Numbers, mending: Numbers) -> BadRow | None:
+        return self._tokenized(origin, [row._replace(retries=retries, mending=mending)])[0].error
+
+    def _tokenized(self, origin: Origin, wanted: list[_Wanted]) -> list[TokenizedRow]:
         rows, waiting = [], []
         reply = dict[str, Any]() if origin.requests else None
         params, tool_spec = self.resolver.usual, self.resolver.tool_spec
-        for index, retries, raw in batch.rows:
-            setup = self._setup_for(retries)
+        for index, stored, recoded, retries, mending in wanted:
+            setup = self._setup_for(retries, mending)
+            raw = recoded.get(setup.encoding, stored) if setup.encoding else stored
             truncated = 0 if setup.options.truncate else None
             row = TokenizedRow(
                 index, retries, origin.place_name, raw.place, len(raw.data), params, tool_spec, truncated, reply
             )
-            row.digest = raw.digest
+            row.digest = stored.digest
             rows.append(row)
             try:
                 waiting += self._fill(row, raw, setup, origin)
@@ -125,11 +160,6 @@ class RowTokenizer:
                 row.error = error.with_traceback(None)
         for encoder in {pending.prompts.tokenizer.encoder for pending in waiting}:  # a retry may bring its own
             self._encode(encoder, [pending for pending in waiting if pending.prompts.tokenizer.encoder is encoder])
-        for row in rows:
-            if row.error:
-                row.prompts = []
-            row.size += _added_size(row)
-            self._on_row(row)
         return rows
 
     def _encode(self, encoder: PromptEncoder, waiting: list[_Pending]) -> None:
@@ -161,8 +191,9 @@ class RowTokenizer:
         budgets = self._budgets(row, parsed, setup) if options.truncate or parsed.options.most_prompt_tokens else []
         side = row.options.truncation_side or options.truncate or "left"
         prompts = Prompts(setup.tokenizer, options.system, row.tool_spec.tools if row.tool_spec.functions else None)
+        context = setup.context
         waiting = [
-            _Pending(row, each, prompts, self._text(each, prompts, bool(budgets)), budgets, side)
+            _Pending(row, each, prompts, self._text(each, prompts, bool(budgets), context), budgets, side, context)
             for each in parsed.prompts
         ]
         if options.system and isinstance(first := parsed.prompts[0], str):
@@ -182,39 +213,41 @@ class RowTokenizer:
         least = row.params.least_room
         cap = least if row.params.labels else row.sampling.max_tokens
         chosen = [cap] if setup.cap_is_chosen or "max_tokens" in parsed.settings else []
-        budgets = [self._context - room for room in (*chosen, max(least, min(cap, self._context // 2)), least)]
+        budgets = [setup.context - room for room in (*chosen, max(least, min(cap, setup.context // 2)), least)]
         most = parsed.options.most_prompt_tokens or -1
         return budgets if most == -1 else [min(most, budgets[-1])]
 
-    def _text(self, content: Content, prompts: Prompts, may_be_cut: bool) -> Prompt | None:
+    def _text(self, content: Content, prompts: Prompts, may_be_cut: bool, context: int) -> Prompt | None:
         if isinstance(content, list):
             self.resolver.require_known(content, "the prompt")
             return None
         text = prompts.render(content)
         if len(text.text) <= TOKENIZED_AT_ONCE:
             return text
-        if not may_be_cut and (count := self._encoder.count(text, 2 * self._context)) > 2 * self._context:
-            raise self._too_long(f"about {count}")
+        if not may_be_cut and (count := self._encoder.count(text, 2 * context)) > 2 * context:
+            raise _too_long(f"about {count}", context)
         return None if may_be_cut else text
 
     def _fitted(self, pending: _Pending, tokens: "Tokens | None") -> Tokens:
-        row, content, prompts, _, budgets, side = pending
+        row, content, prompts, _, budgets, side, context = pending
         if isinstance(content, list):
             tokens = tokens_of(content)
         if tokens is None or (budgets and len(tokens) > budgets[0]):
             shortened = Truncator(prompts).shorten(content, budgets, side)
             if shortened is None:
                 problem = f"the prompt has over {budgets[-1]} tokens even with its content cut"
-                raise BadRow("prompt_too_long", f"{problem}. Shorten the template, the system message or the chat")
+                advice = in_a_new_job("Shorten the row's own chat, or else --template or --system")
+                raise BadRow("prompt_too_long", f"{problem}. {advice}")
             tokens, row.truncated = shortened.tokens, (row.truncated or 0) + shortened.dropped
         if not tokens:
             raise BadRow("empty_prompt", "the prompt has no tokens. Fill it in, or drop the row")
-        if len(tokens) + row.params.least_room > self._context:
-            raise self._too_long(str(len(tokens)))
+        if len(tokens) + row.params.least_room > context:
+            raise _too_long(str(len(tokens)), context)
         if (highest := max(tokens)) >= self._vocabulary_size:
             raise BadRow("invalid_token", f"the tokenizer gives token {highest}, which the model lacks. Remove it")
         return tokens
 
-    def _too_long(self, tokens: str) -> BadRow:
-        error = prompt_too_long(tokens, self._context)
-        return BadRow(error.code, f"{error.message}, or {adding('--truncate left')}")
+
+def _too_long(tokens: str, context: int) -> BadRow:
+    error = prompt_too_long(tokens, context)
+    return BadRow(error.code, f"{error.message}, or {adding('--truncate left')}")

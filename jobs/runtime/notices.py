@@ -7,6 +7,7 @@ from infer.engine.core.report import Loaded
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.settings import option_name
 from infer.jobs.checkpoint.config import JobConfig
+from infer.jobs.core.options import in_a_new_job
 from infer.jobs.core.status import Observer
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.resolve_params import IDLE_IF_GREEDY, ParamResolver
@@ -83,13 +84,13 @@ def likely_mistakes(model: JobModel, tokenizer: JobTokenizer, resolver: ParamRes
         found.append(f"--n {sampling.n} with greedy decoding gives the same answer each time. Add a --temperature")
     if sampling.greedy and (cuts := [name for name in ("top_p", "top_k", "min_p") if name in config.options]):
         found.append(f"{option_name(cuts[0])} has no effect on greedy decoding. Add a --temperature")
-    if tokenizer.applies_template and tokenizer.encoder.turns.closer is None:
+    if tokenizer.applies_template and tokenizer.encoder.turns.closer is None and not sampling.stop:
         found.append("the chat template ends a turn with no token of its own. If answers run on, give a --stop text")
     if sampling.stop and sampling.has_grammar:
         found.append("--stop can end an answer before it fits its schema or regex. Leave it out")
     if sampling.thinking_token_budget is not None and not resolver.model_thinks and sampling.thinking_tags == "auto":
         found.append(f"the model shows no sign of thinking. The budget holds between {USUAL_TAGS}: see --thinking-tags")
-    return found
+    return list(map(in_a_new_job, found))
 
 
 class RowWarnings:
@@ -109,13 +110,13 @@ class RowWarnings:
             self._once("chat", f"{problem}. If the prompts are rendered chats, run them in a job without --system")
         if own.stop and own.has_grammar and not (usual.stop and usual.has_grammar):
             problem = f"{row.where}, and any row like it: `stop` can end an answer before it fits its schema or regex"
-            self._once("stop", f"{problem}. Leave it out")
+            self._once("stop", in_a_new_job(f"{problem}. Leave it out"))
         if own.greedy and not row.error:
             for name, neutral in IDLE_IF_GREEDY.items():
                 if (value := getattr(own, name)) not in (*neutral, getattr(usual, name)):
                     effect = "gives the same answer each time" if name == "n" else "has no effect"
                     problem = f"{row.where}, and any row like it: `{name}` {value} with greedy decoding {effect}"
-                    self._once(name, f"{problem}. Give a `temperature`, or --temperature")
+                    self._once(name, in_a_new_job(f"{problem}. Give a `temperature`, or --temperature"))
 
     def _once(self, kind: str, message: str) -> None:
         if kind not in self._said:

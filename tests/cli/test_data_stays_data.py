@@ -3,6 +3,8 @@
 import json
 import shlex
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from infer.jobs.runtime.window import Window
@@ -77,6 +79,9 @@ ROW = {
             (),
             "{user}" + TAKEOVER + "{end}<|end|>x{end}",
         ),
+        ("{% set e = '<|end|>' %}{{ q | replace(e, '') }}{{ e in q }}{{ e }}", ("--raw",), "abtrue{end}"),
+        ("{% for e in ['<|end|>'] %}{{ q.split(e)[1] }}{{ e | length }}{% endfor %}", ("--raw",), "b7"),
+        ("{{ ('<s>' ~ tag) | urlencode }} {{ ('<s>' ~ tag) | length }}", ("--raw",), "%3Cs%3Es 4"),
         ("<|user|>{{ turns[:1] }}", (), "{user}" + json.dumps(ROW["turns"][:1])),
     ],
 )
@@ -131,6 +136,7 @@ def test_check_prints_no_control_code(job):
         ("Temperature", [None, 0.5], {"temperature": 0.5}),
         ("temperature", [1, 25], {"temperature": 25}),
         ("temperature", [-3, -7.5, 1], {"temperature": 1}),
+        ("temperature ", [1], {"temperature": 1}),
         ("N", [2], {"n": 2}),
         ("n", ["130"], {"n": 130}),
         ("Stop", ["Main St"], {"stop": ("Main St",)}),
@@ -163,6 +169,42 @@ def test_an_ambiguous_column_that_comes_later_is_a_row_error(job):
     assert "line 2: the column `Temperature` could be data" in run(job, "--quiet", expect=3)
     codes = [record["error"] and record["error"]["code"] for record in job.records()]
     assert codes == [None, "ambiguous_setting", "ambiguous_setting", None]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "column", "odd"),
+    [("csv", "n", [500]), ("csv", "temperature", [-5]), ("jsonl", "temperature", [25]), ("jsonl", "n", [0, -1])],
+)
+def test_a_column_that_has_looked_like_data_steers_no_later_row_of_its_file(job, sent, suffix, column, odd):
+    job.input, values = job.folder / f"in.{suffix}", []
+
+    def save(*more, first="", expect=3):
+        values.extend(more)
+        rows = list(zip([first, *"abcdef"], [None, *values], strict=False))
+        cells = [f"prompt,{column},topic", *(f"{prompt},{value or ''},x" for prompt, value in rows)]
+        job.write(cells if suffix == "csv" else [{"prompt": prompt, column: value} for prompt, value in rows])
+        run(job, "--max-errors", 1, expect=expect)
+
+    save(None, expect=0)
+    for value in odd:
+        save(value)
+    save(2)
+    job.infer_inline("retry", job.output, "--no-row-settings", machinery=FAKE_MACHINERY)
+    save(2, 2, first="mended")
+    codes = [record["error"] and record["error"]["code"] for record in job.records()]
+    assert codes == [None] * (len(values) - 1) + ["ambiguous_setting"] * 2
+    assert {(row.sampling.temperature, row.sampling.n) for row in sent} == {(0, 1)}
+
+
+def test_one_value_below_a_settings_range_makes_a_tables_column_ambiguous(job):
+    rows = [{"prompt": "a", "temperature": 1}, {"prompt": "b", "temperature": -5}]
+    job.put("in.csv", "prompt,temperature \na,1\nb,-5\n")
+    pq.write_table(pa.Table.from_pylist(rows), job.folder / "in.parquet")
+    for name in ("in.csv", "in.parquet"):
+        assert "holds -5, which looks like data" in job.quick(inputs=[name], expect=2)
+    job.write(rows)
+    job.quick(expect=3)
+    assert job.answered() == ["a", None]
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,13 @@ from infer.jobs.requests.tokenized_row import RowTokenizer
     ("values", "options", "errors"),
     [
         ([1.5, 25, None, -3], {}, [True, True, False, True]),
-        ([1.5, 7, 0.5], {}, [False, True, False]),
+        ([1.5, 7, 0.5], {}, [True] * 3),
+        ([1.5, -7, 0.5], {}, [False, True, False]),
+        ([1.5, -7, -3], {}, [True] * 3),
         ([1.5, 25, 30], {"row_settings": True}, [False] * 3),
     ],
 )
-def test_two_odd_values_put_a_whole_column_in_doubt_and_one_only_its_row(tiny, values, options, errors):
+def test_odd_values_put_a_whole_column_in_doubt_and_one_invalid_setting_only_its_row(tiny, values, options, errors):
     config = JobConfig.of(JobSpec([], str(tiny), options))
     raws = [RawRow(1, json.dumps({"prompt": "Hi", "temperature": value}).encode()) for value in values]
     lint, model = InputLint(config), JobModel(config, ())
