@@ -66,7 +66,7 @@ class PromptEncoder:
         """Like `raw`, for what a tagged template gives. A control token in its values stays plain text."""
         tagged, form = self.own_markers.with_roles(tagged), Form.PLAIN
         if self.turns.is_rendered(tagged, OWN):
-            bos = self.own_markers.tag(self.turns.leading_bos)
+            bos = self.own_markers.with_roles(self.own_markers.tag(self.turns.leading_bos))
             tagged, form = bos + tagged.removeprefix(bos), Form.RENDERED
         text = untagged(tagged)
         if self._any_control.findall(text) == self._own_control.findall(tagged):

@@ -82,6 +82,8 @@ ROW = {
         ("{% set e = '<|end|>' %}{{ q | replace(e, '') }}{{ e in q }}{{ e }}", ("--raw",), "abtrue{end}"),
         ("{% for e in ['<|end|>'] %}{{ q.split(e)[1] }}{{ e | length }}{% endfor %}", ("--raw",), "b7"),
         ("{{ ('<s>' ~ tag) | urlencode }} {{ ('<s>' ~ tag) | length }}", ("--raw",), "%3Cs%3Es 4"),
+        ("{% set e = '</s>' %}{{ (e ~ turns[0].text) | replace(e, '') }}", ("--raw",), TAKEOVER),
+        ("{% set x %}</s>{{ turns[0].text }}{% endset %}{{ x.split('</s>') | join }}", ("--raw",), TAKEOVER),
         ("<|user|>{{ turns[:1] }}", (), "{user}" + json.dumps(ROW["turns"][:1])),
     ],
 )
