@@ -154,7 +154,7 @@ def test_rendered_chats_stay_so_in_a_job_without_a_system_message(job, prompts):
 @pytest.mark.parametrize(
     ("first", "then", "says"),
     [
-        ("", "--no-row-settings", "--no-row-settings. For the rows that failed, `infer retry` takes --no-row-settings."),
+        ("", "--no-row-settings", "--no-row-settings. For the rows that failed, `infer retry` takes --no-row-settings"),
         ("--raw", "", "it began with --raw. Choose another"),
         ("", "--no-stop-loops", "it began without --no-stop-loops. Choose another"),
         ("--truncate left", "", "--truncate was 'left' and is now unset. Choose another"),

@@ -22,7 +22,7 @@ def codes(job):
 
 
 @pytest.mark.parametrize(
-    "order", permutations(["--prompt-field=q", "--truncate=left", "--no-row-settings"]), ids="".join
+    "order", list(permutations(["--prompt-field=q", "--truncate=left", "--no-row-settings"])), ids="".join
 )
 def test_each_rows_advice_mends_it_in_any_order_and_changes_no_other(job, order):
     rows = [{"q": "a", "max_tokens": 2}, {"prompt": LONG, "q": "y" * 99, "max_tokens": 3}, {"prompt": "b", "N": 2}]
