@@ -111,8 +111,8 @@ def require_same_job(config: JobConfig, spec: JobSpec | None, output: str) -> Jo
             for name, value in as_stored(spec.options if spec else {}).items()
             if name in MENDING_OPTIONS and value != config.options.get(name)
         ]
-        hint = f". For the rows that failed, `infer retry` takes {' and '.join(added)}" if added else ""
-        raise Conflict(f"{output} belongs to a job with other settings: {'; '.join(changes)}{hint}")
+        hint = f"For the rows that failed, `infer retry` takes {' and '.join(added)}" if added else ""
+        raise Conflict(f"{output} belongs to a job with other settings: {'; '.join(changes)}", hint)
     return config
 
 

@@ -48,11 +48,12 @@ class Tally:
     def is_spent(self) -> bool:
         return self._spare_rows <= 0 or self._spare_bytes <= 0
 
-    def count_left_out(self, rows: Iterator[RawRow]) -> tuple[int, bool]:
+    def count_left_out(self, rows: Iterator[RawRow], lint: InputLint) -> tuple[int, bool]:
         """How many of them, and whether that is all."""
         count = 0
         with suppress(Refusal):  # a fault beyond the limit is for the run that gets there
             for count, raw in enumerate(rows, 1):
+                lint.add_left_out(raw)
                 self._spare_rows, self._spare_bytes = self._spare_rows - 1, self._spare_bytes - len(raw.data)
                 if self._spare_rows < 0 or self._spare_bytes < 0:
                     return count - 1, False
@@ -144,7 +145,7 @@ class FileScan:
         digests = RowDigests(0) if self._wants_digests else RowDigests(edit.seen.start) if edit else None
         is_new = not self._known  # the rows being read. What the reader says of the others has been said before
         rows = reader.read(file._replace(tell=lambda message: self._lint.note(message) if is_new else None), 0)
-        self._lint.begin_file(place_name)
+        self._lint.begin_file(place_name, file.format)
 
         def take(group: list[RawRow], rank: int, digest: str | None = None) -> None:
             if digests:
@@ -160,8 +161,8 @@ class FileScan:
             self._lint.add(group)
             take(group, rank)
         is_new, waits_for = False, f"{place_name} {awaited[0].place}" if awaited else None
-        left_out, is_counted = self._tally.count_left_out(rows)
-        found = self._described(file, builder, keeps_doubts=not edit)
+        left_out, is_counted = self._tally.count_left_out(rows, self._lint)
+        found = self._described(file, builder)
         found.whole, found.left_out = is_counted and not left_out and not awaited, left_out
         return Reading(found, builder.finish(), Revision(digests, edit) if digests else None, waits_for, is_counted)
 
@@ -174,7 +175,9 @@ class FileScan:
             if edit and extent.first_row >= edit.seen.start:
                 stop = edit.boundary(extent.first_row + extent.rows)
                 for group in groups(islice(rows, stop - taken)):
-                    self._lint.add(edit.changed_among(group, taken))
+                    changed = {id(raw): raw for raw in edit.changed_among(group, taken)}
+                    self._lint.add_known(raw for raw in group if id(raw) not in changed)
+                    self._lint.add(changed.values())
                     taken += len(group)
                     yield group, rank, None
                 if taken < stop:
@@ -186,8 +189,7 @@ class FileScan:
             else:
                 raise _Changed(count)
 
-    def _described(self, file: InputFile, builder: ExtentBuilder, *, keeps_doubts: bool) -> Source:
-        """`keeps_doubts` is whether the columns that looked like data before still do."""
+    def _described(self, file: InputFile, builder: ExtentBuilder) -> Source:
         source, lint = self._source, self._lint
         open_row, first_open = builder.first_open or (None, None)
         has_settled_rows = bool(self._known) and source.open_row != 0
@@ -195,7 +197,7 @@ class FileScan:
             source,
             format=file.format,
             requests=source.requests if has_settled_rows else bool(lint.file_has_requests or source.requests),
-            data_like=sorted({*lint.file_data_like, *(source.data_like or () if keeps_doubts else ())}) or None,
+            data_like=lint.file_data_like or None,
             column_types=reader_for(file.format).column_types(file),
             open_row=open_row,
             open_stem=last_line.stem_of(first_open, file.format) if first_open else None,

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from infer.jobs.inputs import extents, pipes
 from infer.jobs.inputs.extents import digest_of, next_group
 from infer.jobs.inputs.listing import Listing
 from infer.jobs.inputs.matching import Matcher
+from infer.jobs.inputs.recoding import Recoder
 from infer.jobs.inputs.scan import Scan, Scanned, needs_scan
 from infer.jobs.inputs.sources import UNREAD, SourceOpener, gone
 from infer.jobs.requests.input_lint import InputLint
@@ -151,19 +152,24 @@ class Inputs:
 
     def batches(self, todo: Todo) -> Iterator[RowBatch]:
         """The rows that are to run, in order."""
+        recoder_for = lru_cache(1)(lambda number: Recoder(self._opener.file(self._index.sources[number]), todo.retries))
         for extent, raws in self.read(todo.any_of):
             source = self._index.sources[extent.source]
-            batch, size = RowBatch(self._opener.origin(source, self._index), []), 0
+            recoded: dict[int, dict[str, RawRow]] = {}
+            batch, size = RowBatch(self._opener.origin(source, self._index), [], recoded), 0
             has_grown = _is_open(extent, source) and digest_of(raws) != extent.digest
             for index, raw in zip(extent.indices, raws, strict=True):
                 if index in todo:
                     if has_grown or extent.source in self._unread:
                         todo.drop_half_written(index)
-                    batch.rows.append((index, todo.retries_of(index), raw))
+                    batch.rows.append((index, retries := todo.retries_of(index), raw))
                     size += len(raw.data)
+                    if retries and (versions := recoder_for(extent.source).versions(raw, retries)):
+                        recoded[index] = versions
+                        size += sum(len(each.data) for each in versions.values())
                 if len(batch.rows) == BATCH_ROWS or size >= BATCH_BYTES:
                     yield batch
-                    batch, size = RowBatch(batch.origin, []), 0
+                    batch, size = RowBatch(batch.origin, [], recoded := {}), 0
             if batch.rows:
                 yield batch
 

@@ -174,5 +174,6 @@ class Scan:
         with suppress(Refusal):
             if source.path and not locations.is_url(source.path) and not tally.is_spent:
                 format = opener.format_of(opener.file(source))
-                source.left_out, is_counted = tally.count_left_out(opener.rows(replace(source, format=format)))
+                rows = opener.rows(replace(source, format=format))
+                source.left_out, is_counted = tally.count_left_out(rows, self._shared.lint)
         return is_counted

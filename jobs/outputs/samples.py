@@ -14,6 +14,7 @@ from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.engine.tokenizer.token_bytes import TokenBytes
 from infer.jobs.checkpoint.partial_output import finite
 from infer.jobs.core.lazy_lists import LazyList
+from infer.jobs.core.options import in_a_new_job
 from infer.jobs.outputs.records import Sample
 from infer.jobs.outputs.tool_calls import call_id, calls_in
 from infer.jobs.requests.tokenized_row import TokenizedRow
@@ -117,7 +118,7 @@ class SampleMaker:
             self._warn(
                 f"{row.where}, and perhaps other rows: the labels together have a probability of only "
                 f"{math.exp(total):.1e}, so `label_probs` may mean little. The model would rather begin with "
-                f"{rival!r}. {advice}"
+                f"{rival!r}. {in_a_new_job(advice)}"
             )
             self._warn = None
         probs = {name: math.exp(logprob - total) for name, logprob in logprobs.items()}
