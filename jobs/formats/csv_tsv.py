@@ -13,7 +13,7 @@ from infer.engine.core.errors import BadRow, Refusal
 from infer.jobs.core.column_names import folded
 from infer.jobs.core.json_values import as_row, not_utf8
 from infer.jobs.formats import streams
-from infer.jobs.formats.csv_rows import NO_SEPARATOR, OVERLONG, Ambiguous, CsvRow, RowSplitter, TableSplitter, lines_of
+from infer.jobs.formats.csv_rows import NO_SEPARATOR, OVERLONG, UNQUOTED, CsvRow, RowSplitter, TableSplitter, lines_of
 from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Reader, bad_row
 
 _LINES_SEARCHED = 100
@@ -132,14 +132,16 @@ def _checked_header(file: InputFile, header: Header | None) -> Header:
         raise Refusal(f"{file.name} line {header.line}, the header, is longer than {LONGEST_ROW >> 20} MiB. Shorten it")
     try:
         "".join(header.cells).encode(errors="surrogateescape").decode()
-    except UnicodeDecodeError as error:
-        raise Refusal(f"{file.name} line {header.line}, the header: {not_utf8(error).message}") from None
+    except UnicodeDecodeError:
+        fault = f"is not {file.encoding or 'UTF-8'} text"
+        raise Refusal(f"{file.name} line {header.line}, the header, {fault}. {streams.encoding_advice(file)}") from None
     if file.prompt_columns and not header.named:
         raise Refusal(
             f"{file.name} has no column {' or '.join(f'`{name}`' for name in file.prompt_columns)}. "
             f"Its columns are: {', '.join(cell[:40] for cell in header.cells[:30])} (line {header.line}). "
-            "Name the one that holds the prompt with --prompt-field, or use them in a --template. "
-            "If it has no header, add one, or give --input-format text to take each line for a prompt"
+            "Rename the prompt's column. If it has no header, add one as its first line. "
+            "A new job can instead take --prompt-field COLUMN, a --template that uses the columns, "
+            "or --input-format text if each line is a prompt"
         )
     for name, count in Counter(filter(None, header.cells)).items():
         if count > 1:
@@ -162,26 +164,21 @@ class _Table:
         self._splitter = TableSplitter(below, header.separator, header.padded, header.line + header.lines, self._width)
 
     def rows(self) -> Iterator[RawRow]:
-        try:
-            yield from filter(None, map(self._row, self._splitter))
-        except Ambiguous as error:
-            raise Refusal(
-                f"{self._file.name} line {error.line} opens a quote that is not properly closed, and the lines after "
-                f"it could be rows or the rest of its cell. {_QUOTING}"
-            ) from None
+        return filter(None, map(self._row, self._splitter))
 
     def _row(self, split: CsvRow) -> RawRow | None:
         unterminated = split.unterminated or self.header.contested
         if OVERLONG in split.text:
-            return bad_row(split.line, split.text.encode(errors="replace"), _TOO_LONG, unterminated)
+            return _bad_row(split, split.text.encode(errors="replace"), _TOO_LONG, unterminated)
         content = split.text.removesuffix("\n").encode(errors="surrogateescape")
         try:
-            content.decode()
+            if split.cells is not None or split.lines_read == 1:  # or else its quotes are the greater fault
+                content.decode()
             columns = self._columns(split)
         except UnicodeDecodeError as error:
             return bad_row(split.line, content, not_utf8(error), unterminated)
         except BadRow as problem:
-            return bad_row(split.line, content, problem.with_traceback(None), unterminated)
+            return _bad_row(split, content, problem.with_traceback(None), unterminated)
         return RawRow(split.line, as_row(columns), None, unterminated, untyped=True) if columns else None
 
     def _columns(self, split: CsvRow) -> dict[str, str | None] | None:
@@ -216,23 +213,19 @@ class _Table:
         return False
 
     def _cells(self, split: CsvRow) -> list[str]:
-        """Many programs write tabs, or a single column, with no quoting at all, so a quote there may be plain text."""
         separator = self.header.separator
         ran_over = separator == "\t" and split.lines_read == 1 and len(split.cells or ()) < self._width
         if split.cells is not None and not (ran_over and self._is_full_width(split.text)):
             if split.lines_read > 1 and self._width > 1 and self._each_looks_like_a_row(split.text):
                 self._tell_once(split, "opens a quote that takes in the next lines, though each looks like a row")
             return split.cells
-        if split.lines_read > 1:
-            last = split.line + split.lines_read - 1
-            raise BadRow("invalid_csv", f"its quotes are wrong, and it is taken to end on line {last}. {_QUOTING}")
-        if separator in ("\t", NO_SEPARATOR) and self._is_full_width(split.text):
+        if separator in UNQUOTED and split.lines_read == 1 and self._is_full_width(split.text):
             self._tell_once(split, "has quotes that do not enclose a cell. They are kept as text")
             return split.text.removesuffix("\n").split(separator)
         raise BadRow("invalid_csv", f"its quotes do not enclose whole cells. {_QUOTING}")
 
     def _each_looks_like_a_row(self, text: str) -> bool:
-        return all(map(self._splitter.looks_like_a_row, text.replace('"', "").splitlines()[1:]))
+        return all(map(self._splitter.looks_like_a_row, text.replace('"', "").splitlines()))
 
     def _is_full_width(self, line: str) -> bool:
         return line.count(self.header.separator) == self._width - 1
@@ -241,6 +234,13 @@ class _Table:
         if what not in self._told:
             self._told.add(what)
             self._file.tell(f"{self._file.name} line {split.line} {what}. Later such lines are not listed")
+
+
+def _bad_row(split: CsvRow, content: bytes, problem: BadRow, unterminated: bool) -> RawRow:
+    if split.lines_read > 1:
+        last = split.line + split.lines_read - 1
+        problem = BadRow(problem.code, f"lines {split.line} to {last} are taken for one row, and {problem.message}")
+    return bad_row(split.line, content, problem, unterminated)
 
 
 def _unused_name(name: str, taken: list[str]) -> str:

@@ -46,7 +46,7 @@ def format_of(file: InputFile) -> str:
         if declared == "parquet" or raw.startswith(b"PAR1\x15"):
             return "parquet"
         _warn_if_utf8(file, raw)
-        head = streams.as_utf8(stream, file.encoding).read(_HEAD)
+        head = streams.as_utf8(stream, file).read(_HEAD)
     whole, head = len(head) < _HEAD, head.removeprefix(codecs.BOM_UTF8).lstrip()
     _refuse_pandas_columns(file, head, whole)
     if declared == "json" or (declared == "jsonl" and not file.format):  # people use either extension for either layout
@@ -56,8 +56,9 @@ def format_of(file: InputFile) -> str:
     found = _by_content(file, head, whole, named_text=bool(declared))
     if found == "text" and extension and not declared:
         raise Refusal(
-            f"cannot tell the format of {file.name}. Name it with --input-format, or use one of these extensions: "
-            + ", ".join(EXTENSIONS)
+            f"cannot tell the format of {file.name}. Rename it to end in .txt if each line is a prompt, or else in "
+            f"one of {', '.join(each for each in EXTENSIONS if each != '.txt')}. "
+            "A new job can instead take --input-format"
         )
     if found != declared and head:
         file.tell(
@@ -182,7 +183,7 @@ def _refuse_pandas_columns(file: InputFile, head: bytes, whole: bool) -> None:
     if not file.format and _OPENS_BY_COLUMN.match(head) and _is_one_object_of_objects(head, whole):
         raise Refusal(
             f"{file.name} has an object for each column, as pandas writes by default, and no rows. Save it with "
-            "to_json(orient='records'), or give --input-format json if it is meant as one row"
+            "to_json(orient='records'). If it is meant as one row, put it between [ and ]"
         )
 
 

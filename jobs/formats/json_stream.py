@@ -30,6 +30,7 @@ _GAP = re.compile(rb"(?:[\s,]++|\xef\xbb\xbf)*+")
 _GAP_IN_LINE = re.compile(rb"(?:[ \t\r,]++|\xef\xbb\xbf)*+")
 _ORDINARY_ROW = re.compile(rb"[\s,]*+(%s)(?=,?\r?(\n)|, ?{)" % SHALLOW_OBJECT)
 _LONE_BRACKET = re.compile(rb"[{\[][ \t\r]*\n")
+_ARRAY_END = re.compile(rb"\][ \t\r]*(?:[\n\[]|\Z)")
 _FIRST_KEY = re.compile(rb"{\s*%s" % STRING)
 _FIRST_NAME = re.compile(rb'{?\s*"?(\w+)')
 _COLON = re.compile(rb"[ \t]*:")
@@ -153,8 +154,13 @@ class Splitter:
         if not self._in_array and data[start] not in b'{"':
             return data[at : at + 1] == b"\n"
         while (at := end_of_match(_GAP_IN_LINE, data, at)) < min(len(data), start + length + _LOOKAHEAD):
-            if data[at] == ord("\n") or (self._in_array and data[at] == ord("]")) or _LONE_BRACKET.match(data, at):
+            if data[at] == ord("\n") or _LONE_BRACKET.match(data, at):
                 return True
+            if self._in_array and data[at] == ord("]"):  # which may be the row's own, if it lacks a quote
+                if is_valid(data[start : start + length]):
+                    return True
+                self._unsettled |= self._ended and data.find(b"\n", at) < 0
+                return bool(_ARRAY_END.match(data, at))
             if data[at] in b":}" or not (self._in_array or data[at] in b'{"'):
                 self._unsettled |= self._ended and data.find(b"\n", at) < 0
                 return False

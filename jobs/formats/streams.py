@@ -54,14 +54,14 @@ def utf8(file: InputFile, offset: int = 0) -> Iterator[tuple[Stream, bool]]:
         if offset:
             stored.seek(offset)
         stream = decompressor or _stream(stored.read)
-        text = stream if offset else as_utf8(stream, file.encoding)
+        text = stream if offset else as_utf8(stream, file)
         yield text, text is stream and decompressor is None
 
 
-def as_utf8(stream: Stream, encoding: str | None) -> Stream:
-    """`encoding` is --encoding, which applies only where the first bytes do not tell."""
+def as_utf8(stream: Stream, file: InputFile) -> Stream:
+    """--encoding applies only where the first bytes do not tell."""
     head = stream.peek(BUFFER)[: BUFFER // 16]
-    encoding = _detected_encoding(head) or encoding or "utf-8"
+    encoding = _detected_encoding(head) or file.encoding or "utf-8"
     if encoding == "utf-8" and (b"\n" in head or b"\r" not in head):
         return stream
     # Text mode also turns lone carriage returns into newlines.
@@ -71,15 +71,22 @@ def as_utf8(stream: Stream, encoding: str | None) -> Stream:
         try:
             return text.read(size // 4).encode(errors="surrogateescape")
         except UnicodeError as error:
-            raise Refusal(f"the input is not {encoding} text ({error}). Check --encoding") from None
+            raise Refusal(f"{file.name} is not {encoding} text ({error}). {encoding_advice(file)}") from None
 
     return _stream(read)
+
+
+def encoding_advice(file: InputFile) -> str:
+    """A job keeps its --encoding, and only a BOM overrules that."""
+    return f"Save it as UTF-8{' with a BOM' if file.encoding else ''}. A new job can instead take its --encoding"
 
 
 def _detected_encoding(head: bytes) -> str | None:
     encoding = json.detect_encoding(head)
     # With no BOM it presumes, as JSON may, that the text opens in Latin letters. U+4E00 would swap the byte order.
-    if encoding.endswith(("-le", "-be")) and not re.fullmatch("[\x01-\xff]+", head[:4].decode(encoding, "replace")):
+    # Two letters are needed, since a few stray NULs before a line end spell one.
+    opening = head[: 8 if "32" in encoding else 4].decode(encoding, "replace")
+    if encoding.endswith(("-le", "-be")) and not re.fullmatch("[\x01-\xff]+", opening):
         return None
     return None if encoding == "utf-8" else encoding.removesuffix("-sig")  # offsets count a BOM, so readers strip it
 

@@ -52,19 +52,16 @@ def test_a_bad_first_line_does_not_turn_piped_json_into_prompts(job):
 def test_a_quote_that_is_never_closed_is_one_error_that_says_how_far_it_reaches(job):
     records, _ = run(job, "in.csv", 'id,prompt\n1,a\n2,"Dear Sir,\nwell, no\n3,b\n4,"c, d"\n')
     assert [record["id"] for record in records] == ["1", None, "3", "4"]
-    assert "line 3: its quotes are wrong, and it is taken to end on line 4" in records[1]["error"]["message"]
+    assert "line 3: lines 3 to 4 are taken for one row" in records[1]["error"]["message"]
 
 
-@pytest.mark.parametrize(
-    ("name", "bad", "advice", "mended"),
-    [
-        ("in.json", '[{"prompt": "a}, {"prompt": "b"}]', "Mend it", '[{"prompt": "a"}, {"prompt": "b"}]'),
-        ("in.csv", 'id,prompt\n1,"a\n2,b\nc\nd\n3,"e"\n', "in quotes", 'id,prompt\n1,"a\n2,b\nc\nd"\n3,"e"\n'),
-    ],
-)
-def test_a_file_whose_rows_cannot_be_told_apart_runs_once_it_is_mended(job, name, bad, advice, mended):
-    assert advice in run(job, name, bad, expect=2)[1]
-    assert len(run(job, name, mended, expect=0)[0]) == 2
+def test_rows_that_a_quote_took_in_run_once_it_is_closed(job):
+    table = 'name,prompt\nann,a\nbob,"b%s\ncy, hello\ndi, there\ned,"e, f"\n'
+    before, _ = run(job, "in.csv", table % "")
+    assert (len(before), failed(before)) == (3, [1])
+    assert "lines 3 to 5 are taken for one row" in before[1]["error"]["message"]
+    after, _ = run(job, "in.csv", table % '"', expect=0)
+    assert [record["input"]["name"] for record in after] == ["ann", "bob", "cy", "di", "ed"]
 
 
 def test_only_values_count_towards_a_rows_limit_and_not_the_text_in_them(job, monkeypatch):

@@ -133,6 +133,8 @@ ONE, TWO = {"prompt": "a"}, {"prompt": "b"}
         ("[\n" + "".join(json.dumps(row) + "\n" for row in [ONE, TWO] * 3) + "]\n", [ONE, TWO] * 3),
         ('[ {\n  "prompt" : "a"\n}, {\n  "prompt" : "x\n}, {\n  "prompt" : "b"\n} ]', [ONE, None, TWO]),
         ('{\n  "prompt": "raw\nbreak",\n  "id": 1\n}\n{\n  "prompt": "b"\n}\n', [None, TWO]),
+        ('[\n"a",\n{"id: 1, "m": [{"t": "\\"d\\""}], "z": {"x": [1]}}\n]', ["a", None]),
+        ('[\n{"id: 1, "m": [{"t": "\\"d\\""}]},\n"b"\n]', [None, "b"]),
         ('[\n"a",\n"torn,\n"c"\n]', ["a", None, "c"]),
     ],
 )
@@ -152,14 +154,16 @@ def flat_rows(rng, columns):
     return [{c: f"r{n}" if c == "id" else rng.choice(TEXTS) for c in columns} for n in range(rng.randint(4, 6))]
 
 
-@pytest.mark.parametrize("columns", [["id", "prompt"], ["id", "prompt", "note"], ["prompt", "id"]], ids=",".join)
+@pytest.mark.parametrize(
+    "columns", [["id", "prompt"], ["id", "prompt", "note"], ["prompt", "id"], ["note", "prompt", "id"]], ids=",".join
+)
 @pytest.mark.parametrize("fault", ["never closed", "not doubled"])
 def test_a_table_row_whose_quotes_are_wrong_spoils_only_itself(tmp_path, columns, fault):
     for seed in range(5 * ROUNDS):
         rng = random.Random(seed)
         rows = flat_rows(rng, columns)
         at = rng.choice([0, 1, len(rows) - 1])
-        rows[at] = dict.fromkeys(columns, "x1") | {"prompt": "CELL"}
+        rows[at] = {column: {"id": "x1", "prompt": "CELL", "note": "x"}[column] for column in columns}
         header, lines = table_lines(rows, delimiter=rng.choice(",;"), quoting=rng.choice([0, csv.QUOTE_ALL]))
         if fault == "never closed":
             cell = '"' + rng.choice(["Hi", "Dear Sir,\nwell, no.\n\nBye"])
@@ -168,6 +172,47 @@ def test_a_table_row_whose_quotes_are_wrong_spoils_only_itself(tmp_path, columns
         lines[at] = re.sub('"?CELL"?', cell, lines[at])
         content = header + "".join(lines)
         assert values(read(tmp_path / "in.csv", content)) == [*rows[:at], None, *rows[at + 1 :]], content
+
+
+MANY = "".join(f"{name}, hello\n" for name in "abcdefghijklmnopqrstuvwxy")
+
+
+@pytest.mark.parametrize(
+    ("above", "bad", "below"),
+    [
+        ("name,prompt,stars\n", 'Ann,"Fine.\n', "Bob,ok,3\nCy,ok,3\n"),
+        ("name,prompt,stars\n", 'Ann,"Fine.\n', 'Bob,"Good.\n\nAgain, yes",3\n'),
+        ("name,prompt,stars\n", 'Ann,"Fine.\nAgain, yes,3\n', "Bob,ok,3\n"),
+        ("name,prompt\n", 'Ann,"Dear.\nI paid 1,000 for it\n', "Bob,ok\n"),
+        ("name,prompt\nann, a\n", 'bob,"b\n', "cy, hello\ndi, there\n"),
+        ("name,prompt\n", 'bob,"b\n', MANY),
+        ("name,prompt\n", 'R2D2,"b\n', 'cy,"Hi, you"\ndi,d\n'),
+        ("prompt,topic\n", '"Fine.\n', '"One\ntwo",cat\nok,cat\n'),
+        ("prompt,topic\n", '"Dear Sir,\nBye,cat\n', "ok,cat\n"),
+        ("prompt,topic\n", '"Well\n""No,"" he said\nBye,cat\n', "ok,cat\n"),
+        ("prompt,topic\n", '"a 5" nail\nand more",cat\n', "ok,cat\n"),
+        ("prompt\ttopic\n", '"a 5" nail\nand more"\tcat\n', "ok\tcat\n"),
+        ("prompt,answer\n", '"Hi, you,\n', "ok,\nfine,\n"),
+        # These may hold a row too, which is why the error names their lines.
+        ("prompt,topic\n", '"Line one\nLine two,cat\n', "ok,cat\n"),
+        ("name,prompt\nann,a\n", 'bob,"Dear Sir\nwell, no\nyes, sir\n', ""),
+        ("id,prompt\n", '1,"open\n2,b\nA line\nAnother\n', '3,"next"\n'),
+        ("id,prompt\n", '1,"open\n2,he is 5",tall\n', "3,c\n"),
+    ],
+)
+def test_a_bad_row_of_a_table_names_its_lines_and_leaves_the_others_as_they_were(tmp_path, above, bad, below):
+    rows, first = read(tmp_path / "in.csv", above + bad + below), above.count("\n") + 1
+    others = list(csv.DictReader(io.StringIO(above + below), delimiter="\t" if "\t" in above else ","))
+    others = [{name: cell or None for name, cell in row.items()} for row in others]
+    assert values(rows) == [*others[: first - 2], None, *others[first - 2 :]]
+    last = (above + bad).count("\n")
+    assert (f"lines {first} to {last} are taken" in rows[first - 2].problem.message) == (last > first)
+
+
+def test_a_table_whose_every_row_is_bad_is_not_searched_anew_for_each():
+    lines = iter(['bob,"{"a": "b"}"\n'] * 100)
+    assert next(iter(csv_rows.TableSplitter(lines, ",", False, 2, 2))).lines_read == 1
+    assert len(list(lines)) == 98
 
 
 @pytest.mark.parametrize(
@@ -223,8 +268,8 @@ def test_only_rows_marked_unterminated_change_as_a_file_grows(tmp_path, kind):
         for size in [*sorted(rng.sample(range(len(content)), min(ROUNDS, len(content)))), len(content)]:
             try:
                 rows = read(tmp_path / name, content[:size])
-            except Refusal as refusal:
-                if settled and "could be rows" not in str(refusal):
+            except Refusal:
+                if settled:
                     raise
                 continue
             assert [(row.place, row.data) for row in rows[: len(settled)]] == settled, content[:size]

@@ -220,9 +220,11 @@ def test_a_table_may_hold_settings_and_chats(job, prompts):
             "kept",
         ),
         ("taken.tsv", 'id\tprompt\n1\t"a\n2\tb"\n', ["a\n2\tb"], "line 2 opens a quote that takes in the next"),
+        ("odd.tsv", 'name\tprompt\nann\t"a\nbob\t"b" is 5"\n', ['"a', '"b" is 5"'], "kept"),
         ("inches.tsv", 'prompt\tsize\n"Open\t6"\n', ['"Open'], "kept"),
         ("empty.csv", "id,prompt\n1,a\n,\n3,c\n", ["a", "c"], "line 3 has only empty cells"),
         ("null.csv", 'prompt\na\n""\n\nc\n', ["a", None, "c"], ""),
+        ("taken.csv", 'id,prompt\n1,"a\n2,he is 5"\n', ["a\n2,he is 5"], "takes in the next lines"),
         ("short.csv", "prompt,topic\nHi\n", ["Hi"], "line 2 has fewer cells"),
         ("title.csv", "Report\n\nprompt\nHi\n", ["Hi"], "the header is line 3"),
         ("named.csv", 'prompt,"name, in full"\n  Hi,x\n', ["  Hi"], ""),
@@ -284,8 +286,11 @@ def test_a_bad_row_of_an_array_spoils_only_itself(job):
     assert problems(records) == [None, "in.json line 3", "in.json line 4", "in.json line 7", None]
 
 
+NULS = [pytest.param("\0" * count, id=f"{count} NULs") for count in (1, 2, 3, 4, 8, 4096)]
+
+
 @pytest.mark.parametrize(
-    "first", ['{"prompt": "torn', "[1]", '["a", "b"]', "[", "{", "// exported", "```jsonl", "\0" * 8]
+    "first", ['{"prompt": "torn', "[1]", '["a", "b"]', "[", "{", "// exported", "```jsonl", *NULS, "{" + "\0" * 9]
 )
 def test_json_lines_read_on_past_a_bad_first_line(job, clean, first):
     records = run(job, "in.jsonl", f"{first}\n{JSONL}")
@@ -314,11 +319,6 @@ def test_a_first_row_longer_than_the_detected_head_changes_nothing(job, dump):
         ("in.json", json.dumps(ROWS).replace('"NA"', '"NA'), "line 1: the row that begins .* lacks a bracket"),
         ("in.json", json.dumps(ROWS).replace("5}", "5"), "nothing shows where the next row begins"),
         ("in.json", json.dumps({"data": ROWS}), "Its columns are: data. If its rows are inside"),
-        (
-            "in.csv",
-            'id,prompt\n1,"open\n2,b\nA line\nAnother\n3,"next"\n',
-            "line 2 opens a quote that is not properly closed",
-        ),
         ("in.csv", "Title\n\nkey;question\n1;Hi\n", r"Its columns are: key, question \(line 3\)"),
         ("in.csv", 'key,question\n1,"Define\nprompt\nplease"\n', "Its columns are: key, question"),
         ("in.csv", "What is this?\n", "If it has no header"),
