@@ -14,7 +14,7 @@ from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.options import Invocation
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import Observer
-from infer.jobs.formats.locations import is_url
+from infer.jobs.formats.locations import local_path
 from infer.jobs.inputs import pipes
 from infer.jobs.inputs.listing import Listing, list_inputs
 from infer.jobs.runtime.open_job import OpenJob, stored_manifest
@@ -105,7 +105,8 @@ def _local_files(listing: Listing, folder: JobFolder) -> list[str | int]:
     with suppress(Refusal):
         if not files and (manifest := Manifest.load(folder)):
             files = [source.path for source in manifest.inputs.sources if source.path and not source.gone]
-    return [each for each in files if isinstance(each, int) or not is_url(each)]
+    paths = (each if isinstance(each, int) else local_path(each) for each in files)
+    return [each for each in paths if each is not None]
 
 
 def _require_no_shards(folder: JobFolder, context: Context) -> None:

@@ -35,7 +35,8 @@ class TransientFault(Exception):
     def about(self, server: str) -> str:
         if not self.status:
             return f"{server} cannot be reached ({self})"
-        asked = f", and asks for a wait of {self.retry_after:,.0f} s" if self.retry_after >= 1 else ""
+        wait = "more than a day" if self.retry_after > 24 * 3600 else f"{self.retry_after:,.0f} s"
+        asked = f", and asks for a wait of {wait}" if self.retry_after >= 1 else ""
         return f"{server} answered {self.status}{asked}"
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, BinaryIO
+from fnmatch import fnmatchcase
+from itertools import takewhile
+from typing import Any, BinaryIO, NamedTuple
 
 import fsspec
 
@@ -13,6 +15,14 @@ from infer.jobs.formats import urls
 # The keys of fsspec's `info` that change when a file does. Each file system has its own.
 _VERSIONS = ("etag", "blob_id", "xet_hash", "generation", "lastmodified", "last-modified", "last_modified", "mtime")
 _CONNECTED = ("ftp", "sftp", "ssh")  # their libraries raise EOFError when the server hangs up
+
+
+class Files(NamedTuple):
+    """What a URL stands for."""
+
+    urls: list[str]
+    folder: str | None = None  # its path, if it is one
+    closed: tuple[str, ...] = ()  # the folders in it that may not be listed
 
 
 class FileSystemFile:
@@ -39,19 +49,21 @@ class FileSystemFile:
             info = system.info(path)
         return info.get("size"), [value for name, value in sorted(info.items()) if name.lower() in _VERSIONS and value]
 
-    def files(self) -> tuple[list[str], str | None]:
+    def files(self) -> Files:
         url = self._url
         inner, chained, outer = url.partition("::") if "://" in url.partition("::")[0] else (url, "", "")
-        with self._system() as (system, path), _listing_all_or_failing(system):
+        with self._system() as (system, path), _listing_all_or_failing(system) as closed:
             system.invalidate_cache()
             if any(sign in path for sign in "*?[") and not urls.is_web(path):  # as it is behind a cache
                 found, folder = system.glob(path, detail=True), None
             elif system.info(path)["type"] == "directory":
                 found, folder = system.find(path, detail=True), _url_of(path, system, inner)
             else:
-                return [url], None
+                return Files([url])
             names = [name for name, info in found.items() if info["type"] != "directory"]
-            return [_url_of(name, system, inner) + chained + outer for name in names], folder
+            files = [_url_of(name, system, inner) + chained + outer for name in names]
+            missed = (name for name in sorted(closed) if folder or _may_hold_a_match(name, path))
+            return Files(files, folder, tuple(_url_of(name, system, inner) for name in missed))
 
     def open(self, block_bytes: int) -> int:
         if (size := self.version()[0]) is None:
@@ -84,6 +96,11 @@ class FileSystemFile:
             raise fault from None
 
 
+def _may_hold_a_match(folder: str, pattern: str) -> bool:
+    """fsspec's `glob` lists every folder down to the pattern's depth, whatever its name."""
+    return all(map(fnmatchcase, folder.split("/"), takewhile(lambda part: part != "**", pattern.split("/"))))
+
+
 def _url_of(path: str, system: Any, typed: str) -> str:
     """The paths of FTP, SSH and the like lack the host and the login."""
     if "host" in system.storage_options and path.startswith("/"):
@@ -92,20 +109,25 @@ def _url_of(path: str, system: Any, typed: str) -> str:
 
 
 @contextmanager
-def _listing_all_or_failing(system: Any) -> Iterator[None]:
-    """fsspec's `find` and `glob` take a folder for empty if `ls` raises any OSError, as a lost connection does."""
-    ls = system.ls
+def _listing_all_or_failing(system: Any) -> Iterator[set[str]]:
+    """fsspec's `find` and `glob` take a folder for empty if `ls` raises any OSError, as a lost connection does.
 
-    def strict_ls(*arguments: Any, **options: Any) -> Any:
+    Gives the folders that it was not allowed to list.
+    """
+    ls, closed = system.ls, set()
+
+    def strict_ls(path: str, *arguments: Any, **options: Any) -> Any:
         try:
-            return ls(*arguments, **options)
+            return ls(path, *arguments, **options)
         except OSError as error:
             if fault := transient_fault(error):
                 raise fault from None
+            if isinstance(error, PermissionError):
+                closed.add(path)
             raise
 
     system.ls = strict_ls
     try:
-        yield
+        yield closed
     finally:
         system.ls = ls

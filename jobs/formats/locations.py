@@ -1,14 +1,17 @@
 """Names, stamps and opens a location, which is a path or a URL. fsspec is imported only for a URL."""
 
 import os
+import re
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
 from infer.jobs.core.atomic_files import stamp_of
-from infer.jobs.formats.urls import is_url, redacted
+from infer.jobs.formats.urls import is_url, local_end, redacted
 
-__all__ = ["base_name", "has_secret", "is_url", "opened", "shown_name", "stamp"]
+__all__ = ["base_name", "has_secret", "is_url", "local_path", "numbered", "opened", "shown_name", "stamp"]
+
+_NUMBER = re.compile(r"#[0-9]+$")
 
 
 def shown_name(typed: str) -> str:
@@ -24,7 +27,20 @@ def has_secret(location: str) -> bool:
 def base_name(name: str) -> str:
     """The last part of a path or URL. For a chain such as zip://a.csv::https://host/all.zip, it is a.csv."""
     links = [link for link in name.split("::") if "://" in link] if is_url(name) else [name]
-    return links[0].rstrip("/").rpartition("/")[2]
+    base = links[0].rstrip("/").rpartition("/")[2]
+    return _NUMBER.sub("", base) if is_url(name) else base
+
+
+def numbered(name: str, number: int) -> str:
+    """Tells apart URLs that differ only in what `shown_name` hides. Even a digest of that could give a secret away."""
+    return f"{name}#{number}" if number > 1 else name
+
+
+def local_path(location: str) -> str | None:
+    """The file on this machine that holds it, which for a chain of URLs may be an archive."""
+    if not is_url(location):
+        return location
+    return (path := local_end(location)) and os.path.realpath(os.path.expanduser(path))
 
 
 def stamp(location: str) -> list[int] | None:

@@ -18,12 +18,13 @@ from infer.engine.core.transient_faults import TransientFault, http_answer, tran
 from infer.jobs.core import network
 from infer.jobs.core.errors import Stopped, Unreachable
 from infer.jobs.formats import urls
-from infer.jobs.formats.file_systems import FileSystemFile
+from infer.jobs.formats.file_systems import Files, FileSystemFile
 
 T = TypeVar("T")
 
 BLOCK_BYTES = 4 * 2**20
 _MAX_BLOCKS = 32
+_ESCAPING = "In a password or a token, write / as %2F, ? as %3F and # as %23"
 
 
 class RemoteFile(Protocol):
@@ -32,7 +33,7 @@ class RemoteFile(Protocol):
     def version(self) -> tuple[int | None, list[Any]]:
         """Its size, and whatever else changes when it does."""
 
-    def files(self) -> tuple[list[str], str | None]: ...
+    def files(self) -> Files: ...
 
     def open(self, block_bytes: int) -> int:
         """Gives its size."""
@@ -56,8 +57,8 @@ def stamp(url: str) -> list[int] | None:
     return [size or 0, zlib.crc32(repr(versions).encode()) if versions else time.time_ns()]
 
 
-def files_at(url: str) -> tuple[list[str], str | None]:
-    """The files that a URL stands for, and its path if it is a folder. Raises NotFound."""
+def files_at(url: str) -> Files:
+    """Raises NotFound."""
     return _patiently(url, _file_at(url).files)
 
 
@@ -122,7 +123,8 @@ def _patiently(url: str, attempt: Callable[[], T]) -> T:
     try:
         return network.attended(partial(retrying, classified, name, network.wait))
     except TransientFault as fault:
-        raise Unreachable(f"{fault.about(name)}. Try again later") from None
+        advice = f". {_ESCAPING}" if urls.has_slash_in_login(url) else ""  # its start was taken for the host
+        raise Unreachable(f"{fault.about(name)}. Try again later{advice}") from None
 
 
 def _lasting(error: BaseException, name: str, has_secret: bool) -> Exception:
@@ -134,12 +136,14 @@ def _lasting(error: BaseException, name: str, has_secret: bool) -> Exception:
     if status:
         advice = "Check the URL and your login. A signed URL may have expired" if status < 404 else "Check the URL"
         return Refusal(f"cannot read {name}: HTTP {status}. {advice}")
-    if not has_secret:
+    if type(error).__name__ == "TooManyRedirects":
+        reason = "it redirects again and again. Check the URL and your login"
+    elif not has_secret:
         reason = urls.redacted_in(" ".join(str(error).split())) or type(error).__name__
     else:  # a library's own words may quote any part of the URL, in any encoding
         reason = f"{type(error).__name__}. Check the URL and your login"
         if isinstance(error, ValueError) and not isinstance(error, OSError):
-            reason += ". In a password, write / as %2F, ? as %3F and # as %23"
+            reason += f". {_ESCAPING}"
     return Refusal(f"cannot reach {name}: {reason}")
 
 

@@ -5,6 +5,8 @@ import re
 _URL = re.compile(r"([a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _NEXT_LINK = re.compile(r"::(?=[a-z][a-z0-9+.-]*(?:://|::))", re.IGNORECASE)
 _HOST = re.compile(r"(\[[0-9a-f:.]+\]|[\w.%~-]*)(:[0-9]*)?", re.IGNORECASE)
+# In TO/KEN@host/, what stands in the host's place has no dot. A path such as /@me/ is no login.
+_TOKEN_WITH_SLASH = re.compile(r"(?!localhost[:/])[^.\[@/?#]*/[^@?#]*(?:(?<!/)|(?=@[\w-]+\.))@(?=[\w.:-]+/)")
 _WEB = ("http", "https")
 _PATH_ONLY = ("zip", "tar", "libarchive", "memory", "file", "local", "dir", "simplecache", "filecache", "blockcache")
 _AT_IS_NO_LOGIN = ("abfs", "abfss", "az", "wasb", "wasbs", "oci", "hf")  # container@account, or name@revision
@@ -31,6 +33,19 @@ def links(url: str) -> list[str]:
     return [*found, url]
 
 
+def local_end(url: str) -> str | None:
+    """The local path that a URL comes down to, such as all.zip in zip://a.csv::all.zip."""
+    last = links(url)[-1]
+    if protocol_of(last) in ("file", "local"):
+        return last.partition("://")[2]
+    _, chained, path = last.rpartition("::")
+    return re.sub("^(file|local):", "", path) if chained and protocol_of(last) in _PATH_ONLY else None
+
+
+def has_slash_in_login(url: str) -> bool:
+    return any(is_web(link) and _TOKEN_WITH_SLASH.match(link.partition("://")[2]) for link in links(url))
+
+
 def redacted(url: str) -> str:
     """With no user, password, query or fragment. A user alone is left out too, since it is often a token."""
     return "::".join(map(_redacted_link, links(url)))
@@ -46,7 +61,8 @@ def _redacted_link(link: str) -> str:
     protocol = scheme.lower()
     if not separator or protocol in _PATH_ONLY:
         return link
-    login = rest[: _login_length(rest)]
+    token = _TOKEN_WITH_SLASH.match(rest) if protocol in _WEB else None
+    login = token[0] if token else rest[: _login_length(rest)]
     kept = login if protocol in _AT_IS_NO_LOGIN and ":" not in login else ""
     # Beyond the web, a # is part of a file's name, unless it gives something a value.
     return f"{scheme}://{kept}" + re.split("[?#]" if protocol in _WEB else r"\?|#(?=[^/]*=)", rest[len(login) :])[0]

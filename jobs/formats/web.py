@@ -16,6 +16,7 @@ from infer.engine.core.errors import Refusal
 from infer.engine.core.transient_faults import TransientFault, transient_fault
 from infer.jobs.core import network
 from infer.jobs.formats import urls
+from infer.jobs.formats.file_systems import Files
 
 TIMEOUT = 120.0  # seconds without a byte
 # A run keeps its latest download, and as many earlier ones as these allow.
@@ -54,9 +55,9 @@ class WebFile:
         with closing(_Response(self._url, "GET")) as response:
             return response.version
 
-    def files(self) -> tuple[list[str], str | None]:
+    def files(self) -> Files:
         self.version()
-        return [self._url], None  # a web server has no listings, only pages of links
+        return Files([self._url])  # a web server has no listings, only pages of links
 
     def open(self, block_bytes: int) -> int:
         size, _ = version = self.version()

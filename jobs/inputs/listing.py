@@ -2,9 +2,12 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -12,11 +15,12 @@ from urllib.parse import unquote
 from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.checkpoint import RunSummary
 from infer.jobs.checkpoint.folder import JobFolder
+from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.options import JobSpec
 from infer.jobs.formats import EXTENSIONS, extension_of
-from infer.jobs.formats.locations import base_name, is_url, shown_name
+from infer.jobs.formats.locations import base_name, is_url, numbered, shown_name
 from infer.jobs.inputs import local_files
-from infer.jobs.inputs.local_files import CHECKPOINT, UNSEEN, File, Gathered
+from infer.jobs.inputs.local_files import CHECKPOINT, UNSEEN, File, Gathered, Unreadable
 from infer.jobs.inputs.pipes import STANDARD_INPUT, Pipe
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state)\.(txt|json)", re.IGNORECASE)
@@ -91,6 +95,7 @@ def list_inputs(spec: JobSpec, own: JobFolder | None) -> Listing:
             listing.inputs.append(Found(shown_name(file.name), file.location, missing))
     if own and outputs and not (listing.inputs and own.holds_a_job()):
         raise Refusal(f"{own.name} is the job's own output, and cannot be its input too. Choose another with -o")
+    _number_namesakes(listing.inputs, own)
     return listing
 
 
@@ -107,6 +112,23 @@ def is_one_local_file(name: str) -> bool:
     return os.path.exists(path) or not _is_pattern(name)
 
 
+def _number_namesakes(inputs: list[Found | Pipe], own: JobFolder | None) -> None:
+    """URLs such as ?page=1 and ?page=2 are shown alike. Those that the job knows keep their numbers."""
+    urls = {each.location: each.name for each in inputs if isinstance(each, Found) and is_url(each.location)}
+    shared = {name for name, times in Counter(urls.values()).items() if times > 1}
+    names: dict[str, str] = {}
+    with suppress(Refusal):  # it is left for the run to explain
+        if shared and own and (manifest := Manifest.load(own)):
+            names = {source.path: source.name for source in manifest.inputs.sources if source.path in urls}
+    taken, numbers = set(names.values()), {name: count(1) for name in shared}
+    for at, each in enumerate(inputs):
+        if isinstance(each, Found) and each.name in shared:
+            while each.location not in names:
+                if (name := numbered(each.name, next(numbers[each.name]))) not in taken:
+                    names[each.location] = name
+            inputs[at] = each._replace(name=names[each.location])
+
+
 def _is_pattern(name: str) -> bool:
     return any(sign in name for sign in "*?[")
 
@@ -116,8 +138,12 @@ def _gather(name: str) -> tuple[Gathered | None, str | None]:
     if is_url(name):
         from infer.jobs.formats import remote
 
-        urls, folder = remote.files_at(name)
-        return (None, None) if urls == [name] and folder is None else (Gathered([File(x, x) for x in urls]), folder)
+        urls, folder, closed = remote.files_at(name)
+        if urls == [name] and folder is None:
+            return None, None
+        seen = (url for url in closed if not local_files.is_unseen(base_name(url)))
+        unreadable = [Unreadable(url, f"cannot list {shown_name(url)}: Permission denied") for url in seen]
+        return Gathered([File(url, url) for url in urls], unreadable), folder
     path = os.path.expanduser(name)
     if os.path.isdir(path):
         return local_files.in_folder(path), path

@@ -37,6 +37,10 @@ class Gathered:
     unreadable: list[Unreadable] = field(default_factory=list)
 
 
+def is_unseen(base: str) -> bool:
+    return base.startswith(UNSEEN) or base == "lost+found"
+
+
 def named(name: str) -> File:
     location = os.path.realpath(os.path.expanduser(name))
     try:
@@ -65,7 +69,7 @@ def in_folder(top: str) -> Gathered:
             continue
         prefix = "" if name == "." else os.path.join(name, "")
         for base, entry in entries.items():
-            if base.startswith(UNSEEN) or base == "lost+found":
+            if is_unseen(base):
                 continue
             if entry.is_symlink():
                 if _add_by_stat(prefix + base, target := os.path.realpath(entry.path), gathered):
@@ -79,7 +83,7 @@ def in_folder(top: str) -> Gathered:
 
 
 def matching(pattern: str) -> Gathered:
-    gathered = Gathered()
+    gathered = Gathered(unreadable=_closed_folders(pattern))
 
     @cache
     def listed(folder: str) -> tuple[str, dict[str, os.DirEntry[str]]]:
@@ -98,6 +102,28 @@ def matching(pattern: str) -> Gathered:
             file = File(prefix + base, entry.path, base + SUFFIX in entries, entry.inode(), not entry.is_file())
             gathered.files.append(file)
     return gathered
+
+
+def _closed_folders(pattern: str) -> list[Unreadable]:
+    """Those that `glob` has to enter or to list, and takes for empty if it cannot."""
+    parts, closed = Path(pattern).parts, {}
+    for at, part in enumerate(parts):
+        if part == "**" and at + 1 < len(parts):  # it is looked at with the next part
+            continue
+        above = Path(*parts[: at + (part == "**")])
+        for name in map(os.path.normpath, glob.iglob(os.path.join(above, ""), recursive=True)):
+            try:
+                os.stat(os.path.join(name, "."))
+                if glob.has_magic(part) or "**" in above.parts[-1:]:
+                    os.scandir(name).close()
+            except FileNotFoundError:  # it has only just been removed
+                continue
+            except OSError as error:
+                if not glob.has_magic(str(above)):
+                    raise Refusal(f"cannot list {name}: {error.strerror}") from None
+                if not is_unseen(os.path.basename(name)) and not CHECKPOINT.search(f"{name}/"):
+                    closed[name] = Unreadable(os.path.realpath(name), f"cannot list {name}: {error.strerror}")
+    return list(closed.values())
 
 
 def _entries(folder: str) -> dict[str, os.DirEntry[str]]:

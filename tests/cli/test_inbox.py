@@ -4,6 +4,7 @@ import os
 import shutil
 import stat
 import time
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -152,6 +153,15 @@ def test_all_that_a_job_writes_is_as_private_as_its_input(job, more):
     job.put("in.jsonl", ["public"])
     job.quick("--overwrite")
     assert (readable_by_others(job), stat.S_IMODE(job.checkpoint.stat().st_mode)) == ([], 0o700)
+
+
+@pytest.mark.parametrize("chain", ["zip://a.jsonl::%s", "zip://*.jsonl::file://%s", "zip://a.jsonl::in.zip"])
+def test_an_archive_counts_as_the_input(job, chain):
+    with zipfile.ZipFile(path := job.folder / "in.zip", "w") as archive:
+        archive.writestr("a.jsonl", '"secret"\n')
+    path.chmod(0o600)
+    job.quick(inputs=[chain.replace("%s", str(path))])
+    assert (job.answered(), readable_by_others(job)) == (["secret"], [])
 
 
 def test_a_job_becomes_private_with_its_input_and_is_otherwise_as_the_umask_says(job):

@@ -7,6 +7,7 @@ import json
 import random
 import shutil
 import signal
+import socket
 import time
 import zipfile
 from email.utils import formatdate
@@ -151,10 +152,30 @@ def test_retry_after_is_heeded_and_said(job, server, pauses, form):
     assert 20 < pauses[0] <= 56
 
 
-def test_a_long_retry_after_stops_the_job_at_once(job, server, pauses):
-    server.fault = at_first((429, {"Retry-After": "3600"}))
-    assert "asks for a wait of 3,600 s" in run(job, server.input, expect=75)
+@pytest.mark.parametrize(
+    ("seconds", "said"), [("3600", "3,600 s"), ("9" * 400, "more than a day")], ids=["hour", "inf"]
+)
+def test_a_long_retry_after_stops_the_job_at_once(job, server, pauses, seconds, said):
+    server.fault = at_first((429, {"Retry-After": seconds}))
+    assert f"asks for a wait of {said}." in run(job, server.input, expect=75)
     assert (len(server.requests), pauses) == (1, [])
+
+
+@pytest.mark.parametrize("chain", ["", "zip://a.jsonl::"])
+def test_a_loop_of_redirects_is_named(job, server, chain):
+    server.fault = lambda method, path: (302, {"Location": "/in.jsonl"})
+    assert f"{server.input}: it redirects again and again" in run(job, chain + server.input, expect=2)
+
+
+def test_urls_that_differ_only_in_their_query_are_numbered_for_good(job, server):
+    server.files["in.txt"] = b"key,a\n"
+    first, second, third = (f"{server.url}/in.txt?page={page}&key={SECRET}" for page in "123")
+    run(job, first, second)
+    run(job, f"{first}-renewed", f"{second}-renewed")
+    said = run(job, third, f"{second}-renewed", f"{first}-renewed")
+    names = [record["source"]["file"] for record in job.records()]
+    assert names == [f"{server.url}/in.txt{number}" for number in ("", "#2", "#3")]
+    assert "is read as" not in said  # its extension still counts
 
 
 def noise(rows):
@@ -299,6 +320,15 @@ def test_a_password_that_breaks_its_url_is_not_shown_and_the_advice_works(job, s
     assert "write / as %2F" in said
     run(job, server.input.replace("//", f"//me:{SECRET}%2F{SECRET}@"))
     assert server.logins == {f"Basic {base64.b64encode(f'me:{SECRET}/{SECRET}'.encode()).decode()}"}
+
+
+def test_a_token_whose_start_is_taken_for_the_host_is_not_shown(job, pauses, monkeypatch):
+    def unknown_host(*request):
+        raise socket.gaierror
+
+    monkeypatch.setattr(web, "_Response", unknown_host)
+    said = run(job, f"http://{SECRET}/{SECRET}@127.0.0.1:1/in.jsonl", expect=75)
+    assert (SECRET in said, "write / as %2F" in said) == (False, True)
 
 
 def test_a_download_with_no_room_names_a_remedy_that_works(job, server, monkeypatch):

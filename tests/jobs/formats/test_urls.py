@@ -14,6 +14,9 @@ HIDDEN = {
     "https://me:PA?S=S@host/in.jsonl": "https://host/in.jsonl",
     "https://me:P@A#SS@host/in.jsonl": "https://host/in.jsonl",
     "https://me:PA::SS@[::1]:80/in.jsonl": "https://[::1]:80/in.jsonl",
+    "https://TO/KEN@host/in.jsonl": "https://host/in.jsonl",
+    "https://T/OKEN/@host.org/in.jsonl?KEY": "https://host.org/in.jsonl",
+    "https://me:12/SS@host:8443/in.jsonl": "https://host:8443/in.jsonl",
     "https://host/in.jsonl?key=KEY": "https://host/in.jsonl",
     "https://host/in.jsonl#KEY": "https://host/in.jsonl",
     "https://host?user=me@mail.org&key=KEY": "https://host",
@@ -29,6 +32,9 @@ HIDDEN = {
 PLAIN = [
     "me@home?.jsonl",
     "https://host/@me/a@2.jsonl",
+    "https://host.org/rows@1.2/a.jsonl",
+    "http://localhost:80/me@mail.org/a.jsonl",
+    "s3://bucket/me@mail.org/a.jsonl",
     "hf://datasets/org/rows@v2/a.parquet",
     "zip://me@home.csv::/data/all.zip",
 ]

@@ -36,7 +36,7 @@ def forbid(monkeypatch, *names):
     scandir = os.scandir
 
     def guarded(path):
-        if os.path.basename(path) in names:
+        if Path(path).name in names:
             raise PermissionError(errno.EACCES, "Permission denied")
         return scandir(path)
 
@@ -53,6 +53,18 @@ def test_a_subfolder_that_cannot_be_listed(folder, monkeypatch):
     assert not listing.hides(os.path.realpath("d/locked.jsonl"))
     with pytest.raises(Refusal, match="cannot list d/locked"):
         listed("d/locked")
+
+
+@pytest.mark.parametrize("pattern", ["d/**/*.jsonl", "d/*/*.jsonl", "d/**", "*/**/b.jsonl"])
+def test_a_folder_that_a_pattern_cannot_list(folder, monkeypatch, pattern):
+    (folder / "lost+found").mkdir()
+    forbid(monkeypatch, "locked", "lost+found")
+    listing, _ = listed(pattern)
+    assert listing.unreadable == ["cannot list d/locked: Permission denied"]
+    assert listing.hides(os.path.realpath("d/locked/b.jsonl"))
+    assert listed("d/*.jsonl")[0].unreadable == listed("d/*/b.jsonl")[0].unreadable == []
+    with pytest.raises(Refusal, match="cannot list d/locked"):
+        listed("d/locked/*.jsonl")
 
 
 @pytest.mark.parametrize("name", ["d", "d/*.jsonl"])
@@ -77,8 +89,10 @@ def test_a_named_pipe_and_a_loop_of_folders_keep_no_one_waiting(folder):
     assert (names, listing.passed_over) == (["d/a.jsonl", "d/locked/b.jsonl", "d/z.jsonl"], ["d/pipe.jsonl"])
 
 
-def test_a_remote_subfolder_whose_connection_fails_is_not_taken_for_empty(monkeypatch):
+@pytest.mark.parametrize("name", ["memory://d", "memory://d/**/*.jsonl"])
+def test_a_remote_subfolder_that_cannot_be_listed_is_not_taken_for_empty(monkeypatch, name):
     monkeypatch.setattr(MemoryFileSystem, "store", {})
+    monkeypatch.setattr(MemoryFileSystem, "cachable", False)
     monkeypatch.setattr(MemoryFileSystem, "find", AbstractFileSystem.find)  # as FTP and SSH have it
     monkeypatch.setattr(backoff, "PATIENCE", -1)
     MemoryFileSystem().pipe({"/d/a.jsonl": b"{}", "/d/sub/b.jsonl": b"{}"})
@@ -86,12 +100,17 @@ def test_a_remote_subfolder_whose_connection_fails_is_not_taken_for_empty(monkey
 
     def failing(self, path, **options):
         if path.endswith("sub"):
-            raise ConnectionResetError
+            raise error
         return ls(self, path, **options)
 
     monkeypatch.setattr(MemoryFileSystem, "ls", failing)
+    error = ConnectionResetError
     with pytest.raises(Stopped, match="the connection failed"):
-        listed("memory://d")
+        listed(name)
+    error = PermissionError
+    listing, names = listed(name)
+    assert (names, listing.unreadable) == (["memory:///d/a.jsonl"], ["cannot list memory:///d/sub: Permission denied"])
+    assert listed("memory://d/other*/*.jsonl")[0].unreadable == []
 
 
 def test_a_folder_on_a_host_keeps_its_login_and_outlasts_a_hang_up(monkeypatch):
