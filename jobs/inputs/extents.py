@@ -34,6 +34,21 @@ def digest_of(group: list[RawRow]) -> str:
     return hashlib.sha256(b"\n".join([raw.data for raw in group])).hexdigest()[:DIGEST_DIGITS]
 
 
+def has_the_same_text(extents: list[Extent], rows: Iterator[RawRow]) -> bool:
+    """Whether the rows begin with those extents' text, even if its lines are now divided into other rows."""
+
+    def completes(extent: Extent) -> bool:
+        digest = hashlib.sha256()
+        for raw in rows:
+            digest.update(raw.data)
+            if digest.hexdigest()[:DIGEST_DIGITS] == extent.digest:
+                return True
+            digest.update(b"\n")
+        return False
+
+    return all(map(completes, extents))
+
+
 class ExtentBuilder:
     """Makes the extents of one file. It joins small neighbours, so a job that gains a row at a time has few.
 

@@ -10,7 +10,7 @@ from infer.engine.core.errors import Refusal
 from infer.engine.core.report import Progress
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Extent, InputIndex, Source
-from infer.jobs.core.errors import Conflict, Stopped
+from infer.jobs.core.errors import Stopped
 from infer.jobs.formats import reader_for
 from infer.jobs.formats.interface import InputFile, RawRow
 from infer.jobs.inputs import last_line
@@ -71,6 +71,10 @@ class Shared(NamedTuple):
     tally: Tally
 
 
+class DraftChanged(Exception):
+    """A file has changed before the job has any work, so there is nothing to line its rows up with."""
+
+
 class _Changed(Exception):
     def __init__(self, extent: int) -> None:
         self.extent = extent  # which of the file's own is the first that differs
@@ -109,6 +113,8 @@ class FileScan:
             return self._read_through(file, None, room, rank)
         except _Changed as changed:
             first = changed.extent
+        if self._opener.config.is_draft:
+            raise DraftChanged
         if first and not self._journal().has_answers(self._known[first - 1].indices[-1:]):
             first -= 1  # rows may have been put in after its last
         edit = self._find_edit(file, self._known[first:], is_limited=room is not None)
@@ -123,8 +129,6 @@ class FileScan:
     def _find_edit(self, file: InputFile, changed: list[Extent], *, is_limited: bool) -> Edit:
         source, config, reader = self._source, self._opener.config, reader_for(file.format)
         start, stop = changed[0].first_row, changed[-1].first_row + changed[-1].rows
-        if config.is_draft:  # it has no work to keep
-            raise Conflict(f"the input has changed: {source.label} is not the file that the job began with")
         is_empty = not start and next(reader.read(file, 0), None) is None
         if is_empty and not all(self._journal().has_errors(extent.indices) for extent in changed):
             raise Refusal(
@@ -136,7 +140,7 @@ class FileScan:
             return islice(whole, stop - start + _MOST_GAINED if is_limited else None)
 
         finder = EditFinder(config, self._journal(), source, changed, self._tally.progress)
-        return finder.find(rows, file.format, is_in_a_folder=self._index.gathered)
+        return finder.find(rows, file.format, is_in_a_folder=self._index.gathered, is_limited=is_limited)
 
     def _read_through(self, file: InputFile, edit: Edit | None, room: int | None, rank: int) -> Reading:
         """Raises _Changed at the first of the known extents that differs, short of the `edit`."""

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
@@ -22,6 +23,7 @@ from infer.jobs.formats import locations, reader_for
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.inputs import extents, pipes
 from infer.jobs.inputs.extents import digest_of, next_group
+from infer.jobs.inputs.file_scan import DraftChanged
 from infer.jobs.inputs.listing import Listing
 from infer.jobs.inputs.matching import Matcher
 from infer.jobs.inputs.recoding import Recoder
@@ -54,9 +56,11 @@ class Inputs:
         self._index.unlisted = listing.unreadable
 
     def leave_the_original(self) -> None:
-        """For a copy of a finished job: where it has lost its own copy of a file, it does not read the original's."""
+        """A finished job's copy that has lost its own input takes no change of the original's."""
         for source in self._index.sources:
-            source.path = self._index.left_behind.get(source.path, source.path)
+            own = self._index.left_behind.get(source.path)
+            if own and not looks_the_same(locations.stamp(source.path), source.stamp):
+                source.path = own
 
     def copy_pipes(self, listing: Listing, folder: Path, monitor: Monitor) -> None:
         """If nothing comes through a pipe, or its producer dies early, the job's copy serves."""
@@ -111,7 +115,14 @@ class Inputs:
     ) -> Scanned:
         """Reads every file that was touched, and lints the rows that are new. Raises Conflict."""
         lint, first_look = InputLint(self._config), not self._index.rows
-        scanned = Scan(self._index, self._opener, lint, journal, progress).run(limit, adds_digests=adds_digests)
+        try:
+            scanned = Scan(self._index, self._opener, lint, journal, progress).run(limit, adds_digests=adds_digests)
+        except DraftChanged:
+            lint, first_look = InputLint(self._config), True
+            scanned = Scan(_unscanned(self._index), self._opener, lint, journal, progress).run(
+                limit, adds_digests=False
+            )
+            scanned = scanned._replace(fate=lambda index: None)
         for note in (*self._about_files, *(f"a file is left out: {each}" for each in scanned.inputs.problems)):
             observer.warning(note)
         if lint.rows or scanned.fate or first_look:
@@ -223,6 +234,12 @@ class Inputs:
                 f"{source.label} are not those that were counted. Run the job again"
             )
         return group
+
+
+def _unscanned(index: InputIndex) -> InputIndex:
+    """With those of its files that are still there."""
+    present = (each for each in index.sources if each.piped or (each.path and locations.stamp(each.path)))
+    return replace(index, sources=[Source(each.label, each.path, piped=each.piped) for each in present], extents=[])
 
 
 def _is_open(extent: Extent, source: Source) -> bool:

@@ -17,19 +17,20 @@ from infer.engine.core.report import Progress
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Extent, InputIndex, Source
+from infer.jobs.core.atomic_files import looks_the_same
 from infer.jobs.core.errors import Conflict
 from infer.jobs.formats import locations, reader_for
 from infer.jobs.formats.interface import ROW_DIGEST_BYTES, RawRow
 from infer.jobs.inputs import last_line
 from infer.jobs.inputs.alignment import CHANGEABLE, FIXED, UNTOUCHED, Alignment, Mismatch
 from infer.jobs.inputs.content_keys import NO_KEY, ContentKeys
+from infer.jobs.inputs.extents import has_the_same_text
 
 T = TypeVar("T")
 
 _WHAT_MAY_CHANGE = (
     "Only rows that failed or have not run may change, so put that row back, and add any new row at the end"
 )
-_BAD_LINES = ("invalid_json", "invalid_csv")
 _MOST_COMPARED = 100_000  # rows, to tell whether a file is another altogether
 
 
@@ -96,13 +97,17 @@ class EditFinder:
         last_row = extents[-1].first_row + extents[-1].rows - 1
         self._source = replace(source, open_row=last_row) if self._was_cut_short else source
 
-    def find(self, rows: Callable[[], Iterator[RawRow]], format: str, *, is_in_a_folder: bool) -> Edit:
+    def find(
+        self, rows: Callable[[], Iterator[RawRow]], format: str, *, is_in_a_folder: bool, is_limited: bool
+    ) -> Edit:
         """`rows` reads the file's from there on. Raises Conflict."""
-        (states, old), (seen, has_grown) = self._old_rows(), self._new_rows(rows())
-        opened = self._open_rows(states, has_grown, is_in_a_folder)
+        (states, old), (seen, has_grown) = self._old_rows(), self._new_rows(rows(), format)
+        opened = self._open_rows(states, has_grown, is_in_a_folder and format == self._source.format)
         for row in opened:
             states[row] = CHANGEABLE
         alignment = self._align(bytes(states), old, seen, rows, format)
+        if is_limited:
+            alignment.keep_the_end()
         grown = self._source.open_row if has_grown else None
         lost = (self._start + row for row in opened if alignment.targets[row] < 0)
         return Edit(seen, alignment, [self._index_of(row) for row in lost if row != grown])
@@ -124,7 +129,7 @@ class EditFinder:
             return self._by_keys(states, old, new, seen, format)
         if conflict:
             raise conflict
-        return self._by_ids(states, old, new)
+        return self._by_ids(states, old, new, rows)
 
     def _by_keys(self, states: bytes, old: bytes, new: bytes, seen: RowDigests, format: str) -> Alignment:
         try:
@@ -135,18 +140,17 @@ class EditFinder:
             raise Unrelated(cause, f"{_WHAT_MAY_CHANGE}. If it is a new file, give it a name of its own")
         raise Conflict(cause, _WHAT_MAY_CHANGE)
 
-    def _by_ids(self, states: bytes, old: bytes, new: bytes) -> Alignment:
+    def _by_ids(self, states: bytes, old: bytes, new: bytes, rows: Callable[[], Iterator[RawRow]]) -> Alignment:
         """For records with neither a digest nor all of their row. They cannot show an edit, so none is taken.
 
         But the release that wrote format 3 let a bad line take in the next ones, so a file may differ without one.
         """
-        source, (size, *_) = self._source, locations.stamp(self._source.path) or [0]
-        is_unedited = source.stamp and size >= source.stamp[0] and not last_line.was_cut_short(source)
-        if is_unedited and any(self._journal.totals.error_codes[code] for code in _BAD_LINES):
-            counts = Counter(_numbers(new))
-            if all(counts[key] == 1 for key in _fixed(states, old)):
-                with suppress(Mismatch):
-                    return Alignment(states, old, new)
+        source, counts = self._source, Counter(_numbers(new))
+        is_untouched = len(source.stamp or ()) == 2 and looks_the_same(locations.stamp(source.path), source.stamp)
+        are_unique = all(counts[key] == 1 for key in _fixed(states, old))
+        if are_unique and (is_untouched or has_the_same_text(self._extents, self._counted(rows()))):
+            with suppress(Mismatch):
+                return Alignment(states, old, new)
         first, last = self._start + 1, self._start + self._extents[0].rows
         raise Conflict(
             f"the input has changed: rows {first:,} to {last:,} of {source.label} are not those that the job had, and "
@@ -177,13 +181,13 @@ class EditFinder:
             keys += bytes.fromhex(digest) if digest else NO_KEY
         return states, bytes(keys)
 
-    def _new_rows(self, rows: Iterator[RawRow]) -> tuple[RowDigests, bool]:
+    def _new_rows(self, rows: Iterator[RawRow], format: str) -> tuple[RowDigests, bool]:
         """And whether the line that had no line end has at most been added to."""
         seen, source, has_grown = RowDigests(self._start), self._source, False
         for row, raw in enumerate(self._counted(rows), self._start):
             seen.add([raw])
-            if row == source.open_row:
-                has_grown = not source.open_stem or last_line.has_stem(raw, source.format, source.open_stem)
+            if row == source.open_row and format == source.format:
+                has_grown = not source.open_stem or last_line.has_stem(raw, format, source.open_stem)
         return seen, has_grown and not self._was_cut_short
 
     def _open_rows(self, states: bytearray, has_grown: bool, is_in_a_folder: bool) -> list[int]:

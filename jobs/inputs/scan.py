@@ -149,7 +149,8 @@ class Scan:
         )
         was_away = bool(known) and source.gone and self._old.gathered
         may_be_new = was_away and not is_the_same
-        if may_be_new and source.whole and all(self._journal().has_answers(extent.indices) for extent in known):
+        seeks_new_rows = self._limit != 0  # a retry does not, and has asked for the file to be put back
+        if may_be_new and seeks_new_rows and source.whole and all(map(self._has_answers, known)):
             return None
         ranks, wants_digests = self._ranks.get(number, []), self._wants_digests(source, known)
         try:
@@ -161,6 +162,9 @@ class Scan:
             raise
         found = replace(reading.source, stamp=stamp, identity=identity, renamed=False, gone=False, problem=None)
         return reading._replace(source=found)
+
+    def _has_answers(self, extent: Extent) -> bool:
+        return self._journal().has_answers(extent.indices)
 
     def _wants_digests(self, source: Source, known: list[Extent]) -> bool:
         """They also show which rows got an error only because the file could not be read then."""

@@ -65,7 +65,7 @@ class Output:
         lines = self._compare(stamp[0], progress)
         # A killed run leaves no count of its records, so lines beyond the journal's are then the only sign of a loss.
         unsummarized = lines[Line.UNKNOWN] and not lines[Line.OTHER] and not checkpoint.last_run
-        self.is_foreign = bool(lines[Line.OTHER] and not lines[Line.SAME] and not self._is_untouched())
+        self.is_foreign = bool(lines[Line.OTHER] and not lines[Line.SAME] and not self._is_as_left())
         recovered = 0
         if not self.is_foreign and (checkpoint.is_damaged or unsummarized):
             recovered = self._recover(save, progress)
@@ -173,7 +173,7 @@ class Output:
         """If OUT is as the job left it, a line that differs is from a retry whose record the journal has lost."""
         checkpoint, is_table = self._checkpoint, not writer_for(self._format).appends
         journal, rows, retries = checkpoint.journal, checkpoint.manifest.inputs.rows, checkpoint.manifest.runs.retries
-        is_the_latest = bool(retries) and (self.is_final if is_table else self._is_untouched())
+        is_the_latest = bool(retries) and self._is_as_left() and (self._in_order or not is_table)
         wanted = (Line.UNKNOWN, Line.OTHER) if is_the_latest else (Line.UNKNOWN,)
         entries, size, recovered = list[Entry](), 0, 0
         with suppress(Refusal):  # a table that is damaged too gives what it can
@@ -200,6 +200,11 @@ class Output:
         if writer_for(self._format).appends:
             return recovery.whole_lines(self._folder.output)
         return recovery.rows_of_table(self._folder.output, self._format.suffix.lower())
+
+    def _is_as_left(self) -> bool:
+        """A copy changes its mtime. So where the journal is known to have lost a retry, its size is enough."""
+        has_its_size = self.stamp is not None and self.stamp[0] == self._folder.output.stat().st_size
+        return self._is_untouched() or (has_its_size and self._checkpoint.has_lost_retries)
 
     def _is_untouched(self) -> bool:
         return atomic_files.looks_the_same(self.stamp, atomic_files.stamp_of(self._folder.output))

@@ -26,4 +26,5 @@ def repair(
     if found := damage(checkpoint, recovered):
         left = f", and {checkpoint.lost_records:,} must run again" if checkpoint.lost_records else ""
         left += ". Give the retry again for the rest" if checkpoint.has_lost_retries and not recovered else ""
-        observer.warning(f"{found}. {recovered:,} are recovered from {checkpoint.folder.name}{left}")
+        say = observer.warning if recovered or left else observer.notice  # a bad line stays until it is compacted away
+        say(f"{found}. {recovered:,} are recovered from {checkpoint.folder.name}{left}")

@@ -126,6 +126,10 @@ class OpenJob:
 
     def rewrite_journal(self, scanned: Scanned | None, save: Callable[[Manifest], None], monitor: Monitor) -> None:
         """Compacts it, and brings it in line with the input if that was `scanned`. No shard may be running."""
+        if scanned and self.checkpoint.manifest.config.is_draft:  # it has no journal
+            self.inputs.adopt(scanned)
+            save(self.checkpoint.manifest)
+            return
         checkpoint, renumbering = self.checkpoint, Renumbering(scanned.fate) if scanned and scanned.fate else None
         write = partial(compaction.write_generation, checkpoint, renumbering or compaction.Edits())
         generation = monitor.run("rewriting the checkpoint", "rows", write)

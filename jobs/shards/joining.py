@@ -156,7 +156,10 @@ class ShardJoiner:
             self._require_no_shards(manifest)
             partition = None
         if partition and partition.rows == rows:
-            return self._publish(manifest, partition)
+            if (summary := job.checkpoint.last_run) and summary.status.unread_files != manifest.inputs.problems:
+                self._folder.summary.unlink(missing_ok=True)
+            is_saved = not manifest.is_from_the_copy and manifest == Manifest.load(self._folder)
+            return partition if is_saved else self._publish(manifest, partition)
         # Rows that no earlier run knew of can have no record. So the journal is needed only to judge a touched OUT.
         all_new = partition and partition.rows >= partition.untouched_from
         if not all_new or (self._folder.summary.exists() and not job.output.is_final):

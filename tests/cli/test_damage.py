@@ -129,6 +129,8 @@ def test_a_finished_arrays_damage_is_made_up_by_any_shard(job):
     assert "are recovered from" in job.quick("--shard", "1/2", machinery=NO_ENGINE)
     job.infer_inline("export", job.output, "all.jsonl")
     assert (job.folder / "all.jsonl").read_bytes() == whole
+    job.put("in.jsonl", ["new"], "a")
+    assert [job.quick("--shard", shard, "--quiet") for shard in ("0/2", "1/2")] == ["", ""]
 
 
 @pytest.mark.parametrize("more", [("--overwrite",), ("--shard", "0/1")])
@@ -160,6 +162,7 @@ def test_a_retrys_lost_segment_is_noticed_though_each_row_has_an_earlier_record(
     job.quick()
     job.infer_inline("retry", job.output, "--finish-reason", "length", "--max-tokens", 9, machinery=FAKE_MACHINERY)
     max(job.folder.glob("*.job/journal/*.log")).unlink()
+    os.utime(job.output)  # as cp -r does
     job.put("in.jsonl", ["c"], "a")
     assert "2 are recovered" in job.quick()
     records = pq.read_table(job.output).to_pylist() if suffix == ".parquet" else job.records()

@@ -320,3 +320,43 @@ def test_resume_of_a_copied_job_leaves_the_originals_input_alone(job):
     job.put("one/in.jsonl", ["other"])
     job.infer_inline("resume", job.output.name, cwd=job.folder / "two", machinery=NO_ENGINE)
     assert [record["input"] for record in job.records("two/in.results.jsonl")] == [{"prompt": "a"}]
+
+
+LONGER = ("--finish-reason", "length", "--max-tokens", 9)
+
+
+def test_a_file_that_is_copied_back_for_a_retry_is_retried(job):
+    monday = job.put("inbox/monday.jsonl", ["a", "b"])
+    job.quick(**INBOX)
+    archived = monday.rename(job.folder / "monday.jsonl")
+    job.quick(**INBOX)
+    assert "Put it back" in job.infer_inline("retry", job.output, *LONGER, expect=2).stderr
+    shutil.copy(archived, monday)
+    job.infer_inline("retry", job.output, *LONGER, machinery=FAKE_MACHINERY)
+    job.quick(**INBOX)
+    assert [record["completion_tokens"] for record in job.records()] == [9, 9]
+
+
+def test_a_copy_of_the_results_alone_can_be_retried_after_a_resume(job):
+    job.put("in.jsonl", ["a"])
+    job.quick()
+    copy = job.folder / "copy" / job.output.name
+    shutil.copytree(job.checkpoint, copy.with_name(job.checkpoint.name))
+    job.infer_inline("resume", copy, machinery=NO_ENGINE)
+    job.infer_inline("retry", copy, *LONGER, machinery=FAKE_MACHINERY)
+    assert [record["completion_tokens"] for record in job.records(copy)] == [9]
+
+
+def test_an_array_with_an_unreadable_file_writes_nothing_while_it_waits_and_forgets_it_once_it_is_gone(job):
+    def run_array(expect):
+        for shard in ("0/2", "1/2"):
+            job.quick("--shard", shard, **INBOX, expect=expect)
+        return job.files()
+
+    job.put("inbox/a.jsonl", ["a", "b"])
+    bad = job.put("inbox/bad.parquet", b"PAR1 and no more")
+    run_array(3)
+    assert run_array(3) == run_array(3)
+    bad.unlink()
+    run_array(0)
+    assert job.status()["unread_files"] == []

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from infer.jobs.core.errors import Stopped
 from infer.jobs.inputs import extents
 from infer.jobs.runtime.launch import Launch
 from support.command import sampled_tokens, wait_for
@@ -221,3 +222,51 @@ def test_rows_may_be_put_in_after_a_failed_row_that_ends_an_extent(job, monkeypa
     job.put("in.jsonl", ["a", "", "b", "c"])
     job.quick(expect=3)
     assert job.answered() == ["a", None, "b", "c"]
+
+
+def test_a_mend_under_a_limit_keeps_to_the_limit(job):
+    job.put("in.jsonl", ["a", "", "c", ""])
+    job.quick("--limit", 2, expect=3)
+    job.put("in.jsonl", ["a", "b", "c", ""])
+    job.quick("--limit", 2)
+    assert job.answered() == ["a", "b"]
+
+
+def test_a_line_of_text_that_turns_out_to_be_json_is_run_as_that(job):
+    job.put("in.txt", "Hello")
+    job.quick(inputs=["in.txt"])
+    job.put("in.txt", '{"id": 1, "prompt": "a"}\n')
+    assert "1 record, kept" in job.quick(inputs=["in.txt"])
+    assert job.answered() == ["a"]
+
+
+@pytest.mark.parametrize("more", [(), ("--shard", "0/1")], ids=["alone", "shard"])
+def test_resume_follows_a_completed_line_though_the_model_has_never_loaded(job, monkeypatch, more):
+    def stop(*given):
+        raise Stopped("time is up")
+
+    job.put("in.txt", "First\nDo not appr")
+    with monkeypatch.context() as patch:
+        patch.setattr(Launch, "start", stop)
+        assert "infer resume" in job.quick(*more, inputs=["in.txt"], expect=75)
+    job.put("in.txt", "ove\n", "a")
+    job.infer_inline("resume", job.output, *more, machinery=FAKE_MACHINERY)
+    assert job.answered() == ["First", "Do not approve"]
+
+
+def test_a_shard_that_meets_a_completed_line_while_the_first_loads_is_requeued(job, monkeypatch):
+    usual = ("-m", job.model, "-o", job.output.name, "--max-tokens", 4, "--ignore-eos", "--seed", 1)
+    start = Launch.start
+
+    def another_shard_comes(*given):
+        job.put("in.txt", "ove\n", "a")
+        job.infer("run", "in.txt", *usual, "--shard", "1/2", expect=75)
+        return start(*given)
+
+    job.put("in.txt", "First\nDo not appr")
+    with monkeypatch.context() as patch:
+        patch.setattr(Launch, "start", another_shard_comes)
+        job.quick("--shard", "0/2", inputs=["in.txt"])
+    for shard in ("1/2", "0/2"):
+        job.quick("--shard", shard, inputs=["in.txt"])
+    assert job.answered() == ["First", "Do not approve"]

@@ -122,7 +122,7 @@ def test_the_releases_damaged_journal_is_recovered_too(job):
 def test_a_longer_last_row_of_json_is_not_taken_for_a_fragment_that_was_completed(job):
     unpack(job, "inbox")
     edit(job, "inbox/b.jsonl", '"e"', '"another prompt"')
-    assert "answered there (index 5)" in job.infer_inline("resume", job.output, *CPU, expect=2).stderr
+    assert "answered there (index 5, id 8)" in job.infer_inline("resume", job.output, *CPU, expect=2).stderr
 
 
 def test_a_batch_file_whose_bad_line_took_in_others_opens_though_its_records_lack_their_rows(job, prompts):
@@ -132,3 +132,9 @@ def test_a_batch_file_whose_bad_line_took_in_others_opens_though_its_records_lac
     records = job.records()
     assert ([record["custom_id"] for record in records], len(prompts)) == (["0", None, "2", "3", None, "5"], 2)
     assert records[5]["response"]["body"]["choices"] == before[2]["response"]["body"]["choices"]
+
+
+def test_an_edit_of_an_answered_request_in_that_file_is_refused(job):
+    unpack(job, "torn")
+    edit(job, "in.jsonl", '"p0"', '"p9"')
+    assert "the input has changed" in job.infer_inline("resume", job.output, *CPU, expect=2).stderr
