@@ -4,25 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from itertools import takewhile
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import fsspec
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.transient_faults import TransientFault, hub_retries_off, transient_fault
 from infer.jobs.formats import urls
+from infer.jobs.formats.urls import Files
 
 # The keys of fsspec's `info` that change when a file does. Each file system has its own.
 _VERSIONS = ("etag", "blob_id", "xet_hash", "generation", "lastmodified", "last-modified", "last_modified", "mtime")
 _CONNECTED = ("ftp", "sftp", "ssh")  # their libraries raise EOFError when the server hangs up
-
-
-class Files(NamedTuple):
-    """What a URL stands for."""
-
-    urls: list[str]
-    folder: str | None = None  # its path, if it is one
-    closed: tuple[str, ...] = ()  # the folders in it that may not be listed
 
 
 class FileSystemFile:

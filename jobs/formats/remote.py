@@ -18,7 +18,8 @@ from infer.engine.core.transient_faults import TransientFault, http_answer, tran
 from infer.jobs.core import network
 from infer.jobs.core.errors import Stopped, Unreachable
 from infer.jobs.formats import urls
-from infer.jobs.formats.file_systems import Files, FileSystemFile
+from infer.jobs.formats.file_systems import FileSystemFile
+from infer.jobs.formats.urls import Files
 
 T = TypeVar("T")
 

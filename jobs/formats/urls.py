@@ -1,6 +1,7 @@
 """Takes fsspec's URLs apart, and leaves out of them whatever may be a credential."""
 
 import re
+from typing import NamedTuple
 
 _URL = re.compile(r"([a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _NEXT_LINK = re.compile(r"::(?=[a-z][a-z0-9+.-]*(?:://|::))", re.IGNORECASE)
@@ -10,6 +11,14 @@ _TOKEN_WITH_SLASH = re.compile(r"(?!localhost[:/])[^.\[@/?#]*/[^@?#]*(?:(?<!/)|(
 _WEB = ("http", "https")
 _PATH_ONLY = ("zip", "tar", "libarchive", "memory", "file", "local", "dir", "simplecache", "filecache", "blockcache")
 _AT_IS_NO_LOGIN = ("abfs", "abfss", "az", "wasb", "wasbs", "oci", "hf")  # container@account, or name@revision
+
+
+class Files(NamedTuple):
+    """What a URL stands for."""
+
+    urls: list[str]
+    folder: str | None = None  # its path, if it is one
+    closed: tuple[str, ...] = ()  # the folders in it that may not be listed
 
 
 def is_url(location: str) -> bool:

@@ -16,7 +16,7 @@ from infer.engine.core.errors import Refusal
 from infer.engine.core.transient_faults import TransientFault, transient_fault
 from infer.jobs.core import network
 from infer.jobs.formats import urls
-from infer.jobs.formats.file_systems import Files
+from infer.jobs.formats.urls import Files
 
 TIMEOUT = 120.0  # seconds without a byte
 # A run keeps its latest download, and as many earlier ones as these allow.
