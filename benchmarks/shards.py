@@ -26,6 +26,7 @@ from infer.jobs import invocations
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.manifest import InputIndex, Manifest
+from infer.jobs.core.atomic_files import stamp_of
 from infer.jobs.core.options import JobSpec
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import GENERATING, Status
@@ -40,14 +41,16 @@ MERGED_ROWS = 100_000
 
 
 class Phases(job_layer.Stopwatch):
-    """Notes when each phase begins, and may stop the run at its first record."""
+    """Notes when each phase last began, and may stop the run at its first record."""
 
     def __init__(self, stop: bool) -> None:
         self.began: dict[str | None, float] = {}
         self._stop = stop
+        self._phase: str | None = None
 
     def progress(self, status: Status) -> None:
-        self.began.setdefault(status.phase, time.time())
+        if status.phase != self._phase:
+            self._phase, self.began[status.phase] = status.phase, time.time()
         if self._stop and status.phase == GENERATING and status.finished:
             os.kill(os.getpid(), signal.SIGTERM)
 
@@ -80,6 +83,8 @@ def count_by_repeating(first: Path, files: int, output: Path) -> float:
         os.link(first, path := first.with_stem(str(number)))
         index.sources.append(replace(index.sources[0], name=str(path), path=str(path)))
         index.extents += [e._replace(source=number, first_index=e.first_index + number * rows) for e in extents]
+    for source in index.sources:  # each link has changed the ctime of all
+        source.stamp = stamp_of(first)
     folder.path.mkdir()
     Manifest(config, index).save(folder)
     return seconds

@@ -15,6 +15,11 @@ _RANGES = {"temperature": (0, 2, math.inf), "n": (1, 128, MOST_SAMPLES)}
 _UNSET: tuple[Any, ...] = (None, "", [])
 
 
+def may_apply(fields: Columns) -> bool:
+    """A quick look, which spares most rows the others."""
+    return not fields.keys().isdisjoint(_EVERYDAY_WORDS)
+
+
 def find(fields: Columns, spellings: Mapping[str, list[str]], id_field: str | None) -> str | None:
     """Says why a column of the row is ambiguous, if one is. `spellings` has the names that were matched loosely."""
     for name in _EVERYDAY_WORDS:

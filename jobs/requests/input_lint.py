@@ -86,7 +86,7 @@ class InputLint:
                 if len(self._request_columns) < _MOST_COLUMNS:
                     self._request_columns |= dict.fromkeys(row.columns)
             else:
-                if self._parser.guesses_settings:
+                if self._parser.guesses_settings and ambiguous_settings.may_apply(row.fields):
                     self._weigh_settings(row, file, raw.place)
                 if not row.columns.keys() <= self._columns.keys() and len(self._columns) < _MOST_COLUMNS:
                     self._columns |= dict.fromkeys(row.columns)
@@ -100,7 +100,7 @@ class InputLint:
         for raw in raws:
             with suppress(BadRow):
                 self._note_id(row := self._parser.read(raw), raw.place, is_new=False)
-                if self._parser.guesses_settings and not row.is_request:
+                if self._parser.guesses_settings and not row.is_request and ambiguous_settings.may_apply(row.fields):
                     self._odd_values.add(row.fields)
 
     def add_left_out(self, raw: RawRow) -> None:

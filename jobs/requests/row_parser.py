@@ -111,7 +111,7 @@ class RowParser:
 
     def ambiguous_setting(self, row: Row, data_like: Sequence[str] = ()) -> str | None:
         """Why a column of a native row may not steer the model, until the options say whether columns are settings."""
-        if not self.guesses_settings:
+        if not (self.guesses_settings and ambiguous_settings.may_apply(row.fields)):
             return None
         spellings = {} if row.fields is row.columns else self._names.spellings(tuple(row.columns))
         problem = ambiguous_settings.find(row.fields, spellings, self._options.id_field)
