@@ -147,11 +147,12 @@ def before_replacing(folder, tiny):
     run(folder, tiny, "other job")
 
 
-def answers(folder):
+def answers(folder, *, with_outputs=True):
     """All that the job's journal, its output and the jobs that it has replaced hold between them, less the indices."""
     jobs = [folder, *(folder / "out.jsonl.job").glob("replaced/*")]
     lines = [line for each in jobs for line in recorded(each)]
-    lines += (line for each in jobs for out in each.glob("out.jsonl") for line in out.read_bytes().split(b"\n")[:-1])
+    outputs = [out for each in jobs for out in each.glob("out.jsonl")] if with_outputs else []
+    lines += (line for out in outputs for line in out.read_bytes().split(b"\n")[:-1])
     return {line.partition(b",")[2] for line in lines if b'"error":null' in line}
 
 
@@ -182,7 +183,7 @@ def test_no_answer_is_lost_or_run_again_when_a_checkpoint_is_rewritten(tmp_path,
 
     for at, disk in wrecks(monkeypatch, start, folder, fault, lambda: run(folder, tiny, action)):
         where = f"after a {fault} at operation {at}, a {disk.failed_in}"
-        assert kept <= answers(folder), where
+        assert kept <= answers(folder, with_outputs=prepare is before_recovery), where
         assert run(folder, tiny, action).state == "finished"
         assert (job.output.read_bytes(), kept <= answers(folder)) == (unbroken, True), where
         assert not list(job.path.glob("edited-*")), where
