@@ -59,11 +59,11 @@ class Alignment:
         boundary = min(before.new + old_row - before.old, limit)
         return max(boundary, max(self.targets, default=-1) + 1) if old_row == len(self._states) else boundary
 
-    def keep_the_end(self) -> None:
+    def keep_the_end(self, *, but: set[int]) -> None:
         """Lets no row of the last gap move beyond that gap's old length, where a like row may always have been."""
         *_, (old, new) = self._gaps()
         for row in old:
-            if self.targets[row] >= new.start + len(old):
+            if self.targets[row] >= new.start + len(old) and row not in but:
                 self.targets[row] = -1
 
     def is_fixed(self, new_row: int) -> bool:

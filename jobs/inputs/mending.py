@@ -103,21 +103,23 @@ class EditFinder:
         """`rows` reads the file's from there on. Raises Conflict."""
         (states, old), (seen, has_grown) = self._old_rows(), self._new_rows(rows(), format)
         opened = self._open_rows(states, has_grown, is_in_a_folder and format == self._source.format)
+        has_digests = all(_fixed(bytes(states), old))
         for row in opened:
             states[row] = CHANGEABLE
-        alignment = self._align(bytes(states), old, seen, rows, format)
+        digests = old if has_digests else None
+        alignment = self._align(bytes(states), digests, seen, rows, format)
         if is_limited:
-            alignment.keep_the_end()
+            alignment.keep_the_end(but=set(opened))
         grown = self._source.open_row if has_grown else None
         lost = (self._start + row for row in opened if alignment.targets[row] < 0)
         return Edit(seen, alignment, [self._index_of(row) for row in lost if row != grown])
 
     def _align(
-        self, states: bytes, digests: bytes, seen: RowDigests, rows: Callable[[], Iterator[RawRow]], format: str
+        self, states: bytes, digests: bytes | None, seen: RowDigests, rows: Callable[[], Iterator[RawRow]], format: str
     ) -> Alignment:
         """By the rows' digests. Else by content, for records that have none, or JSON that a script has respelt."""
         conflict = None
-        if all(_fixed(states, digests)):
+        if digests is not None:
             try:
                 return self._by_keys(states, digests, bytes(seen.digests), seen, format)
             except Conflict as found:

@@ -148,10 +148,10 @@ class OpenJob:
             generation.adopt(checkpoint)
             save(checkpoint.manifest)
         if renumbering and renumbering.dropped:
-            monitor.observer.notice(f"the rows of {renumbering.dropped:,} records have been changed or removed")
+            monitor.observer.notice(f"changed or removed rows have cost {_records(renumbering.dropped)}")
         if renumbering and renumbering.moved:
             monitor.observer.warning(
-                f"{renumbering.moved:,} records have a new `index`, as rows before them came or went"
+                f"rows have come or gone, which gives a new `index` to {_records(renumbering.moved)}"
             )
         monitor.run("rewriting the checkpoint", "", generation.remove_superseded)
 

@@ -270,3 +270,14 @@ def test_a_shard_that_meets_a_completed_line_while_the_first_loads_is_requeued(j
     for shard in ("1/2", "0/2"):
         job.quick("--shard", shard, inputs=["in.txt"])
     assert job.answered() == ["First", "Do not approve"]
+
+
+@pytest.mark.parametrize("is_recovered", [False, True])
+def test_a_last_line_that_a_mend_only_moves_keeps_its_record(job, prompts, is_recovered):
+    job.put("in.csv", "id,prompt\n1,\n2,last")
+    job.quick(inputs=["in.csv"], expect=3)
+    if is_recovered:  # so that its record has no digest
+        next(job.checkpoint.glob("journal/*")).unlink()
+    job.put("in.csv", "id,prompt\n0,a\n1,b\n2,last")
+    job.quick("--limit", 3, inputs=["in.csv"])
+    assert (asked(prompts), job.answered()) == (["last", "a", "b"], ["a", "b", "last"])
