@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from struct import Struct
 from typing import NamedTuple, Protocol
 
-from infer.engine.core.request import PromptScore, Tokens, tokens_of
+from infer.engine.core.request import Tokens, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.scores import Score
 
@@ -135,7 +135,7 @@ class RunnerOutput(NamedTuple):
     nan_rows: frozenset[int] = frozenset()  # their logits were not numbers, so their tokens mean nothing
     logprobs: Mapping[int, Score] = {}  # of the rows that ask for them
     candidate_scores: Mapping[int, CandidateScores] = {}
-    prompt_scores: Sequence[list[PromptScore]] = ()  # for each prompt span
+    prompt_scores: Sequence[list[Score]] = ()  # for each prompt span
 
 
 class OutOfMemory(Exception):

@@ -6,10 +6,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from infer.engine.core.errors import BadRow
 from infer.engine.core.sampling_params import SamplingParams
-from infer.engine.core.scores import Score, Scores
+from infer.engine.core.scores import Scores
 
 Tokens: TypeAlias = "array[int]"
-PromptScore: TypeAlias = Score  # one that has a rank
 FinishReason = Literal["stop", "length", "repetition", "error"]
 
 

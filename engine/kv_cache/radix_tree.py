@@ -6,7 +6,8 @@ Unlike SGLang's, it holds waiting sequences too. So it knows which prefixes will
 from array import array
 from collections.abc import Hashable, Iterator
 
-from infer.engine.core.request import PromptScore, Tokens, tokens_of
+from infer.engine.core.request import Tokens, tokens_of
+from infer.engine.core.scores import Score
 from infer.engine.core.sequence import Sequence
 
 
@@ -25,7 +26,7 @@ class RadixNode:
         self.unstarted: dict[Sequence, None] = {}  # those whose whole prompt this is, and that have no token yet
         self.holder: Sequence | None = None  # a running user that has computed it, or is about to
         self.kept: array[int] | None = None  # its blocks from position 0, while no user holds it
-        self.scores: dict[int, PromptScore] = {}  # of its own tokens, by position, under `prompt_logprobs`
+        self.scores: dict[int, Score] = {}  # of its own tokens, by position, under `prompt_logprobs`
 
 
 class RadixTree:
@@ -67,7 +68,7 @@ class RadixTree:
                 del node.parent.children[node.tokens[node.start]]
         return [node for node in path if not node.users]
 
-    def unscored(self, sequence: Sequence, start: int, end: int) -> Iterator[tuple[dict[int, PromptScore], int, int]]:
+    def unscored(self, sequence: Sequence, start: int, end: int) -> Iterator[tuple[dict[int, Score], int, int]]:
         """The prompt tokens whose logprobs a chunk from `start` to `end` should give, as (node's scores, first, stop).
 
         Prompt logprobs are kept in the tree, so a shared prefix is scored once, as it is computed.
@@ -79,7 +80,7 @@ class RadixTree:
             if first < stop:
                 yield node.scores, first, stop
 
-    def prompt_scores(self, sequence: Sequence) -> list[PromptScore]:
+    def prompt_scores(self, sequence: Sequence) -> list[Score]:
         """From its second token on. They are complete once the sequence has sampled a token."""
         nodes = reversed(self.path(sequence))
         return [node.scores[position] for node in nodes for position in range(max(1, node.start), node.end)]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from infer.engine.core.batch import OutOfMemory, RunnerOutput, SamplingMetadata, ScheduledBatch
 from infer.engine.core.options import EngineLimits
-from infer.engine.core.request import PromptScore
+from infer.engine.core.scores import Score
 from infer.engine.kv_cache.block_manager import device_blocks
 from infer.engine.models.interface import Model
 from infer.engine.runner.device import Device
@@ -50,7 +50,7 @@ class ModelRunner:
         # What `forward` leaves for `sample`.
         self._batch: ScheduledBatch
         self._logits: Tensor
-        self._prompt_scores: Callable[[], list[list[PromptScore]]]
+        self._prompt_scores: Callable[[], list[list[Score]]]
 
     @torch.inference_mode()
     def forward(self, batch: ScheduledBatch) -> None:

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from infer.engine.core.batch import CandidateScores, PromptSpan
-from infer.engine.core.request import PromptScore
 from infer.engine.core.sampling_params import MOST_LOGPROBS, SamplingParams
 from infer.engine.core.scores import Score, Top
 from infer.kernels.staging import upload
@@ -72,7 +71,7 @@ def of_candidates(
 
 def of_prompts(
     spans: Sequence[PromptSpan], hidden: Tensor, head: Callable[[Tensor], Tensor], most_rows: int, download: Download
-) -> Callable[[], list[list[PromptScore]]]:
+) -> Callable[[], list[list[Score]]]:
     """hidden: [the batch's tokens, hidden]. `head` gives logits, and is asked for few rows at a time."""
     parts, size = [], min(most_rows, _MOST_PROMPT_ROWS)
     for top in {span.top for span in spans}:
@@ -83,8 +82,8 @@ def of_prompts(
             offsets, tokens = upload(hidden.device, *columns)
             parts.append((numbers.tolist(), download(*_score(head(hidden[offsets]), tokens, top))))
 
-    def wait() -> list[list[PromptScore]]:
-        scores: list[list[PromptScore]] = [[] for _ in spans]
+    def wait() -> list[list[Score]]:
+        scores: list[list[Score]] = [[] for _ in spans]
         for numbers, columns in parts:
             for number, logprob, likelier, tokens, values in zip(numbers, *columns(), strict=True):
                 scores[number].append(Score.of(logprob, _ranked(tokens, values), int(likelier) + 1))

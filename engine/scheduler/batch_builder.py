@@ -5,7 +5,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from infer.engine.core.batch import NOT_PENDING, BlockTables, Chunks, PromptSpan, ScheduledBatch, StateStep, Transfers
-from infer.engine.core.request import PromptScore, tokens_of
+from infer.engine.core.request import tokens_of
+from infer.engine.core.scores import Score
 from infer.engine.core.sequence import Sequence
 from infer.engine.kv_cache.radix_tree import RadixTree
 
@@ -16,7 +17,7 @@ class Step(NamedTuple):
     batch: ScheduledBatch
     sequences: list[Sequence]  # by row
     lengths: list[int]  # by row: of the sequence, with the token that is being sampled
-    prompt_scores: list[tuple[dict[int, PromptScore], int]]  # by prompt span: a radix node's scores, and a position
+    prompt_scores: list[tuple[dict[int, Score], int]]  # by prompt span: a radix node's scores, and a position
 
 
 class BatchBuilder:
@@ -40,7 +41,7 @@ class BatchBuilder:
             sequence.num_computed_tokens += 1
         self._sequences, self._sampled = decodes[:], list(range(len(decodes)))
         self._spans: list[PromptSpan] = []
-        self._span_targets: list[tuple[dict[int, PromptScore], int]] = []
+        self._span_targets: list[tuple[dict[int, Score], int]] = []
 
     def add_chunk(self, sequence: Sequence, end: int, rows: list[Sequence]) -> None:
         """The sequence's uncomputed tokens up to `end`. Each of `rows` samples from the last position."""

@@ -14,14 +14,13 @@ from infer.jobs.core.column_names import folded
 from infer.jobs.core.json_values import as_row, not_utf8
 from infer.jobs.formats import streams
 from infer.jobs.formats.csv_rows import NO_SEPARATOR, OVERLONG, UNQUOTED, CsvRow, RowSplitter, TableSplitter, lines_of
-from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Reader, bad_row
+from infer.jobs.formats.interface import LONGEST_ROW, TOO_LONG, InputFile, RawRow, Reader, bad_row
 
 _LINES_SEARCHED = 100
 _SEPARATORS = ",;\t|"
 _HINT = re.compile(r'\ufeff?"?sep=([^"\n])"?\s*', re.IGNORECASE)  # which Excel reads in a first line
 _QUOTED = re.compile(r'"[^"]*"')
 _QUOTING = 'Put a cell that holds a separator, a quote or a line break in quotes, and write each " in it as ""'
-_TOO_LONG = BadRow("row_too_long", f"it is longer than {LONGEST_ROW >> 20} MiB. Shorten it")
 
 
 class Header(NamedTuple):
@@ -169,7 +168,7 @@ class _Table:
     def _row(self, split: CsvRow) -> RawRow | None:
         unterminated = split.unterminated or self.header.contested
         if OVERLONG in split.text:
-            return _bad_row(split, split.text.encode(errors="replace"), _TOO_LONG, unterminated)
+            return _bad_row(split, split.text.encode(errors="replace"), TOO_LONG, unterminated)
         content = split.text.removesuffix("\n").encode(errors="surrogateescape")
         try:
             if split.cells is not None or split.lines_read == 1:  # or else its quotes are the greater fault

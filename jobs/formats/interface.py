@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from infer.engine.core.errors import BadRow
 
 LONGEST_ROW = 64 * 2**20  # bytes
+TOO_LONG = BadRow("row_too_long", f"it is longer than {LONGEST_ROW >> 20} MiB. Shorten it")
 ROW_DIGEST_BYTES = 8
 
 

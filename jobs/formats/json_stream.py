@@ -11,7 +11,7 @@ from itertools import islice
 
 from infer.engine.core.errors import BadRow, Refusal
 from infer.jobs.formats import streams
-from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Reader, bad_row
+from infer.jobs.formats.interface import LONGEST_ROW, TOO_LONG, InputFile, RawRow, Reader, bad_row
 from infer.jobs.formats.json_brackets import (
     SHALLOW_OBJECT,
     STRING,
@@ -35,7 +35,6 @@ _FIRST_KEY = re.compile(rb"{\s*%s" % STRING)
 _FIRST_NAME = re.compile(rb'{?\s*"?(\w+)')
 _COLON = re.compile(rb"[ \t]*:")
 _UNCLOSED_ARRAY = BadRow("invalid_json", "the file ends before its array does, so rows may be missing. End it with ]")
-_TOO_LONG = BadRow("row_too_long", f"it is longer than {LONGEST_ROW >> 20} MiB. Shorten it")
 
 
 class Damage(Exception):
@@ -270,7 +269,7 @@ class _Text:
 
     def row(self, place: int) -> RawRow:
         if self._size > LONGEST_ROW:
-            return bad_row(place, self._digest.digest(), _TOO_LONG)
+            return bad_row(place, self._digest.digest(), TOO_LONG)
         return RawRow(place, bytes(self._kept).strip())
 
 

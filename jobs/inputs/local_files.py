@@ -75,8 +75,7 @@ def in_folder(top: str) -> Gathered:
                 if _add_by_stat(prefix + base, target := os.path.realpath(entry.path), gathered):
                     linked.append((prefix + base, target))
             elif not entry.is_dir():
-                file = File(prefix + base, entry.path, base + SUFFIX in entries, entry.inode(), not entry.is_file())
-                gathered.files.append(file)
+                gathered.files.append(_listed_file(prefix, entry, entries))
             elif not CHECKPOINT.search(f"{base}/"):
                 folders.append((prefix + base, entry.path))
     return gathered
@@ -99,8 +98,7 @@ def matching(pattern: str) -> Gathered:
         if (entry := entries.get(base)) is None or entry.is_symlink():
             _add_by_stat(prefix + base, os.path.realpath(path), gathered)
         elif not entry.is_dir():
-            file = File(prefix + base, entry.path, base + SUFFIX in entries, entry.inode(), not entry.is_file())
-            gathered.files.append(file)
+            gathered.files.append(_listed_file(prefix, entry, entries))
     return gathered
 
 
@@ -131,6 +129,10 @@ def _entries(folder: str) -> dict[str, os.DirEntry[str]]:
     os.stat(os.path.join(folder, "."))
     with os.scandir(folder) as entries:
         return {entry.name: entry for entry in sorted(entries, key=lambda entry: entry.name)}
+
+
+def _listed_file(prefix: str, entry: os.DirEntry[str], beside: dict[str, os.DirEntry[str]]) -> File:
+    return File(prefix + entry.name, entry.path, entry.name + SUFFIX in beside, entry.inode(), not entry.is_file())
 
 
 def _add_by_stat(name: str, location: str, gathered: Gathered) -> bool:

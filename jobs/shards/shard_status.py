@@ -107,10 +107,10 @@ def _lost_records(own: ShardFolder) -> int:
     if not (summary := RunSummary.read(own.summary)):
         return 0
     paths = [path for name in summary.segments if (path := own.journal / name).exists()]
-    if summary.journal_stamp == stamp_of_segments(paths):
+    if summary.journal_stamp == stamp_of_segments(paths) or assigned_rows(own.assignments) is None:
         return 0
     kept = _replayed(tuple(own.assignments), tuple((path, path.stat().st_mtime_ns) for path in paths))
-    return max(0, summary.status.finished - kept.finished) if assigned_rows(own.assignments) is not None else 0
+    return max(0, summary.status.finished - kept.finished)
 
 
 def busy_with(status: Status, shard: Status) -> Status:
