@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 
 from infer.jobs.checkpoint.compaction import Edits
 from infer.jobs.checkpoint.journal_index import Outcome
@@ -11,7 +12,7 @@ from infer.jobs.inputs.mending import Fate
 from infer.jobs.outputs import records
 from infer.jobs.outputs.recovery import RECOVERED
 
-_PLACE = re.compile(r"(?<= line )\d+(?=: )|(?<= row )\d+(?=: )")
+_PLACE = re.compile(r"( line | row )\d+: (?:lines (\d+) to (\d+))?")
 
 
 class Renumbering(Edits):
@@ -39,11 +40,16 @@ class Renumbering(Edits):
         return fate.new_index if (fate := self._fate(index)) else None
 
 
+def _placed(place: int, found: re.Match[str]) -> str:
+    lines = f"lines {place} to {place + int(found[3]) - int(found[2])}" if found[2] else ""
+    return f"{found[1]}{place}: {lines}"
+
+
 def _moved(stored: bytes, fate: Fate) -> bytes:
     record = json.loads(stored)
     record["index"] = fate.new_index
     if reply := record.get(records.REPLY, {}).get(RECOVERED):
         reply["id"], reply["response"]["request_id"] = f"batch_req_{fate.new_index}", f"req_{fate.new_index}"
     if record["error"] and fate.place:
-        record["error"]["message"] = _PLACE.sub(str(fate.place), record["error"]["message"], count=1)
+        record["error"]["message"] = _PLACE.sub(partial(_placed, fate.place), record["error"]["message"], count=1)
     return json_values.dumps(record)

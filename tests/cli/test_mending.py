@@ -281,3 +281,12 @@ def test_a_last_line_that_a_mend_only_moves_keeps_its_record(job, prompts, is_re
     job.put("in.csv", "id,prompt\n0,a\n1,b\n2,last")
     job.quick("--limit", 3, inputs=["in.csv"])
     assert (asked(prompts), job.answered()) == (["last", "a", "b"], ["a", "b", "last"])
+
+
+def test_an_error_that_names_several_lines_follows_a_mend_above_it(job):
+    bad = '3,"one\ntwo" more"\n4,d\n'
+    age(job.put("in.csv", f"id,prompt\n1,a\n2,\n{bad}"))
+    assert "lines 4 to 5 are taken for one row" in job.quick(inputs=["in.csv"], expect=3)
+    age(job.put("in.csv", f"id,prompt\n1,a\n{bad}"))
+    job.quick(inputs=["in.csv"], expect=3)
+    assert job.records() == job.clean_run(inputs=["in.csv"])
