@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from contextlib import contextmanager
 from unittest.mock import Mock
 
 import pytest
@@ -11,7 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from infer.jobs.core import json_values
 from infer.jobs.core.errors import Stopped
+from infer.jobs.inputs.pipes import Pipe
 from infer.jobs.requests import openai_requests
+from infer.jobs.runtime.launch import Launch
 from infer.jobs.runtime.window import Window
 from support import models
 from support.fakes import FAKE_MACHINERY
@@ -322,3 +325,47 @@ def test_a_named_column_may_first_come_beyond_the_limit(job, option):
     assert job.quick(option, "t", "--limit", 1, "--quiet") == ""
     job.quick(option, "t")
     assert job.records() == job.clean_run(option, "t")
+
+
+@contextmanager
+def while_the_model_loads(monkeypatch, happen):
+    start = Launch.start
+    with monkeypatch.context() as patch:
+        patch.setattr(Launch, "start", lambda *given: (happen(), start(*given))[1])
+        yield
+
+
+def test_a_last_line_that_went_away_under_the_job_is_settled_by_running_it_again(job, monkeypatch):
+    job.put("in.txt", "First\nDo not appr")
+    with while_the_model_loads(monkeypatch, lambda: job.put("in.txt", "First\n")):
+        assert "Run the job again" in job.quick(inputs=["in.txt"], expect=3)
+    job.put("in.txt", "Second\n", "a")
+    job.quick(inputs=["in.txt"])
+    assert job.answered() == ["First", "Second"]
+
+
+def test_a_journal_that_was_damaged_under_the_job_is_made_up_by_running_it_again(job, monkeypatch):
+    job.put("in.jsonl", ["a"])
+    job.quick()
+    (segment,) = job.checkpoint.glob("journal/*")
+    job.put("in.jsonl", ["b"], "a")
+    with while_the_model_loads(monkeypatch, lambda: segment.write_bytes(segment.read_bytes().replace(b'"a"', b'"x"'))):
+        assert "Run it again to make up the loss" in job.quick(expect=1)
+    job.quick()
+    assert job.records() == job.clean_run()
+
+
+@pytest.mark.parametrize(("wrong", "right"), [("inbox/b.jsonl", "inbox/a.jsonl"), ("inbox/*.csv", "inbox/*.jsonl")])
+def test_a_path_that_names_nothing_runs_once_it_is_checked(job, wrong, right):
+    job.put("inbox/a.jsonl", ["a"])
+    assert "Check the path" in job.quick(inputs=[wrong], expect=2)
+    job.quick(inputs=[right])
+    assert job.answered() == ["a"]
+
+
+def test_rows_that_were_awaited_from_a_terminal_run_once_they_are_piped_in(job, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Pipe, "is_terminal", True)
+        assert "Pipe the rows in" in job.quick(inputs=["-"], expect=2)
+    job.quick(inputs=["-"], input='{"prompt": "a"}\n')
+    assert job.answered() == ["a"]
