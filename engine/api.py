@@ -41,6 +41,6 @@ def check_grammar(sampling: SamplingParams) -> None:
 
 def check_tokenizer_for_grammars(tokenizer: Tokenizer, vocabulary: int) -> None:
     """Raises BadRow if no grammar can be enforced with it."""
-    from infer.engine.structured.grammars import for_llguidance
+    from infer.engine.structured.vocabulary import for_llguidance
 
     for_llguidance(tokenizer, vocabulary)

@@ -13,7 +13,7 @@ from infer.engine.tokenizer.token_bytes import TokenBytes
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from infer.engine.structured.grammars import Matchers
+    from infer.engine.structured.matchers import Matchers
 
 
 class Allowed(NamedTuple):
@@ -197,7 +197,7 @@ class StructuredManager:
 
     @cached_property
     def matchers(self) -> "Matchers":
-        from infer.engine.structured.grammars import Matchers
+        from infer.engine.structured.matchers import Matchers
 
         return Matchers(self.detokenizer.tokenizer, self._vocabulary)
 

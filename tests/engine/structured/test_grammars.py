@@ -9,7 +9,8 @@ from llguidance import LLMatcher
 
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.settings import BadSetting, checked
-from infer.engine.structured.grammars import for_llguidance, grammar_of
+from infer.engine.structured.grammars import grammar_of
+from infer.engine.structured.vocabulary import for_llguidance
 from support.engines import complete, make_engine, request
 from support.models import TOKENIZER, scripted_model, token
 
