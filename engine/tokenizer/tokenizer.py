@@ -15,7 +15,7 @@ from infer.engine.core.errors import Refusal
 from infer.engine.core.model_config import SMALL_FILES, VOCABULARIES
 from infer.kernels.cache_folder import cache_folder, publish
 
-_CACHE_VERSION = 2  # raise it whenever the same files would be loaded differently
+_CACHE_VERSION = 3  # raise it whenever the same files would be loaded differently
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Vocabulary:
     tokenizer: Tokenizer
     special_tokens: dict[str, str]  # bos_token and the like, which chat templates use as variables
     chat_template: str | None
+    response_template: dict[str, Any] | None = None  # tokenizer_config.json's rules for parsing an answer
 
     @property
     def bos(self) -> int | None:
@@ -51,12 +52,11 @@ def load_vocabulary(folder: Path) -> Vocabulary:
         return _load_with_transformers(folder)
     path = cache / f"tokenizer-{_digest(folder)}.json"
     with suppress(Exception):  # missing or damaged
-        text, special_tokens, template = json.loads(path.read_bytes())
-        return Vocabulary(Tokenizer.from_str(text), special_tokens, template)
+        stored = json.loads(path.read_bytes())
+        return Vocabulary(**stored | {"tokenizer": Tokenizer.from_str(stored["tokenizer"])})
     vocabulary = _load_with_transformers(folder)
     with suppress(OSError):
-        content = [vocabulary.tokenizer.to_str(), vocabulary.special_tokens, vocabulary.chat_template]
-        publish(path, json.dumps(content).encode())
+        publish(path, json.dumps(vars(vocabulary) | {"tokenizer": vocabulary.tokenizer.to_str()}).encode())
     return vocabulary
 
 
@@ -84,7 +84,7 @@ def _load_with_transformers(folder: Path) -> Vocabulary:
     special_tokens = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
     if isinstance(template, dict):  # several, by name
         template = _joined(template.get("default") or next(iter(template.values()), None), template.get("tool_use"))
-    return Vocabulary(tokenizer, special_tokens, template)
+    return Vocabulary(tokenizer, special_tokens, template, loaded.response_template)
 
 
 def _joined(usual: str | None, for_tools: str | None) -> str | None:
