@@ -2,18 +2,19 @@
 
 import json
 import secrets
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, runtime, sandbox
+from jinja2 import ext, nodes, parser, runtime, sandbox, visitor
 
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.settings import adding
-
-Messages = list[dict[str, Any]]
-Tools = list[dict[str, Any]]
+from infer.engine.tokenizer.dialect_probe import learn_dialect
+from infer.engine.tokenizer.message_dialect import Dialect, Messages, Tools, completed
 
 _CALLS = ("tool_calls", "function_call")
 _OR_ANOTHER = f"or {adding('--chat-template FILE')}"
@@ -24,9 +25,20 @@ class _GenerationTag(ext.Extension):
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
-    def parse(self, parser: parser.Parser) -> list[nodes.Node]:
+    def parse(self, parser: parser.Parser) -> nodes.Node:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _OwnList(list[Any]):
+    """A list that the template began as [], and so may change. A row's lists stay immutable."""
+
+
+class _OwnLists(visitor.NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        if node.items:
+            return self.generic_visit(node)
+        return nodes.Call(nodes.Name("_own_list", "load"), [], [], None, None).set_lineno(node.lineno)
 
 
 class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
@@ -37,6 +49,8 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
             return obj[attribute]
         if type(obj) is runtime.LoopContext and attribute in ("first", "last", "index", "index0"):
             return getattr(obj, attribute)
+        if type(obj) is _OwnList and attribute in ("append", "pop"):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
@@ -44,9 +58,10 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     """Replaces Jinja's own filter, which escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    value = list(value) if isinstance(value, Iterator) else value  # as `map` and `select` give
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 class ChatTemplate:
@@ -55,9 +70,11 @@ class ChatTemplate:
     def __init__(self, source: str, variables: dict[str, Any], now: datetime) -> None:
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
         environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_raise_exception, strftime_now=now.strftime)
+        environment.globals.update(
+            raise_exception=_raise_exception, strftime_now=now.strftime, _own_list=lambda: _OwnList()
+        )
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.from_string(_OwnLists().visit(environment.parse(source)))
         except jinja2.TemplateSyntaxError as error:
             raise Refusal(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
         self._template.globals = {**self._template.globals, "tools": None, "documents": None, **variables}
@@ -65,7 +82,20 @@ class ChatTemplate:
         self._printed: set[Hashable] = set()  # the kinds of message that the template is known to print
 
     def render(self, messages: Messages, variables: dict[str, Any], *, add_generation_prompt: bool = True) -> str:
-        """`variables` are this chat's own, and override the job's."""
+        """`messages` are in our one form. `variables` are this chat's own, and override the job's."""
+        messages = self._dialect.translate(messages)
+        try:
+            return self._run(messages, variables, add_generation_prompt)
+        except BadRow:
+            with suppress(BadRow, LookupError, TypeError, AttributeError):  # no tools, or none that can be completed
+                return self._run(messages, variables | {"tools": completed(variables["tools"])}, add_generation_prompt)
+            raise
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        return learn_dialect(self._run)
+
+    def _run(self, messages: Messages, variables: dict[str, Any], add_generation_prompt: bool) -> str:
         try:
             return self._template.render(variables, messages=messages, add_generation_prompt=add_generation_prompt)
         except Exception as error:  # a template is a program, and may raise anything

@@ -15,7 +15,8 @@ from tokenizers import AddedToken, Tokenizer
 from infer.engine.core.errors import BadRow
 from infer.engine.core.request import Tokens, tokens_of
 from infer.engine.core.settings import adding
-from infer.engine.tokenizer.chat_template import ChatTemplate, Messages, Tools
+from infer.engine.tokenizer.chat_template import ChatTemplate
+from infer.engine.tokenizer.message_dialect import Messages, Tools
 from infer.engine.tokenizer.own_markers import OWN, OwnMarkers, untagged
 from infer.engine.tokenizer.tokenizer import Vocabulary
 from infer.engine.tokenizer.turn_markers import TurnMarkers, any_of
