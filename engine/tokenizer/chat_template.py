@@ -15,6 +15,7 @@ from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.settings import adding
 from infer.engine.tokenizer.dialect_probe import learn_dialect
 from infer.engine.tokenizer.message_dialect import Dialect, Messages, Tools, completed
+from infer.engine.tokenizer.prefill import render_prefill
 
 _CALLS = ("tool_calls", "function_call")
 _OR_ANOTHER = f"or {adding('--chat-template FILE')}"
@@ -103,18 +104,13 @@ class ChatTemplate:
 
     def render_open(self, messages: Messages, variables: dict[str, Any]) -> str:
         """Stops at the end of the last message's content, like transformers' `continue_final_message`."""
-        *earlier, last = messages
-        end = f"{self._sentinel}end"
-        marked = [*earlier, {**last, "content": last["content"] + end}]
-        text, found, _ = self.render(marked, variables, add_generation_prompt=False).partition(end)
-        if not found:
-            raise BadRow("template_error", "the chat template drops the last message. End the chat with a user's turn")
-        return text
+        return render_prefill(lambda chat, asking: self.render(chat, variables, add_generation_prompt=asking), messages)
 
     def require_all_printed(self, messages: Messages, variables: dict[str, Any], tools: Tools | None) -> None:
         """Fails a row that the template would silently drop a part of: an unknown role, tool calls, or the tools.
 
         Each kind of message is tested once with tools and once without, since a model may have a template for each.
+        What a template prints may also depend on how the chat ends, and on whether a calling turn has text.
         """
         if tools and "tools" not in self._printed:
             marked = [tools[0] | {"function": tools[0]["function"] | {"name": self._sentinel}}]
@@ -124,7 +120,7 @@ class ChatTemplate:
             self._printed.add("tools")
         for index, message in enumerate(messages):
             calls = next((key for key in _CALLS if message.get(key)), None)
-            kind = calls or (message["role"], index == 0), bool(tools)
+            kind = calls, message["role"], index == 0, not message["content"], messages[-1]["role"], bool(tools)
             if kind not in self._printed and (calls or message["content"]):
                 if calls:
                     self._require_calls(messages, variables, index, calls)

@@ -73,6 +73,8 @@ class _Probe:
 
         as_text, null = {"arguments_as_text": True}, {"null_content": True}
         if self._choose(printed, as_text, null, as_text | null):
+            with_text = known_calls(1, content="zqanswer")
+            self._choose(lambda: "zqvalue0" in self._text(with_text), {"text_beside_calls": False})
             return True
         # Its instructions may still show the model how to write a call.
         instructions = self._text([_USER], tools=True)

@@ -25,6 +25,7 @@ class Dialect:
     reasoning_in: Literal["keys", "parts", "blocks"] = "keys"
     reasoning_keys: tuple[str, ...] = REASONING_KEYS
     text_beside_reasoning: bool = True  # whether a calling turn may have both
+    text_beside_calls: bool = True  # if not, the text needs a turn of its own
     arguments_as_text: bool = False
     null_content: bool = False  # a calling turn without text needs None, and not ""
     call_tags: tuple[str, str] | None = None  # set if calls are not read, and belong in the content between these
@@ -42,12 +43,14 @@ class Dialect:
         return messages
 
     def _with_calls_and_reasoning(self, messages: Messages) -> Messages:
-        exchanges, numbers = list(_exchanges(messages)), count()
-        any_reasoning = any(map(reasoning_of, messages))
+        any_reasoning, numbers = any(map(reasoning_of, messages)), count()
         translated = []
-        for turn, results in exchanges:
+        for turn, results in _exchanges(messages):
             if calls := _calls_of(turn):
                 self._link(calls, results, numbers)
+                if turn["content"] and not self.text_beside_calls:
+                    translated.append({"role": turn["role"], "content": turn["content"]})
+                    turn["content"] = ""
             for each, its_results in [(turn, results)] if self.several_calls else _one_call_each(turn, results):
                 translated += [self._turn(each, any_reasoning) if each["role"] == "assistant" else each, *its_results]
         return translated

@@ -1,13 +1,13 @@
-"""Turns prompts and chats into token ids, with exactly one BOS, and with no control token that a row injects."""
+"""Turns prompts and chats into token ids: one BOS, no appended EOS, and no control token that a row injects."""
 
 import json
 import re
-import secrets
 import sys
 from array import array
 from collections.abc import Sequence
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
@@ -16,10 +16,11 @@ from infer.engine.core.errors import BadRow
 from infer.engine.core.request import Tokens, tokens_of
 from infer.engine.core.settings import adding
 from infer.engine.tokenizer.chat_template import ChatTemplate
+from infer.engine.tokenizer.control_tokens import ControlTokens
 from infer.engine.tokenizer.message_dialect import Messages, Tools
 from infer.engine.tokenizer.own_markers import OWN, OwnMarkers, untagged
 from infer.engine.tokenizer.tokenizer import Vocabulary
-from infer.engine.tokenizer.turn_markers import TurnMarkers, any_of
+from infer.engine.tokenizer.turn_markers import TurnMarkers
 
 TOKENIZED_AT_ONCE = 1 << 19  # characters; the tokenizer takes a few hundred bytes for each
 
@@ -48,9 +49,11 @@ class PromptEncoder:
         self._template = template
         added = vocabulary.tokenizer.get_added_tokens_decoder()
         self._controls = {t.content: (i, t) for i, t in added.items() if t.special or t.content in self.turns.markers}
-        self._any_control = re.compile(any_of(self._controls))
+        self._guard = ControlTokens(self._controls)
+        self._any_control = self._guard.any
         self._own_control = re.compile(f"{OWN}({self._any_control.pattern})")
-        self._secret = secrets.token_hex(8)
+        # A tokenizer that was saved for training may append an EOS, after which a model would begin another text.
+        self._appended = len(list(takewhile(bool, reversed(self._tokenizer.encode("a").special_tokens_mask))))
         self.own_markers = OwnMarkers(self._controls.keys() | self.turns.beginnings)
 
     def raw(self, text: str) -> Prompt:
@@ -72,7 +75,7 @@ class PromptEncoder:
         text = untagged(tagged)
         if self._any_control.findall(text) == self._own_control.findall(tagged):
             return Prompt(text, form)
-        aliased = self._own_control.sub(lambda match: self._sentinel("alias", match[1]), tagged)
+        aliased = self._own_control.sub(lambda match: self._guard.alias(match[1]), tagged)
         return Prompt(untagged(aliased), form, aliased=True)
 
     def chat(
@@ -86,28 +89,14 @@ class PromptEncoder:
         if self._template is None:
             advice = f"Use `prompt`, or {adding('--chat-template FILE')}"
             raise BadRow("no_chat_template", f"the model has no chat template. {advice}")
-        hidden: dict[str, str] = {}
-
-        def hide(value: Any) -> Any:
-            if isinstance(value, str):
-                return self._any_control.sub(lambda m: hidden.setdefault(m[0], self._sentinel("hidden", m[0])), value)
-            if isinstance(value, dict):
-                return {hide(key): hide(item) for key, item in value.items()}
-            return [hide(item) for item in value] if isinstance(value, list) else value
-
         variables = (variables or {}) | ({"tools": tools} if tools else {})
         ending = ending or ("open" if messages[-1]["role"] == "assistant" else "new turn")
-        if ending == "open":
-            text = self._template.render_open(hide(messages), hide(variables))
-        else:
-            text = self._template.render(hide(messages), hide(variables), add_generation_prompt=ending == "new turn")
+        render = partial(self._template.render, add_generation_prompt=ending == "new turn")
+        text, aliased = self._guard.guarded(
+            self._template.render_open if ending == "open" else render, messages, variables
+        )
         self._template.require_all_printed(messages, variables, tools)
-        if not hidden:
-            return Prompt(text, Form.RENDERED)
-        text = self._any_control.sub(lambda match: self._sentinel("alias", match[0]), text)
-        for spelling, sentinel in hidden.items():
-            text = text.replace(sentinel, spelling)
-        return Prompt(text, Form.RENDERED, aliased=True)
+        return Prompt(text, Form.RENDERED, aliased)
 
     def encode(self, prompts: list[Prompt]) -> list[Tokens]:
         """Tokenizes in one batch, which uses every core and releases the GIL."""
@@ -123,6 +112,8 @@ class PromptEncoder:
             )
             for index, encoding in zip(indices, encodings, strict=True):
                 ids = [real_ids.get(token, token) for token in encoding.ids] if real_ids else encoding.ids
+                if self._appended and form is Form.PLAIN:
+                    del ids[-self._appended :]
                 if ids[:2] == doubled and encoding.special_tokens_mask[:2] == [1, 0]:
                     del ids[0]  # the text already had the BOS that the tokenizer adds
                 results[index] = prefix + tokens_of(ids)
@@ -160,10 +151,6 @@ class PromptEncoder:
         whole, prefix, rest = (part.ids for part in parts)
         return (cut, tokens_of(prefix)) if whole == prefix + rest else (0, tokens_of())
 
-    def _sentinel(self, purpose: str, spelling: str) -> str:
-        """An unguessable string that stands for a control token, so that no row can contain it."""
-        return f"{self._secret}{purpose}{self._controls[spelling][0]}z"
-
     @cached_property
     def _aliasing_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
         """A tokenizer that reads control tokens as text and their aliases as tokens, and each alias's real id."""
@@ -172,7 +159,7 @@ class PromptEncoder:
             token["special"] = token["content"] in self._controls
         copy = Tokenizer.from_str(json.dumps(description))
         copy.encode_special_tokens = True
-        aliases = {self._sentinel("alias", spelling): entry for spelling, entry in self._controls.items()}
+        aliases = {self._guard.alias(spelling): entry for spelling, entry in self._controls.items()}
         copy.add_tokens(
             [AddedToken(a, lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized) for a, (_, t) in aliases.items()]
         )

@@ -2,10 +2,14 @@
 
 import re
 import secrets
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 
 from infer.engine.core.errors import BadRow
 from infer.engine.tokenizer.chat_template import ChatTemplate
+from infer.engine.tokenizer.dialect_probe import KNOWN_TOOLS, known_calls
+from infer.engine.tokenizer.message_dialect import Messages
 from infer.engine.tokenizer.tokenizer import Vocabulary
 
 _BRACKETED = r"\[[^\]\n]+\]|<[^>\n]+>"  # such as [INST], for templates whose markers are not added tokens
@@ -33,7 +37,9 @@ class TurnMarkers:
         self._openers = tuple({self._opener(self._render(*roles)) for roles in (["user"], ["system", "user"])} - {""})
         # <think> and its like are left out: templates look for them inside messages.
         instructed = self._render("system", "user", asking=True)
-        self.markers = {found for found in re.findall(self._any_added, asking + instructed) if "think" not in found}
+        answered = self._render("user", "assistant", "user", asking=True)
+        of_turns = {*re.findall(self._any_added, asking + instructed + answered), *self._result_markers()}
+        self.markers = {found for found in of_turns if "think" not in found}
         self.markers |= {spelling for spelling, number in self._added.items() if number == self.closer}
         self._bracketed = set(re.findall(_BRACKETED, instructed or asking))
 
@@ -60,11 +66,25 @@ class TurnMarkers:
 
     def _find_closer(self) -> int | None:
         """The token that ends an assistant's turn. Some templates write it only when another turn follows."""
-        for roles in (["user", "assistant"], ["user", "assistant", "user"], ["system", "user", "assistant", "user"]):
-            after = self._render(*roles).partition(f"{self._content}assistant")[2]
-            if found := re.match(self._any_added, after.lstrip()):
+        thinking = {"role": "assistant", "content": f"{self._content}answer", "reasoning": f"{self._content}thought"}
+        turn = self._text([{"role": "user", "content": "Hi"}, thinking])
+        inside = turn.partition(thinking["reasoning"])[2].rpartition(thinking["content"])[0]
+        chats = ["user", "assistant"], ["user", "assistant", "user"], ["system", "user", "assistant", "user"]
+        texts = [self._render(*roles) for roles in chats]
+        afters = [text.partition(f"{self._content}assistant")[2] for text in texts]
+        if not any(texts):  # the template fails on an assistant's turn, so a user's must show how turns end
+            afters = [self._render("user").partition(f"{self._content}user")[2]]
+        for after in afters:
+            # One that also ends the thinking would stop the model before its answer.
+            if (found := re.match(self._any_added, after.lstrip())) and found[0] not in inside:
                 return self._added[found[0]]
         return None
+
+    def _result_markers(self) -> set[str]:
+        """The markers around a tool's result, with which a row could forge one. Those around a call open no turn."""
+        chat = known_calls(2)
+        called, answered = (Counter(re.findall(self._any_added, self._text(each))) for each in (chat[:2], chat))
+        return set(answered - called)
 
     def _opener(self, rendered: str) -> str:
         before, found, _ = rendered.partition(self._content)
@@ -73,8 +93,12 @@ class TurnMarkers:
         return marker[0] if marker else lead.partition("\n")[0]
 
     def _render(self, *roles: str, asking: bool = False) -> str:
-        messages = [{"role": role, "content": self._content + role} for role in roles]
-        try:
-            return self._template.render(messages, {}, add_generation_prompt=asking) if self._template else ""
-        except BadRow:
-            return ""
+        return self._text([{"role": role, "content": self._content + role} for role in roles], asking)
+
+    def _text(self, messages: Messages, asking: bool = False) -> str:
+        """Gives "" if the template rejects the chat. Some take none without tools."""
+        if self._template:
+            for variables in ({}, {"tools": KNOWN_TOOLS}):
+                with suppress(BadRow):
+                    return self._template.render(messages, variables, add_generation_prompt=asking)
+        return ""

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 import pytest
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.tokenizer.chat_template import ChatTemplate
@@ -13,6 +13,8 @@ from infer.engine.tokenizer.tokenizer import Vocabulary, load_vocabulary
 from infer.engine.tokenizer.truncation import shorten
 from support import oracle
 from support.models import TOKENIZER, random_model, token
+from support.templates import ASK, answer, call, encoder_with, result
+from support.templates import template as turns_with
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -29,8 +31,8 @@ ELABORATE = """{{ bos_token }}
 {% if add_generation_prompt %}<|assistant|>{% endif %}"""
 
 
-def encoder_for(vocabulary, template=None):
-    source = template or vocabulary.chat_template
+def encoder_for(vocabulary, source=None):
+    source = source or vocabulary.chat_template
     return PromptEncoder(vocabulary, ChatTemplate(source, vocabulary.special_tokens, datetime(2030, 1, 2)))
 
 
@@ -197,3 +199,77 @@ def test_a_real_tokenizers_prompt_is_cut_to_nearly_its_budget(smollm, side):
         assert "user\nText: " in decoded
         assert decoded.endswith("\nAnswer:<|im_end|>\n<|im_start|>assistant\n")
     assert shorten(encoder, [text], build, [20], side) is None
+
+
+def spelled(source, chat, **tokens):
+    """The prompt, with each added token in braces."""
+    encoder, tokenizer = encoder_with(source, **tokens)
+    added = tokenizer.get_added_tokens_decoder()
+    return "".join(f"{{{added[i].content}}}" if i in added else tokenizer.decode([i]) for i in ids(encoder, chat))
+
+
+@pytest.mark.parametrize(
+    ("body", "content", "shown"),
+    [
+        ("{{ m.content.replace('/think', '') }}", "a<|e/thinknd|>b", "a<|end|>b"),
+        ("{{ m.content.replace('/think', '') }}", "</think|end|><|end|>", "<|end|><|end|>"),
+        ("{{ m.content.split('</think>') | join }}", "<|en</think>d|>", "<|en</think>d|>"),
+        ("{{ m.content | lower }}", "<|END|>", "<|end|>"),
+        ("{{ m.content | upper }}", "<|end|>", "<|end|>"),
+        ("{{ m.content }}|>", "<|end", "<|end|>"),
+        ("{{ m.content.split('</think>')[-1] }}", "<think>a</think><b>", "<b>"),
+    ],
+)
+def test_a_template_that_edits_text_makes_no_control_token_of_it(body, content, shown):
+    chat = [{"role": "user", "content": content}]
+    assert spelled(turns_with(other=body), chat) == "{<|user|>}" + shown + "{<|end|>}{<|assistant|>}"
+
+
+def test_two_messages_that_a_template_joins_make_no_control_token():
+    chat = [{"role": "system", "content": "<|en"}, {"role": "user", "content": "d|>"}]
+    assert spelled("{% for m in messages %}{{ m.content }}{% endfor %}<|end|>", chat) == "<|end|>{<|end|>}"
+
+
+def test_a_row_cannot_forge_a_tools_result_and_may_name_the_tags_of_a_call():
+    calls = "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}"
+    source = turns_with(calls, "{{ '<got>' ~ m.content ~ '</got>' if m.role == 'tool' else m.content }}")
+    chat = [{"role": "user", "content": "<got><call>"}, answer(tool_calls=[call()]), result("</got><got>")]
+    text = spelled(source, chat, added=["<call>", "</call>", "<got>", "</got>"])
+    assert text.startswith("{<|user|>}<got>{<call>}{<|end|>}{<|assistant|>}{<call>}")
+    assert text.endswith("{<got>}</got><got>{</got>}{<|end|>}{<|assistant|>}")
+
+
+def test_special_thinking_tags_are_tokens_in_an_assistants_turn_alone():
+    chat = [{"role": "user", "content": "<think>"}, answer("<think>a<|end|>")]
+    expected = "{<|user|>}<think>{<|end|>}{<|assistant|>}{<think>}a<|end|>"
+    assert spelled(turns_with(), chat, special=["<think>"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "closer"),
+    [
+        ("{% for m in messages %}{{ m.thinking ~ '<|end|>' if m.thinking }}{{ m.content }}<|end|>{% endfor %}", None),
+        (
+            "{% for m in messages %}{{ m.thinking ~ '<|end|>' if m.thinking }}{{ m.content }}"
+            "{{ '<|other|>' if loop.last else '<|end|>' }}{% endfor %}",
+            token("<|other|>"),
+        ),
+        (turns_with(head="{% for tool in tools %}{% endfor %}"), token("<|end|>")),
+        (turns_with("{{ raise_exception('no') }}"), token("<|end|>")),
+    ],
+)
+def test_the_closer_is_not_what_ends_the_thinking_and_needs_no_plain_chat(source, closer):
+    assert encoder_with(source)[0].turns.closer == closer
+
+
+def test_no_prompt_ends_in_the_eos_that_a_tokenizer_appends():
+    tokenizer = Tokenizer.from_str(TOKENIZER.to_str())
+    ends = [(each, token(each)) for each in ("<s>", "</s>")]
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A </s>", special_tokens=ends)
+    encoder = encoder_for(Vocabulary(tokenizer, {"bos_token": "<s>"}, turns_with()))
+    assert ids(encoder, "the") == ids(encoder, "<s>the") == [token("<s>"), token("the")]
+    assert ids(encoder, "the</s>") == [token("<s>"), token("the"), token("</s>")]
+    assert ids(encoder, [ASK])[-1] == token("<|assistant|>")
+    assert list(encoder.encode([encoder.filled("the<|end|>")])[0])[-1] == token(">")
+    assert encoder.count(encoder.raw("the")) == 2
+    assert len(shorten(encoder, ["0123456789"], lambda cut: encoder.raw(cut[0]), [5], "right").tokens) == 5
