@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     id_field: str
     template: str
     system: str
+    last_turn: Literal["continue", "answer"]
     raw: bool
     chat_template: str | os.PathLike[str]
     chat_template_kwargs: Mapping[str, Any]

@@ -17,6 +17,7 @@ IF_NOT_UTF8 = f"Save the file as UTF-8, or, if it is in cp1252 for example, {add
 # orjson silently reads an integer beyond 64 bits as a float.
 _LONG_NUMBER = re.compile(rb"[:\[,]\s*-?\d{19}")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_NON_FINITE = re.compile(_STRING.pattern + rb"|(?P<nan>NaN)|(?P<infinity>-?Infinity)", re.DOTALL)
 
 
 def loads(data: bytes) -> Any:
@@ -42,7 +43,26 @@ def as_row(value: Any) -> bytes:
     return bytes(memoryview(orjson.dumps(value)))
 
 
+def with_nulls(data: bytes, infinity: bytes = b"null") -> bytes:
+    """With null for the NaN and Infinity that Python's `json.dumps` writes, as for those in a Parquet file."""
+    if (b"NaN" not in data and b"Infinity" not in data) or has_too_many_values(data):
+        return data
+    return _NON_FINITE.sub(lambda found: b"null" if found["nan"] else infinity if found["infinity"] else found[0], data)
+
+
+def infinite_columns(data: bytes) -> list[str]:
+    """Those of a valid row that hold an Infinity, at any depth."""
+    if b"Infinity" not in data or (as_null := with_nulls(data)) == (as_zero := with_nulls(data, b"0")):
+        return []
+    row, other = loads(as_null), loads(as_zero)
+    return [name for name in row if row[name] != other[name]]
+
+
 def parse_row(data: bytes) -> Any:
+    return parse_strictly(with_nulls(data))
+
+
+def parse_strictly(data: bytes) -> Any:
     if has_too_many_values(data):
         raise BadRow(
             "row_too_long",

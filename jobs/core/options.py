@@ -140,13 +140,18 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class PromptOptions:
-    prompt_field: str | None = setting(None, text("COLUMN"), "The column that holds the prompt.")
+    prompt_field: str | None = setting(None, text("COLUMN"), "The column that holds the prompt. a.b is b inside a.")
     id_field: str | None = setting(None, text("COLUMN"), "The column that holds the id, if not `id` or `custom_id`.")
     template: str | None = setting(
         None, Kind(_text_or_file, str, "TEXT"), "Makes the prompt from the row's columns, in Jinja. Or @FILE."
     )
     system: str | None = setting(
         None, Kind(_text_or_file, str, "TEXT"), "A system message, for rows that have none. Or @FILE."
+    )
+    last_turn: str | None = setting(
+        None,
+        one_of("continue", "answer"),
+        "What a chat's last assistant turn is for. answer leaves it out of the prompt.",
     )
     raw: bool = setting(False, FLAG, "Leave prompts as typed, without the chat template.")
     chat_template: str | None = setting(None, Kind(_file_text, str, "FILE"), "A Jinja template for the model's own.")
@@ -162,7 +167,7 @@ class PromptOptions:
         "Take columns such as max_tokens as settings. On where plainly meant, without --prompt-field or --template.",
     )
     ignore_field: tuple[str, ...] = setting(
-        (), texts("NAME", 256, 256), "Run OpenAI requests without this field of their body. Repeatable."
+        (), texts("NAME", 256, 256), "Leave this field out of a request's body or sampling_params. Repeatable."
     )
 
     @property
@@ -183,6 +188,7 @@ MENDING_OPTIONS = {
     "row_settings": ("ambiguous_setting", "invalid_setting", "ambiguous_column"),
     "prompt_field": _NO_PROMPT,
     "template": (*_NO_PROMPT, "template_error"),
+    "last_turn": ("ambiguous_last_turn",),
     "chat_template": ("no_chat_template", "template_error"),
     "encoding": ("invalid_utf8", "invalid_json"),
 }

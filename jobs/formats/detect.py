@@ -9,11 +9,13 @@ import json
 import re
 from contextlib import suppress
 from itertools import islice, pairwise
+from typing import Any
 
 import orjson
 
 from infer.engine.core.errors import Refusal
 from infer.jobs.core.column_names import folded
+from infer.jobs.core.json_values import with_nulls
 from infer.jobs.formats import EXTENSIONS, extension_of, streams
 from infer.jobs.formats.csv_tsv import Header, find_header
 from infer.jobs.formats.interface import InputFile
@@ -90,7 +92,7 @@ def _has_json_rows_below(file: InputFile, head: bytes) -> bool:
     below = _lines(head, whole=True)[1:3]
     with suppress(Damage):
         below += [row.data for row in islice(Splitter(io.BytesIO(head).read).rows(), 1, 3)]
-    objects = (orjson.loads(data) for data in below if data.startswith(b"{") and _is_row(data))
+    objects = (_loads(data) for data in below if data.startswith(b"{") and _is_row(data))
     return any(wanted.intersection(map(folded, each)) for each in objects)
 
 
@@ -156,9 +158,13 @@ def _lines(head: bytes, whole: bool) -> list[bytes]:
     return [text for line in (lines if whole else lines[:-1]) if (text := line.removeprefix(codecs.BOM_UTF8).strip())]
 
 
+def _loads(data: bytes) -> Any:
+    return orjson.loads(with_nulls(data))
+
+
 def _is_row(data: bytes) -> bool:
     try:
-        return isinstance(orjson.loads(data), dict | str)
+        return isinstance(_loads(data), dict | str)
     except ValueError:
         return False
 
@@ -192,6 +198,6 @@ def _is_one_object_of_objects(head: bytes, whole: bool) -> bool:
     if isinstance(end, NoEnd):  # it runs past the head, unless it is a truncated line with rows after it
         return end is NoEnd.OPEN and not whole and b"\n{" not in head
     try:
-        return not head[end:].strip() and all(isinstance(column, dict) for column in orjson.loads(head).values())
+        return not head[end:].strip() and all(isinstance(column, dict) for column in _loads(head).values())
     except ValueError:
         return False

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from infer.engine.core.errors import BadRow
+from infer.jobs.formats.padding import Structs
 
 LONGEST_ROW = 64 * 2**20  # bytes
 TOO_LONG = BadRow("row_too_long", f"it is longer than {LONGEST_ROW >> 20} MiB. Shorten it")
@@ -31,6 +32,7 @@ class RawRow(NamedTuple):
     unterminated: bool = False  # bytes added to the file may change it. Then so it is with every later row
     untyped: bool = False  # from a format whose every value is text
     offset: int | None = None  # of its first byte, if the reader can seek there
+    structs: dict[str, Structs] | None = None  # of each column in which a null may be only padding
 
     @property
     def digest(self) -> bytes:

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 import orjson
 
-from infer.jobs.core.json_values import has_too_many_values
+from infer.jobs.core.json_values import has_too_many_values, with_nulls
 
 STRING = rb'"(?:[^"\\\n]++|\\.)*+"'
 _CLOSERS = {ord("{"): ord("}"), ord("["): ord("]")}
@@ -60,7 +60,7 @@ def is_valid(value: bytes) -> bool:
     """A value that is too large to parse is given the benefit of the doubt, and fails later as one row."""
     try:
         if not has_too_many_values(value):
-            orjson.loads(value)
+            orjson.loads(with_nulls(value))
     except ValueError:
         return False
     return True
@@ -72,7 +72,7 @@ def may_become_valid(start: bytes) -> bool:
         return True
     whole_lines = start[: start.rfind(b"\n") + 1]
     for text, slack in ((whole_lines, 0), (start, _LONGEST_TOKEN)):
-        decoded = text.decode(errors="replace").rstrip()
+        decoded = with_nulls(text).decode(errors="replace").rstrip()
         try:
             orjson.loads(decoded)
         except orjson.JSONDecodeError as error:

@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from infer.engine.core.errors import BadRow, Refusal
-from infer.jobs.core.column_names import folded
 from infer.jobs.formats import parquet_types, streams
 from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Reader
+from infer.jobs.formats.padding import Structs
+from infer.jobs.formats.parquet_types import within
 from infer.jobs.formats.parquet_values import encode, to_json
 
 BATCH_ROWS = 64  # few, because a row group's stated size hides how large its repeated values are once decoded
@@ -22,22 +23,29 @@ BATCH_BYTES = 4 * 2**20
 def read(file: InputFile, skip: int) -> Iterator[RawRow]:
     place = skip
     with _opened(file) as parquet:
-        texts = _text_columns(file, parquet.schema_arrow)
+        schema = parquet.schema_arrow
+        texts = {name: within(file.text_columns, name) for name in schema.names}
+        structs: dict[str, Structs] = {field.name: found for field in schema if (found := _structs(field.type))}
         for batch in _batches(parquet, skip):
             names = batch.schema.names
-            columns = {name: to_json(batch.column(name), name in texts) for name in names}
+            columns = {name: to_json(batch.column(name), texts[name]) for name in names}
             for row in range(batch.num_rows):
                 place += 1
-                yield _raw_row(place, {name: columns[name][row] for name in names})
+                yield _raw_row(place, {name: columns[name][row] for name in names}, structs)
 
 
 def column_types(file: InputFile) -> str | None:
     with _opened(file) as parquet:
-        return parquet_types.serialize(parquet.schema_arrow, _text_columns(file, parquet.schema_arrow))
+        return parquet_types.serialize(parquet.schema_arrow, file.text_columns)
 
 
-def _text_columns(file: InputFile, schema: pa.Schema) -> frozenset[str]:
-    return frozenset(name for name in schema.names if folded(name) in file.text_columns)
+def _structs(type_: pa.DataType) -> Structs:
+    if pa.types.is_struct(type_):
+        return {field.name: _structs(field.type) for field in type_}
+    if pa.types.is_map(type_) or parquet_types.is_list(type_):
+        inner = _structs(type_.item_type if pa.types.is_map(type_) else type_.value_type)
+        return [inner] if inner else None
+    return None
 
 
 @contextmanager
@@ -84,7 +92,7 @@ def _batches(file: pq.ParquetFile, skip: int) -> Iterator[pa.RecordBatch]:
             raise pa.ArrowInvalid(f"row group {index + 1} has {decoded} of its {group.num_rows} rows")
 
 
-def _raw_row(place: int, row: dict[str, Any]) -> RawRow:
+def _raw_row(place: int, row: dict[str, Any], structs: dict[str, Structs]) -> RawRow:
     data, bad_cells = encode(row)
     if bad_cells:
         name = next(name for name in row if encode(row[name]).bad_cells)
@@ -93,7 +101,7 @@ def _raw_row(place: int, row: dict[str, Any]) -> RawRow:
         advice = "Shorten it, or drop its largest columns"
         problem = BadRow("row_too_long", f"it is over {LONGEST_ROW // 2**20} MiB as JSON. {advice}")
     else:
-        return RawRow(place, data)
+        return RawRow(place, data, structs=structs)
     # A digest stands in for the row, so that a resumed job still notices a change to it.
     return RawRow(place, encode(hashlib.sha256(data).hexdigest()).data, problem)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from infer.jobs.core.column_names import folded
 from infer.jobs.core.lazy_lists import LazyList
 
 DEEPEST_TYPE = 24  # levels. Arrow's readers stop at 64, and Parquet spends two levels of its own on each list
@@ -17,10 +18,20 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _UNKNOWN = pa.null()
 
+Texts = bool | frozenset[str]
+"""Which bytes in a value are read as UTF-8: all, none, or those of the members with these folded, dotted names."""
+
+
+def within(texts: Texts, name: str) -> Texts:
+    if isinstance(texts, bool):
+        return texts
+    prefix = f"{folded(name)}."
+    return folded(name) in texts or frozenset(each.removeprefix(prefix) for each in texts if each.startswith(prefix))
+
 
 def serialize(schema: pa.Schema, text_columns: frozenset[str]) -> str:
     """An input's schema as text, which the manifest carries from the reader to the writer."""
-    columns = pa.schema([(field.name, _writable(field.type, field.name in text_columns)) for field in schema])
+    columns = pa.schema([(field.name, _writable(field.type, within(text_columns, field.name))) for field in schema])
     return base64.b64encode(columns.serialize()).decode()
 
 
@@ -67,7 +78,7 @@ def _common(types: list[pa.DataType]) -> pa.DataType | None:
         return None
 
 
-def _writable(type_: pa.DataType, text: bool, depth: int = 0) -> pa.DataType:
+def _writable(type_: pa.DataType, text: Texts, depth: int = 0) -> pa.DataType:
     """The nearest type that takes nulls anywhere, and that every supported pyarrow can write and read back."""
 
     def inner(child: pa.DataType) -> pa.DataType:
@@ -80,12 +91,12 @@ def _writable(type_: pa.DataType, text: bool, depth: int = 0) -> pa.DataType:
     if pa.types.is_dictionary(type_):  # pyarrow 20 cannot read one inside a struct across row groups
         return inner(type_.value_type)
     if pa.types.is_struct(type_):
-        return pa.struct([(field.name, inner(field.type)) for field in type_])
+        return pa.struct([(field.name, _writable(field.type, within(text, field.name), depth + 1)) for field in type_])
     if pa.types.is_map(type_):
         return pa.map_(inner(type_.key_type), inner(type_.item_type))
     if is_list(type_):
         return (pa.large_list if pa.types.is_large_list(type_) else pa.list_)(inner(type_.value_type))
-    if pa.types.is_string_view(type_) or (text and is_bytes(type_)):
+    if pa.types.is_string_view(type_) or (text is True and is_bytes(type_)):
         return pa.string()
     return pa.binary() if pa.types.is_binary_view(type_) else type_
 

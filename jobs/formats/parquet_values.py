@@ -20,7 +20,7 @@ import pyarrow as pa
 
 from infer.engine.core.errors import BadRow
 from infer.jobs.core import json_values, lazy_lists
-from infer.jobs.formats.parquet_types import is_bytes, is_list, is_string
+from infer.jobs.formats.parquet_types import Texts, is_bytes, is_list, is_string, within
 
 _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 _DAY = 86_400  # seconds
@@ -42,8 +42,8 @@ class Encoded(NamedTuple):
     bad_cells: list[BadCell]
 
 
-def to_json(array: pa.Array, text: bool = False) -> list[Any]:
-    """A JSON value for each item. With `text`, bytes are taken as UTF-8."""
+def to_json(array: pa.Array, text: Texts = False) -> list[Any]:
+    """A JSON value for each item."""
     type_ = array.type
     if isinstance(type_, pa.JsonType):
         return _each(_parsed, _bytes(array.storage))
@@ -60,7 +60,7 @@ def to_json(array: pa.Array, text: bool = False) -> list[Any]:
     if is_list(type_):
         items = iter(to_json(array.flatten(), text))
         return _each(lambda length: list(islice(items, length)), array.value_lengths().to_pylist())
-    if is_string(type_) or (text and is_bytes(type_)):
+    if is_string(type_) or (text is True and is_bytes(type_)):
         return _each(_decoded, _bytes(array))
     if is_bytes(type_):
         return _each(lambda data: base64.b64encode(data).decode(), _bytes(array))
@@ -103,7 +103,7 @@ def _decoded(data: bytes) -> str | BadCell:
 
 def _parsed(data: bytes) -> Any:
     try:
-        json_values.parse_row(data)
+        json_values.parse_strictly(data)
     except BadRow as bad:
         return BadCell(bad.code, bad.message, data)
     return json.loads(data)  # which keeps a long integer even where it is the whole value
@@ -117,13 +117,15 @@ def _shortest(number: np.floating[Any]) -> float:
     return short if type(number)(short) == number else float(number)
 
 
-def _objects(array: pa.StructArray, text: bool) -> list[Any]:
-    fields = {field.name: to_json(array.field(index), text) for index, field in enumerate(array.type)}
+def _objects(array: pa.StructArray, text: Texts) -> list[Any]:
+    fields = {
+        field.name: to_json(array.field(index), within(text, field.name)) for index, field in enumerate(array.type)
+    }
     present = array.is_valid().to_pylist()
     return [{name: fields[name][row] for name in fields} if present[row] else None for row in range(len(array))]
 
 
-def _maps(array: pa.MapArray, text: bool) -> list[Any]:
+def _maps(array: pa.MapArray, text: Texts) -> list[Any]:
     offsets = array.offsets.to_pylist()
     first = offsets[0]
     entries = array.values.slice(first, offsets[-1] - first)

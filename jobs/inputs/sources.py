@@ -20,7 +20,7 @@ class SourceOpener:
         self._parser = RowParser(config)
 
     def file(self, source: Source) -> InputFile:
-        columns = self._parser.prompt_columns, self._parser.text_columns
+        columns = self._parser.header_columns, self._parser.text_columns
         return InputFile(source.label, source.path, source.format, self._options.encoding, *columns)
 
     def format_of(self, file: InputFile) -> str:

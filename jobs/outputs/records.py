@@ -65,6 +65,11 @@ def outcome_of(record: Record, row_digest: str | None = None) -> Outcome:
     return Outcome(record["prompt_tokens"], code, endings, row_digest, sum(map(_is_empty, samples)), truncated)
 
 
+def adds_nothing(sample: Sample) -> bool:
+    """Whether the model ended its turn at once."""
+    return bool(sample) and sample["finish_reason"] == "stop" and _is_empty(sample) and not sample.get("reasoning")
+
+
 def _is_empty(sample: Sample) -> bool:
     """An error is not an answer, and neither is a prompt that was only scored."""
     if (text := sample["text"]) is None or (text and not text.isspace()):

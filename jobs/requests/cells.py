@@ -1,21 +1,15 @@
 """Parses numbers, flags and lists that arrive as text, as CSV cells do. Only settings and prompts are parsed."""
 
-import ast
 import re
-import warnings
 from contextlib import suppress
 from typing import Any
 
-import orjson
-
 from infer.engine.core.errors import BadRow
-from infer.jobs.core.json_values import parse_row
+from infer.jobs.core.json_values import dumps, parse_strictly
+from infer.jobs.requests import printed
 
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]{1,2})?")
 _PERHAPS_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
-_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-_NUMPY_TEXTS = re.compile(rf"\[{_QUOTED}(?:\s+{_QUOTED})+\]")
-_LONGEST_LITERAL = 2**20  # characters
 
 
 def scalar(text: str, *, whole: bool) -> Any:
@@ -29,21 +23,13 @@ def scalar(text: str, *, whole: bool) -> Any:
 
 
 def structure(value: Any) -> Any:
-    """A list or an object, from JSON or from the Python repr that pandas writes. Other values are unchanged."""
+    """A list or an object, from JSON or from what Python and numpy print. Other values are unchanged."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     with suppress(BadRow):
-        return parse_row(value.encode())
-    if len(value) <= _LONGEST_LITERAL:
-        literal = value.strip()
-        if _NUMPY_TEXTS.fullmatch(literal):  # numpy writes no commas, so Python would join the strings
-            literal = f"[{', '.join(re.findall(_QUOTED, literal))}]"
-        with (
-            suppress(BadRow, SyntaxError, ValueError, TypeError, MemoryError, RecursionError),
-            warnings.catch_warnings(),
-        ):
-            warnings.simplefilter("ignore")
-            return parse_row(orjson.dumps(ast.literal_eval(literal), option=orjson.OPT_NON_STR_KEYS))
+        return parse_strictly(value.encode())
+    with suppress(BadRow, ValueError):
+        return parse_strictly(dumps(printed.parse(value)))
     return value
 
 

@@ -9,12 +9,13 @@ from contextlib import suppress
 from itertools import islice
 
 from infer.engine.core.errors import BadRow, Refusal
+from infer.engine.core.sampling_params import SamplingParams, overlaid
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.column_names import Columns, folded
 from infer.jobs.core.options import in_a_new_job
 from infer.jobs.core.status import Observer
 from infer.jobs.formats.interface import RawRow
-from infer.jobs.requests import ambiguous_settings, native, openai_fields, openai_requests
+from infer.jobs.requests import ambiguous_settings, last_turn, native, openai_fields, openai_requests, sharegpt
 from infer.jobs.requests.parsed_row import Chat, Filled
 from infer.jobs.requests.row_parser import Row, RowParser
 
@@ -27,7 +28,7 @@ _OTHER_NAMES = {"stop_sequences": ["stop"], "max_output_tokens": ["max_tokens"],
 _OTHER_NAMES |= {"json_schema": ["response_format"], "regex": ["guided_regex"]}
 _TABLES = ("csv", "tsv", "parquet")
 _PLAINLY_DATA = ("label", "tool")
-_SETTINGS = frozenset(map(folded, native.SETTING_FIELDS))
+_SETTINGS = frozenset(map(folded, native.SETTING_COLUMNS))
 
 
 class InputLint:
@@ -46,7 +47,12 @@ class InputLint:
         self._left_out = 0  # rows beyond --limit
         self._unseen = set(map(folded, self._named_columns))  # in those
         self._looks_like_rows = self._has_prompts = self._wraps_rows = False
-        self._continued: str | None = None  # the first chat that ends with the assistant
+        self._continued: str | None = None  # the first chat whose last turn is continued, and may be a whole answer
+        self._answered: str | None = None  # the first such chat of ShareGPT's
+        self._has_sharegpt = False
+        self._needs_last_turn = not (options.last_turn or last_turn.is_scoring(SamplingParams(**config.sampling)))
+        self._paths = {name for name in (options.prompt_field, options.id_field) if name and "." in name}
+        self._found_paths: set[str] = set()
         self._notes: list[str] = []
         self._id_hashes = array("q")
         self._id_places = array("q")
@@ -80,6 +86,7 @@ class InputLint:
                 continue
             if self.file_has_requests is None:
                 self.file_has_requests = row.is_request
+            self._found_paths |= self._paths & row.fields.keys()
             if row.is_request:
                 self._has_prompts = True
                 self._requests.add(row.fields, file, raw.place)
@@ -91,7 +98,7 @@ class InputLint:
                 if not row.columns.keys() <= self._columns.keys() and len(self._columns) < _MOST_COLUMNS:
                     self._columns |= dict.fromkeys(row.columns)
                     self._wraps_rows = any(isinstance(value, list | dict) for value in row.columns.values())
-                if self.rows <= _PROMPTS_TRIED or not self._has_prompts:
+                if self.rows <= _PROMPTS_TRIED or not self._has_prompts or self._may_end_in_an_answer(row):
                     self._try_prompt(row, f"{file} {raw.place}")
             self._note_id(row, raw.place, is_new=True)
 
@@ -108,7 +115,7 @@ class InputLint:
         self._left_out += 1
         if self._unseen and self.rows:
             with suppress(BadRow):
-                self._unseen -= set(map(folded, self._parser.read(raw).columns))
+                self._unseen -= set(map(folded, self._parser.read(raw).fields))
 
     def conclude(self, observer: Observer, *, first_look: bool, names: Iterable[str] = ()) -> None:
         """Reports the findings. A new job's `first_look` at its input may refuse it, naming the files in `names`."""
@@ -120,8 +127,13 @@ class InputLint:
         remark = observer.warning if first_look or self._config.is_draft else observer.notice
         self._tell_of_columns(observer, remark)
         self._requests.tell(observer)
+        if self._answered:
+            observer.warning(
+                f"{self._answered}: {last_turn.as_in_sharegpt().message}. Until then, such rows are errors"
+            )
         if self._continued:
-            remark(f"a chat that ends with the assistant's turn is continued from there: {self._continued}")
+            advice = in_a_new_job("If that turn is the reference answer, add --last-turn answer")
+            remark(f"a chat that ends with the assistant's turn is continued from there: {self._continued}. {advice}")
         if repeated := self._repeated_ids():
             observer.warning(repeated)
 
@@ -142,12 +154,27 @@ class InputLint:
             prompt = self._parser.prompt_of(row)
             if isinstance(prompt, Filled):
                 prompt.template.render(prompt.values)
-            elif isinstance(prompt, Chat) and prompt.messages[-1]["role"] == "assistant":
-                self._continued = self._continued or where
             self._has_prompts = True
+            if isinstance(prompt, Chat):
+                self._has_sharegpt |= prompt.is_sharegpt
+                self._weigh_last_turn(row, prompt, where)
+
+    def _may_end_in_an_answer(self, row: Row) -> bool:
+        is_open = self._needs_last_turn and not self._answered
+        return is_open and (self._has_sharegpt or not row.fields.keys().isdisjoint(sharegpt.FIELDS))
+
+    def _weigh_last_turn(self, row: Row, chat: Chat, where: str) -> None:
+        if chat.messages[-1]["role"] != "assistant":
+            return
+        sampling = SamplingParams(**overlaid(self._config.sampling, self._parser.parse(row).settings))
+        if last_turn.is_in_doubt(chat, sampling):
+            if chat.is_sharegpt and not self._config.continues_sharegpt:
+                self._answered = self._answered or where
+            else:
+                self._continued = self._continued or where
 
     def _absent(self, names: Iterable[str]) -> list[str]:
-        present = set(map(folded, self._columns | self._request_columns))
+        present = set(map(folded, [*self._columns, *self._request_columns, *self._found_paths]))
         return [name for name in names if folded(name) not in present] if 0 < len(present) < _MOST_COLUMNS else []
 
     @property
@@ -178,6 +205,8 @@ class InputLint:
             raise Refusal(f"{problem}. {self._listed_columns()}. {advice}")
         if self._ambiguous:
             raise Refusal(ambiguous_settings.refusal(self._ambiguous))
+        if self._answered:
+            raise Refusal(last_turn.refusal(self._answered))
 
     def _refuse_if_unusable(self, name: str) -> None:
         if self._unreadable and not self._columns and not self._looks_like_rows:
@@ -205,14 +234,14 @@ class InputLint:
             elif taken:
                 observer.notice(f"columns taken as settings: {', '.join(taken)}")
             for name in self._columns:
-                close = difflib.get_close_matches(name.strip().lower(), sorted(native.SETTING_FIELDS), 1, cutoff=0.82)
+                close = difflib.get_close_matches(name.strip().lower(), sorted(native.SETTING_COLUMNS), 1, cutoff=0.82)
                 close = close or _OTHER_NAMES.get(name.lower(), [])
                 if close and name not in taken and folded(name) not in _PLAINLY_DATA:
                     advice = in_a_new_job(f"Did you mean the setting `{close[0]}`? If so, rename it")
                     observer.warning(f"the column `{name}` is kept as data. {advice}")
         used = self._parser.prompt_columns if options.template else ()
-        for name in self._columns:
-            if folded(name) in ("system", "systemprompt") and folded(name) not in map(folded, used):
+        for name in () if self._has_sharegpt else self._columns:
+            if folded(name) in map(folded, sharegpt.SYSTEM_FIELDS) and folded(name) not in map(folded, used):
                 advice = in_a_new_job("For a system turn, use `messages` or --system")
                 remark(f"the column `{name}` is kept as data. {advice}")
         for wanted in self._absent(used):

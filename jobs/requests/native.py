@@ -1,37 +1,72 @@
 """Parses a native row, one that is not an OpenAI request: a column for its prompt, and any sampling parameters."""
 
+from collections.abc import Collection
 from typing import Any, TypeGuard
 
 from infer.engine.core.errors import BadRow
 from infer.engine.core.sampling_params import FORMS, SamplingParams
 from infer.engine.core.settings import BadSetting, adding, checked
 from infer.jobs.core.column_names import Columns
+from infer.jobs.core.options import PromptOptions
 from infer.jobs.core.tool_spec import ToolSpec
-from infer.jobs.requests import cells, structured_outputs
-from infer.jobs.requests.messages import is_chat, messages_of
-from infer.jobs.requests.parsed_row import Chat, Content, ParsedRow
+from infer.jobs.requests import (
+    cells,
+    last_turn,
+    prompt_cells,
+    sampling_column,
+    sharegpt,
+    structured_outputs,
+    template_variables,
+)
+from infer.jobs.requests.messages import is_chat
+from infer.jobs.requests.parsed_row import Content, ParsedRow, RequestOptions
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
-SHAREGPT_FIELD = "conversations"  # a prompt only in a row that has no other
 _PLAIN_FIELDS = frozenset(
     [*SamplingParams.__dataclass_fields__, "max_completion_tokens", "no_stop_loops", "top_logprobs"]
 )
 _PLAIN_FIELDS -= frozenset(FORMS)
 TOOL_FIELDS = frozenset(ToolSpec.__dataclass_fields__)
-SETTING_FIELDS = _PLAIN_FIELDS | structured_outputs.FIELDS | TOOL_FIELDS
+SETTING_FIELDS = _PLAIN_FIELDS | structured_outputs.FIELDS | TOOL_FIELDS  # which a request's body has too
+SETTING_COLUMNS = SETTING_FIELDS | template_variables.FIELDS | {sampling_column.FIELD}
 
 _FRACTIONAL = frozenset(name for name, field in SamplingParams.__dataclass_fields__.items() if field.type is float)
 _CHAT, _TOKENS = "a list of messages", "a list of token ids"
-_LISTS = {"messages": _CHAT, SHAREGPT_FIELD: _CHAT, "prompt_token_ids": _TOKENS}
+_LISTS = dict.fromkeys(["messages", *sharegpt.FIELDS], _CHAT) | {"prompt_token_ids": _TOKENS}
+_NESTED_FIELDS = SETTING_FIELDS | {"truncate_prompt_tokens"}
 _IF_DATA = f"If the column is data, {adding('--no-row-settings')}"
 
 
-def prompt_of(columns: Columns, field: str | None) -> Content:
+def prompt_of(columns: Columns, options: PromptOptions, untyped: bool) -> Content:
+    name = _prompt_column(columns, options.prompt_field)
+    value, wanted = columns[name], _LISTS.get(name.rpartition(".")[2], "text")
+    if isinstance(value, str) and wanted != "text":
+        value = prompt_cells.list_in(value, name)
+    elif isinstance(value, str) and untyped:
+        value = prompt_cells.chat_in(value, name)
+    if value in ("", []):
+        raise BadRow("empty_prompt", f"`{name}` is empty. Fill it in, or drop the row")
+    if isinstance(value, str) and (options.prompt_field or name == "prompt"):
+        return value
+    if wanted != _CHAT and is_tokens(value):
+        return value
+    if wanted != _TOKENS and is_chat(value):
+        chat = last_turn.chat_of(value, options.last_turn)
+        if not sharegpt.is_sharegpt(name, value):
+            return chat
+        return (chat if options.row_settings is False else sharegpt.with_system(chat, columns))._replace(
+            is_sharegpt=True
+        )
+    advice = f". If it is plain text, {adding(f'--prompt-field {name}')}" if isinstance(value, str) else ""
+    raise BadRow("invalid_prompt", f"`{name}` must be {wanted}, not {repr(value)[:60]}{advice}")
+
+
+def _prompt_column(columns: Columns, field: str | None) -> str:
     """`field` is --prompt-field."""
     fields = (field,) if field else PROMPT_FIELDS
     names = [name for name in fields if columns.get(name) is not None]
-    if not names and not field and columns.get(SHAREGPT_FIELD) is not None:
-        names = [SHAREGPT_FIELD]
+    if not names and not field:
+        names = [name for name in sharegpt.FIELDS if columns.get(name) is not None][:1]
     if not names:
         wanted = " or ".join(f"`{name}`" for name in [name for name in fields if name in columns] or fields)
         if any(name in columns for name in fields):
@@ -41,28 +76,22 @@ def prompt_of(columns: Columns, field: str | None) -> Content:
     if len(names) > 1:
         advice = f"To choose the first, {adding(f'--prompt-field {names[0]}')}"
         raise BadRow("ambiguous_prompt", f"it has both `{names[0]}` and `{names[1]}`. {advice}")
-    name = names[0]
-    value, wanted = cells.structure(columns[name]) if name in _LISTS else columns[name], _LISTS.get(name, "text")
-    if value in ("", []):
-        raise BadRow("empty_prompt", f"`{name}` is empty. Fill it in, or drop the row")
-    if isinstance(value, str) and (field or name == "prompt"):
-        return value
-    if wanted != _CHAT and is_tokens(value):
-        return value
-    if wanted != _TOKENS and is_chat(value):
-        return Chat(messages_of(value))
-    raise BadRow("invalid_prompt", f"`{name}` must be {wanted}, not {repr(value)[:60]}")
+    return names[0]
 
 
 def is_tokens(value: Any) -> TypeGuard[list[int]]:
     return isinstance(value, list) and all(type(item) is int for item in value)
 
 
-def parse(prompt: Content, columns: Columns, untyped: bool) -> ParsedRow:
-    if SETTING_FIELDS.isdisjoint(columns):
+def parse(prompt: Content, columns: Columns, untyped: bool, ignored: Collection[str]) -> ParsedRow:
+    if SETTING_COLUMNS.isdisjoint(columns):
         return ParsedRow([prompt], {})
     try:
-        return ParsedRow([prompt], sampling_settings(columns, untyped), tool_spec=tool_fields_of(columns))
+        nested = sampling_column.settings_in(columns, _NESTED_FIELDS, ignored)
+        untyped &= "stop" not in nested  # which has its type, even in a cell
+        fields, options = columns | nested, RequestOptions(**checked(RequestOptions, nested))
+        settings, variables = sampling_settings(fields, untyped), template_variables.of(fields)
+        return ParsedRow([prompt], settings, options, tool_spec=tool_fields_of(fields), variables=variables)
     except BadSetting as error:
         raise BadRow("invalid_setting", f"{error}. {_IF_DATA}") from None
 

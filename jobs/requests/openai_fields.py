@@ -6,6 +6,8 @@ from collections.abc import Collection
 from typing import Any
 
 from infer.engine.core.settings import adding
+from infer.jobs.formats.padding import unpadded_throughout
+from infer.jobs.requests import template_variables
 from infer.jobs.requests.native import SETTING_FIELDS, TOOL_FIELDS
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -23,9 +25,13 @@ _SHARED = SETTING_FIELDS | {
 }
 _CHOICES = {"echo", "return_token_ids"}
 HONOURED = {
-    CHAT: _SHARED | _CHOICES | {"messages", "add_generation_prompt", "continue_final_message", "chat_template_kwargs"},
+    CHAT: _SHARED
+    | _CHOICES
+    | template_variables.FIELDS
+    | {"messages", "add_generation_prompt", "continue_final_message"},
     COMPLETIONS: (_SHARED - TOOL_FIELDS) | _CHOICES | {"prompt", "add_special_tokens"},
     RESPONSES: (_SHARED - {"n", "logprobs", "prompt_logprobs"})
+    | template_variables.FIELDS
     | {
         "input",
         "instructions",
@@ -33,7 +39,7 @@ HONOURED = {
         "include",
         "truncation",
         "metadata",
-        "chat_template_kwargs",
+        "reasoning",
         "text",
     },
 }
@@ -67,6 +73,7 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "bad_words": [[]],
     "documents": [[]],
     "vllm_xargs": [{}],
+    "safe_prompt": [False],
     **{name: [] for name in ("prompt_logprobs", "allowed_token_ids", "chat_template", "audio", "previous_response_id")},
     **{name: [] for name in ("guided_whitespace_pattern", "structural_tag")},
 }
@@ -74,7 +81,11 @@ UNSUPPORTED: dict[str, list[Any]] = {
 
 def unhonoured(url: str, body: dict[str, Any]) -> list[str]:
     """The fields that are not honoured and are not at a no-op value."""
-    return [name for name in body if name not in HONOURED[url] and _bare(body[name]) not in UNSUPPORTED.get(name, ())]
+    return [
+        name
+        for name in body
+        if name not in HONOURED[url] and unpadded_throughout(body[name]) not in UNSUPPORTED.get(name, ())
+    ]
 
 
 def refused(names: list[str], ignored: Collection[str]) -> list[str]:
@@ -92,8 +103,3 @@ def why_refused(url: str, name: str, *others: str) -> str:
     close = difflib.get_close_matches(shown.lower(), sorted(HONOURED[url]), 1, cutoff=0.75)
     advice = f"Did you mean `{close[0]}`? " if close else ""
     return f"`{shown}` is no field that infer knows for {url}. {advice}{remedy}"
-
-
-def _bare(value: Any) -> Any:
-    """Drops the nulls that Parquet pads an object with, at every depth."""
-    return {k: _bare(v) for k, v in value.items() if v is not None} if isinstance(value, dict) else value

@@ -1,20 +1,29 @@
 """Parses a line of an OpenAI batch file, for the Chat Completions, Completions and Responses endpoints."""
 
-from collections.abc import Collection
 from typing import Any
 
 from infer.engine.core.errors import BadRow
 from infer.engine.core.settings import BadSetting, adding, checked
 from infer.jobs.core.column_names import Columns
+from infer.jobs.core.options import PromptOptions
 from infer.jobs.core.tool_spec import ToolSpec
-from infer.jobs.requests import cells, native, openai_fields
-from infer.jobs.requests.messages import is_chat, messages_of
+from infer.jobs.requests import (
+    cells,
+    content_parts,
+    last_turn,
+    native,
+    openai_fields,
+    other_providers,
+    template_variables,
+)
+from infer.jobs.requests.messages import is_chat
 from infer.jobs.requests.openai_fields import CHAT, COMPLETIONS, RESPONSES
 from infer.jobs.requests.parsed_row import Chat, Content, ParsedRow, RequestOptions, Verbatim
 
 Body = dict[str, Any]
 
-ENVELOPE = ("custom_id", "method", "url", "body")
+ENVELOPE = ("custom_id", "method", "url", "body", "key", "recordId", *other_providers.COLUMNS)
+_PART_SEPARATOR = "\n"  # as in vLLM
 _MAX_PROMPTS = 2048  # in one request
 
 _LOGPROBS_INCLUDED = "message.output_text.logprobs"
@@ -22,17 +31,25 @@ _SMALLEST_TOP_P = 1e-9
 
 
 def is_request(columns: Columns) -> bool:
-    if "body" not in columns and "url" not in columns:
+    if columns.keys().isdisjoint(("body", "url", *other_providers.COLUMNS)):
         return False
     if any(columns.get(name) is not None for name in native.PROMPT_FIELDS):
         return False
-    has_body = isinstance(columns.get("body"), dict) and "custom_id" in columns
-    return has_body or str(columns.get("url")).startswith("/v1/") or _endpoint(columns.get("url")) is not None
+    has_body = "custom_id" in columns and isinstance(cells.structure(columns.get("body")), dict)
+    has_url = str(columns.get("url")).startswith("/v1/") or _endpoint(columns.get("url")) is not None
+    return has_body or has_url or other_providers.request_in(columns) is not None
+
+
+def id_of(columns: Columns) -> Any:
+    return (other_providers.request_in(columns) or columns).get("custom_id")
 
 
 def opened(columns: Columns) -> tuple[str, Body]:
     """Checks the envelope. Returns the endpoint, and the body without its nulls."""
-    url, method, body = _endpoint(columns.get("url")), columns.get("method"), cells.structure(columns.get("body"))
+    method, body = columns.get("method"), cells.structure(columns.get("body"))
+    if body is None and (other := other_providers.request_in(columns)):
+        body = other_providers.as_openai(other["body"])
+    url = _endpoint(columns["url"]) if columns.get("url") else _endpoint_for(cells.without_nulls(body))
     if url is None:
         typed = repr(columns.get("url"))[:80]
         raise BadRow(
@@ -47,11 +64,11 @@ def opened(columns: Columns) -> tuple[str, Body]:
         body |= cells.without_nulls(body.pop("extra_body"))
     if isinstance(text := body.get("text"), dict) and text.get("verbosity"):  # a hint, unlike the format beside it
         body |= {"verbosity": text["verbosity"], "text": text | {"verbosity": None}}
-    return url, body
+    return url, _without_mistrals_names(body)
 
 
-def parse(columns: Columns, ignored: Collection[str]) -> ParsedRow:
-    url, body = opened(columns)
+def parse(columns: Columns, job: PromptOptions) -> ParsedRow:
+    (url, body), ignored = opened(columns), job.ignore_field
     if names := openai_fields.refused(openai_fields.unhonoured(url, body), ignored):
         raise BadRow("unsupported_field", openai_fields.why_refused(url, *names))
     body = {name: value for name, value in body.items() if name in openai_fields.HONOURED[url] and name not in ignored}
@@ -59,7 +76,8 @@ def parse(columns: Columns, ignored: Collection[str]) -> ParsedRow:
         body["top_p"] = _SMALLEST_TOP_P
     try:
         options = RequestOptions(**checked(RequestOptions, body))
-        prompts, more_settings = _ENDPOINTS[url](body, options)
+        prompts, more_settings = _ENDPOINTS[url](body, options, job.last_turn)
+        variables = template_variables.of(body | more_settings)
         settings = native.sampling_settings(body | more_settings)
         tool_spec = {"tools": [], "tool_choice": "none"} if url == COMPLETIONS else native.tool_fields_of(body)
     except BadSetting as error:
@@ -75,7 +93,7 @@ def parse(columns: Columns, ignored: Collection[str]) -> ParsedRow:
         metadata = cells.without_nulls(body.get("metadata"))
         reply["repeated"] = {"instructions": body.get("instructions"), "metadata": metadata or None}
         reply["repeated"] |= _repeated_tool_fields(ToolSpec(**tool_spec))
-    return ParsedRow(prompts, settings, options, reply, tool_spec)
+    return ParsedRow(prompts, settings, options, reply, tool_spec, variables)
 
 
 def _endpoint(url: Any) -> str | None:
@@ -84,19 +102,41 @@ def _endpoint(url: Any) -> str | None:
     return path if path in openai_fields.HONOURED else None
 
 
-def _chat(body: Body, options: RequestOptions) -> tuple[list[Content], Body]:
+def _endpoint_for(body: Body) -> str:
+    """Mistral and others name it when the file is submitted. Text in `input` alone is likelier to be for embedding."""
+    if "input" not in body or "messages" in body:
+        return COMPLETIONS if "prompt" in body and "messages" not in body else CHAT
+    if is_chat(body["input"]) or not body.keys().isdisjoint(["instructions", "max_output_tokens", "reasoning", "text"]):
+        return RESPONSES
+    problem = "it has no `url`, and its `input` may be meant for embedding, which is not supported"
+    raise BadRow("unsupported_endpoint", f'{problem}. To have it answered, add "url": "{RESPONSES}"')
+
+
+def _without_mistrals_names(body: Body) -> Body:
+    if "random_seed" in body:
+        body.setdefault("seed", body.pop("random_seed"))
+    return body | {"tool_choice": "required"} if body.get("tool_choice") == "any" else body
+
+
+def _chat_of(messages: list[Body], options: RequestOptions, last: str | None) -> Chat:
+    """`last` is --last-turn. A request's own word on how its chat ends beats it."""
+    if options.continue_final_message or options.add_generation_prompt is False:
+        chat = last_turn.chat_of(messages, None, _PART_SEPARATOR)
+        return chat._replace(ending="open" if options.continue_final_message else "closed")
+    chat = last_turn.chat_of(messages, last, _PART_SEPARATOR)
+    return chat._replace(ending="new turn" if options.add_generation_prompt else chat.ending or "new turn")
+
+
+def _chat(body: Body, options: RequestOptions, last: str | None) -> tuple[list[Content], Body]:
     messages = _required(body, "messages")
     if not is_chat(messages):
         raise BadRow("invalid_prompt", f"`messages` must be a list of messages, not {repr(messages)[:60]}")
     if options.continue_final_message and options.add_generation_prompt:
         raise BadRow("invalid_setting", "`continue_final_message` and `add_generation_prompt` cannot both be true")
-    chat = Chat(messages_of(messages), "new turn", _template_variables(body))
-    if options.continue_final_message:
-        return [chat._replace(ending="open")], {}
-    return [chat._replace(ending="closed") if options.add_generation_prompt is False else chat], {}
+    return [_chat_of(messages, options, last)], {}
 
 
-def _completions(body: Body, options: RequestOptions) -> tuple[list[Content], Body]:
+def _completions(body: Body, options: RequestOptions, last: str | None) -> tuple[list[Content], Body]:
     given = _required(body, "prompt")
     prompts: list[Content] = []
     for prompt in given if isinstance(given, list) and not native.is_tokens(given) else [given]:
@@ -113,7 +153,7 @@ def _completions(body: Body, options: RequestOptions) -> tuple[list[Content], Bo
     return prompts, {} if is_split else {"thinking_tags": "none"}
 
 
-def _responses(body: Body, options: RequestOptions) -> tuple[list[Content], Body]:
+def _responses(body: Body, options: RequestOptions, last: str | None) -> tuple[list[Content], Body]:
     items, instructions, include = _required(body, "input"), body.get("instructions"), body.get("include", [])
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
     if not is_chat(items) or not isinstance(instructions, str | None):
@@ -131,7 +171,11 @@ def _responses(body: Body, options: RequestOptions) -> tuple[list[Content], Body
     settings = {"n": 1, "max_completion_tokens": body.get("max_output_tokens", body.get("max_completion_tokens"))}
     if text.get("format") is not None:
         settings["response_format"] = text["format"]
-    chat = Chat(system + messages_of(_messages_of_items(items)), "new turn", _template_variables(body))
+    if not isinstance(reasoning := body.get("reasoning", {}), dict):
+        raise BadSetting("reasoning", f"must be an object, not {repr(reasoning)[:60]}")
+    settings["reasoning_effort"] = reasoning.get("effort") or body.get("reasoning_effort")
+    chat = _chat_of(_messages_of_items(items), options, last)
+    chat = chat._replace(messages=system + chat.messages)
     return [chat], settings | ({"logprobs": True} if include else {})
 
 
@@ -147,32 +191,37 @@ def _required(body: Body, name: str) -> Any:
     return body[name]
 
 
-def _template_variables(body: Body) -> dict[str, Any] | None:
-    variables = body.get("chat_template_kwargs", {})
-    if not isinstance(variables, dict):
-        raise BadSetting("chat_template_kwargs", f"must be an object, not {repr(variables)[:60]}")
-    return cells.without_nulls(variables) or None
-
-
 def _messages_of_items(items: list[Body]) -> list[Body]:
-    """Responses API items as chat messages. Consecutive calls make one assistant turn, and reasoning is dropped."""
+    """Responses API items as chat messages. Reasoning, the text after it and calls make one assistant turn."""
     messages: list[Body] = []
     for number, item in enumerate(items, 1):
-        kind = item.get("type") or "message"
+        kind, last = item.get("type") or "message", messages[-1] if messages else {}
         if kind == "message":
-            messages.append(dict(item))
+            if item.get("role") == "assistant" and last.keys() == {"role", "reasoning"}:
+                messages[-1] = last | cells.without_nulls(item)
+            else:
+                messages.append(dict(item))
+        elif kind == "reasoning":
+            parts = item.get("content") or item.get("summary") or []  # with neither, only its provider can read it
+            if reasoning := "".join(content_parts.split(parts, number, _PART_SEPARATOR)):
+                earlier = [messages.pop()["reasoning"]] if last.keys() == {"role", "reasoning"} else []
+                messages.append(
+                    {"role": "assistant", "reasoning": _PART_SEPARATOR.join([*map(str, earlier), reasoning])}
+                )
         elif kind == "function_call":
-            if not messages or messages[-1].get("role") != "assistant":
+            if last.get("role") != "assistant":
                 messages.append({"role": "assistant", "content": ""})
             function = {"name": item.get("name"), "arguments": item.get("arguments")}
             call = {"id": item.get("call_id"), "type": "function", "function": function}
-            earlier = messages[-1].get("tool_calls")
-            messages[-1]["tool_calls"] = [*(earlier if isinstance(earlier, list) else []), call]
+            calls = messages[-1].get("tool_calls")
+            messages[-1]["tool_calls"] = [*(calls if isinstance(calls, list) else []), call]
         elif kind == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
-        elif kind != "reasoning":
+        else:
             problem = f"item {number} is a {repr(kind)[:40]}"
-            raise BadRow("invalid_prompt", f"{problem}. Only messages, function calls and their outputs can be run")
+            raise BadRow(
+                "invalid_prompt", f"{problem}. Only messages, reasoning, function calls and their outputs can be run"
+            )
     if not messages:
         raise BadRow("empty_prompt", "`input` has no message. Add one, or drop the row")
     return messages

@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # they import Jinja and the tokenizer, which a finished job h
 class Chat(NamedTuple):
     messages: list[dict[str, Any]]
     ending: "ChatEnding | None" = None  # by default, a last turn of the assistant's is continued
-    variables: dict[str, Any] | None = None  # for the chat template
+    is_sharegpt: bool = False
 
 
 class Verbatim(NamedTuple):
@@ -62,3 +62,4 @@ class ParsedRow(NamedTuple):
     options: RequestOptions = RequestOptions()
     reply: dict[str, Any] | None = None  # the parts of an OpenAI request that its reply needs
     tool_spec: Mapping[str, Any] = {}  # the ToolSpec fields that the row sets
+    variables: dict[str, Any] | None = None  # for the chat template

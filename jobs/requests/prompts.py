@@ -1,5 +1,7 @@
 """Renders a row's prompt: through the chat template, or as typed."""
 
+from typing import Any
+
 from infer.engine.core.errors import BadRow
 from infer.engine.tokenizer.own_markers import untagged
 from infer.engine.tokenizer.prompt_encoder import Form, Prompt
@@ -11,11 +13,18 @@ Text = str | Chat | Verbatim | Filled
 
 
 class Prompts:
-    def __init__(self, tokenizer: JobTokenizer, system: str | None, tools: list[Tool] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: JobTokenizer,
+        system: str | None,
+        tools: list[Tool] | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
         self._encoder = tokenizer.encoder
         self._system = system
         self._tools = tools
+        self._variables = variables
 
     def render(self, content: Text) -> Prompt:
         if isinstance(content, Filled):
@@ -52,4 +61,4 @@ class Prompts:
         messages = chat.messages
         if self._system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system}, *messages]
-        return self._encoder.chat(messages, chat.ending, chat.variables, self._tools)
+        return self._encoder.chat(messages, chat.ending, self._variables, self._tools)

@@ -14,6 +14,7 @@ from infer.jobs.core.column_names import Columns, Names
 from infer.jobs.core.options import in_a_new_job
 from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.formats.interface import RawRow
+from infer.jobs.requests import last_turn
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.mending_options import Numbers, helpful
 from infer.jobs.requests.parsed_row import Content, ParsedRow, RequestOptions
@@ -48,6 +49,7 @@ class TokenizedRow:
     options: RequestOptions = _NO_OPTIONS
     error: BadRow | None = None
     quotes_a_chat: bool = False  # its prompt looks rendered, and is a user's text because of --system
+    may_hold_its_answer: bool = False  # its last turn is continued, and nothing has said that it is to be
 
     @property
     def sampling(self) -> SamplingParams:
@@ -118,6 +120,7 @@ class RowTokenizer:
         self._model_name = (*record_options.served_model_name, config.model)[0]
         self._vocabulary_size = model.config.vocabulary
         self._encoder = tokenizer.encoder
+        self._check_last_turn = partial(last_turn.checked, continues_sharegpt=config.continues_sharegpt)
 
     def tokenize(self, batch: RowBatch) -> list[TokenizedRow]:
         origin, in_vain = batch.origin, {}
@@ -188,9 +191,11 @@ class RowTokenizer:
         if len(parsed.prompts) * row.sampling.n > MOST_SAMPLES:
             problem = f"its prompts times `n` are over {MOST_SAMPLES:,} answers"
             raise BadRow("invalid_setting", f"{problem}. Spread them over several requests")
+        row.may_hold_its_answer = self._check_last_turn(parsed.prompts[0], row.sampling)
         budgets = self._budgets(row, parsed, setup) if options.truncate or parsed.options.most_prompt_tokens else []
         side = row.options.truncation_side or options.truncate or "left"
-        prompts = Prompts(setup.tokenizer, options.system, row.tool_spec.tools if row.tool_spec.functions else None)
+        tools = row.tool_spec.tools if row.tool_spec.functions else None
+        prompts = Prompts(setup.tokenizer, options.system, tools, parsed.variables)
         context = setup.context
         waiting = [
             _Pending(row, each, prompts, self._text(each, prompts, bool(budgets), context), budgets, side, context)

@@ -16,6 +16,7 @@ from infer.jobs.checkpoint.score_log import ScoreLog
 from infer.jobs.core import lazy_lists
 from infer.jobs.outputs import records
 from infer.jobs.outputs.samples import SampleMaker
+from infer.jobs.requests import last_turn
 from infer.jobs.requests.tokenized_row import TokenizedRow
 from infer.jobs.workers.supervisor import Outputs
 
@@ -170,6 +171,8 @@ class Window:
         entry.error = entry.error or completion.error
         self._sequences -= 1
         if is_last:
+            if row.may_hold_its_answer and all(map(records.adds_nothing, entry.samples.values())):
+                entry.error = last_turn.nothing_added()
             for request_id in entry.request_ids:
                 del self.requests[request_id]
             del self.rows[row.index]

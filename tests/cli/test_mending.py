@@ -73,7 +73,7 @@ def test_a_whole_json_row_with_no_line_end_may_only_grow(job):
         (["// a remark"], "Remove it", [], []),
         (['{"prompt": "x', 'y"}'], "one whole JSON value on each line", ['{"prompt": "x"}'], ["x"]),
         (['{"prompt": "x" "y" "z"}'], "one whole JSON value on each line", ['"x"', '"y"', '"z"'], ["x", "y", "z"]),
-        (['{"prompt": "x", "a": NaN}'], "Write null", ['{"prompt": "x", "a": null}'], ["x"]),
+        (['{"prompt": "x", "a": None}'], "not valid JSON", ['{"prompt": "x", "a": null}'], ["x"]),
         (["7"], "A row is an object", ['{"prompt": "x"}'], ["x"]),
     ],
 )

@@ -67,7 +67,7 @@ def test_bad_rows_get_error_records_with_true_line_numbers_and_the_job_goes_on(j
         ("[1]", "invalid_row"),
         ('{"prompt": "torn', "invalid_json"),
         ('{"prompt": "\\ud800"}', "invalid_json"),
-        ('{"prompt": "a", "score": NaN}', "invalid_json"),
+        ('{"prompt": "a", "score": nan}', "invalid_json"),
         (deep, "row_too_deep"),
         ("[" * 100_000, "invalid_json"),
         ({"text": "a"}, "missing_prompt"),

@@ -134,7 +134,7 @@ def test_an_unknown_speaker_is_not_passed_on_as_a_role(job):
 
 
 def test_a_last_assistant_turn_is_continued_and_the_run_says_so(job, prompts):
-    job.write([{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Well,"}]}])
+    job.write([{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]}])
     job.fake_run()
     assert prompts == [asked("Hi") + "Well,"]
     assert "is continued from there: in.jsonl line 1" in job.said()

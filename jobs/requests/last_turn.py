@@ -1,0 +1,62 @@
+"""A chat that ends with the assistant's turn may hold the start of an answer, or a data set's reference answer.
+
+--last-turn says which. Without it the turn is continued, unless there is a sign that it is a whole answer.
+"""
+
+from infer.engine.core.errors import BadRow
+from infer.engine.core.sampling_params import SamplingParams
+from infer.engine.core.settings import adding
+from infer.jobs.requests.messages import Message, messages_of
+from infer.jobs.requests.parsed_row import Chat, Content
+
+_CODE = "ambiguous_last_turn"
+_ADVICE = (
+    f"If that is the reference answer, {adding('--last-turn answer')}. "
+    "If the model is to go on from it, give --last-turn continue instead"
+)
+_PROBLEM = "the chat ends with the assistant's turn"
+
+
+def chat_of(items: list[Message], last_turn: str | None, separator: str = "") -> Chat:
+    """Its ending is left unset unless `last_turn`, or the turn itself, says that it is to be continued."""
+    is_prefix = items[-1].get("prefix") is True or items[-1].get("partial") is True  # Mistral's word, and Kimi's
+    messages = messages_of(items, separator=separator, without_answer=last_turn == "answer" and not is_prefix)
+    is_continued = messages[-1]["role"] == "assistant" and (is_prefix or last_turn == "continue")
+    return Chat(messages, "open" if is_continued else None)
+
+
+def is_in_doubt(prompt: Content, sampling: SamplingParams) -> bool:
+    """Whether a last turn is continued that nothing has asked for. To score a whole answer is plainly meant."""
+    if not isinstance(prompt, Chat) or prompt.ending or (last := prompt.messages[-1])["role"] != "assistant":
+        return False
+    return bool(last["content"] or last.get("tool_calls")) and not is_scoring(sampling)
+
+
+def is_scoring(sampling: SamplingParams) -> bool:
+    return sampling.prompt_logprobs is not None or not sampling.max_tokens or bool(sampling.labels)
+
+
+def checked(prompt: Content, sampling: SamplingParams, *, continues_sharegpt: bool) -> bool:
+    """Returns `is_in_doubt`. Raises BadRow if the row itself shows that the turn is likely a whole answer."""
+    if not (isinstance(prompt, Chat) and is_in_doubt(prompt, sampling)):
+        return False
+    if prompt.is_sharegpt and not continues_sharegpt:
+        raise as_in_sharegpt()
+    if prompt.messages[-1].get("tool_calls"):
+        raise BadRow(_CODE, f"{_PROBLEM}, which calls a tool. {_ADVICE}")
+    return True
+
+
+def as_in_sharegpt() -> BadRow:
+    return BadRow(_CODE, f"{_PROBLEM}, as ShareGPT's do. {_ADVICE}")
+
+
+def nothing_added() -> BadRow:
+    return BadRow(_CODE, f"{_PROBLEM}, and the model adds nothing to it. {_ADVICE}")
+
+
+def refusal(where: str) -> str:
+    return (
+        f"{where}: {_PROBLEM}, which is ambiguous. If that is the reference answer, add --last-turn answer. "
+        "If the model is to go on from it, add --last-turn continue"
+    )
