@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import islice
 
 from infer.engine.core.errors import BadRow, Refusal
-from infer.engine.core.sampling_params import SamplingParams, overlaid
+from infer.engine.core.sampling_params import overlaid
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.column_names import Columns, folded
 from infer.jobs.core.options import in_a_new_job
@@ -50,7 +50,7 @@ class InputLint:
         self._continued: str | None = None  # the first chat whose last turn is continued, and may be a whole answer
         self._answered: str | None = None  # the first such chat of ShareGPT's
         self._has_sharegpt = False
-        self._needs_last_turn = not (options.last_turn or last_turn.is_scoring(SamplingParams(**config.sampling)))
+        self._needs_last_turn = not (options.last_turn or last_turn.is_scoring(config.sampling))
         self._paths = {name for name in (options.prompt_field, options.id_field) if name and "." in name}
         self._found_paths: set[str] = set()
         self._notes: list[str] = []
@@ -164,14 +164,14 @@ class InputLint:
         return is_open and (self._has_sharegpt or not row.fields.keys().isdisjoint(sharegpt.FIELDS))
 
     def _weigh_last_turn(self, row: Row, chat: Chat, where: str) -> None:
-        if chat.messages[-1]["role"] != "assistant":
+        if not last_turn.is_in_doubt(chat):
             return
-        sampling = SamplingParams(**overlaid(self._config.sampling, self._parser.parse(row).settings))
-        if last_turn.is_in_doubt(chat, sampling):
-            if chat.is_sharegpt and not self._config.continues_sharegpt:
-                self._answered = self._answered or where
-            else:
-                self._continued = self._continued or where
+        if last_turn.is_scoring(overlaid(self._config.sampling, self._parser.parse(row).settings)):
+            return
+        if chat.is_sharegpt and not self._config.continues_sharegpt:
+            self._answered = self._answered or where
+        else:
+            self._continued = self._continued or where
 
     def _absent(self, names: Iterable[str]) -> list[str]:
         present = set(map(folded, [*self._columns, *self._request_columns, *self._found_paths]))

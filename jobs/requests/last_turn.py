@@ -3,6 +3,9 @@
 --last-turn says which. Without it the turn is continued, unless there is a sign that it is a whole answer.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 from infer.engine.core.errors import BadRow
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.settings import adding
@@ -25,20 +28,24 @@ def chat_of(items: list[Message], last_turn: str | None, separator: str = "") ->
     return Chat(messages, "open" if is_continued else None)
 
 
-def is_in_doubt(prompt: Content, sampling: SamplingParams) -> bool:
-    """Whether a last turn is continued that nothing has asked for. To score a whole answer is plainly meant."""
-    if not isinstance(prompt, Chat) or prompt.ending or (last := prompt.messages[-1])["role"] != "assistant":
-        return False
-    return bool(last["content"] or last.get("tool_calls")) and not is_scoring(sampling)
+def is_in_doubt(chat: Chat) -> bool:
+    """Whether a last turn is continued that nothing has asked for."""
+    last = chat.messages[-1]
+    return not chat.ending and last["role"] == "assistant" and bool(last["content"] or last.get("tool_calls"))
 
 
-def is_scoring(sampling: SamplingParams) -> bool:
-    return sampling.prompt_logprobs is not None or not sampling.max_tokens or bool(sampling.labels)
+def is_scoring(settings: Mapping[str, Any]) -> bool:
+    """To score a whole answer is plainly meant."""
+    return (
+        settings.get("prompt_logprobs") is not None or settings.get("max_tokens") == 0 or bool(settings.get("labels"))
+    )
 
 
 def checked(prompt: Content, sampling: SamplingParams, *, continues_sharegpt: bool) -> bool:
-    """Returns `is_in_doubt`. Raises BadRow if the row itself shows that the turn is likely a whole answer."""
-    if not (isinstance(prompt, Chat) and is_in_doubt(prompt, sampling)):
+    """Whether an empty answer is to be an error. Raises BadRow if the row itself shows a likely whole answer."""
+    if not (isinstance(prompt, Chat) and is_in_doubt(prompt)):
+        return False
+    if is_scoring({name: getattr(sampling, name) for name in sampling.__dataclass_fields__}):
         return False
     if prompt.is_sharegpt and not continues_sharegpt:
         raise as_in_sharegpt()

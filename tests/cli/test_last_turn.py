@@ -31,6 +31,12 @@ def test_sharegpts_answers_are_refused_until_the_option_says_what_they_are_for(j
     assert (prompts, job.records()[0]["input"]) == ([prompt], SHAREGPT)
 
 
+def test_settings_that_contradict_each_other_spoil_only_their_row(job):
+    job.write([{"messages": ending("So,"), "min_tokens": 9}, {"messages": ending("So,")}])
+    job.quick(expect=3)
+    assert codes(job.records()) == ["invalid_setting", None]
+
+
 def test_an_answer_far_into_the_file_is_refused_too(job):
     job.write([{"conversations": SHAREGPT["conversations"][:1]}] * 1001 + [SHAREGPT])
     assert "line 1002" in job.quick(expect=2)
