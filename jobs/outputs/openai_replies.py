@@ -4,12 +4,14 @@ The journal holds only native records, so totals, retries and exports deal with 
 with a `reply` field, which holds what else its reply needs, and it is converted on its way to the output.
 """
 
-from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain, islice
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from infer.jobs.core import lazy_lists
 from infer.jobs.outputs.records import LABEL_FIELDS, REPLY, Record, Sample, samples_in
+from infer.jobs.outputs.text_offsets import offsets_in, running_offsets
 from infer.jobs.requests.openai_fields import CHAT, COMPLETIONS, RESPONSES
 
 Json = dict[str, Any]
@@ -63,7 +65,8 @@ def _completion(record: Record, request: Json) -> Json:
             for name in ("echo", "prompt_token_ids")
         )
         entries, prompt_entries = sample.get("logprobs"), sample.get("prompt_logprobs")
-        logprobs = None if entries is None else _completion_logprobs(entries, len(echo or ""))
+        offsets = running_offsets if echo is None else partial(_offsets_after, echo, sample)
+        logprobs = None if entries is None else _completion_logprobs(entries, offsets)
         if logprobs and prompt_entries and "echo_logprobs" in request:
             logprobs = _echo_logprobs(prompt_entries, echo or "", request["echo_logprobs"], logprobs)
         choice = {"index": number, "text": (echo or "") + sample["text"], "logprobs": logprobs} | _finish_fields(sample)
@@ -143,33 +146,39 @@ def _chat_logprobs(entries: Iterable[Json]) -> Iterable[Json]:
     )
 
 
-def _completion_logprobs(entries: Iterable[Json], offset: int) -> Json:
+def _offsets_after(echo: str, sample: Sample, tokens: list[bytes]) -> list[int]:
+    """The model's thinking is not in the text."""
+    thought = sample.get("reasoning_tokens", 0)
+    shown = [b"" if number < thought else token for number, token in enumerate(tokens)]
+    return [len(echo) + offset for offset in offsets_in(sample["text"], shown)]
+
+
+def _completion_logprobs(entries: Iterable[Json], offsets: Callable[[list[bytes]], Iterable[int]]) -> Json:
     """Each position's alternatives include the sampled token."""
 
     def alternatives(entry: Json) -> Json:
         return {_token_key(each): each["logprob"] for each in (*entry["top"], entry)}
 
-    own = [(_token_key(entry), entry["logprob"], _characters(entry)) for entry in entries]
+    own = [(_token_key(entry), entry["logprob"], bytes(entry["bytes"])) for entry in entries]
     return {
         "tokens": [token for token, _, _ in own],
         "token_logprobs": [logprob for _, logprob, _ in own],
         "top_logprobs": lazy_lists.like(entries, lambda: map(alternatives, entries)),
-        "text_offset": list(accumulate((characters for _, _, characters in own), initial=offset))[:-1],
+        "text_offset": list(offsets([data for _, _, data in own])),
     }
 
 
 def _echo_logprobs(entries: Iterable[Json], echo: str, count: int, answer: Json) -> Json:
-    """Prepends the prompt's logprobs, for `echo`. A first token that the echo lacks is a BOS, of no width."""
-    first = next(iter(entries))
-    width = _characters(first) if echo.encode().startswith(bytes(first["bytes"])) else 0
-    rest = lazy_lists.like(entries, lambda: (each | {"top": each["top"][:count]} for each in islice(entries, 1, None)))
-    prompt = _completion_logprobs(rest, width)
+    """Prepends the prompt's logprobs, for `echo`. Its first token has none."""
+    cut = lazy_lists.like(entries, lambda: (each | {"top": each["top"][:count]} for each in entries))
+    prompt = _completion_logprobs(cut, partial(offsets_in, echo))
+    tops = prompt["top_logprobs"]
+    prompt["top_logprobs"] = lazy_lists.like(tops, lambda: chain([None], islice(tops, 1, None)))
 
-    def joined(name: str, opening: object) -> Iterable[Any]:
-        return lazy_lists.like(prompt[name], lambda: chain([opening], prompt[name], answer[name]))
+    def joined(name: str) -> Iterable[Any]:
+        return lazy_lists.like(prompt[name], lambda: chain(prompt[name], answer[name]))
 
-    openings = {"tokens": _token_key(first), "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
-    return {name: joined(name, opening) for name, opening in openings.items()}
+    return {name: joined(name) for name in prompt}
 
 
 def _prompt_logprobs(entries: Iterable[Json]) -> Iterable[Json | None]:
@@ -191,8 +200,3 @@ def _token_key(entry: Json) -> str:
     if "\ufffd" not in token or list(token.encode()) == entry["bytes"]:
         return token
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry["bytes"])
-
-
-def _characters(entry: Json) -> int:
-    """How many characters begin in this token."""
-    return sum(byte & 0xC0 != 0x80 for byte in entry["bytes"])
