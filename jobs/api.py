@@ -66,6 +66,10 @@ class Options(TypedDict, total=False):
     stop_loops: bool
     stop_token_ids: Sequence[int]
     logit_bias: Mapping[int, float]
+    sequence_bias: Sequence[tuple[Sequence[int], float]]
+    suppress_tokens: Sequence[int]
+    begin_suppress_tokens: Sequence[int]
+    bad_words_ids: Sequence[Sequence[int]]
     logprobs: int
     prompt_logprobs: int
     json_schema: Mapping[str, Any] | str | os.PathLike[str]

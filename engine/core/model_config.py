@@ -1,24 +1,24 @@
 """What every model's config.json and generation_config.json say, whichever code runs the model."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from infer.engine.core.errors import Refusal
+from infer.engine.core.generation_config import eos_tokens_of, sampling_defaults
 
 INDEX = "model.safetensors.index.json"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # in order of preference
+TEKKEN = "tekken.json"  # Mistral's. It is read only in a folder with none of those
+PROCESSOR_TEMPLATE = "chat_template.json"
 SMALL_FILES = (
     *("config.json", "generation_config.json", INDEX),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja"),
 )
 
-_GENERATION_FIELDS = {
-    "max_new_tokens": "max_tokens",
-    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")},
-}
 _OVERFLOWING_FLOAT16 = ("gemma2", "gemma3")  # how their values of model_type begin
 
 
@@ -31,7 +31,8 @@ class ModelConfig:
     short_context: int | None  # under longrope, a longer sequence has other rotary frequencies at all its positions
     dtype: str
     overflows_float16: bool  # its activations do, whatever type its weights are stored as
-    eos_tokens: frozenset[int]
+    eos_tokens: frozenset[int]  # of either file
+    overridden_eos_tokens: frozenset[int]  # those of config.json, where generation_config.json names others
     generation_defaults: dict[str, Any]  # under the names of the sampling settings
 
     @property
@@ -55,6 +56,17 @@ class ModelConfig:
         return True
 
 
+def vocabulary_file(names: Collection[str]) -> str | None:
+    """Which of a model's files its tokenizer is made from."""
+    return next((name for name in (*VOCABULARIES, TEKKEN) if name in names), None)
+
+
+def small_files(folder: Path) -> list[str]:
+    """The configuration and tokenizer files that count. Stored jobs' fingerprints are of these, in this order."""
+    names = [name for name in (*SMALL_FILES, TEKKEN) if (folder / name).exists()]
+    return [name for name in names if name != TEKKEN or vocabulary_file(names) == TEKKEN]
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
@@ -69,22 +81,11 @@ def common_fields(raw: dict[str, Any], generation: dict[str, Any]) -> dict[str, 
     """The fields of `ModelConfig` that all families spell alike. A vision wrapper may keep them in `text_config`."""
     text = raw.get("text_config") or {}
     stored = (part.get(name) for part in (raw, text) for name in ("dtype", "torch_dtype"))
+    stated, generating = eos_tokens_of(raw) | eos_tokens_of(text), eos_tokens_of(generation)
     return {
         "dtype": str(next(filter(None, stored), "float32")),
         "overflows_float16": str((raw | text).get("model_type")).startswith(_OVERFLOWING_FLOAT16),
-        "eos_tokens": frozenset().union(*(_token_set(part.get("eos_token_id")) for part in (raw, text, generation))),
-        "generation_defaults": _generation_defaults(generation),
+        "eos_tokens": stated | generating,
+        "overridden_eos_tokens": stated - generating if generating else frozenset(),
+        "generation_defaults": sampling_defaults(generation),
     }
-
-
-def _token_set(value: Any) -> frozenset[int]:
-    return frozenset() if value is None else frozenset(map(int, value if isinstance(value, list) else [value]))
-
-
-def _generation_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    defaults = {ours: generation[name] for name, ours in _GENERATION_FIELDS.items() if generation.get(name) is not None}
-    if generation.get("do_sample"):
-        defaults.setdefault("temperature", 1.0)
-    elif generation.get("do_sample") is False:
-        defaults.pop("temperature", None)
-    return defaults

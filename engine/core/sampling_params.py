@@ -1,6 +1,7 @@
 """Sampling parameters. Each is an option, a row field and an entry of the manifest."""
 
 import json
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ MOST_SAMPLES = 16_384
 MOST_LOGPROBS = 20
 MOST_LABELS = 1024
 GREEDY_BELOW = 1e-5
+SUPPRESSED = -1e6  # as a logit's bias. It is finite, so that a grammar which allows no other token can go on
 
 GRAMMARS = ("json_schema", "regex", "guided_choice", "guided_grammar")
 FORMS = (*GRAMMARS, "labels")  # an answer has at most one
@@ -34,6 +36,21 @@ def _logit_bias(value: Any) -> tuple[tuple[int, float], ...]:
         return tuple(sorted({_TOKEN.convert(int(token)): _BIAS.convert(bias) for token, bias in pairs}.items()))
     except (TypeError, ValueError):
         raise ValueError("an object from token ids to numbers between -100 and 100") from None
+
+
+def _token_sequences(value: Any) -> tuple[tuple[int, ...], ...]:
+    with suppress(ValueError):
+        if isinstance(value, list | tuple) and all(value):
+            return tuple(map(_token_ids, value))
+    raise ValueError("a list of lists of token ids")
+
+
+def _sequence_bias(value: Any) -> tuple[tuple[tuple[int, ...], float], ...]:
+    with suppress(TypeError, ValueError, OverflowError):
+        biases = dict(zip(_token_sequences([tokens for tokens, _ in value]), (bias for _, bias in value), strict=True))
+        if not any(map(math.isnan, biases.values())):
+            return tuple((tokens, float(min(max(bias, SUPPRESSED), -SUPPRESSED))) for tokens, bias in biases.items())
+    raise ValueError("a list of pairs, each a list of token ids and a number")
 
 
 def _schema(value: Any) -> str:
@@ -93,6 +110,14 @@ class SamplingParams:
     )
     stop_token_ids: tuple[int, ...] = setting((), Kind(_token_ids, None), "More tokens that end an answer.")
     logit_bias: tuple[tuple[int, float], ...] = setting((), Kind(_logit_bias, None), "Added to these tokens' logits.")
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = setting(
+        (), Kind(_sequence_bias, None), "Added to the logit of a token that would complete one of these sequences."
+    )
+    suppress_tokens: tuple[int, ...] = setting((), Kind(_token_ids, None), "Tokens that an answer may not have.")
+    begin_suppress_tokens: tuple[int, ...] = setting((), Kind(_token_ids, None), "Tokens that it may not begin with.")
+    bad_words_ids: tuple[tuple[int, ...], ...] = setting(
+        (), Kind(_token_sequences, None), "Sequences of tokens that an answer may not complete."
+    )
     prompt_logprobs: int | None = setting(None, whole(0, MOST_LOGPROBS), "The same as --logprobs, for the prompt.")
     json_schema: str | None = setting(
         None, Kind(_schema, str, "FILE", may_be_a_file=True), "Answer in JSON that fits this schema."
@@ -132,6 +157,9 @@ class SamplingParams:
 
 
 def overlaid(settings: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
-    """`more` overrides `settings`. A grammar or labels in it replace any that `settings` has."""
+    """`more` overrides `settings`. Its grammar or labels replace any there, and its maximum caps a minimum there."""
     replaced = FORMS if any(name in more for name in FORMS) else ()
-    return {name: value for name, value in settings.items() if name not in replaced} | dict(more)
+    kept = {name: value for name, value in settings.items() if name not in replaced}
+    if "min_tokens" in kept and "max_tokens" in more:
+        kept["min_tokens"] = min(kept["min_tokens"], more["max_tokens"])
+    return kept | dict(more)

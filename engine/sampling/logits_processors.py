@@ -3,6 +3,7 @@
 Each takes the whole batch, picks out the rows that it applies to, and changes them in place.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.nn import functional
 
 from infer.engine.core.batch import SamplingMetadata
 from infer.engine.core.request import Tokens, tokens_of
-from infer.engine.core.sampling_params import SamplingParams
+from infer.engine.core.sampling_params import SUPPRESSED, SamplingParams
 from infer.kernels.staging import upload
 
 LogitsProcessor = Callable[[Tensor, Sequence[SamplingParams], SamplingMetadata], None]
@@ -48,6 +49,18 @@ def logit_bias(logits: Tensor, params: Sequence[SamplingParams], metadata: Sampl
         logits.view(-1).index_add_(0, cells, amounts)
 
 
+def sequence_bias(logits: Tensor, params: Sequence[SamplingParams], metadata: SamplingMetadata) -> None:
+    biases: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    for row, p in enumerate(params):
+        for tokens, bias in p.sequence_bias:
+            if tokens[-1] < logits.shape[1] and _would_complete(tokens, metadata, row):
+                biases[row][tokens[-1]] += bias
+    if biases:
+        amounts = [bias for each in biases.values() for bias in each.values()]
+        cells, _, sent = _cells(logits, {row: tokens_of(each) for row, each in biases.items()}, amounts)
+        logits.view(-1).index_add_(0, cells, sent)
+
+
 def repetition_penalty(logits: Tensor, params: Sequence[SamplingParams], metadata: SamplingMetadata) -> None:
     prompts, outputs = metadata.prompts, metadata.outputs
     if seen := {row: prompts[row] + outputs[row] for row, p in enumerate(params) if p.repetition_penalty != 1}:
@@ -66,14 +79,36 @@ def presence_and_frequency(logits: Tensor, params: Sequence[SamplingParams], met
         flat.scatter_(0, cells, flat[cells] - frequency[rows] * uses[cells] - presence[rows])
 
 
+def suppress_tokens(logits: Tensor, params: Sequence[SamplingParams], metadata: SamplingMetadata) -> None:
+    """It comes last, so that no bias or penalty undoes it. As in transformers, an id past the vocabulary is ignored."""
+    suppressed = {}
+    for row, p in enumerate(params):
+        if p.suppress_tokens or p.begin_suppress_tokens or p.bad_words_ids:
+            tokens = {*p.suppress_tokens, *(() if metadata.outputs[row] else p.begin_suppress_tokens)}
+            tokens.update(word[-1] for word in p.bad_words_ids if _would_complete(word, metadata, row))
+            suppressed[row] = tokens_of(token for token in tokens if token < logits.shape[1])
+    if any(suppressed.values()):
+        cells, flat = _cells(logits, suppressed)[0], logits.view(-1)
+        flat.scatter_(0, cells, flat[cells].clamp(max=SUPPRESSED))
+
+
 LOGITS_PROCESSORS: tuple[LogitsProcessor, ...] = (
     grammar_bitmask,
     ban_stop_tokens,
     logit_bias,
+    sequence_bias,
     repetition_penalty,
     presence_and_frequency,
+    suppress_tokens,
 )
 """In the order in which they are applied."""
+
+
+def _would_complete(tokens: tuple[int, ...], metadata: SamplingMetadata, row: int) -> bool:
+    """Whether the row's prompt and answer end in all but the last of `tokens`."""
+    if not (count := len(tokens) - 1):
+        return True
+    return (*metadata.prompts[row][-count:], *metadata.outputs[row][-count:])[-count:] == tokens[:-1]
 
 
 def _cells(logits: Tensor, tokens: Mapping[int, Tokens], *numbers: list[float]) -> list[Tensor]:

@@ -12,7 +12,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from infer.engine.core.errors import Refusal
-from infer.engine.core.model_config import SMALL_FILES, VOCABULARIES
+from infer.engine.core.model_config import small_files, vocabulary_file
+from infer.engine.tokenizer import conversion
 from infer.kernels.cache_folder import cache_folder, publish
 
 _CACHE_VERSION = 3  # raise it whenever the same files would be loaded differently
@@ -45,8 +46,8 @@ class Vocabulary:
 
 def load_vocabulary(folder: Path) -> Vocabulary:
     """Importing transformers takes seconds and hundreds of megabytes, so its result is cached on disk."""
-    if not any((folder / name).exists() for name in VOCABULARIES):
-        raise Refusal(f"{folder} has no tokenizer.json. Save the model's tokenizer there too")
+    if vocabulary_file(small_files(folder)) is None:
+        raise Refusal(f"{folder} has no tokenizer.json, tokenizer.model or tekken.json. Save the tokenizer there too")
     cache = cache_folder()
     if cache is None:
         return _load_with_transformers(folder)
@@ -62,19 +63,17 @@ def load_vocabulary(folder: Path) -> Vocabulary:
 
 def _digest(folder: Path) -> str:
     digest = hashlib.sha256(f"{_CACHE_VERSION} {version('transformers')} {version('tokenizers')}".encode())
-    for name in SMALL_FILES:
-        if (folder / name).exists():
-            digest.update(name.encode() + (folder / name).read_bytes())
+    for name in small_files(folder):
+        digest.update(name.encode() + (folder / name).read_bytes())
+    digest.update(repr(conversion.template_source(folder)).encode())
     return digest.hexdigest()[:32]
 
 
 def _load_with_transformers(folder: Path) -> Vocabulary:
     """transformers' tokenizer classes override parts of tokenizer.json, and our tokens must agree with theirs."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from transformers import AutoTokenizer
-
     try:
-        loaded: Any = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        loaded: Any = conversion.load(folder)
         tokenizer: Tokenizer = loaded.backend_tokenizer
     except Exception as error:
         raise Refusal(f"cannot load the tokenizer in {folder}: {error}") from None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from infer.engine.core.errors import Refusal
-from infer.engine.core.model_config import INDEX, SMALL_FILES, VOCABULARIES, read_json
+from infer.engine.core.model_config import INDEX, SMALL_FILES, VOCABULARIES, read_json, small_files
 from infer.engine.core.report import Progress
 from infer.engine.weights.checksums import checksums, file_stamp
 from infer.kernels.cache_folder import cache_folder
@@ -20,7 +20,6 @@ from infer.kernels.cache_folder import cache_folder
 SINGLE = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-PROCESSOR_TEMPLATE = "chat_template.json"
 _STRIPES, _STRIPE_BYTES = 512, 1 << 16
 WHOLE = "whole:"  # marks a fingerprint of every byte. Checkpoints of format 3 have sampled ones
 
@@ -61,8 +60,9 @@ def _index(folder: Path) -> dict[str, str]:
     return index
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in VOCABULARIES)
+def has_tokenizer(adapter: Path) -> bool:
+    """A tekken.json cannot hold added tokens, so an adapter's is only a copy of the model's."""
+    return any((adapter / name).exists() for name in VOCABULARIES)
 
 
 def weight_keys(folder: Path) -> list[str] | None:
@@ -114,7 +114,7 @@ def fingerprint_of(paths: list[Path]) -> str:
 def read_in_loading(folder: Path) -> list[str]:
     """The files that an engine may read from a model's or an adapter's folder, which may hold much else."""
     others = [path.name for pattern in ("*config.json", "*.py") for path in folder.glob(pattern)]
-    names = {*SMALL_FILES, *weight_files(folder), ADAPTER_WEIGHTS, *others}
+    names = {*small_files(folder), *weight_files(folder), ADAPTER_WEIGHTS, *others}
     return sorted(name for name in names if (folder / name).is_file())
 
 
@@ -124,8 +124,11 @@ def copies_folder() -> Path:
 
 
 def _paths(folder: Path, adapter: bool) -> list[Path]:
-    names = (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if adapter else weight_files(folder)
-    return [path for name in (*SMALL_FILES, *names) if (path := folder / name).exists()]
+    if adapter:
+        names = [*SMALL_FILES, ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+    else:
+        names = [*small_files(folder), *weight_files(folder)]
+    return [path for name in names if (path := folder / name).exists()]
 
 
 def plain(name: str) -> str:

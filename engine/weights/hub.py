@@ -10,11 +10,19 @@ from typing import NamedTuple
 
 from infer.engine.core.backoff import Wait
 from infer.engine.core.errors import Refusal, Unavailable
-from infer.engine.core.model_config import INDEX, SMALL_FILES, VOCABULARIES, read_json
+from infer.engine.core.model_config import (
+    INDEX,
+    PROCESSOR_TEMPLATE,
+    SMALL_FILES,
+    TEKKEN,
+    read_json,
+    small_files,
+    vocabulary_file,
+)
 from infer.engine.weights import downloads, files
 
 _SMALL = (*SMALL_FILES, files.ADAPTER_CONFIG)
-_RARE = (files.PROCESSOR_TEMPLATE, "hf_quant_config.json")  # transformers does not download these
+_RARE = (PROCESSOR_TEMPLATE, "hf_quant_config.json")  # transformers does not download these
 
 
 class RepoKind(NamedTuple):
@@ -104,7 +112,10 @@ def _from_cache_or_hub(
 
     def download() -> tuple[str, Path]:
         commit = downloads.resolve(name, revision)
-        return commit, downloads.download(name, commit, [*small, *_RARE])
+        folder = downloads.download(name, commit, [*small, *_RARE])
+        if kind == MODEL and vocabulary_file(small_files(folder)) is None:
+            downloads.download(name, commit, [TEKKEN])
+        return commit, folder
 
     try:
         wanted = downloads.Wanted(name, revision, kind.noun, kind.revision_option)
@@ -122,9 +133,11 @@ def _has(source: ModelSource, patterns: tuple[str, ...]) -> bool:
     """Whether the cache has all the files that match. Without a listing, it judges by the tokenizer and the code."""
     if listed := downloads.cached_listing(source.name, source.folder.name):
         wanted = [name for name in listed if any(fnmatch(name, pattern) for pattern in patterns)]
+        if source.kind == MODEL and vocabulary_file(listed) == TEKKEN:
+            wanted.append(TEKKEN)
         return all((source.folder / name).exists() for name in wanted)
-    present = set(source.names)
-    has_tokenizer = "tokenizer_config.json" in present and not present.isdisjoint(VOCABULARIES)
+    vocabulary = vocabulary_file(present := set(source.names))
+    has_tokenizer = vocabulary == TEKKEN or (vocabulary is not None and "tokenizer_config.json" in present)
     has_code = "*.py" not in patterns or any(name.endswith(".py") for name in present)
     return source.kind == ADAPTER or (has_tokenizer and has_code)
 

@@ -1,7 +1,7 @@
 """The job's model short of its weights: where it and its adapter lie, its configuration, and its tokenizer."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path, PurePath
@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from infer.engine.api import HFConfig, check_grammar, read_config
 from infer.engine.core.errors import BadRow, Refusal
-from infer.engine.core.model_config import read_json
+from infer.engine.core.generation_config import unsupported_keys
+from infer.engine.core.model_config import PROCESSOR_TEMPLATE, TEKKEN, ModelConfig, read_json, small_files
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.report import Progress
-from infer.engine.core.sampling_params import SamplingParams, overlaid
+from infer.engine.core.sampling_params import FORMS, SamplingParams, overlaid
 from infer.engine.core.settings import BadSetting, checked
 from infer.engine.tokenizer.chat_template import ChatTemplate
 from infer.engine.tokenizer.prompt_encoder import PromptEncoder
@@ -57,7 +58,7 @@ class JobModel:
         elif options.lora_revision:
             raise Refusal("--lora-revision needs --lora")
         folders = job.model_folder, job.adapter_folder
-        self.pin = refreshed(pinned, *folders, progress) if pinned else self._new_pin(progress)
+        self.pin = refreshed(pinned, *folders, progress) if pinned else self._new_pin(job, progress)
         self.job = replace(job, pinned=self.pin)
         self.retries = retries
         self.context = self._checked_context(self.context_after(len(retries)))
@@ -94,6 +95,15 @@ class JobModel:
         source, adapter = self.source, self.adapter
         if quantization := read_quantization(source.folder):
             yield quantization.notice
+        path = source.folder / "generation_config.json"
+        is_read = self._options.generation_config == "auto" and path.exists()
+        if is_read and (keys := unsupported_keys(read_json(path), self.context)):
+            yield f"answers may differ from transformers'. These keys of {path.name} are ignored: {', '.join(keys)}"
+        prompts = self.job.prompt_options
+        wants_template = self.job.is_draft and not (prompts.raw or prompts.chat_template)
+        if wants_template and TEKKEN in small_files(source.folder) and not _vocabulary(self).chat_template:
+            advice = in_a_new_job("For a chat model's, run `pip install --upgrade mistral-common`")
+            yield f"{source.name} has a tekken.json and no chat template. {advice}"
         if not adapter and files.ADAPTER_CONFIG in source.names:
             advice = in_a_new_job(f"To apply it, add --lora {source.name}")
             yield f"{source.name} also holds an adapter, which is not applied. {advice}"
@@ -105,14 +115,20 @@ class JobModel:
             advice = in_a_new_job("Save it with one")
             yield f"the adapter adds tokens but has no tokenizer, so answers will lack their text. {advice}"
 
-    def _new_pin(self, progress: Progress) -> ModelPin:
-        options, folder, commit = self._options, self.source.folder, self.source.commit
+    def _sampling_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's own yield to the `given` options that they would conflict with."""
         defaults: dict[str, Any] = asdict(SamplingParams())
-        if options.generation_config == "auto":
+        if self._options.generation_config == "auto":
             try:
                 defaults |= checked(SamplingParams, self.config.generation_defaults)
             except BadSetting as error:
                 raise Refusal(f"in the model's generation_config.json, {error}. Add --generation-config none") from None
+        defaults["min_tokens"] = min(defaults["min_tokens"], given.get("max_tokens", defaults["max_tokens"]))
+        return defaults | {"stop": ()} if any(given.get(name) for name in FORMS) else defaults
+
+    def _new_pin(self, job: JobConfig, progress: Progress) -> ModelPin:
+        options, folder, commit = self._options, self.source.folder, self.source.commit
+        defaults = self._sampling_defaults(job.options)
         stamp, fingerprint = (
             (None, None) if commit else (files.stamp(folder), files.fingerprint(folder, False, progress))
         )
@@ -157,7 +173,7 @@ def _vocabulary(model: JobModel) -> Vocabulary:
     """An adapter's own tokenizer and template, where it has them, are what it was trained with."""
     vocabulary = load_vocabulary(model.source.folder)
     template = vocabulary.chat_template
-    if not template and (path := model.source.folder / files.PROCESSOR_TEMPLATE).exists():  # a vision wrapper's
+    if not template and (path := model.source.folder / PROCESSOR_TEMPLATE).exists():  # a vision wrapper's
         template = read_json(path).get("chat_template")
     if model.adapter:
         folder = model.adapter.folder
@@ -172,6 +188,16 @@ def _vocabulary(model: JobModel) -> Vocabulary:
     return replace(vocabulary, chat_template=template)
 
 
+def _models_eos_tokens(config: ModelConfig, vocabulary: Vocabulary) -> frozenset[int]:
+    """config.json is often left with its class's default id, which is ordinary text in another vocabulary.
+
+    Such an id is dropped if generation_config.json names a control token in its place.
+    """
+    controls = {token for token, added in vocabulary.tokenizer.get_added_tokens_decoder().items() if added.special}
+    generating = config.eos_tokens - config.overridden_eos_tokens
+    return generating | (config.eos_tokens & controls) if generating & controls else config.eos_tokens
+
+
 class JobTokenizer:
     """How the job's prompts become tokens, and which tokens end an answer."""
 
@@ -179,12 +205,13 @@ class JobTokenizer:
         options = model.job.prompt_options
         self.vocabulary = vocabulary = _vocabulary(model)
         self.backend = vocabulary.tokenizer
-        self.chat_template = source = model.pin.chat_template or options.chat_template or vocabulary.chat_template
+        own = vocabulary.chat_template if model.job.is_draft else None  # a job that began with none goes on so
+        self.chat_template = source = model.pin.chat_template or options.chat_template or own
         variables = vocabulary.special_tokens | (options.chat_template_kwargs or {})
         template = ChatTemplate(source, variables, datetime.fromisoformat(model.job.began)) if source else None
         self.encoder = PromptEncoder(vocabulary, template)
         self.applies_template = template is not None and not options.raw
-        named = {*model.config.eos_tokens, vocabulary.eos, self.encoder.turns.closer}
+        named = {*_models_eos_tokens(model.config, vocabulary), vocabulary.eos, self.encoder.turns.closer}
         self.eos_tokens = frozenset(
             token for token in named if token is not None and 0 <= token < model.config.vocabulary
         )

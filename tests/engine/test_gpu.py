@@ -88,6 +88,7 @@ def test_no_sampling_setting_makes_the_host_wait_or_changes_a_token(gpu, model):
         {"temperature": 0.9, "top_k": 20, "top_p": 0.8, "n": 2, "logprobs": 3},
         {"temperature": 1.3, "min_p": 0.05, "repetition_penalty": 1.4, "logprobs": 0},
         {"presence_penalty": 1.0, "frequency_penalty": 0.5, "logit_bias": ((9, 3.0), (40, 2.0))},
+        {"suppress_tokens": tuple(range(99)), "bad_words_ids": ((120,), (7, 8)), "sequence_bias": (((130,), 3.0),)},
         {"min_tokens": 4, "stop_token_ids": tuple(range(200))},
     ]
     requests = [request(index, [5, 6, 7 + index] * 4, max_tokens=6, **each) for index, each in enumerate(settings)]
