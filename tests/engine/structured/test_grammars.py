@@ -146,8 +146,8 @@ def test_an_object_gets_other_properties_only_if_it_allows_them(tiny):
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
-        ({"oneOf": [record(a=SHORT), record(b=SHORT)]}, "oneOf"),
-        (record(a={"type": "string", "pattern": "(?=a)b"}), "look-around"),
+        ({"oneOf": [record(a=SHORT), record(a=SHORT, b=SHORT)]}, "oneOf"),
+        (record(a={"type": "string", "pattern": "a(?=b)."}), "look-around"),
         (record(a={"type": "string", "format": "colour"}), "colour"),
         (record(a={"type": "string", "max_length": 3}), "Write `maxLength`"),
         ({"name": "string", "age": "number"}, "`name` is no keyword"),
