@@ -37,7 +37,7 @@ class ControlTokens:
 
     def guarded(self, render: Render, messages: Messages, variables: dict[str, Any]) -> tuple[str, bool]:
         """The rendered chat, and whether it is aliased: the template's own control tokens are then under aliases."""
-        if not _occurs(self._any_piece, messages) and not _occurs(self._any_piece, variables):
+        if not _occurs(self._any_piece, [messages, variables]):
             return render(messages, variables), False
         text, safe = (render(*self._hide(each, messages, variables)) for each in (self.any, self._tag_or_piece))
         if self.any.findall(text) != self.any.findall(safe):
@@ -67,8 +67,14 @@ class ControlTokens:
 
 
 def _occurs(pattern: re.Pattern[str], value: Any) -> bool:
-    if isinstance(value, str):
-        return pattern.search(value) is not None
-    if isinstance(value, dict):
-        return any(_occurs(pattern, key) or _occurs(pattern, item) for key, item in value.items())
-    return isinstance(value, list) and any(_occurs(pattern, item) for item in value)
+    """One search of all its texts is much faster than one of each."""
+    values = [value]
+    texts = []
+    for each in values:  # which grows meanwhile
+        if isinstance(each, str):
+            texts.append(each)
+        elif isinstance(each, dict):
+            values += (*each, *each.values())
+        elif isinstance(each, list):
+            values += each
+    return pattern.search("\0".join(texts)) is not None
