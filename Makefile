@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-slow lint gpu-check
+.PHONY: demo test test-slow test-real lint gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/infer run sample_data/prompts.jsonl --model $(DEMO_MODEL) --overwrite
@@ -11,10 +11,14 @@ demo: $(INSTALLED)
 
 # A core and a thread for each of two processes. The kernels' tests, and the slow ones, use more threads.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m "not slow" --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m "not slow and not real" --numprocesses 2 --dist worksteal
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -q -m slow --numprocesses 2 --dist loadfile
+
+# It downloads SmolLM3-3B, which is 6 GB, and needs 7 GB of memory.
+test-real: $(INSTALLED)
+	$(BIN)/pytest -q -m real
 
 # It installs nothing, since a GPU's node may be offline: without .venv it takes the packages that $(PYTHON) has.
 gpu-check:

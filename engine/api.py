@@ -1,4 +1,4 @@
-"""The engine's front door. Beside it, `jobs/` imports only `core/`, `tokenizer/` and the finding of `weights/`.
+"""The engine's front door. Beside it, `jobs/` imports only `core/`, `tokenizer/`, `parsers/` and bits of `weights/`.
 
 It imports no torch, so the job's process can ask about a model that it will never load.
 """
@@ -12,11 +12,9 @@ from infer.engine.kv_cache.radix_tree import distinct_tokens
 from infer.engine.loading import ModelLoader
 from infer.engine.model_choice import read_config
 from infer.engine.models.hf.config import HFConfig
-from infer.engine.sampling.label_scoring import Path, log_of_sum, questions_for
-from infer.engine.structured.reasoning import USUAL_TAGS, tags_of
+from infer.engine.sampling.label_trie import Path, log_of_sum, questions_for
 
 __all__ = [
-    "USUAL_TAGS",
     "Engine",
     "HFConfig",
     "ModelLoader",
@@ -28,7 +26,6 @@ __all__ = [
     "questions_for",
     "read_config",
     "splittable",
-    "tags_of",
 ]
 
 

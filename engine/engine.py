@@ -9,8 +9,8 @@ from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Report
 from infer.engine.core.request import Completion, Request, Tokens, tokens_of
 from infer.engine.core.sequence import Sequence
-from infer.engine.sampling.label_scoring import ScoringRequests
-from infer.engine.sampling.stop_checker import Finish, StopCheck, checks_for, may_not_stop
+from infer.engine.sampling.label_scoring import ScoringRequests, is_sampled
+from infer.engine.sampling.stop_checker import Finish, StopCheck, banned_tokens, checks_for
 from infer.engine.scheduler.batch_builder import Step
 from infer.engine.scheduler.dedup import Deduplicator
 from infer.engine.scheduler.scheduler import Scheduler
@@ -28,6 +28,7 @@ _NOT_NUMBERS = BadRow(
 # An engine has enough waiting with either of these.
 _STOCK_BATCHES = 2  # times the sequences that can run at once
 _STOCK_STEPS = 32  # full steps' worth of tokens
+_NEVER = 2**62  # as `reported`: only the whole answer is
 
 
 class Engine:
@@ -52,7 +53,7 @@ class Engine:
         self._in_flight: tuple[Step, Callable[[], RunnerOutput]] | None = None
         token_bytes = TokenBytes(detokenizer.tokenizer)
         self._structured = StructuredManager(detokenizer, token_bytes, limits.context, vocabulary)
-        self._scoring = ScoringRequests(self.scheduler.block_manager.tree, limits, token_bytes)
+        self._scoring = ScoringRequests(self.scheduler.block_manager.tree, limits, self._structured, self._start_scorer)
         self._stop_checks: dict[Sequence, list[StopCheck]] = {}
         self._dedup = Deduplicator()
         self._completions: list[Completion] = []
@@ -73,13 +74,9 @@ class Engine:
         return {sequence.request_id for sequence in self.scheduler.running}
 
     def add(self, request: Request) -> None:
-        numbers = () if request.sampling.labels else request.samples
+        numbers = request.samples if is_sampled(request) else ()
         samples = [Sequence(request, number, self._limits, self._eos_tokens) for number in numbers]
-        for scorer in self._scoring.open(request, samples):
-            if scorer.cap <= 0:
-                self._fail(scorer, _too_long(scorer, self._limits))
-            else:
-                self.scheduler.add(scorer)
+        self._scoring.open(request, samples)
         prompt = request.prompt.tobytes()
         for sequence in samples:
             self._start(sequence, request.samples[sequence.sample], prompt)
@@ -130,6 +127,8 @@ class Engine:
 
     def _start(self, sequence: Sequence, known: Tokens, prompt: bytes) -> None:
         """`known` is what an earlier run saved of its answer. Those tokens pass the stop checks again."""
+        if not self._structured.accepts(sequence, known):
+            known, sequence.reported = tokens_of(), _NEVER  # or its new tokens would be added to the saved ones
         self._structured.open(sequence)
         sequence.given = len(known)
         lacks_scores = bool(known) and sequence.sampling.logprobs is not None  # which a duplicate would need
@@ -142,8 +141,14 @@ class Engine:
         elif sequence not in self._scoring and not lacks_scores and self._dedup.follows(sequence, prompt):
             self._forget(sequence)
         else:
-            sequence.reported = len(known)
+            sequence.reported = max(sequence.reported, len(known))
             self._enqueue(sequence)
+
+    def _start_scorer(self, scorer: Sequence) -> None:
+        if scorer.cap <= 0:
+            self._fail(scorer, _too_long(scorer, self._limits))
+        else:
+            self.scheduler.add(scorer)
 
     def _enqueue(self, sequence: Sequence) -> None:
         sequence.count_known_tokens()
@@ -164,9 +169,9 @@ class Engine:
         states = self._structured.states
         bitmask = self._structured.bitmask(sequences)
         banned = {
-            row: tokens_of(s.stop_tokens)
+            row: tokens_of(tokens)
             for row, s in enumerate(sequences)
-            if (states or s.sampling.min_tokens) and may_not_stop(s, states.get(s))
+            if (states or s.sampling.min_tokens) and (tokens := banned_tokens(s, states.get(s)))
         }
         return SamplingMetadata([s.prompt for s in sequences], [s.output for s in sequences], banned, bitmask)
 

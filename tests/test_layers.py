@@ -15,8 +15,8 @@ ROOT = Path(__file__).parent.parent
 # A module may import only from its own folder and from those before it.
 ORDER = """
     kernels kernels/cpu kernels/triton
-    engine/core engine/tokenizer engine/structured engine/kv_cache engine/sampling engine/scheduler engine/weights
-    engine/models engine/models/hf engine/runner engine/probe engine/distributed engine
+    engine/core engine/tokenizer engine/structured engine/parsers engine/kv_cache engine/sampling engine/scheduler
+    engine/weights engine/models engine/models/hf engine/runner engine/probe engine/distributed engine
     jobs/core jobs/formats jobs/checkpoint jobs/requests jobs/inputs jobs/outputs jobs/workers jobs/workers/ray
     jobs/runtime jobs/shards jobs
     cli/display cli
@@ -24,7 +24,7 @@ ORDER = """
 
 # All that a layer may see of the engine and the kernels.
 DOORS = {
-    "jobs": r"engine/(api|core/.*|tokenizer/.*|weights/(hub|files|lora|quantization))",
+    "jobs": r"engine/(api|core/.*|tokenizer/.*|parsers/.*|weights/(hub|files|lora|quantization))",
     "cli": r"engine/(doctor|core/.*)",
 }
 FORBIDDEN_PACKAGES = {

@@ -120,7 +120,7 @@ class SamplingMetadata(NamedTuple):
 
     prompts: Sequence[Tokens]
     outputs: Sequence[Tokens]
-    banned: Mapping[int, Tokens] = {}  # the stop tokens of the rows that may not stop yet
+    banned: Mapping[int, Tokens] = {}  # by row: stop tokens where it may not stop yet, and the like
     bitmask: GrammarBitmask | None = None
 
 

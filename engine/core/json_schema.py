@@ -59,9 +59,25 @@ def mistake_in(schema: Schema) -> str | None:
             is_empty = node.get("type") == "object" and node.keys().isdisjoint(_GIVES_CONTENT)
             if is_empty and isinstance(node[key], dict) and "type" in node[key] and types_of(node[key]) & TYPES:
                 return f"`{key[:40]}` is no keyword. Put it under `properties`"
-    if (strange := _strange_keys(schema)) and _KEYWORDS.isdisjoint(schema):
+    if (strange := [key for key in schema if key not in _NOTES]) and _KEYWORDS.isdisjoint(schema):
         return f'`{strange[0][:40]}` is no keyword, and it has none. Begin with {{"type": "object", "properties": ...}}'
     return None
+
+
+def is_by_pydantic(schema: Schema) -> bool:
+    """It gives the field `unit_price` the title `Unit Price`."""
+    listed = (node["properties"] for node in nodes(schema) if isinstance(node.get("properties"), dict))
+    fields = ((name, each) for properties in listed for name, each in properties.items() if isinstance(each, dict))
+    return any(each.get("title") == name.title().replace("_", " ") for name, each in fields)
+
+
+def is_bare_decimal(node: Schema) -> bool:
+    """Whether it is what pydantic, since 2.14, gives for a Decimal. It gives the same for `float | str`."""
+    branches = node["anyOf"] if isinstance(node.get("anyOf"), list) else []
+    match [each for each in branches if each != {"type": "null"}]:
+        case [{"type": "number", **bounds}, {"type": "string", **rules}]:
+            return not rules and all(type(value) is float for value in bounds.values())
+    return False
 
 
 def rebuilt(schema: Any, change: Callable[[Schema], Schema]) -> Any:

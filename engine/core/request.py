@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from infer.engine.core.errors import BadRow
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.scores import Scores
+from infer.engine.core.turn_format import TurnFormat
 
 Tokens: TypeAlias = "array[int]"
 FinishReason = Literal["stop", "length", "repetition", "error"]
@@ -17,13 +18,15 @@ def tokens_of(ids: Iterable[int] = ()) -> Tokens:
 
 
 class LabelScores(NamedTuple):
-    logprobs: tuple[float, ...]  # that the answer begins with each label
+    logprobs: tuple[float, ...]  # that the answer begins with each label, in any of its spellings
     rival: int  # the likeliest first token that begins none
 
 
 class Thought(NamedTuple):
     text: str
-    tokens: int  # all that come before the answer's own, the tags included
+    tokens: int  # all that come before the answer's own, the markers included
+    lead: str = ""  # what those hold of the answer
+    is_open: bool = False  # the turn ended inside it
 
 
 class Request(NamedTuple):
@@ -32,6 +35,7 @@ class Request(NamedTuple):
     sampling: SamplingParams
     key: int  # 64 bits, from which all its randomness follows
     samples: dict[int, Tokens]  # the samples to run, by number, each with as much of its answer as is known
+    turn: TurnFormat | None = None  # if the model may write something before its answer
 
 
 class Completion(NamedTuple):

@@ -151,7 +151,7 @@ class SamplingParams:
 
     @property
     def tags(self) -> tuple[str, str] | None:
-        """The opening and closing tag. By now, the job has replaced `auto` with the model's own."""
+        """The opening and closing tag, if the user has named them."""
         opener, *closer = self.thinking_tags.split()
         return (opener, closer[0]) if closer else None
 

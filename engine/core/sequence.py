@@ -17,8 +17,9 @@ class Sequence:
     """
 
     __slots__ = (
-        *("request_id", "sample", "prompt", "sampling", "key", "sampler_args", "stop_tokens", "cap", "cap_reason"),
-        *("output", "given", "scores", "candidates", "candidate_scores", "finished", "reported", "kind", "expected"),
+        *("request_id", "sample", "prompt", "sampling", "turn", "key", "sampler_args", "stop_tokens", "cap"),
+        *("cap_reason", "output", "given", "scores", "candidates", "candidate_scores", "finished", "reported"),
+        *("kind", "expected"),
         *("length", "max_length", "long_rope", "num_computed_tokens", "row", "block_table", "host_block_table"),
     )  # fmt: skip
 
@@ -28,6 +29,7 @@ class Sequence:
         self.sample = sample
         self.prompt = request.prompt
         self.sampling = sampling
+        self.turn = request.turn
         self.key = derive(request.key, sample)
         self.sampler_args = pack_sampler_args(sampling, self.key)
         self.stop_tokens = frozenset() if sampling.ignore_eos else eos_tokens

@@ -1,100 +1,74 @@
 """Label scoring and prompt logprobs: requests that ask how likely given tokens are.
 
-Labels' tokens form a trie. Each inner node is a question: how likely is each of these tokens to come next? A label's
-probability is that of the answer beginning with its tokens and not going on to a longer label. So the labels exclude
-each other, and one that is a prefix of another is not bound to win.
-
-Each question runs as a scorer: a sequence that samples one token, which is thrown away. To the scheduler it is like any
-other, so scorers share the prompt, and one that is a prefix of another takes its logits from that one's chunk.
+Each question of the labels' trie runs as a scorer: a sequence that samples one token, which is thrown away. To the
+scheduler it is like any other, so scorers share the prompt, and one that is a prefix of another takes its logits from
+that one's chunk. Under a thinking budget the thinking is sampled first, and the scorers go on from there.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
-from infer.engine.core.batch import CandidateScores
 from infer.engine.core.errors import BadRow
 from infer.engine.core.options import EngineLimits
-from infer.engine.core.request import Completion, LabelScores, Request, tokens_of
+from infer.engine.core.request import Completion, LabelScores, Request, Tokens, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.scores import Score, Scores, Top
 from infer.engine.core.sequence import Sequence
 from infer.engine.kv_cache.radix_tree import RadixTree
-from infer.engine.tokenizer.token_bytes import TokenBytes
-
-Path = tuple[int, ...]
-
-
-def questions_for(labels: list[Path]) -> dict[Path, list[int]]:
-    """The candidates for the next token, by the tokens before it. Labels of one token need only one question."""
-    questions: dict[Path, list[int]] = {}
-    for label in labels:
-        for at, token in enumerate(label):
-            if token not in (candidates := questions.setdefault(label[:at], [])):
-                candidates.append(token)
-    return questions
+from infer.engine.sampling.label_trie import Answers, LabelTrie, Path, spellings_of
+from infer.engine.structured.state import StructuredManager
+from infer.engine.structured.turn_tokens import NO_LEAD
 
 
-def logprobs_of(labels: list[Path], answers: dict[Path, CandidateScores]) -> tuple[float, ...]:
-    ends = set(labels)
-    no_further: dict[Path, float] = {}  # the logprob that an answer which has come this far reaches no more labels
-    for path in sorted(answers, key=len, reverse=True):
-        logprobs, rest, _ = answers[path]
-        onward = [own + no_further[step] for token, own in logprobs.items() if (step := (*path, token)) not in ends]
-        no_further[path] = log_of_sum([rest, *onward])
-    return tuple(
-        sum(answers[label[:at]].logprobs[token] for at, token in enumerate(label)) + no_further.get(label, 0.0)
-        for label in labels
-    )
-
-
-def log_of_sum(logprobs: list[float]) -> float:
-    if not (possible := [each for each in logprobs if each > -math.inf]):
-        return -math.inf
-    best = max(possible)
-    return best + math.log(math.fsum(math.exp(each - best) for each in possible))
+def is_sampled(request: Request) -> bool:
+    """Whether any of its answer is. With labels, only the thinking can be."""
+    sampling, turn = request.sampling, request.turn
+    return not sampling.labels or bool(sampling.thinking_token_budget and turn and turn.opener)
 
 
 @dataclass(slots=True)
 class _ScoringRequest:
     request: Request
-    labels: list[Path]
-    members: list[Sequence]  # scorers and samples
-    unanswered: dict[Sequence, Path]  # scorers
-    answers: dict[Path, CandidateScores] = field(default_factory=dict)
+    stem: Tokens  # what the scorers' prompts begin with
+    members: list[Sequence]  # samples and scorers
+    trie: LabelTrie | None = None
+    unanswered: dict[Sequence, Path] = field(default_factory=dict)  # scorers
+    answers: Answers = field(default_factory=dict)
     tops: dict[Path, Top] = field(default_factory=dict)  # under `logprobs`
     prompt_scores: Scores | None = None
     error: BadRow | None = None
-    held: list[Completion] = field(default_factory=list)
+    held: list[Completion] = field(default_factory=list)  # with labels, only ever the thinking
 
 
 class ScoringRequests:
-    def __init__(self, tree: RadixTree, limits: EngineLimits, token_bytes: TokenBytes) -> None:
+    def __init__(
+        self, tree: RadixTree, limits: EngineLimits, structured: StructuredManager, start: Callable[[Sequence], None]
+    ) -> None:
+        """`start` is given each scorer that is to run."""
         self._tree = tree
         # A scorer's token takes up no room.
         self._limits = replace(limits, context=limits.context + 1, cache_tokens=limits.cache_tokens + 1)
-        self._tokens_of: Callable[[str], Path] = lru_cache(4096)(lambda label: tuple(token_bytes.tokens_of(label)))
+        self._room = min(limits.context, limits.cache_tokens) + 1
+        self._structured = structured
+        self._start = start
+        spell = partial(spellings_of, token_bytes=structured.token_bytes, vocabulary=structured.vocabulary)
+        self._trie = lru_cache(256)(lambda labels, leads: LabelTrie(spell(labels), leads))
         self._of: dict[Sequence, _ScoringRequest] = {}  # until the request's first completion is given out
 
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self._of
 
-    def open(self, request: Request, samples: list[Sequence]) -> list[Sequence]:
-        """The scorers that are to run beside its samples."""
+    def open(self, request: Request, samples: list[Sequence]) -> None:
         sampling = request.sampling
         if not sampling.labels and sampling.prompt_logprobs is None:
-            return []
-        paths = list(map(self._tokens_of, sampling.labels))
-        params = _for_scorers(sampling.logprobs if paths else None, sampling.prompt_logprobs)
-        scorers = {}
-        for path, candidates in (questions_for(paths) or {(): []}).items():
-            own = Request(request.request_id, request.prompt + tokens_of(path), params, 0, {})
-            scorer = Sequence(own, 0, self._limits, frozenset())
-            scorer.candidates, scorers[scorer] = tuple(candidates), path
-        scoring = _ScoringRequest(request, paths, [*scorers, *samples], unanswered=scorers)
-        self._of |= dict.fromkeys(scoring.members, scoring)
-        return list(scorers)
+            return
+        scoring = _ScoringRequest(request, request.prompt, list(samples))
+        self._of |= dict.fromkeys(samples, scoring)
+        if not sampling.labels:
+            self._ask(scoring, [()])
+        elif not samples:
+            self._ask_about_labels(scoring)
 
     def pass_on(self, sequence: Sequence, completion: Completion) -> list[Completion]:
         """What can be given out now that a sequence has finished. Call it while that is still in the tree.
@@ -103,14 +77,23 @@ class ScoringRequests:
         """
         if (scoring := self._of.get(sequence)) is None:
             return [completion]
+        has_labels = bool(scoring.request.sampling.labels)
         if sequence in scoring.unanswered:
             self._take_answer(scoring, sequence, completion.error)
+            if not scoring.unanswered and (more := self._next_round(scoring)):
+                self._ask(scoring, more)
+                return []
+        elif has_labels and not completion.error:
+            scoring.held = [thinking := _thinking_alone(completion)]
+            scoring.stem = scoring.stem + thinking.tokens
+            self._ask_about_labels(scoring)
+            return []
         else:
             scoring.held.append(completion)
-        if scoring.unanswered or not scoring.held:
+        if scoring.unanswered or not (scoring.held or has_labels):
             return []
         self._close(scoring)
-        first, *others = scoring.held
+        first, *others = [_labelled(scoring, scoring.trie)] if scoring.trie else scoring.held
         if scoring.error and not first.error:
             return [first._replace(finish_reason="error", stop_reason=None, error=scoring.error), *others]
         return [first._replace(prompt_scores=scoring.prompt_scores), *others]
@@ -122,17 +105,43 @@ class ScoringRequests:
         self._close(scoring)
         return [member for member in scoring.members if not member.finished], list(scoring.request.samples)
 
+    def _ask_about_labels(self, scoring: _ScoringRequest) -> None:
+        """They are scored where the answer begins, which may be some markers away from the prompt's end."""
+        sampling, turn, leads = scoring.request.sampling, scoring.request.turn, [NO_LEAD]
+        if turn:
+            kept, leads = self._structured.turn_tokens(turn).leads(scoring.stem, sampling.prompt_logprobs is None)
+            scoring.stem = scoring.stem[:kept]
+        scoring.trie = trie = self._trie(sampling.labels, tuple(leads))
+        scoring.answers = dict(trie.given)
+        self._ask(scoring, trie.first_round(self._room - len(scoring.stem)))
+
+    def _next_round(self, scoring: _ScoringRequest) -> list[Path]:
+        if not scoring.trie or scoring.error:
+            return []
+        return scoring.trie.next_round(scoring.answers, self._room - len(scoring.stem))
+
+    def _ask(self, scoring: _ScoringRequest, paths: list[Path]) -> None:
+        request, trie = scoring.request, scoring.trie
+        params = _for_scorers(request.sampling.logprobs if trie else None, request.sampling.prompt_logprobs)
+        for path in paths:
+            own = Request(request.request_id, scoring.stem + tokens_of(path), params, 0, {})
+            scorer = Sequence(own, 0, self._limits, frozenset())
+            scorer.candidates = tuple(trie.candidates[path]) if trie else ()
+            scoring.unanswered[scorer], self._of[scorer] = path, scoring
+            scoring.members.append(scorer)
+        for scorer in list(scoring.unanswered):
+            self._start(scorer)
+
     def _take_answer(self, scoring: _ScoringRequest, scorer: Sequence, error: BadRow | None) -> None:
         path = scoring.unanswered.pop(scorer)
         scoring.error = scoring.error or error
-        if scorer.candidate_scores:
+        if scoring.trie and not error:
+            assert scorer.candidate_scores
             scoring.answers[path] = scorer.candidate_scores
         if not error and scorer.scores:
             scoring.tops[path] = next(iter(scorer.scores)).top
-        if not error and not path and scorer.sampling.prompt_logprobs is not None:
-            scoring.prompt_scores = Scores.of(self._tree.prompt_scores(scorer))
-        if scoring.labels and not scoring.unanswered:
-            scoring.held = [_labelled(scoring, sample) for sample in scoring.request.samples]
+        if not error and scoring.prompt_scores is None and scorer.sampling.prompt_logprobs is not None:
+            scoring.prompt_scores = Scores.of(self._tree.prompt_scores(scorer))[: len(scoring.request.prompt) - 1]
 
     def _close(self, scoring: _ScoringRequest) -> None:
         for member in scoring.members:
@@ -144,18 +153,37 @@ def _for_scorers(logprobs: int | None, prompt_logprobs: int | None) -> SamplingP
     return SamplingParams(max_tokens=1, ignore_eos=True, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
 
 
-def _labelled(scoring: _ScoringRequest, sample: int) -> Completion:
-    """The answer is the likeliest label, and among equals the first."""
+def _thinking_alone(completion: Completion) -> Completion:
+    """Without a stop token, or the first token of an answer that the model began without thinking."""
+    kept, scores = completion.thought.tokens if completion.thought else 0, completion.scores
+    if scores is not None:
+        scores = scores[: max(0, len(scores) - len(completion.tokens) + kept)]
+    return completion._replace(tokens=completion.tokens[:kept], scores=scores)
+
+
+def _labelled(scoring: _ScoringRequest, trie: LabelTrie) -> Completion:
+    """The answer is the likeliest label, and among equals the first. Its tokens are its likeliest spelling's."""
     request, answers = scoring.request, scoring.answers
+    (sample,) = request.samples
+    empty = Completion(request.request_id, sample, tokens_of(), "", "error", None, scoring.error)
     if scoring.error:
-        return Completion(request.request_id, sample, tokens_of(), "", "error", None, scoring.error)
-    logprobs = logprobs_of(scoring.labels, answers)
+        return empty
+    by_path = trie.logprobs_by_path(answers)
+    logprobs = trie.logprobs_by_label(by_path)
     best = logprobs.index(max(logprobs))
-    path, text, scores = scoring.labels[best], request.sampling.labels[best], None
+    path = max((each for each in by_path if trie.owners[each][0] == best), key=by_path.__getitem__)
+    start, scores = trie.owners[path][1], None
+    thinking = scoring.held[0] if scoring.held else empty
     if request.sampling.logprobs is not None:
-        steps = [(path[:at], token) for at, token in enumerate(path)]
-        scores = Scores.of(Score.of(answers[before].logprobs[token], scoring.tops[before]) for before, token in steps)
-    label_scores = LabelScores(logprobs, answers[()].rival)
-    return Completion(
-        request.request_id, sample, tokens_of(path), text, "stop", None, None, scores, label_scores=label_scores
+        own = (
+            Score.of(answers[path[:at]].logprobs[path[at]], scoring.tops[path[:at]]) for at in range(start, len(path))
+        )
+        scores = Scores.of([*(thinking.scores or ()), *own])
+    return thinking._replace(
+        tokens=thinking.tokens + tokens_of(path[start:]),
+        text=request.sampling.labels[best],
+        finish_reason="stop",
+        stop_reason=None,
+        scores=scores,
+        label_scores=LabelScores(logprobs, answers[path[:start]].rival),
     )

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from infer.engine.core.request import FinishReason, Tokens
 from infer.engine.core.sequence import Sequence
-from infer.engine.structured.reasoning import Phase
 from infer.engine.structured.state import StructuredState
+from infer.engine.structured.turn_tokens import Phase
 from infer.engine.tokenizer.detokenizer import Detokenizer, StopSearch
 
 SHORTEST_LOOP = 256  # tokens, all repeats together
@@ -29,7 +29,7 @@ def stop_tokens(sequence: Sequence, state: StructuredState | None, detokenizer: 
     def check(output: Tokens) -> Finish | None:
         if output[-1] not in sequence.stop_tokens:
             return None
-        if state and (state.overran or state.is_incomplete):
+        if state and (state.overran or state.is_incomplete or state.is_being_closed):
             return None
         text = (state or detokenizer).text(sequence.prompt, output[:-1])
         return Finish("stop", detokenizer.spelling(output[-1]), text)
@@ -56,8 +56,7 @@ def stop_strings(sequence: Sequence, state: StructuredState | None, detokenizer:
 
     def check(output: Tokens) -> Finish | None:
         nonlocal search, searched
-        phase = state.phase if state else Phase.ANSWER
-        if phase in (Phase.THINKING, Phase.GAP) or (phase is Phase.MAY_OPEN and len(output) < sequence.cap):
+        if state and state.phase is not Phase.ANSWER and not (len(output) >= sequence.cap and state.is_undecided):
             return None
         if search is None:
             searched, lead, trims = (state.answer_start, state.lead, state.trims) if state else (0, "", False)
@@ -69,6 +68,13 @@ def stop_strings(sequence: Sequence, state: StructuredState | None, detokenizer:
         return None
 
     return check
+
+
+def end_of_thinking(sequence: Sequence, state: StructuredState | None, detokenizer: Detokenizer) -> StopCheck | None:
+    """Where labels are scored after the thinking, that is all that is sampled."""
+    if not (state and sequence.sampling.labels):
+        return None
+    return lambda output: Finish("stop", None, "") if state.has_thought or state.phase is Phase.ANSWER else None
 
 
 def cap_and_loops(sequence: Sequence, state: StructuredState | None, detokenizer: Detokenizer) -> StopCheck:
@@ -86,7 +92,7 @@ def cap_and_loops(sequence: Sequence, state: StructuredState | None, detokenizer
     return check
 
 
-STOP_CHECKS = (stop_tokens, grammar, stop_strings, cap_and_loops)
+STOP_CHECKS = (stop_tokens, grammar, end_of_thinking, stop_strings, cap_and_loops)
 """In order of precedence: a stop token in the last allowed place gives `stop`."""
 
 
@@ -94,8 +100,15 @@ def checks_for(sequence: Sequence, state: StructuredState | None, detokenizer: D
     return [check for make in STOP_CHECKS if (check := make(sequence, state, detokenizer))]
 
 
-def may_not_stop(sequence: Sequence, state: StructuredState | None) -> bool:
-    """Whether its stop tokens are banned. Under `min_tokens`, one that a grammar takes as text is still allowed."""
+def banned_tokens(sequence: Sequence, state: StructuredState | None) -> list[int]:
+    banned = state.banned(sequence.output) if state else []
+    return [*banned, *sequence.stop_tokens] if _may_not_stop(sequence, state) else banned
+
+
+def _may_not_stop(sequence: Sequence, state: StructuredState | None) -> bool:
+    """Under `min_tokens`, a stop token that a grammar takes as text is still allowed."""
+    if state and state.is_being_closed:
+        return False
     if state and state.owes_an_answer:
         return True
     return len(sequence.output) < sequence.sampling.min_tokens and not (state and state.is_incomplete)

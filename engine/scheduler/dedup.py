@@ -18,7 +18,7 @@ class Deduplicator:
     def follows(self, sequence: Sequence, prompt: bytes) -> bool:
         """Whether another will answer for it. If not, it answers for any duplicate that comes before it ends."""
         sampling = sequence.sampling if sequence.sampling.n == 1 else _single(sequence.sampling)
-        identity = prompt, sampling, None if sampling.greedy else sequence.key
+        identity = prompt, sampling, sequence.turn, None if sampling.greedy else sequence.key
         leader = self._leaders.setdefault(identity, sequence)
         if leader is sequence:
             self._followers[sequence] = identity, []

@@ -74,7 +74,7 @@ def _as_a_bad(setting: str) -> Iterator[None]:
 
 
 def _enforced(grammar: str) -> str:
-    _, complaints = LLMatcher.validate_grammar_with_warnings(grammar)
-    if complaints:
+    _, found = LLMatcher.validate_grammar_with_warnings(grammar)
+    if complaints := [each for each in found if "can't validate <[" not in each]:  # a token's id needs the tokenizer
         raise ValueError(complaints[0])
     return grammar

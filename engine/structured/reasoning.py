@@ -1,139 +1,248 @@
-"""Follows a reasoning model through its block of thinking, and knows the tags that models put around it.
+"""Follows a model through its turn, up to where the answer begins: the thinking, the headers and the markers.
 
-It works on the bytes of tokens. So a tag may be one token or several, and a resumed answer reaches the same state as an
-unbroken one.
+It works on the bytes of tokens. So a marker may be one token or several, and a resumed answer reaches the same state as
+an unbroken one.
 """
 
-import re
 from enum import Enum, auto
-from functools import cache
-
-from tokenizers import Tokenizer
 
 from infer.engine.core.request import Thought, Tokens
-from infer.engine.tokenizer.detokenizer import Detokenizer
-from infer.engine.tokenizer.token_bytes import TokenBytes
+from infer.engine.structured.turn_tokens import BLANK, Phase, TurnTokens
 
 LONGEST_GAP = 2  # tokens, between the thinking and an answer that has a grammar
 
-_LONGEST_ROLE = rb"\w{0,16}"
-_BRACKETED = re.compile(r"<.+>|\[.+]")
-_BLANK = b" \t\r\n"
 _MOST_BLANKS = 4  # tokens before an opening tag
+_LONGEST_HEADER = 24  # tokens, before an answer that has a grammar
 
 
-class Phase(Enum):
-    MAY_OPEN = auto()
-    THINKING = auto()
-    GAP = auto()  # the blank between the closing tag and the answer
-    ANSWER = auto()
-
-
-class Tags:
-    """An opening and a closing tag, as one tokenizer spells them."""
-
-    def __init__(self, opener: str, closer: str, detokenizer: Detokenizer, token_bytes: TokenBytes) -> None:
-        self.opener, self.closer = opener.encode(), closer.encode()
-        self.detokenizer = detokenizer
-        self.bytes_of = token_bytes.bytes_of
-        self.tokens_of = cache(lambda data: token_bytes.tokens_of(data.decode(errors="ignore")))
-        added = detokenizer.tokenizer.get_added_tokens_decoder().items()
-        markers = {number: each.content for number, each in added if each.special or _BRACKETED.fullmatch(each.content)}
-        self._turn_markers = {number for number, text in markers.items() if text not in f"{opener} {closer}"}
-        self._opens_a_turn = re.compile(_LONGEST_ROLE + rb"\s*" + re.escape(self.opener))
-
-    def phase_after(self, prompt: Tokens) -> Phase:
-        """A tag counts at the prompt's end or at the start of its last turn, and not where a user mentions it."""
-        start = next((at + 1 for at in reversed(range(len(prompt))) if prompt[at] in self._turn_markers), 0)
-        turn = b"".join(map(self.bytes_of, prompt[start:])).rstrip(_BLANK)
-        if turn.endswith(self.opener):
-            return Phase.THINKING
-        if turn.endswith(self.closer):
-            return Phase.ANSWER
-        if self._opens_a_turn.match(turn):
-            return Phase.ANSWER if self.closer in turn else Phase.THINKING
-        return Phase.MAY_OPEN
+class _Block(Enum):
+    THOUGHT = auto()
+    REMARK = auto()  # to the user, before a call
+    CALL = auto()  # or any block that is not known
 
 
 class Thinking:
-    def __init__(self, tags: Tags, prompt: Tokens, budget: int | None, room: int) -> None:
+    """Follows a turn whose thinking stands between two tags."""
+
+    def __init__(self, turn: TurnTokens, prompt: Tokens, budget: int | None, room: int, has_grammar: bool) -> None:
         """`room` is the most tokens that the thinking and the answer may have together."""
-        self.phase = tags.phase_after(prompt)
+        self.phase, self.closed = turn.state_after(prompt)  # `closed` once a block has ended
+        if self.phase is Phase.ANSWER and self.closed and not has_grammar:  # some models think though it is turned off
+            self.phase, self.closed = Phase.BETWEEN, False
         self.answer_start = 0  # the first token that is the answer's alone. Final in the last phase
-        self.lead = ""  # what the closing tag's last token holds of the answer
-        self.has_thought = self.phase is Phase.THINKING
-        self._tags = tags
-        self._prompt = prompt
+        self.lead = ""  # what the tokens before that one hold of the answer
+        self.is_wrapped = False  # the answer has had its opening marker
+        self._turn = turn
+        self._has_grammar = has_grammar
+        self._at_turn_start = turn.is_turn_start(prompt)
+        self._buffer = bytearray()  # what has been written since the last marker
+        self._thoughts: list[bytes] = []
         self._spent = 0
-        self._tail = b""  # all that was written, until a block opens. Then as much as a closing tag could begin in
-        room -= len(tags.tokens_of(tags.closer)) + LONGEST_GAP
-        room -= 0 if self.has_thought else len(tags.tokens_of(tags.opener))
+        self._gap = 0
+        self._due: list[int] = []
+        room -= len(turn.tokens_of(turn.closing)) + LONGEST_GAP
+        room -= 0 if self.phase is Phase.THINKING else len(turn.tokens_of(turn.opener))
         self._budget = budget if budget is None or budget < room else max(0, room) * 3 // 4
+        self._enforce_budget()
 
     @property
     def will_be_closed(self) -> bool:
         return self.phase is Phase.THINKING and self._budget is not None
 
+    @property
+    def is_in_marker(self) -> bool:
+        return self.phase is Phase.BETWEEN and bool(self._buffer.strip(BLANK))
+
+    @property
+    def may_answer(self) -> bool:
+        """Whether the answer's first token may come next."""
+        return self.phase is Phase.BETWEEN and not (self._due or self.is_in_marker or self._needs_a_marker)
+
+    @property
+    def due(self) -> list[int]:
+        """The tokens that must come next."""
+        return self._due
+
     def take(self, output: Tokens) -> None:
         """Call it after each token, until the answer has begun."""
-        tags, data = self._tags, self._tags.bytes_of(output[-1])
-        if self.phase is Phase.MAY_OPEN:
-            self._tail = (self._tail + data).lstrip(_BLANK)
-            if self._tail.startswith(tags.opener):
-                self.phase, self.has_thought, self._tail = Phase.THINKING, True, self._tail.removeprefix(tags.opener)
-            elif not tags.opener.startswith(self._tail) or (not self._tail and len(output) > _MOST_BLANKS):
-                self.phase = Phase.ANSWER
-        elif self.phase is Phase.THINKING:
-            self._spent += 1
-            _, closed, lead = (seen := self._tail + data).partition(tags.closer)
-            self._tail = seen[-len(tags.closer) :]
-            if closed:
-                self.lead, self.answer_start = lead.lstrip(_BLANK).decode(errors="ignore"), len(output)
-                self.phase = Phase.ANSWER if self.lead else Phase.GAP
-        elif data.strip(_BLANK):
-            self.phase = Phase.ANSWER
-        else:
-            self.answer_start = len(output)
+        data = self._turn.bytes_of(output[-1])
+        self._buffer += data
+        self._due = self._due[1:] if self._due and self._due[0] == output[-1] else []
+        self._spent += self.will_be_closed
+        self._gap += self.phase is Phase.BETWEEN and self.closed
+        moved = True
+        while moved and self.phase is not Phase.ANSWER:  # one token may hold several markers
+            moved = self._close(len(output), len(data)) if self.phase is Phase.THINKING else self._open(len(output))
+        if self._budget is not None:
+            self._enforce_budget()
 
-    def rest_of_opener(self) -> list[int]:
-        return self._tags.tokens_of(self._tags.opener.removeprefix(self._tail))
+    def openings(self) -> list[int] | None:
+        """Under a grammar, the tokens of a marker or a gap that may come next. None if any may."""
+        begun = bytes(self._buffer.lstrip(BLANK))
+        markers = [marker for marker in self._markers if marker.startswith(begun)]
+        blanks = [token for token in self._turn.blanks if self.closed and not begun and self.is_gap(token)]
+        return [token for marker in markers for token in self._turn.next_of(marker, bytes(self._buffer))] + blanks
 
-    def is_opening(self) -> bool:
-        return self.phase is Phase.MAY_OPEN and bool(self._tail)
+    def is_gap(self, token: int) -> bool:
+        if self.closed:
+            return self._gap < LONGEST_GAP and token in self._turn.blanks
+        return token in self._turn.blanks and token in self._turn.next_of(self._turn.opener, bytes(self._buffer))
 
-    def due_closer(self) -> list[int]:
-        """Once the budget is spent, what is left to write of the closing tag, in its usual tokens."""
-        if self.phase is not Phase.THINKING or self._budget is None or self._spent < self._budget:
+    def banned(self, output: Tokens) -> list[int]:
+        """Under a budget, the tokens that would open the thinking again."""
+        if self._budget is None or not self.closed or self.phase is Phase.THINKING:
             return []
-        closer = self._tags.tokens_of(self._tags.closer)
-        beginnings = (b"".join(map(self._tags.bytes_of, closer[:count])) for count in range(len(closer)))
-        written = max((count for count, each in enumerate(beginnings) if self._tail.endswith(each)), default=0)
-        return closer[written:]
+        reopenings = self._turn.reopenings
+        if self.phase is Phase.BETWEEN and not self.is_in_marker and not self._turn.channel:
+            reopenings = [each[:1] if len(self._turn.bytes_of(each[0]).strip()) > 1 else each for each in reopenings]
+        return [last for *before, last in reopenings if output[max(0, len(output) - len(before)) :].tolist() == before]
 
-    def thought(self, output: Tokens) -> Thought | None:
-        if not self.has_thought:
+    def ends_the_answer(self, token: int) -> bool:
+        return False
+
+    def unanswered(self) -> str | None:
+        """The text of a turn that has ended short of its answer. None if what it has so far is that answer."""
+        return "" if self.phase is Phase.THINKING or (self._has_grammar and self.is_in_marker) else None
+
+    def thought(self, length: int) -> Thought | None:
+        """`length` is that of the output."""
+        is_open = self.phase is Phase.THINKING
+        bodies = [*self._thoughts, *([bytes(self._buffer)] if is_open else [])]
+        texts = [_text(each.lstrip(BLANK).removeprefix(self._turn.opener)).strip() for each in bodies]
+        if not texts and not self.answer_start:
             return None
-        tags, tokens = self._tags, len(output) if self.phase is Phase.THINKING else self.answer_start
-        text = tags.detokenizer.text_with_control_tokens(self._prompt, output[:tokens])
-        opener, closer = tags.opener.decode(), tags.closer.decode()
-        return Thought(text.partition(closer)[0].strip().removeprefix(opener).strip(), tokens)
+        return Thought("\n\n".join(filter(None, texts)), length if is_open else self.answer_start, self.lead, is_open)
+
+    @property
+    def _answer_opener(self) -> bytes:
+        if self.closed:
+            return self._turn.answer_opener
+        return self._turn.direct_opener if self._at_turn_start else b""
+
+    @property
+    def _needs_a_marker(self) -> bool:
+        return bool(self._turn.direct_opener and self._answer_opener)
+
+    @property
+    def _markers(self) -> list[bytes]:
+        return list(filter(None, (b"" if self.closed else self._turn.opener, self._answer_opener, *self._skipped)))
+
+    @property
+    def _skipped(self) -> list[bytes]:
+        """A closer with no block before it, and the turn's header where the prompt lacks it, as Gemma's may."""
+        turn = self._turn
+        if self._has_grammar:
+            return [turn.closer] if not self.closed and turn.format.direct.strip() == turn.format.closer != "" else []
+        header = b"" if self._at_turn_start or self.closed else turn.turn_start.lstrip(BLANK)
+        return list(filter(None, (turn.closer, header)))
+
+    def _open(self, length: int) -> bool:
+        """Leaves the space between blocks, if what has been written shows what comes next."""
+        text = self._buffer.lstrip(BLANK)
+        if not self.closed and self._turn.opener and text.startswith(self._turn.opener):
+            self.phase, self._buffer = Phase.THINKING, text.removeprefix(self._turn.opener)
+        elif (opener := self._answer_opener) and text.startswith(opener):
+            self.phase, self.is_wrapped = Phase.ANSWER, True
+            self.answer_start, self.lead = length, _text(text.removeprefix(opener).lstrip(BLANK))
+        elif skipped := next(filter(text.startswith, self._skipped), None):
+            self._at_turn_start, self.closed = True, self.closed or skipped == self._turn.closer
+            self._buffer, self.answer_start = text.removeprefix(skipped), length
+            self.lead = "" if self._has_grammar else _text(self._buffer.lstrip(BLANK))
+            return True
+        elif not text and (self.closed or self._has_grammar):
+            self.answer_start = length
+        elif not any(marker.startswith(text) for marker in self._markers) or (not text and length > _MOST_BLANKS):
+            self.phase, self.answer_start = Phase.ANSWER, length if self._has_grammar else self.answer_start
+        return self.phase is not Phase.BETWEEN
+
+    def _close(self, length: int, new: int) -> bool:
+        """Ends the block, if its closer is among the `new` bytes."""
+        closer = self._turn.closer
+        if (at := self._buffer.find(closer, max(0, len(self._buffer) - new - len(closer)))) < 0:
+            return False
+        body, self._buffer = bytes(self._buffer[:at]), self._buffer[at + len(closer) :]
+        self.phase, self.closed, self.answer_start = Phase.BETWEEN, True, length
+        self._keep(body)
+        return True
+
+    def _keep(self, body: bytes) -> None:
+        self._thoughts.append(body)
+        self.lead = "" if self._has_grammar else _text(self._buffer.lstrip(BLANK))
+
+    def _enforce_budget(self) -> None:
+        if self.will_be_closed and not self._due and self._spent >= (self._budget or 0):
+            self._due = self._turn.rest_of(self._turn.closing, self._buffer)
 
 
-USUAL_TAGS = "<think> </think>"
+class ChannelThinking(Thinking):
+    """Follows a turn of blocks with headers. A remark or a call is a block before the answer, and is kept in `lead`."""
 
-# By the sign that a model uses them: a token of its own, or text in its chat template.
-_TAGS = {
-    "</think>": USUAL_TAGS,
-    "<think>": USUAL_TAGS,
-    "[/THINK]": "[THINK] [/THINK]",  # Mistral
-    "</seed:think>": "<seed:think> </seed:think>",
-    "<channel|>": "<|channel>thought <channel|>",  # Gemma 4
-    "<|channel|>": "<|channel|>analysis<|message|> <|end|><|start|>assistant<|channel|>final<|message|>",  # gpt-oss
-}
+    _block = _Block.THOUGHT
+    _block_header = b""
+    _header_tokens = 0
+
+    @property
+    def will_be_closed(self) -> bool:
+        return super().will_be_closed and self._block is _Block.THOUGHT
+
+    @property
+    def due(self) -> list[int]:
+        if self._due or not self._has_grammar or self.phase is not Phase.BETWEEN:
+            return self._due
+        if self.closed and self._turn.next_header.startswith(self._buffer):
+            return self._turn.tokens_of(self._turn.next_header.removeprefix(self._buffer))
+        return self._turn.rest_of(self._turn.header_end, self._buffer) if self._header_tokens > _LONGEST_HEADER else []
+
+    def openings(self) -> list[int] | None:
+        return None if self.is_in_marker else self._turn.tokens_of(self._turn.opener)[:1]
+
+    def ends_the_answer(self, token: int) -> bool:
+        return self.is_wrapped and [token] == self._turn.tokens_of(self._turn.closer)
+
+    def unanswered(self) -> str | None:
+        if self.phase is Phase.THINKING:
+            return self.lead + self._shown(self._buffer)
+        is_header = self._turn.channel in self._buffer or (self.closed and self.is_in_marker) or self._has_grammar
+        return self.lead if self.phase is Phase.BETWEEN and is_header else None
+
+    def thought(self, length: int) -> Thought | None:
+        if self.phase is not Phase.THINKING or self._block is _Block.THOUGHT:
+            return super().thought(length)
+        texts = filter(None, (_text(each).strip() for each in self._thoughts))
+        return Thought("\n\n".join(texts), self.answer_start, self.lead)
+
+    def _open(self, length: int) -> bool:
+        turn = self._turn
+        self._header_tokens += 1
+        header, ended, body = bytes(self._buffer).removeprefix(turn.restart).partition(turn.header_end)
+        if not ended:
+            if not (self._has_grammar or turn.may_be_a_header(self._buffer)):
+                self.phase = Phase.ANSWER
+            return False
+        self._block_header, self._buffer, self._header_tokens = header + ended, bytearray(body), 0
+        is_addressed = turn.recipient in header
+        if turn.thinking_channel in header and not is_addressed:
+            self.phase, self._block = Phase.THINKING, _Block.THOUGHT
+        elif self._has_grammar or (turn.answer_channel in header and not is_addressed):
+            self.phase, self.answer_start, self.is_wrapped = Phase.ANSWER, length, True
+            self.lead += _text(body)
+        else:
+            self.phase, self._block = (
+                Phase.THINKING,
+                _Block.REMARK if header + ended == turn.remark_header else _Block.CALL,
+            )
+        return True
+
+    def _keep(self, body: bytes) -> None:
+        if self._block is _Block.THOUGHT:
+            self._thoughts.append(body)
+        else:
+            self.lead += self._shown(body) + "\n"
+
+    def _shown(self, body: bytes | bytearray) -> str:
+        """A call keeps its header, so that it cannot be taken for an answer."""
+        return "" if self._block is _Block.THOUGHT else _text(self._block_header * (self._block is _Block.CALL) + body)
 
 
-def tags_of(tokenizer: Tokenizer, chat_template: str | None) -> str | None:
-    """The opener and the closer, with a space between them. None for a model that shows no sign of thinking."""
-    named = (tags for sign, tags in _TAGS.items() if sign in (chat_template or ""))
-    spelled = (tags for sign, tags in _TAGS.items() if tokenizer.token_to_id(sign) is not None)
-    return next(named, None) or next(spelled, None)
+def _text(data: bytes | bytearray) -> str:
+    return data.decode(errors="replace")

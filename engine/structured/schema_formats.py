@@ -80,7 +80,8 @@ _CHARACTER = f"(?:[a-zA-Z0-9._~!$&'()*+,;=@-]|%{_HEX}{{2}})"
 _PATH = f"(?:/(?:{_CHARACTER}|[:/])*)?"
 _QUERY = rf"(?:\?(?:{_CHARACTER}|[:/?])*)?(?:#(?:{_CHARACTER}|[:/?])*)?"
 _PORT = "(?:[0-9]{1,4}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
-_SERVER = rf"(?:{_HOST}|{_IPV4}|\[{_IPV6}\])(?::{_PORT})?"
+_URI_LABEL = "[a-wyzA-WYZ][a-zA-Z0-9_-]{0,61}[a-zA-Z0-9]"  # it cannot begin with `xn--`, so it may have `--` and `_`
+_SERVER = rf"(?:(?:(?:{_LABEL}|{_URI_LABEL})\.)*(?:{_HOST}|{_URI_LABEL})|{_IPV4}|\[{_IPV6}\])(?::{_PORT})?"
 _LOGIN = "(?:[a-zA-Z0-9._~-]+(?::[a-zA-Z0-9._~-]+)?@)?"
 _URI = _either(
     [

@@ -7,7 +7,7 @@ from fractions import Fraction
 from itertools import pairwise, takewhile
 from typing import Any
 
-from infer.engine.core.json_schema import Schema, both, is_number, types_of, without
+from infer.engine.core.json_schema import Schema, both, is_bare_decimal, is_number, types_of, without
 from infer.engine.structured.schema_strings import can_be_enforced
 
 _BOUNDS = {1: ("minimum", "exclusiveMinimum"), -1: ("maximum", "exclusiveMaximum")}  # by the direction inward
@@ -22,10 +22,11 @@ _MANY = 100  # digits, which stands for no limit
 _DECIMALS = {r"^(?!^[-+.]*$)[+-]?0*": "", "^[+-]?(?:": r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)", "^-?(?:": "|0E[+-]"}
 
 
-def with_plain_decimals(node: Schema) -> Schema:
+def with_plain_decimals(node: Schema, by_pydantic: bool) -> Schema:
     """pydantic gives a Decimal as a number or a string, with its bounds on the one and its digits on the other.
 
     The number gets the digits too. The string goes if there are bounds, as does any pattern that cannot be enforced.
+    Since 2.14 the string may have no pattern, and then only the number is sure to be a decimal.
     """
     if places := _places(node):
         return node | {"pattern": _decimal_pattern(places)}
@@ -37,8 +38,8 @@ def with_plain_decimals(node: Schema) -> Schema:
         if _type(before) == "number" and (places := _places(branch)):
             kept[-1:] = _decimal_numbers(before, places)
             is_kept = len(before) == 1
-        elif _type(before) == "number" and branch == {"type": "string"}:  # a Decimal's bounds are floats
-            is_kept = len(before) == 1 or not all(type(value) is float for value in without(before, "type").values())
+        elif _type(branch) == "string" and by_pydantic and is_bare_decimal(node):
+            kept[-1], is_kept = {"minimum": -_LARGEST, "maximum": _LARGEST} | kept[-1], False  # so it has no exponent
         else:
             is_kept = not isinstance(branch, dict) or can_be_enforced(branch.get("pattern", ""))
         kept += [branch] * is_kept

@@ -9,7 +9,17 @@ from functools import partial
 from itertools import permutations
 from typing import Any
 
-from infer.engine.core.json_schema import Schema, both, is_number, mapped, nodes, rebuilt, types_of, without
+from infer.engine.core.json_schema import (
+    Schema,
+    both,
+    is_by_pydantic,
+    is_number,
+    mapped,
+    nodes,
+    rebuilt,
+    types_of,
+    without,
+)
 from infer.engine.structured.schema_numbers import with_firm_bounds, with_plain_decimals
 from infer.engine.structured.schema_refs import bundled, name_of
 from infer.engine.structured.schema_strings import with_plain_patterns
@@ -42,11 +52,12 @@ _MOST_ARRAYS = 10_000
 
 def narrowed(schema: Schema) -> Schema:
     """Raises ValueError for what cannot be enforced."""
+    plain_decimals = partial(with_plain_decimals, by_pydantic=is_by_pydantic(schema))
     schema = rebuilt(bundled(schema), partial(_in_one_dialect, heeds_nullable="$schema" not in schema))
     schema = without_one_of(schema)
     for change in (_with_listed_keys, _with_unique_items):
         schema = rebuilt(schema, partial(change, defs=schema["$defs"]))
-    schema = rebuilt(_closed(schema), with_plain_decimals)
+    schema = rebuilt(_closed(schema), plain_decimals)
     for step in (_with_countable_properties, with_firm_bounds, with_plain_patterns):
         schema = dict(_from_within(schema, step))
     return schema

@@ -4,9 +4,12 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from infer.engine.core.batch import GrammarBitmask
-from infer.engine.core.request import Thought, Tokens
+from infer.engine.core.errors import BadRow
+from infer.engine.core.request import Thought, Tokens, tokens_of
 from infer.engine.core.sequence import Sequence
-from infer.engine.structured.reasoning import LONGEST_GAP, Phase, Tags, Thinking
+from infer.engine.core.turn_format import TurnFormat
+from infer.engine.structured.reasoning import ChannelThinking, Thinking
+from infer.engine.structured.turn_tokens import Phase, TurnTokens
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.engine.tokenizer.token_bytes import TokenBytes
 
@@ -32,9 +35,9 @@ class StructuredState:
         self.has_grammar = sequence.sampling.has_grammar
         self.overran = False  # its bitmask showed that nothing can follow, so the next token will be dropped
         self._sampling = sequence.sampling
+        self._turn = sequence.turn
         self._thinking = thinking
         self._matcher: LLMatcher | None = None  # made late, since thousands of sequences may be waiting
-        self._gap = 0
 
     @property
     def phase(self) -> Phase:
@@ -51,16 +54,29 @@ class StructuredState:
     @property
     def trims(self) -> bool:
         """Whether blanks at the answer's start belong to the gap before it."""
-        return bool(self._thinking and self._thinking.has_thought) and not self.has_grammar and not self.lead
+        return bool(self.answer_start) and not self.has_grammar and not self.lead
+
+    @property
+    def has_thought(self) -> bool:
+        return bool(self._thinking and self._thinking.closed)
+
+    @property
+    def is_undecided(self) -> bool:
+        """What it has written may yet be the beginning of a marker."""
+        return self.phase is Phase.BETWEEN and not self.has_thought
 
     @property
     def owes_an_answer(self) -> bool:
-        return self.has_grammar and self.phase is Phase.THINKING
+        return self.has_grammar and not self._is_at_the_grammar
 
     @property
     def is_incomplete(self) -> bool:
         """Its answer does not fit the grammar yet. A stop token that the mask allows now is part of the text."""
-        return self.has_grammar and self.phase is not Phase.THINKING and not self._grammar.is_accepting()
+        return self.has_grammar and self._is_at_the_grammar and not self._grammar.is_accepting()
+
+    @property
+    def is_being_closed(self) -> bool:
+        return bool(self._thinking and self._thinking.due)
 
     @property
     def may_loop(self) -> bool:
@@ -69,54 +85,64 @@ class StructuredState:
 
     @property
     def constrains(self) -> bool:
-        return (self.has_grammar and self.phase is not Phase.THINKING) or bool(self._rest_of_a_tag())
+        thinking = self._thinking
+        if thinking is None or thinking.phase is Phase.ANSWER:
+            return self.has_grammar
+        if thinking.due:
+            return True
+        return self.has_grammar and thinking.phase is Phase.BETWEEN and thinking.openings() is not None
 
     def allowed(self) -> Allowed:
-        if tag := self._rest_of_a_tag():
-            return Allowed(None, tag[:1])
-        if self._thinking and self.phase is Phase.MAY_OPEN:
-            return Allowed(self._grammar, self._thinking.rest_of_opener()[:1])
-        return Allowed(self._grammar, self._blanks())
+        thinking = self._thinking
+        if thinking is None or thinking.phase is Phase.ANSWER:
+            return Allowed(self._grammar, [])
+        if thinking.due:
+            return Allowed(None, thinking.due[:1])
+        return Allowed(self._grammar if thinking.may_answer else None, thinking.openings() or [])
+
+    def banned(self, output: Tokens) -> list[int]:
+        return self._thinking.banned(output) if self._thinking and not self.has_grammar else []
 
     def forced(self) -> list[int]:
         """Jump-forward decoding: the tokens that must come next. A bitmask would allow each of them alone."""
-        if tag := self._rest_of_a_tag():
-            return tag[:1]
-        return self._grammar.compute_ff_tokens() if self.has_grammar and self.phase is Phase.ANSWER else []
+        if self._thinking and self.phase is not Phase.ANSWER:
+            return self._thinking.due[:1]
+        return self._grammar.compute_ff_tokens() if self.has_grammar else []
 
     def take(self, output: Tokens) -> bool:
-        """Takes the latest token, or drops one that overran. Returns whether the grammar has ended. Raises BadRow."""
+        """Takes the latest token, or drops one that overran. Returns whether the answer has ended. Raises BadRow."""
         if self.overran:
             output.pop()
             self._require_no_error()
             return True
         if (thinking := self._thinking) and thinking.phase is not Phase.ANSWER:
             if not self._begins_the_grammar(thinking, output[-1]):
-                self._gap += thinking.phase is Phase.GAP
                 thinking.take(output)
                 return False
             thinking.phase = Phase.ANSWER
         if not self.has_grammar:
-            return False
+            return bool(thinking and thinking.ends_the_answer(output[-1]) and self.stop_tokens)
         self._grammar.consume_token(output[-1])
         self._require_no_error()
         return self._grammar.is_stopped()
 
     def text(self, prompt: Tokens, output: Tokens) -> str:
-        """The answer, without the thinking."""
-        if self.phase is Phase.THINKING:
-            return ""
-        start = self.answer_start
+        """The answer, without the thinking and the markers around it."""
+        thinking, start = self._thinking, self.answer_start
+        if thinking and (text := thinking.unanswered()) is not None:
+            return text.strip()
         if self.has_grammar:  # the very bytes that it has matched, of which a decoder might drop a space
             return b"".join(map(self._manager.token_bytes.bytes_of, output[start:])).decode(errors="replace")
         text = self._manager.detokenizer.text(prompt + output[:start], output[start:])
-        return text.lstrip() if self.trims else self.lead + text
+        text = text.lstrip() if self.trims else self.lead + text
+        closer = self._turn.answer_closer if self._turn and thinking and thinking.is_wrapped else ""
+        return text.rstrip().removesuffix(closer).rstrip() if closer else text
 
     def close(self, output: Tokens) -> Thought | None:
         if self._matcher:
             self._manager.matchers.give_back(self._sampling, self._matcher)
             self._matcher = None
-        return self._thinking.thought(output) if self._thinking else None
+        return self._thinking.thought(len(output)) if self._thinking else None
 
     @property
     def _grammar(self) -> "LLMatcher":
@@ -124,25 +150,18 @@ class StructuredState:
             self._matcher = self._manager.matchers.take(self._sampling)
         return self._matcher
 
-    def _blanks(self) -> list[int]:
-        """Those that may still come between the thinking and the answer."""
-        return self._manager.blanks if self.phase is Phase.GAP and self._gap < LONGEST_GAP else []
+    @property
+    def _is_at_the_grammar(self) -> bool:
+        return not self._thinking or self.phase is Phase.ANSWER or self._thinking.may_answer
 
     def _begins_the_grammar(self, thinking: Thinking, token: int) -> bool:
-        if not self.has_grammar or thinking.phase is Phase.THINKING or thinking.is_opening():
+        if not self.has_grammar or not thinking.may_answer or thinking.is_gap(token):
             return False
-        return token not in self._blanks() and bool(self._grammar.validate_tokens([token]))
+        return bool(self._grammar.validate_tokens([token]))
 
     def _require_no_error(self) -> None:
         if self._grammar.is_error():
             raise self._manager.matchers.failure(self._grammar)
-
-    def _rest_of_a_tag(self) -> list[int]:
-        if not self._thinking:
-            return []
-        if self.has_grammar and self._thinking.is_opening():
-            return self._thinking.rest_of_opener()
-        return self._thinking.due_closer()
 
 
 class StructuredManager:
@@ -153,17 +172,37 @@ class StructuredManager:
         self.token_bytes = token_bytes
         self.states: dict[Sequence, StructuredState] = {}
         self._vocabulary = vocabulary
+        self.vocabulary = vocabulary or detokenizer.tokenizer.get_vocab_size()
         self._context = context
-        self._tags = lru_cache(16)(lambda pair: Tags(pair[0], pair[1], detokenizer, token_bytes))
+        self.turn_tokens = lru_cache(16)(self._turn_tokens)
 
     def open(self, sequence: Sequence) -> None:
-        """Gives it a state, if it has a grammar or may think."""
+        """Gives it a state, if it has a grammar or may write something before its answer."""
         sampling, thinking = sequence.sampling, None
-        if tags := sampling.tags:
+        if turn := sequence.turn:
             room = min(sampling.max_tokens, self._context - len(sequence.prompt))
-            thinking = Thinking(self._tags(tags), sequence.prompt, sampling.thinking_token_budget, room)
+            thinking = (ChannelThinking if turn.channels else Thinking)(
+                self.turn_tokens(turn), sequence.prompt, sampling.thinking_token_budget, room, sampling.has_grammar
+            )
         if thinking or sampling.has_grammar:
             self.states[sequence] = StructuredState(self, sequence, thinking)
+
+    def accepts(self, sequence: Sequence, known: Tokens) -> bool:
+        """Whether a saved answer fits the grammar. One that an earlier release began may not."""
+        if not (known and sequence.sampling.has_grammar):
+            return True
+        self.open(sequence)
+        state, output = self.states.pop(sequence), tokens_of()
+        try:
+            for token in known[:-1] if known[-1] in sequence.stop_tokens else known:
+                output.append(token)
+                if state.take(output):
+                    break
+        except BadRow:
+            return False
+        finally:
+            state.close(output)
+        return True
 
     def bitmask(self, sequences: list[Sequence]) -> GrammarBitmask | None:
         """For those whose next token is constrained. It is made on the host, while the device runs the forward pass."""
@@ -172,7 +211,7 @@ class StructuredManager:
             return None
         import numpy as np  # only here, since the job's process imports this module
 
-        vocabulary = self._vocabulary or self.detokenizer.tokenizer.get_vocab_size()
+        vocabulary = self.vocabulary
         allowed = [state.allowed() for state in states.values()]
         masks = np.zeros((len(states), -(-vocabulary // 32)), np.uint32)
         if matching := [(each.matcher, row) for row, each in enumerate(allowed) if each.matcher]:
@@ -201,7 +240,5 @@ class StructuredManager:
 
         return Matchers(self.detokenizer.tokenizer, self._vocabulary)
 
-    @cached_property
-    def blanks(self) -> list[int]:
-        spelled = (self.token_bytes.tokens_of(text) for text in (" ", "\n", "\n\n"))
-        return [tokens[0] for tokens in spelled if len(tokens) == 1]
+    def _turn_tokens(self, turn: TurnFormat) -> TurnTokens:
+        return TurnTokens(turn, self.detokenizer.tokenizer, self.token_bytes)

@@ -114,10 +114,10 @@ class ChatTemplate:
         """
         if tools and "tools" not in self._printed:
             marked = [tools[0] | {"function": tools[0]["function"] | {"name": self._sentinel}}]
-            if self._sentinel not in self.render(messages, variables | {"tools": marked}):
-                advice = f"Use a model that was trained to call tools, {_OR_ANOTHER} with one that prints them"
-                raise _left_out("the `tools`", advice)
-            self._printed.add("tools")
+            if self._sentinel in self.render(messages, variables | {"tools": marked}):
+                self._printed.add("tools")
+            elif not _describes(messages[0], tools):
+                raise _left_out("the `tools`", f"Describe each by name in the system message, {_OR_ANOTHER}")
         for index, message in enumerate(messages):
             calls = next((key for key in _CALLS if message.get(key)), None)
             kind = calls, message["role"], index == 0, not message["content"], messages[-1]["role"], bool(tools)
@@ -142,6 +142,11 @@ class ChatTemplate:
             return
         if without == self.render(messages, variables):
             raise _left_out(f"the `{key}` of message {index + 1}", f"Put them in its content, {_OR_ANOTHER}")
+
+
+def _describes(message: dict[str, Any], tools: Tools) -> bool:
+    """Some models, such as DeepSeek-V3, are meant to be given their tools in the system message."""
+    return message["role"] == "system" and all(tool["function"]["name"] in message["content"] for tool in tools)
 
 
 def _replaced(messages: Messages, index: int, message: dict[str, Any]) -> Messages:

@@ -1,4 +1,4 @@
-"""The tools that a job or a row offers, and the schema of an answer that has to call one."""
+"""The tools that a job or a row offers, and which of them an answer has to call."""
 
 import json
 from contextlib import suppress
@@ -9,8 +9,6 @@ from infer.engine.core import json_schema
 from infer.engine.core.settings import FLAG, BadSetting, Kind, setting
 
 Tool = dict[str, Any]
-
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 def _tools(value: Any) -> list[Tool]:
@@ -59,38 +57,17 @@ class ToolSpec:
         tools = [] if self.tool_choice == "none" else self.tools or []
         return {tool["function"]["name"]: tool["function"] for tool in tools}
 
-    def required_schema(self) -> str | None:
-        """None if the model may answer in words. Raises BadSetting."""
+    def required(self) -> dict[str, Tool]:
+        """The functions of which the answer must call one. Empty if it may be in words. Raises BadSetting."""
         choice, functions = self.tool_choice, self.functions
         if choice in ("auto", "none"):
-            return None
+            return {}
         if not functions:
             raise BadSetting("tool_choice", f"is {choice[:60]}, but there are no tools. Give some, or make it auto")
         if choice not in ("required", *functions):
             raise BadSetting("tool_choice", f"is {choice[:60]}, which is not among the tools. Add it to them")
-        names = list(functions) if choice == "required" else [choice]
-        defined = {f"tool{number}": functions[name].get("parameters") for number, name in enumerate(names)}
-        calls = [_call(name, f"#/$defs/{key}") for name, key in zip(names, defined, strict=True)]
-        schema: json_schema.Schema = {"anyOf": calls}
-        if choice == "required" and self.parallel_tool_calls:
-            schema = {"type": "array", "items": schema, "minItems": 1}
-        return json.dumps(schema | {"$defs": {key: _nested(each, f"#/$defs/{key}") for key, each in defined.items()}})
+        return functions if choice == "required" else {choice: functions[choice]}
 
-
-def _call(name: str, parameters: str) -> json_schema.Schema:
-    properties = {"name": {"const": name}, "arguments": {"$ref": parameters}}
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-
-
-def _nested(parameters: json_schema.Schema | None, place: str) -> Any:
-    """The schema as it must read at `place` inside another, with its references to its own parts rewritten."""
-
-    def follow(node: json_schema.Schema) -> json_schema.Schema:
-        target = node.get("$ref")
-        is_pointer = isinstance(target, str) and target.partition("/")[0] == "#"
-        return node | {"$ref": place + str(target)[1:]} if is_pointer else node
-
-    if not parameters or parameters.items() <= {"type": "object", "properties": {}, "required": []}.items():
-        return _NO_PARAMETERS
-    own = {key: value for key, value in parameters.items() if key != "$id"}  # it would be the references' base
-    return json_schema.rebuilt(own | {"type": "object"}, follow)
+    @property
+    def allows_several(self) -> bool:
+        return self.parallel_tool_calls and self.tool_choice in ("auto", "required")

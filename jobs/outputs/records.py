@@ -34,7 +34,7 @@ def error_record(row: "TokenizedRow", error: BadRow, token_ids: bool) -> Record:
     asked = {"token_ids": token_ids, "logprobs": sampling.logprobs is not None}
     asked |= {"prompt_logprobs": sampling.prompt_logprobs is not None}
     asked |= dict.fromkeys(LABEL_FIELDS, bool(sampling.labels))
-    asked |= {"reasoning": bool(sampling.tags), "tool_calls": bool(row.tool_spec.tools)}
+    asked |= {"reasoning": row.params.has_reasoning, "tool_calls": bool(row.tool_spec.tools)}
     asked |= {"truncated_tokens": row.truncated is not None, "samples": sampling.n > 1}
     record = _record(row, nothing, 0, 0, {"code": error.code, "message": f"{row.where}: {error.message}"})
     return record | {name: None for name, is_asked in asked.items() if is_asked}

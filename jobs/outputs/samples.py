@@ -1,5 +1,7 @@
 """Builds a record's fields from a finished sample."""
 
+import base64
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -15,8 +17,8 @@ from infer.engine.tokenizer.token_bytes import TokenBytes
 from infer.jobs.checkpoint.partial_output import finite
 from infer.jobs.core.lazy_lists import LazyList
 from infer.jobs.core.options import in_a_new_job
+from infer.jobs.outputs.answers import Answer, AnswerReader
 from infer.jobs.outputs.records import Sample
-from infer.jobs.outputs.tool_calls import call_id, calls_in
 from infer.jobs.requests.tokenized_row import TokenizedRow
 
 _LOW_LABEL_MASS = 0.01  # a warning is given if all labels together are less probable than this
@@ -28,8 +30,9 @@ class SampleMaker:
     def __init__(self, tokenizer: Tokenizer, token_ids: bool, warn: Callable[[str], None] | None = None) -> None:
         self.token_ids = token_ids
         self._token_bytes = TokenBytes(tokenizer)
-        self._detokenizer = Detokenizer(tokenizer)
+        self._answers = AnswerReader(Detokenizer(tokenizer))
         self._warn = warn
+        self._warned: set[str] = set()
 
     def make(
         self,
@@ -42,8 +45,9 @@ class SampleMaker:
         """The scores are of all its tokens, and of its prompt's. They are read only when the record is written."""
         tokens = completion.tokens
         sampling = row.sampling
+        answer = self._answers.read(row, prompt, completion)
         sample: Sample = {
-            "text": completion.text if row.reply is None else self._text_for_request(row, prompt, completion),
+            "text": answer.text,
             "finish_reason": completion.finish_reason,
             "stop_reason": completion.stop_reason,
             "completion_tokens": len(completion.tokens),
@@ -60,67 +64,42 @@ class SampleMaker:
             )
         if completion.label_scores:
             sample |= self._label_fields(row, completion.text, completion.label_scores)
-        if sampling.tags:
-            sample["reasoning"] = (completion.thought and completion.thought.text) or None
+        if row.params.has_reasoning or answer.reasoning:
+            sample["reasoning"] = answer.reasoning or None
             if row.reply is not None and completion.thought:
                 sample["reasoning_tokens"] = completion.thought.tokens
         if row.tool_spec.tools:
-            sample |= self._call_fields(row, prompt, completion)
+            sample["tool_calls"] = self._calls(row, (row.index, completion.sample, len(prompt)), answer)
         return sample
 
-    def _text_for_request(self, row: TokenizedRow, prompt: Tokens, completion: Completion) -> str:
-        stop, by_token = self._stop(completion)
-        skips_special = row.options.skip_special_tokens
-        text = completion.text if skips_special else self._with_control_tokens(prompt, completion)
-        hidden = by_token and skips_special and self._detokenizer.is_control(completion.tokens[-1])
-        return text + stop if stop and row.options.include_stop_str_in_output and not hidden else text
+    def _calls(self, row: TokenizedRow, origin: tuple[int, ...], answer: Answer) -> list[Entry] | None:
+        """The prompt's length is a part of `origin`, which keeps ids apart in a chat's later turns."""
+        if answer.has_broken_call:
+            problem = "a tool call is malformed or cut off, so it stays in `text`, with its markers"
+            self._warn_once("call", f"{row.where}, and perhaps other rows: {problem}")
+        calls = answer.calls if row.tool_spec.parallel_tool_calls else answer.calls[:1]
+        return [
+            {"id": _call_id(*origin, number), "type": "function", "function": call._asdict()}
+            for number, call in enumerate(calls)
+        ] or None
 
-    def _stop(self, completion: Completion) -> tuple[str | None, bool]:
-        """What the answer stopped at, and whether that is a token."""
-        stop = completion.stop_reason if completion.finish_reason == "stop" else None
-        return stop, stop is not None and stop == self._detokenizer.spelling(completion.tokens[-1])
-
-    def _with_control_tokens(self, prompt: Tokens, completion: Completion) -> str:
-        start, (stop, by_token) = completion.thought.tokens if completion.thought else 0, self._stop(completion)
-        answer = completion.tokens[start : -1 if by_token else None]
-        if not any(map(self._detokenizer.is_control, answer)):
-            return completion.text
-        spelled = partial(self._detokenizer.text_with_control_tokens, prompt + completion.tokens[:start])
-        text = spelled(answer)
-        if stop and not by_token:  # it ends in the last token, which may hold it twice
-            at = text.find(stop, max(0, len(spelled(answer[:-1])) - len(stop) + 1))
-            text = text if at == -1 else text[:at]
-        return text
-
-    def _call_fields(self, row: TokenizedRow, prompt: Tokens, completion: Completion) -> Sample:
-        functions = row.tool_spec.functions
-        calls, rest = calls_in(self._with_control_tokens(prompt, completion), functions) if functions else ([], "")
-        if not calls:
-            return {"tool_calls": None}
-        if row.options.skip_special_tokens:
-            for token in set(filter(self._detokenizer.is_control, completion.tokens)):
-                rest = rest.replace(self._detokenizer.spelling(token), "")
-        origin = row.index, completion.sample, len(prompt)  # the length keeps ids apart in a chat's later turns
-        listed = [
-            {"id": call_id(*origin, number), "type": "function", "function": call._asdict()}
-            for number, call in enumerate(calls if row.tool_spec.parallel_tool_calls else calls[:1])
-        ]
-        return {"text": rest.strip(), "tool_calls": listed}
+    def _warn_once(self, kind: str, message: str) -> None:
+        if self._warn and kind not in self._warned:
+            self._warned.add(kind)
+            self._warn(message)
 
     def _label_fields(self, row: TokenizedRow, label: str, scores: LabelScores) -> Sample:
         logprobs = dict(zip(row.sampling.labels, map(finite, scores.logprobs), strict=True))
         total = log_of_sum(list(logprobs.values()))
-        if self._warn and total < math.log(_LOW_LABEL_MASS):
+        if total < math.log(_LOW_LABEL_MASS):
             rival = self._token_bytes.bytes_of(scores.rival).decode(errors="replace")
-            advice = "Mind the labels' case and leading space, and ask for one of them in the prompt"
-            if row.sampling.tags:
-                advice += ". Turn thinking off with --chat-template-kwargs, or allow it with `guided_choice`"
-            self._warn(
+            advice = in_a_new_job("Ask for one of the labels in the prompt, and for nothing else")
+            self._warn_once(
+                "labels",
                 f"{row.where}, and perhaps other rows: the labels together have a probability of only "
                 f"{math.exp(total):.1e}, so `label_probs` may mean little. The model would rather begin with "
-                f"{rival!r}. {in_a_new_job(advice)}"
+                f"{rival!r}. {advice}",
             )
-            self._warn = None
         probs = {name: math.exp(logprob - total) for name, logprob in logprobs.items()}
         return {"label": label, "label_probs": probs, "label_logprobs": logprobs}
 
@@ -142,3 +121,8 @@ class SampleMaker:
         text = f"token_id:{token}" if row.options.return_tokens_as_token_ids else data.decode(errors="replace")
         entry = {"token": text, "id": token, "logprob": finite(logprob)}
         return entry if row.reply is None else entry | {"bytes": list(data)}
+
+
+def _call_id(*origin: object) -> str:
+    """Nine letters and digits, which is all that Mistral's templates take back in a later turn."""
+    return base64.b32encode(hashlib.sha256(repr(origin).encode()).digest()).decode()[:9].lower()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from datetime import datetime
+from itertools import product
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
@@ -13,9 +14,11 @@ from infer.engine.core.generation_config import unsupported_keys
 from infer.engine.core.model_config import PROCESSOR_TEMPLATE, TEKKEN, ModelConfig, read_json, small_files
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.report import Progress
-from infer.engine.core.sampling_params import FORMS, SamplingParams, overlaid
+from infer.engine.core.sampling_params import SamplingParams, overlaid
 from infer.engine.core.settings import BadSetting, checked
+from infer.engine.parsers.response_parser import ResponseParser
 from infer.engine.tokenizer.chat_template import ChatTemplate
+from infer.engine.tokenizer.dialect_probe import KNOWN_TOOLS
 from infer.engine.tokenizer.prompt_encoder import PromptEncoder
 from infer.engine.tokenizer.tokenizer import Vocabulary, load_vocabulary
 from infer.engine.weights import files, hub
@@ -124,7 +127,7 @@ class JobModel:
             except BadSetting as error:
                 raise Refusal(f"in the model's generation_config.json, {error}. Add --generation-config none") from None
         defaults["min_tokens"] = min(defaults["min_tokens"], given.get("max_tokens", defaults["max_tokens"]))
-        return defaults | {"stop": ()} if any(given.get(name) for name in FORMS) else defaults
+        return defaults
 
     def _new_pin(self, job: JobConfig, progress: Progress) -> ModelPin:
         options, folder, commit = self._options, self.source.folder, self.source.commit
@@ -215,6 +218,8 @@ class JobTokenizer:
         self.eos_tokens = frozenset(
             token for token in named if token is not None and 0 <= token < model.config.vocabulary
         )
+        stops = {self.backend.id_to_token(token) or "" for token in self.eos_tokens} - {""}
+        self.parser = ResponseParser(vocabulary, template, source or "", stops)
         if options.system and not self.applies_template:
             why = "--raw leaves prompts as typed" if options.raw else "the model has none"
             raise Refusal(f"--system needs a chat template, and {why}. Put the text in the prompts")
@@ -222,13 +227,13 @@ class JobTokenizer:
             self._require_working_template(options.system)
 
     def _require_working_template(self, system: str | None) -> None:
-        """A template that insists on a system message is sound too: the rows may bring their own."""
+        """A template that insists on a system message or on tools is sound too: the rows may bring their own."""
         user = {"role": "user", "content": "Hi"}
         with_system = [{"role": "system", "content": system or "Be brief."}, user]
         problems = []
-        for chat in [with_system] if system else [[user], with_system]:
+        for offered, chat in product((None, KNOWN_TOOLS), [with_system] if system else [[user], with_system]):
             try:
-                self.encoder.chat(chat)
+                self.encoder.chat(chat, tools=offered)
                 return
             except BadRow as error:
                 problems.append(error.message)

@@ -30,6 +30,14 @@ TOOL_FIELDS = frozenset(ToolSpec.__dataclass_fields__)
 SETTING_FIELDS = _PLAIN_FIELDS | structured_outputs.FIELDS | TOOL_FIELDS  # which a request's body has too
 SETTING_COLUMNS = SETTING_FIELDS | template_variables.FIELDS | {sampling_column.FIELD}
 
+_STRUCTURED = (
+    "stop_token_ids",
+    "logit_bias",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+    "sequence_bias",
+)
 _FRACTIONAL = frozenset(name for name, field in SamplingParams.__dataclass_fields__.items() if field.type is float)
 _CHAT, _TOKENS = "a list of messages", "a list of token ids"
 _LISTS = dict.fromkeys(["messages", *sharegpt.FIELDS], _CHAT) | {"prompt_token_ids": _TOKENS}
@@ -134,6 +142,6 @@ def _typed(name: str, value: Any, untyped: bool) -> Any:
     if name == "stop":  # where a format has lists, a string is one stop string, whatever it looks like
         stops = cells.structure(value) if untyped else value
         return stops if isinstance(stops, list) else value or None
-    if name in ("stop_token_ids", "logit_bias"):
+    if name in _STRUCTURED:
         return cells.structure(value)
     return cells.scalar(value, whole=name not in _FRACTIONAL)

@@ -186,7 +186,7 @@ class RowTokenizer:
             row.options, row.reply = parsed.options, parsed.reply | {"model": self._model_name}
         row.tool_spec = replace(row.tool_spec, **parsed.tool_spec) if parsed.tool_spec else row.tool_spec
         row.params, row.key = setup.resolver.resolve(
-            row.index, row.retries, parsed.settings, row.tool_spec, is_request=decoded.is_request
+            row.index, row.retries, parsed.settings, row.tool_spec, parsed.variables, is_request=decoded.is_request
         )
         if len(parsed.prompts) * row.sampling.n > MOST_SAMPLES:
             problem = f"its prompts times `n` are over {MOST_SAMPLES:,} answers"
@@ -195,12 +195,13 @@ class RowTokenizer:
         budgets = self._budgets(row, parsed, setup) if options.truncate or parsed.options.most_prompt_tokens else []
         side = row.options.truncation_side or options.truncate or "left"
         tools = row.tool_spec.tools if row.tool_spec.functions else None
-        prompts = Prompts(setup.tokenizer, options.system, tools, parsed.variables)
+        prompts = Prompts(setup.tokenizer, options.system, tools, {**row.params.variables, **(parsed.variables or {})})
         context = setup.context
         waiting = [
             _Pending(row, each, prompts, self._text(each, prompts, bool(budgets), context), budgets, side, context)
             for each in parsed.prompts
         ]
+        setup.resolver.require_readable_calls(row.tool_spec)
         if options.system and isinstance(first := parsed.prompts[0], str):
             row.quotes_a_chat = setup.tokenizer.encoder.turns.is_rendered(first)
         if row.reply and parsed.options.echo:

@@ -1,11 +1,14 @@
 """What a run says of its settings before it generates, so that nothing about the results is a surprise."""
 
+import json
 import re
+from functools import lru_cache
 
-from infer.engine.api import USUAL_TAGS
+from infer.engine.core import json_schema
 from infer.engine.core.report import Loaded
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.settings import option_name
+from infer.engine.parsers.turn_probe import USUAL_TAGS
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.options import in_a_new_job
 from infer.jobs.core.status import Observer
@@ -35,8 +38,8 @@ def describe_job(
         if n in _ALWAYS_SHOWN or (v != getattr(neutral, n) and n != "seed")
     ]
     observer.notice(f"settings: {', '.join(shown)}, seed {settings.get('seed', config.seed)}")
-    if tags := resolver.usual.sampling.tags:
-        observer.notice(f"thinking between {tags[0]} and {tags[1]} goes to `reasoning`")
+    if (turn := resolver.usual.turn) and turn.opener:
+        observer.notice(f"thinking between {turn.opener} and {turn.closer} goes to `reasoning`")
     for warning in loaded.warnings:
         observer.warning(warning)
     say = observer.warning if config.is_draft else observer.notice  # once a job has begun, its options are as meant
@@ -86,11 +89,23 @@ def likely_mistakes(model: JobModel, tokenizer: JobTokenizer, resolver: ParamRes
         found.append(f"{option_name(cuts[0])} has no effect on greedy decoding. Add a --temperature")
     if tokenizer.applies_template and tokenizer.encoder.turns.closer is None and not sampling.stop:
         found.append("the chat template ends a turn with no token of its own. If answers run on, give a --stop text")
-    if sampling.stop and sampling.has_grammar:
+    if resolver.usual.sampling.stop and sampling.has_grammar:
         found.append("--stop can end an answer before it fits its schema or regex. Leave it out")
-    if sampling.thinking_token_budget is not None and not resolver.model_thinks and sampling.thinking_tags == "auto":
-        found.append(f"the model shows no sign of thinking. The budget holds between {USUAL_TAGS}: see --thinking-tags")
+    if (
+        sampling.thinking_token_budget is not None
+        and not tokenizer.parser.turn.opener
+        and sampling.thinking_tags == "auto"
+    ):
+        tags = " ".join(USUAL_TAGS)
+        found.append(f"the model shows no sign of thinking. The budget holds between {tags}: see --thinking-tags")
     return list(map(in_a_new_job, found))
+
+
+@lru_cache(64)
+def _taken_for_a_decimal(text: str) -> str | None:
+    schema = json.loads(text)
+    found = filter(json_schema.is_bare_decimal, json_schema.nodes(schema) if json_schema.is_by_pydantic(schema) else ())
+    return next((f"the schema's {str(node.get('title', 'number or string'))[:40]!r}" for node in found), None)
 
 
 class RowWarnings:
@@ -111,6 +126,12 @@ class RowWarnings:
         if own.stop and own.has_grammar and not (usual.stop and usual.has_grammar):
             problem = f"{row.where}, and any row like it: `stop` can end an answer before it fits its schema or regex"
             self._once("stop", in_a_new_job(f"{problem}. Leave it out"))
+        if own.json_schema and "decimal" not in self._said and (field := _taken_for_a_decimal(own.json_schema)):
+            self._said.add("decimal")
+            self._observer.notice(
+                f"{row.where}, and any row like it: {field} is taken for pydantic's Decimal, and is a number. "
+                + in_a_new_job("If it may be text too, declare it as `str | float`")
+            )
         if own.greedy and not row.error:
             for name, neutral in IDLE_IF_GREEDY.items():
                 if (value := getattr(own, name)) not in (*neutral, getattr(usual, name)):

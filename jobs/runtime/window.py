@@ -145,7 +145,7 @@ class Window:
         entry.request_ids.append(request_id := next(self._request_ids))
         self.requests[request_id] = entry, prompt
         key = derive(row.key, -prompt) if prompt else row.key
-        return Request(request_id, row.prompts[prompt], sampling, key, tokens)
+        return Request(request_id, row.prompts[prompt], sampling, key, tokens, row.params.turn)
 
     def _output_of(self, request_id: int, sample: int) -> PartialOutput:
         entry, prompt = self.requests[request_id]

@@ -44,6 +44,7 @@ def test_a_killed_engine_is_started_afresh(job, unbroken):
     assert job.records() == unbroken
 
 
+@pytest.mark.slow
 def test_a_row_that_crashes_every_engine_gets_an_error_record(job, unbroken):
     job.write([*ROWS[:3], {"prompt": "<|other|>", "n": 2}])
     job.run(*OPTIONS, faults={"crash_on": POISON}, expect=3)
@@ -79,6 +80,7 @@ def test_nan_logits_spoil_only_their_own_row(job, script, kernels):
     ]
 
 
+@pytest.mark.slow
 def test_a_stall_is_shown_then_saved_with_stacks_and_the_third_fails_the_job(job):
     job.write([ROWS[0], {"prompt": "<|other|>", "max_tokens": 1}])
     options, faults = (*OPTIONS, "--max-num-seqs", 1), {"hang_on": POISON, "delay": 0.15}

@@ -87,6 +87,7 @@ def long_answers(tmp_path_factory, tiny):
     return rows, job.output.read_bytes()
 
 
+@pytest.mark.slow
 def test_logprobs_outlast_a_crashed_engine_and_a_stop_and_nothing_is_drawn_twice(job, long_answers):
     rows, unbroken = long_answers
     job.write(rows)

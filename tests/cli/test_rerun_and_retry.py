@@ -153,6 +153,7 @@ def test_a_last_line_that_is_still_being_written_is_waited_for(finished):
     assert [record["finish_reason"] for record in finished.records()[6:]] == ["length", "error"]
 
 
+@pytest.mark.slow
 def test_retry_runs_only_the_matching_samples_and_survives_a_kill(job):
     job.write([{"prompt": f"Row {i}", "n": 6, "max_tokens": 12} for i in range(6)] + [{"prompt": "x" * 150}, "null"])
     stops = ("--stop", "e", "--stop", "a", "--stop", "1")

@@ -36,6 +36,7 @@ def has_several_cores():
     return len({path.read_text() if path.exists() else path for path in lists}) > 1
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_same_records_when_one_is_killed(job, alone):
     process = job.start(*OPTIONS, "--workers", 2, faults={"delay": 0.02})
     workers = busy_workers(job)

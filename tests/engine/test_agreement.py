@@ -55,6 +55,7 @@ def test_smollm_agrees_with_a_step_budget_of_37(smollm, real_requests):
     assert_agrees(smollm, make_engine(smollm, kernels="cpu", max_num_batched_tokens=37), real_requests)
 
 
+@pytest.mark.slow
 def test_smollm_agrees_through_swaps_and_recomputes(smollm, real_requests):
     three_blocks = 3.1 * 16 * 46080 / 2**30
     engine = make_engine(smollm, kernels="cpu", kv_cache_tokens=256, swap_space=three_blocks)

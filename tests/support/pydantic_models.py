@@ -24,7 +24,8 @@ class WithDigits(GenerateJsonSchema):
 
 
 def schema_of(model, mode="validation"):
-    return pydantic.TypeAdapter(model).json_schema(mode=mode, schema_generator=WithDigits)
+    generator = GenerateJsonSchema if model is Ledger else WithDigits
+    return pydantic.TypeAdapter(model).json_schema(mode=mode, schema_generator=generator)
 
 
 class Colour(enum.Enum):
@@ -52,6 +53,14 @@ class Invoice(BaseModel):
     rate: Annotated[Decimal, Field(gt=0, lt=1, decimal_places=3)]
     weight: Annotated[Decimal, Field(max_digits=3)] | None
     share: Annotated[Decimal, Field(max_digits=2, decimal_places=2)]
+
+
+class Ledger(BaseModel):
+    """With the schema that pydantic gives unasked."""
+
+    opening_balance: Decimal
+    limit: Decimal | None
+    entries: Annotated[list[Decimal], Field(max_length=2)]
 
 
 class Cat(BaseModel):
@@ -109,5 +118,5 @@ class Links(BaseModel):
     by_word: dict[Annotated[str, Field(pattern="^[a-z]{2}$")], bool]
 
 
-BRIEF = [Booking, Invoice, Home, Palette, Measure, Host]  # a random model brings these to an end
+BRIEF = [Booking, Invoice, Ledger, Home, Palette, Measure, Host]  # a random model brings these to an end
 MODELS = [*BRIEF, Links]

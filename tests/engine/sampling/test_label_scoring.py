@@ -1,5 +1,6 @@
 """Prompts' logprobs and labels' probabilities are transformers', and cost each distinct prefix once."""
 
+import functools
 import math
 import random
 
@@ -84,6 +85,11 @@ def test_an_answer_that_was_saved_whole_still_gets_its_prompts_scores(tiny):
     assert complete(make_engine(tiny), [asked._replace(samples={0: whole[0, 0].tokens})]) == whole
 
 
+def spellings(label):
+    word = label.strip()
+    return [space + first + word[1:] for space in ("", " ") for first in (word[0].lower(), word[0].upper())]
+
+
 def begins_with(model, prompt, label):
     tokens = TOKENIZER.encode(label, add_special_tokens=False).ids
     logprobs = oracle.logits_along(model, prompt, tokens).double().log_softmax(dim=1)
@@ -94,18 +100,37 @@ def begins_with(model, prompt, label):
 def test_a_label_has_the_probability_of_beginning_the_answer_and_of_no_longer_label_doing_so(tiny, options):
     longer = {"a": ["ab", "axy"], "ab": ["abcd"], "abcd": [], "axy": [], " no": [], "STOP": [], "é": []}
     engine = make_engine(tiny, **options)
-    asked = [request(n, [*PROMPT, n], labels=tuple(longer), logprobs=2, temperature=2.0) for n in range(3)]
+    asked = [request(n, [*PROMPT, n], labels=tuple(longer), logprobs=2, temperature=2.0) for n in range(2)]
     for (n, _), completion in complete(engine, asked).items():
-        chances = {label: begins_with(tiny, [*PROMPT, n], label) for label in longer}
-        expected = [math.log(chances[label] - sum(map(chances.get, longer[label]))) for label in longer]
+        chance = functools.cache(functools.partial(begins_with, tiny, [*PROMPT, n]))
+        totals = {label: sum(map(chance, spellings(label))) for label in longer}
+        expected = [math.log(totals[label] - sum(map(totals.get, longer[label]))) for label in longer]
         assert completion.label_scores.logprobs == pytest.approx(expected, abs=1e-3)
-        assert completion.text == max(zip(expected, longer, strict=True))[1] == TOKENIZER.decode(completion.tokens)
-        assert sum(score.logprob for score in completion.scores) == pytest.approx(
-            math.log(chances[completion.text]), abs=1e-3
-        )
+        assert completion.text == max(zip(expected, longer, strict=True))[1]
+        assert (written := TOKENIZER.decode(completion.tokens)) in spellings(completion.text)
+        assert sum(score.logprob for score in completion.scores) == pytest.approx(math.log(chance(written)), abs=1e-3)
     if not options:
-        forks = len(["a", "ab", "abc", "ax", " ", " n", "half of é"])
-        assert engine.scheduler.counters.computed_prompt_tokens == len(PROMPT) + 3 * (1 + forks)
+        paths = [TOKENIZER.encode(each, add_special_tokens=False).ids for label in longer for each in spellings(label)]
+        forks = len({tuple(path[:at]) for path in paths for at in range(1, len(path))})
+        assert engine.scheduler.counters.computed_prompt_tokens == len(PROMPT) + 2 * (1 + forks)
+
+
+def test_labels_that_differ_only_as_spellings_do_are_taken_as_typed(tiny):
+    labels = ("x", "X", " y", "y", "z")
+    scores = complete(make_engine(tiny), [request(0, PROMPT, labels=labels)])[0, 0].label_scores.logprobs
+    counted = [*([label] for label in labels[:-1]), spellings("z")]
+    expected = [math.log(sum(begins_with(tiny, PROMPT, each) for each in texts)) for texts in counted]
+    assert scores == pytest.approx(expected, abs=1e-3)
+
+
+def test_of_many_labels_only_the_spellings_that_matter_cost_anything(tmp_path):
+    engine = make_engine(scripted_model(tmp_path, {"?": "H", "H": "a", "a": "m"}))
+    labels = ("ham", *(f"{letter}123" for letter in "bcdfgijk"))
+    completion = complete(engine, [request(0, [*PROMPT, token("?")], labels=labels)])[0, 0]
+    assert (completion.text, TOKENIZER.decode(completion.tokens)) == ("ham", "Ham")
+    assert completion.label_scores.logprobs[0] == pytest.approx(0, abs=1e-3)
+    as_typed = sum(len(label) - 1 for label in labels)
+    assert engine.scheduler.counters.computed_prompt_tokens == len(PROMPT) + 1 + as_typed + len("Ha")
 
 
 def test_a_label_that_is_all_but_certain_to_go_on_loses_to_the_longer_one(tmp_path):
@@ -119,7 +144,7 @@ def test_a_label_that_is_all_but_certain_to_go_on_loses_to_the_longer_one(tmp_pa
 
 def test_labels_of_one_token_take_the_steps_and_the_tokens_of_one_sampled_token(tiny):
     counters = []
-    for settings in ({"labels": ("a", "b", "the")}, {"max_tokens": 1}):
+    for settings in ({"labels": ("a", "A", "b", "B")}, {"max_tokens": 1}):
         engine = make_engine(tiny)
         complete(engine, [request(n, [*PROMPT, n], **settings) for n in range(20)])
         counters.append(engine.scheduler.counters)

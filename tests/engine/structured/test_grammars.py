@@ -47,6 +47,17 @@ def plain(tiny):
     return complete(engine, sampled_requests()), engine.scheduler.counters
 
 
+def test_a_saved_answer_that_the_grammar_no_longer_allows_is_begun_again(tiny):
+    asked = {"regex": "[a-c]{40}", "temperature": 1.0, "logprobs": 0}
+    engine, reported = make_engine(tiny), []
+    engine.add(request(0, [5, 6], known={0: [token("a"), token("z")]}, **asked))
+    completions = []
+    while engine.busy:
+        completions += engine.step()
+        reported += engine.full_report([]).new_tokens
+    assert (completions, reported) == ([complete(make_engine(tiny), [request(0, [5, 6], **asked)])[0, 0]], [])
+
+
 def test_every_answer_fits_its_schema(plain):
     for (index, _), completion in plain[0].items():
         assert completion.finish_reason == "stop"

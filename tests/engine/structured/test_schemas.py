@@ -109,6 +109,7 @@ FORMATS = [
     ("email", "jo.o'k+x@mail.example.co.uk a@b.testing a@b.in", "a@b a@[1.2.3.4] a..b@c.de a@b.Test a@b.c1"),
     ("hostname", "localhost a-1.example.com", f"-a.com {'a' * 64}.com {'abc.' * 64}com"),
     ("uri", "https://a.org:8080/b_(c)?d=%20#e s3://b/k file:///a urn:isbn:1", "http: http://a:70000 http://1.2.3.999"),
+    ("url", "s3://my_bucket/k https://r3---sn.example.com/a", "https://xn--a.com"),
     ("uri-reference", "../a?b /a #c https://a.org", "%zz a^b"),
     ("ipv6", ":: ::1 2001:db8::8:1 1:2:3:4:5:6:7:8", "1::2::3 1:2:3:4:5:6:7"),
     ("ipv4network", "10.0.0.0/8 192.168.1.128/25 0.0.0.0/0 1.2.3.4/32", "10.0.0.1/8 192.168.1.64/25"),
@@ -122,6 +123,11 @@ FORMATS = [
 def test_formats(name, fitting, others):
     matcher = matcher_of(text(format=name))
     assert [each for each in f"{fitting} {others}".split() if allows(matcher, f'"{each}"')] == fitting.split()
+
+
+def field(schema):
+    """As pydantic gives a model's field."""
+    return {"type": "object", "properties": {"a": schema | {"title": "A"}}, "required": ["a"]}
 
 
 def tagged(tag, **properties):
@@ -157,7 +163,11 @@ NARROWED = {
         [10**12, -1],
     ),
     "a serialized decimal": (text(pattern=FIVE_DIGITS), ["-999.99", "0"], ["1000", "1.234", "1x"]),
-    "a decimal with bounds alone": ({"anyOf": [NUMBER | {"minimum": 1.0}, TEXT]}, [1.5], ["0"]),
+    "a decimal with bounds alone": (field({"anyOf": [NUMBER | {"minimum": 1.0}, TEXT]}), [{"a": 1.5}], [{"a": "0"}]),
+    "a bare decimal": (field({"anyOf": [NUMBER, TEXT, NULL]}), [{"a": 1.5}, {"a": None}], [{"a": "n/a"}]),
+    "text first": (field({"anyOf": [TEXT, NUMBER]}), [{"a": 1.5}, {"a": "n/a"}], [{"a": None}]),
+    "any scalar": (field({"anyOf": [{"type": "integer"}, NUMBER, TEXT]}), [{"a": "n/a"}], [{"a": None}]),
+    "a bounded number or any text": ({"anyOf": [NUMBER | {"minimum": 1.0}, TEXT]}, [1.5, "n/a"], [0.5]),
     "a number or any text": ({"anyOf": [NUMBER, TEXT]}, [6.02e23, "n/a"], [None]),
     "a number or a look-ahead": ({"anyOf": [NUMBER, text(pattern="^1(?!2).$")]}, [13], ["12"]),
     "a password": (text(pattern=r"^(?=.*\d)(?!.*\s).{3,}$"), ["ab1"], ["abc", "a 1", "a1"]),

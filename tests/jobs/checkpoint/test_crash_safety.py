@@ -88,7 +88,13 @@ def wrecks(monkeypatch, start, folder, fault, action):
 
 @pytest.mark.parametrize("fault", ["kill", "torn write", "power cut", "full disk"])
 @pytest.mark.parametrize(
-    ("before", "action"), [(None, "run"), ("first rows", "run"), ("run", "retry"), ("other job", "overwrite")]
+    ("before", "action"),
+    [
+        (None, "run"),
+        ("first rows", "run"),
+        pytest.param("run", "retry", marks=pytest.mark.slow),
+        pytest.param("other job", "overwrite", marks=pytest.mark.slow),
+    ],
 )
 def test_a_resume_gives_the_records_of_an_unbroken_run(tmp_path, tiny, monkeypatch, fault, before, action):
     monkeypatch.setattr(recorder, "TOKENS_EVERY", 0)

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from infer.engine.core.errors import Refusal
-from infer.engine.tokenizer.tokenizer import load_vocabulary
-from infer.jobs.outputs.tool_calls import calls_in
+from infer.engine.parsers.response_parser import ResponseParser
+from infer.engine.tokenizer.tokenizer import Vocabulary, load_vocabulary
 from support import models, oracle
 from support.openai import HI, body_of, chat, completions, responses, validated
 from support.talkers import PRINTS_TOOLS, answers, talker
@@ -25,6 +25,9 @@ FUNCTIONS = [{"name": "weather", "parameters": CITY}, {"name": "wait", "paramete
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
 OSLO, CALL = ("weather", {"city": "Oslo"}), '{"name": "weather", "arguments": {"city": "Oslo"}}'
 NOW = '{"name": "now", "arguments": {}}'
+
+
+calls_in = ResponseParser(Vocabulary(models.TOKENIZER, {}, None), None, "", set()).calls_in
 
 
 def called(record):

@@ -18,8 +18,10 @@ from infer.jobs.outputs.samples import SampleMaker
 from infer.jobs.requests.parsed_row import RequestOptions
 from infer.jobs.requests.resolve_params import ResolvedParams
 from infer.jobs.requests.tokenized_row import TokenizedRow
+from support import models
 from support.models import token
 from support.openai import HI, body_of, chat, completions, responses, validated
+from support.parrot import parser_for
 
 ASKED = "<s><|user|>Hi<|end|><|assistant|>"
 
@@ -216,6 +218,17 @@ def test_text_with_special_tokens_ends_at_the_first_stop_string_of_a_token_that_
     tokenizer = Tokenizer(WordLevel({"a": 0, ";;": 1}, "a"))
     tokenizer.decoder = Fuse()
     options = RequestOptions(skip_special_tokens=False)
-    row = TokenizedRow(0, (), "", 1, 0, ResolvedParams(SamplingParams()), ToolSpec(), None, {}, options=options)
+    row = TokenizedRow(
+        0,
+        (),
+        "",
+        1,
+        0,
+        ResolvedParams(SamplingParams(), parser_for(models.TEMPLATE)[0]),
+        ToolSpec(),
+        None,
+        {},
+        options=options,
+    )
     completion = Completion(0, 0, tokens_of([0, 1]), "a", "stop", ";", None)
     assert SampleMaker(tokenizer, False).make(row, tokens_of([0]), completion)["text"] == "a"

@@ -6,6 +6,7 @@ import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pydantic
 import pytest
 
 from infer.engine.core.errors import Refusal
@@ -127,9 +128,9 @@ def test_labels_in_records_replies_and_parquet(job):
 
 def test_labels_that_the_model_would_not_write_are_warned_of_once_and_check_shows_their_tokens(job, tmp_path):
     job.model = talker(tmp_path / "spaced", ["<|assistant|>", " A"])
-    answers(job, [{"prompt": "Hi"}] * 3, labels=[" A", " B"])
+    answers(job, [{"prompt": "Hi"}] * 3, labels=["a", "b"])
     assert "labels together" not in job.said()
-    answers(job, [{"prompt": "Hi"}] * 3, labels=["A", "B"])
+    answers(job, [{"prompt": "Hi"}] * 3, labels=["B", "C"])
     assert job.said().count("would rather begin with ' A'") == 1
     shown = job.infer("check", "in.jsonl", "--model", job.model, "--label", " A", "--label", "AB").stdout
     assert re.search(r"' A' +' A' \(269\)\n +'AB' +'A' \(32\), 'B' \(33\)\n", shown)
@@ -188,3 +189,19 @@ def test_the_scores_that_rows_will_get_count_toward_the_window(job, monkeypatch)
     monkeypatch.setattr(window.Window, "open", lambda self, task: held.append(len(self.rows)) or open_row(self, task))
     records = answers(job, [{"prompt": "x" * 100}] * 6, prompt_logprobs=20, max_tokens=0)
     assert (max(held), [record["error"] for record in records]) == (0, [None] * 6)
+
+
+def test_a_models_stop_strings_do_not_cut_a_rows_schema(job, tmp_path):
+    job.model = talker(tmp_path / "stopper", ["<|assistant|>", "a", ":", "b"])
+    (job.model / "generation_config.json").write_text('{"stop_strings": [":"]}')
+    free, bound = answers(job, [{"prompt": "Hi"}, {"prompt": "Hi", "guided_json": {"const": {"a": "x:y"}}}])
+    assert (free["text"], bound["text"]) == ("a", '{"a": "x:y"}')
+
+
+def test_a_field_that_is_taken_for_a_decimal_is_named_and_can_be_declared_as_text(job, tmp_path):
+    job.model = talker(tmp_path / "wordy", ["<|assistant|>", "{"], [" ", '"'])
+    for kind, is_a_number in ((float | str, True), (str | float, False)):
+        schema = pydantic.create_model("Fact", worth=(kind, ...)).model_json_schema()
+        (record,) = answers(job, [{"prompt": "Hi", "guided_json": schema}], max_tokens=12)
+        assert ("'Worth' is taken for pydantic's Decimal" in job.said()) == is_a_number
+        assert record["text"].startswith('{"worth": "') != is_a_number
