@@ -40,7 +40,7 @@ class JobConfig:
     pinned: ModelPin | None = None  # known once the model is found
     dtype: str | None = None  # known once it is loaded
     deterministic: bool = False  # whether it began with --deterministic, which then holds for all its runs
-    continues_sharegpt: bool = False  # whether it began in format 3, when that needed no --last-turn
+    began_in_format_3: bool = False  # if so, its rows' columns keep the meanings that they had then
 
     @classmethod
     def of(cls, spec: JobSpec) -> Self:
@@ -97,7 +97,7 @@ def require_same_job(config: JobConfig, spec: JobSpec | None, output: str) -> Jo
             config = replace(config, model_folder=moved)
     if spec and spec.options.get("row_settings") and config.prompt_options.takes_row_settings:
         config = replace(config, options={**config.options, "row_settings": True})  # which only confirms what it does
-    if spec and spec.options.get("last_turn") == "continue" and config.continues_sharegpt:
+    if spec and spec.options.get("last_turn") == "continue" and config.began_in_format_3:
         config = replace(config, options={**config.options, "last_turn": "continue"})  # and so does this
     changes = _changed_options(config, as_stored(spec.options)) if spec else []
     if adapter_files_changed(config.adapter_folder, config.pinned):

@@ -228,7 +228,7 @@ _SOURCE_DEFAULTS = {each.name: each.default for each in fields(Source)}
 
 def _migrate_from_3(stored: dict[str, Any]) -> None:
     """Its names kept a URL's token. Its records get their rows' digests when their files are next scanned."""
-    stored["continues_sharegpt"] = True
+    stored["began_in_format_3"] = True
     for source in stored["sources"]:
         source["name"] = shown_name(source["name"])
 

@@ -7,17 +7,14 @@ from typing import Any
 from infer.engine.core.sampling_params import MOST_SAMPLES
 from infer.engine.core.settings import adding
 from infer.jobs.core.column_names import Columns, folded
-from infer.jobs.requests import cells
+from infer.jobs.requests import cells, template_variables
 
 _EVERYDAY_WORDS = ("temperature", "n", "stop", "seed", "labels", "tools")
 # The lowest value, the highest that OpenAI takes, and the highest. One that is out of range can steer nothing.
 _RANGES = {"temperature": (0, 2, math.inf), "n": (1, 128, MOST_SAMPLES)}
 _UNSET: tuple[Any, ...] = (None, "", [])
-
-
-def may_apply(fields: Columns) -> bool:
-    """A quick look, which spares most rows the others."""
-    return not fields.keys().isdisjoint(_EVERYDAY_WORDS)
+_EFFORT = "reasoning_effort"
+NAMES = (*_EVERYDAY_WORDS, _EFFORT)  # of the settings that can be ambiguous
 
 
 def find(fields: Columns, spellings: Mapping[str, list[str]], id_field: str | None) -> str | None:
@@ -30,7 +27,7 @@ def find(fields: Columns, spellings: Mapping[str, list[str]], id_field: str | No
             return f"the column `{column}` could be data, or the setting `{name}`"
         if name in _RANGES and (number := _number(fields, name)) and _RANGES[name][1] < number <= _RANGES[name][2]:
             return _likelier_data(column, number)
-    return None
+    return _odd_effort(fields)
 
 
 class OddValues:
@@ -46,7 +43,8 @@ class OddValues:
 
     def add(self, fields: Columns) -> str | None:
         """Says why, if this row makes a column look like data."""
-        problem = None
+        if problem := _odd_effort(fields):
+            self.data_like.add(_EFFORT)
         for name, (lowest, usual, highest) in _RANGES.items():
             number = _number(fields, name) if name in fields else None
             if number is None or lowest <= number <= usual:
@@ -74,6 +72,13 @@ def row_error(problem: str) -> str:
 def _number(fields: Columns, name: str) -> float | None:
     value = cells.scalar(fields[name], whole=name == "n") if isinstance(fields[name], str) else fields[name]
     return value if type(value) in (int, float) else None
+
+
+def _odd_effort(fields: Columns) -> str | None:
+    if (effort := fields.get(_EFFORT)) in _UNSET or template_variables.known_effort(effort):
+        return None
+    known = ", ".join(template_variables.EFFORTS)
+    return f"the column `{_EFFORT}` holds {repr(effort)[:40]}, and an effort is one of {known}"
 
 
 def _likelier_data(column: str, number: float) -> str:

@@ -33,6 +33,14 @@ def structure(value: Any) -> Any:
     return value
 
 
+def from_json(value: Any) -> Any:
+    """What it spells, if it is JSON text. Other values are unchanged."""
+    if isinstance(value, str):
+        with suppress(BadRow):
+            return parse_strictly(value.encode())
+    return value
+
+
 def without_nulls(value: Any) -> dict[str, Any]:
     """Null means absent, since Parquet pads each object with the keys of all the others. Empty for a non-object."""
     return {key: member for key, member in value.items() if member is not None} if isinstance(value, dict) else {}

@@ -15,7 +15,7 @@ from infer.jobs.core.column_names import Columns, folded
 from infer.jobs.core.options import in_a_new_job
 from infer.jobs.core.status import Observer
 from infer.jobs.formats.interface import RawRow
-from infer.jobs.requests import ambiguous_settings, last_turn, native, openai_fields, openai_requests, sharegpt
+from infer.jobs.requests import ambiguous_settings, last_turn, openai_fields, openai_requests, sharegpt
 from infer.jobs.requests.parsed_row import Chat, Filled
 from infer.jobs.requests.row_parser import Row, RowParser
 
@@ -28,7 +28,6 @@ _OTHER_NAMES = {"stop_sequences": ["stop"], "max_output_tokens": ["max_tokens"],
 _OTHER_NAMES |= {"json_schema": ["response_format"], "regex": ["guided_regex"]}
 _TABLES = ("csv", "tsv", "parquet")
 _PLAINLY_DATA = ("label", "tool")
-_SETTINGS = frozenset(map(folded, native.SETTING_COLUMNS))
 
 
 class InputLint:
@@ -93,7 +92,7 @@ class InputLint:
                 if len(self._request_columns) < _MOST_COLUMNS:
                     self._request_columns |= dict.fromkeys(row.columns)
             else:
-                if self._parser.guesses_settings and ambiguous_settings.may_apply(row.fields):
+                if self._parser.may_be_ambiguous(row):
                     self._weigh_settings(row, file, raw.place)
                 if not row.columns.keys() <= self._columns.keys() and len(self._columns) < _MOST_COLUMNS:
                     self._columns |= dict.fromkeys(row.columns)
@@ -107,8 +106,8 @@ class InputLint:
         for raw in raws:
             with suppress(BadRow):
                 self._note_id(row := self._parser.read(raw), raw.place, is_new=False)
-                if self._parser.guesses_settings and not row.is_request and ambiguous_settings.may_apply(row.fields):
-                    self._odd_values.add(row.fields)
+                if not row.is_request and self._parser.may_be_ambiguous(row):
+                    self._odd_values.add(self._parser.settings_of(row))
 
     def add_left_out(self, raw: RawRow) -> None:
         """A row beyond --limit may be the first with a column that an option names."""
@@ -144,7 +143,7 @@ class InputLint:
             self._id_is_new.append(is_new)
 
     def _weigh_settings(self, row: Row, file: str, place: int) -> None:
-        odd = self._odd_values.add(row.fields)
+        odd = self._odd_values.add(self._parser.settings_of(row))
         if not self._ambiguous:
             problem = odd or self._parser.ambiguous_setting(row, self.file_data_like)
             self._ambiguous = problem and f"{file} {place}: {problem}"
@@ -168,7 +167,7 @@ class InputLint:
             return
         if last_turn.is_scoring(overlaid(self._config.sampling, self._parser.parse(row).settings)):
             return
-        if chat.is_sharegpt and not self._config.continues_sharegpt:
+        if chat.is_sharegpt and not self._config.began_in_format_3:
             self._answered = self._answered or where
         else:
             self._continued = self._continued or where
@@ -228,19 +227,19 @@ class InputLint:
     def _tell_of_columns(self, observer: Observer, remark: Callable[[str], None]) -> None:
         options = self._options
         if self._parser.takes_settings:
-            taken = [name for name in self._columns if folded(name) in _SETTINGS]
+            taken = [name for name in self._columns if folded(name) in self._parser.folded_settings]
             if self._ambiguous:
                 observer.warning(f"{ambiguous_settings.row_error(self._ambiguous)}. Until then, such rows are errors")
             elif taken:
                 observer.notice(f"columns taken as settings: {', '.join(taken)}")
             for name in self._columns:
-                close = difflib.get_close_matches(name.strip().lower(), sorted(native.SETTING_COLUMNS), 1, cutoff=0.82)
+                close = difflib.get_close_matches(name.strip().lower(), sorted(self._parser.settings), 1, cutoff=0.82)
                 close = close or _OTHER_NAMES.get(name.lower(), [])
                 if close and name not in taken and folded(name) not in _PLAINLY_DATA:
                     advice = in_a_new_job(f"Did you mean the setting `{close[0]}`? If so, rename it")
                     observer.warning(f"the column `{name}` is kept as data. {advice}")
         used = self._parser.prompt_columns if options.template else ()
-        for name in () if self._has_sharegpt else self._columns:
+        for name in () if self._has_sharegpt and self._parser.reads_beside_sharegpt else self._columns:
             if folded(name) in map(folded, sharegpt.SYSTEM_FIELDS) and folded(name) not in map(folded, used):
                 advice = in_a_new_job("For a system turn, use `messages` or --system")
                 remark(f"the column `{name}` is kept as data. {advice}")

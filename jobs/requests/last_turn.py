@@ -35,10 +35,9 @@ def is_in_doubt(chat: Chat) -> bool:
 
 
 def is_scoring(settings: Mapping[str, Any]) -> bool:
-    """To score a whole answer is plainly meant."""
-    return (
-        settings.get("prompt_logprobs") is not None or settings.get("max_tokens") == 0 or bool(settings.get("labels"))
-    )
+    """To score a whole answer is plainly meant. Labels are another matter, since they are scored after it."""
+    is_scored = settings.get("prompt_logprobs") is not None or settings.get("max_tokens") == 0
+    return is_scored and not settings.get("labels")
 
 
 def checked(prompt: Content, sampling: SamplingParams, *, continues_sharegpt: bool) -> bool:
@@ -51,7 +50,7 @@ def checked(prompt: Content, sampling: SamplingParams, *, continues_sharegpt: bo
         raise as_in_sharegpt()
     if prompt.messages[-1].get("tool_calls"):
         raise BadRow(_CODE, f"{_PROBLEM}, which calls a tool. {_ADVICE}")
-    return True
+    return not sampling.labels
 
 
 def as_in_sharegpt() -> BadRow:

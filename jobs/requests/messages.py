@@ -25,11 +25,25 @@ _SPEAKERS = {
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
 _PAIRS = (("human", "assistant"), ("user", "assistant"), ("human", "gpt"), ("input", "output"))
 _IN_PLACE_OF_CONTENT = ("tool_calls", "function_call", "reasoning", "reasoning_content", "thinking", "refusal")
+_PLAIN_KEYS = (("role", "content"), ("from", "value"))
+_PLAIN_ROLES = {speaker: role for speaker, role in _ROLES.items() if role in ("system", "user", "assistant")}
 _NOT_LETTERS = re.compile(r"[\s_-]")
 
 
 def is_chat(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def decoded_turns(value: Any) -> Any:
+    """A list of objects may have each as JSON text, which is how `datasets` keeps turns whose keys differ."""
+    if isinstance(value, list) and value and isinstance(value[0], str):
+        return turns if is_chat(turns := list(map(cells.from_json, value))) else value
+    return value
+
+
+def has_turns(value: Any) -> bool:
+    """Whether each item has the keys of a message or of an exchange, whoever speaks."""
+    return is_chat(value) and all(any(item.keys() >= {*keys} for keys in (*_PLAIN_KEYS, *_PAIRS)) for item in value)
 
 
 def is_plainly_a_chat(value: Any) -> bool:
@@ -42,8 +56,10 @@ def is_plainly_a_chat(value: Any) -> bool:
 
 def messages_of(items: list[Message], *, separator: str = "", without_answer: bool = False) -> list[Message]:
     """`separator` goes between text parts. `without_answer` leaves out a last turn that is the assistant's."""
-    if any(item.get("tool_calls", ()) is None and _role_of(item) == "user" for item in items):
-        items = unpadded_throughout(items)  # only Arrow gives a user this key, as in the JSON that `datasets` writes
+    if (plain := _plain(items)) and not (without_answer and plain[-1]["role"] == "assistant"):
+        return plain
+    if _is_padded(items):
+        items = unpadded_throughout(items)
     turns = [(number, turn) for number, item in enumerate(items, 1) for turn in _turns_of(item)]
     while without_answer and turns and _role_of(turns[-1][1]) in ("assistant", _CALL):
         turns.pop()
@@ -53,6 +69,26 @@ def messages_of(items: list[Message], *, separator: str = "", without_answer: bo
     for number, turn in turns:
         chat.add(turn, number, separator)
     return chat.messages
+
+
+def _plain(items: list[Message]) -> list[Message] | None:
+    """Most chats have only a known speaker and a text in each turn, and are spared the rest."""
+    messages = []
+    for item in items:
+        is_standard = "role" in item
+        speaker, content = map(item.get, _PLAIN_KEYS[0 if is_standard else 1])
+        if len(item) != 2 or type(content) is not str or type(speaker) is not str or speaker not in _PLAIN_ROLES:
+            return None
+        role = _PLAIN_ROLES[speaker]
+        messages.append(item | {"role": role} if is_standard else {"role": role, "content": content})
+    return messages
+
+
+def _is_padded(items: list[Message]) -> bool:
+    """Arrow gives every turn the same keys, and so a user's `tool_calls`, as in the JSON that `datasets` writes."""
+    if not any(item.get("tool_calls", ()) is None and _role_of(item) == "user" for item in items):
+        return False
+    return all(item.keys() == items[0].keys() for item in items)
 
 
 def _turns_of(item: Message) -> Iterator[Message]:

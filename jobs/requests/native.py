@@ -14,12 +14,13 @@ from infer.jobs.requests import (
     last_turn,
     prompt_cells,
     sampling_column,
+    schema_fields,
     sharegpt,
     structured_outputs,
     template_variables,
 )
-from infer.jobs.requests.messages import is_chat
-from infer.jobs.requests.parsed_row import Content, ParsedRow, RequestOptions
+from infer.jobs.requests.messages import decoded_turns, is_chat
+from infer.jobs.requests.parsed_row import Chat, Content, ParsedRow, RequestOptions
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 _PLAIN_FIELDS = frozenset(
@@ -30,14 +31,10 @@ TOOL_FIELDS = frozenset(ToolSpec.__dataclass_fields__)
 SETTING_FIELDS = _PLAIN_FIELDS | structured_outputs.FIELDS | TOOL_FIELDS  # which a request's body has too
 SETTING_COLUMNS = SETTING_FIELDS | template_variables.FIELDS | {sampling_column.FIELD}
 
-_STRUCTURED = (
-    "stop_token_ids",
-    "logit_bias",
-    "suppress_tokens",
-    "begin_suppress_tokens",
-    "bad_words_ids",
-    "sequence_bias",
-)
+_TOKEN_LISTS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")
+DATA_IN_FORMAT_3 = template_variables.FIELDS | {sampling_column.FIELD, *_TOKEN_LISTS}
+
+_STRUCTURED = ("stop_token_ids", "logit_bias", *_TOKEN_LISTS)
 _FRACTIONAL = frozenset(name for name, field in SamplingParams.__dataclass_fields__.items() if field.type is float)
 _CHAT, _TOKENS = "a list of messages", "a list of token ids"
 _LISTS = dict.fromkeys(["messages", *sharegpt.FIELDS], _CHAT) | {"prompt_token_ids": _TOKENS}
@@ -45,12 +42,17 @@ _NESTED_FIELDS = SETTING_FIELDS | {"truncate_prompt_tokens"}
 _IF_DATA = f"If the column is data, {adding('--no-row-settings')}"
 
 
-def prompt_of(columns: Columns, options: PromptOptions, untyped: bool) -> Content:
+def prompt_of(columns: Columns, options: PromptOptions, may_spell_a_chat: bool) -> Content:
+    """`may_spell_a_chat` is for a column of text. One that is named for a list may always spell it."""
     name = _prompt_column(columns, options.prompt_field)
     value, wanted = columns[name], _LISTS.get(name.rpartition(".")[2], "text")
-    if isinstance(value, str) and wanted != "text":
+    if not isinstance(value, str):
+        value = decoded_turns(value)
+    elif wanted == _CHAT and options.prompt_field:
+        value = prompt_cells.chat_in(value, name, is_named_for_one=True)
+    elif wanted != "text":
         value = prompt_cells.list_in(value, name)
-    elif isinstance(value, str) and untyped:
+    elif may_spell_a_chat:
         value = prompt_cells.chat_in(value, name)
     if value in ("", []):
         raise BadRow("empty_prompt", f"`{name}` is empty. Fill it in, or drop the row")
@@ -60,11 +62,7 @@ def prompt_of(columns: Columns, options: PromptOptions, untyped: bool) -> Conten
         return value
     if wanted != _TOKENS and is_chat(value):
         chat = last_turn.chat_of(value, options.last_turn)
-        if not sharegpt.is_sharegpt(name, value):
-            return chat
-        return (chat if options.row_settings is False else sharegpt.with_system(chat, columns))._replace(
-            is_sharegpt=True
-        )
+        return Chat(chat.messages, chat.ending, sharegpt.is_sharegpt(name, value))
     advice = f". If it is plain text, {adding(f'--prompt-field {name}')}" if isinstance(value, str) else ""
     raise BadRow("invalid_prompt", f"`{name}` must be {wanted}, not {repr(value)[:60]}{advice}")
 
@@ -92,7 +90,8 @@ def is_tokens(value: Any) -> TypeGuard[list[int]]:
 
 
 def parse(prompt: Content, columns: Columns, untyped: bool, ignored: Collection[str]) -> ParsedRow:
-    if SETTING_COLUMNS.isdisjoint(columns):
+    """`columns` are the row's settings."""
+    if not columns:
         return ParsedRow([prompt], {})
     try:
         nested = sampling_column.settings_in(columns, _NESTED_FIELDS, ignored)
@@ -107,6 +106,8 @@ def parse(prompt: Content, columns: Columns, untyped: bool, ignored: Collection[
 def tool_fields_of(fields: Columns) -> dict[str, Any]:
     """The ToolSpec fields that a row or an OpenAI body sets. Raises BadSetting."""
     given = {name: cells.structure(fields[name]) for name in TOOL_FIELDS.intersection(fields) if fields[name] != ""}
+    if isinstance(given.get("tools"), list):
+        given["tools"] = schema_fields.decoded(given["tools"])
     if isinstance(flag := given.get("parallel_tool_calls"), str):
         given["parallel_tool_calls"] = cells.scalar(flag, whole=True)
     return checked(ToolSpec, given | {"tools": []} if given.get("tools") is False else given)

@@ -12,7 +12,7 @@ from infer.jobs.core.json_values import IF_NOT_UTF8, infinite_columns, parse_row
 from infer.jobs.core.options import PromptOptions
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.formats.padding import unpadded
-from infer.jobs.requests import ambiguous_settings, column_paths, native, openai_requests, sharegpt
+from infer.jobs.requests import ambiguous_settings, column_paths, native, openai_requests, schema_fields, sharegpt
 from infer.jobs.requests.parsed_row import Chat, Content, Filled, ParsedRow
 
 if TYPE_CHECKING:
@@ -55,12 +55,19 @@ class RowParser:
         options = options or config.prompt_options
         if options.template and options.prompt_field:
             raise Refusal("--template and --prompt-field both say what the prompt is. Give one of them")
+        if config.began_in_format_3:  # when these fields of a request had no effect
+            options = replace(options, ignore_field=(*options.ignore_field, "reasoning_effort", "reasoning"))
         self._options = options
         self._tag = tag
         self._encoding = config.input_options.encoding
         self._is_data_set = config.prompt_options.is_data_set  # a retry does not change what kind of rows they are
         self.takes_settings = replace(config.prompt_options, row_settings=options.row_settings).takes_row_settings
         self.guesses_settings = self.takes_settings and options.row_settings is None
+        self._is_format_3 = config.began_in_format_3
+        self.reads_beside_sharegpt = options.row_settings is not False and not self._is_format_3
+        honoured = native.SETTING_COLUMNS - (native.DATA_IN_FORMAT_3 if self._is_format_3 else frozenset())
+        self.settings = honoured if self.takes_settings else frozenset()  # the columns that steer the model
+        self.folded_settings = frozenset(map(folded, self.settings))
         self._id_fields = (options.id_field,) if options.id_field else ("id", "custom_id")
         self._paths = [name for name in (options.prompt_field, options.id_field) if name and "." in name]
 
@@ -110,36 +117,45 @@ class RowParser:
         return any(row.fields.get(name) is not None for name in self.prompt_columns)
 
     def parse(self, row: Row, data_like: Sequence[str] = ()) -> ParsedRow:
-        options, row = self._options, self._unpadded(row)
+        options, padded, row = self._options, row, self._unpadded(row)
         for name in infinite_columns(row.raw.data):  # null would mean that it is unset
-            if (row.is_request and name in openai_requests.ENVELOPE) or folded(name) in self._settings:
+            if (row.is_request and name in openai_requests.ENVELOPE) or folded(name) in self.folded_settings:
                 raise BadRow("invalid_setting", f"`{name}` holds Infinity, which no setting takes. Write a number")
         if row.is_request:
             return openai_requests.parse(row.fields, options)
-        prompt = self._prompt_of(row)
+        prompt = self.prompt_of(padded) if self.template else self._prompt_of(row)
         if problem := self.ambiguous_setting(row, data_like):
             raise BadRow("ambiguous_setting", ambiguous_settings.row_error(problem))
-        settings = row.fields if self.takes_settings else {}
-        if isinstance(prompt, Chat) and prompt.is_sharegpt and options.row_settings is not False:
-            settings = settings | sharegpt.tools_of(row.fields)
+        settings = self.settings_of(row)
+        if isinstance(prompt, Chat) and prompt.is_sharegpt and self.reads_beside_sharegpt:
+            prompt, settings = sharegpt.with_system(prompt, row.fields), settings | sharegpt.tools_of(row.fields)
         return native.parse(prompt, settings, row.raw.untyped, options.ignore_field)
+
+    def settings_of(self, row: Row) -> Columns:
+        return {name: row.fields[name] for name in self.settings.intersection(row.fields)}
+
+    def may_be_ambiguous(self, row: Row) -> bool:
+        """A quick look, which spares most rows the others."""
+        return self.guesses_settings and not row.fields.keys().isdisjoint(ambiguous_settings.NAMES)
 
     def ambiguous_setting(self, row: Row, data_like: Sequence[str] = ()) -> str | None:
         """Why a column of a native row may not steer the model, until the options say whether columns are settings."""
-        if not (self.guesses_settings and ambiguous_settings.may_apply(row.fields)):
+        if not self.may_be_ambiguous(row):
             return None
         spellings = {} if row.fields is row.columns else self._names.spellings(tuple(row.columns))
-        problem = ambiguous_settings.find(row.fields, spellings, self._options.id_field)
-        return problem or ambiguous_settings.among(row.fields, data_like)
+        settings = self.settings_of(row)
+        problem = ambiguous_settings.find(settings, spellings, self._options.id_field)
+        return problem or ambiguous_settings.among(settings, data_like)
 
     def prompt_of(self, row: Row) -> Content:
-        return self._prompt_of(self._unpadded(row))
+        return self._prompt_of(self._unpadded(row, keeps_schemas=not self.template))
 
     def _prompt_of(self, row: Row) -> Content:
         if template := self.template:
             used = {name: row.fields[name] for name in template.columns if name in row.fields}
             return Filled(template, row.columns | used if template.uses_whole_row else used)
-        return native.prompt_of(row.fields, self._options, row.raw.untyped)
+        may_spell_a_chat = row.raw.untyped and not (self._options.raw or self._is_format_3)
+        return native.prompt_of(row.fields, self._options, may_spell_a_chat)
 
     def _fields(self, columns: Columns) -> Columns:
         fields = self._names.view(columns)
@@ -148,11 +164,14 @@ class RowParser:
                 fields = fields | {path: value}
         return fields
 
-    def _unpadded(self, row: Row) -> Row:
+    def _unpadded(self, row: Row, *, keeps_schemas: bool = True) -> Row:
         """As the model is to see it. Its record has the row as it is."""
         if not (structs := row.raw.structs):
             return row
-        columns = {name: unpadded(value, structs.get(name)) for name, value in row.columns.items()}
+        members = (
+            schema_fields.unpadded_around(row.columns, structs) if keeps_schemas else unpadded(row.columns, structs)
+        )
+        columns = dict.fromkeys(row.columns) | members  # a null column is no padding
         return row._replace(columns=columns, fields=self._fields(columns))
 
     def _value_of(self, raw: RawRow) -> Any:
@@ -167,10 +186,5 @@ class RowParser:
             raise BadRow(error.code, f"it is not {self._encoding}, which --encoding names. {advice}") from None
 
     @cached_property
-    def _settings(self) -> frozenset[str]:
-        return frozenset(map(folded, native.SETTING_COLUMNS if self.takes_settings else ()))
-
-    @cached_property
     def _names(self) -> Names:
-        settings = native.SETTING_COLUMNS if self.takes_settings else ()
-        return Names([*self.prompt_columns, *self._id_fields, *sorted(settings)])
+        return Names([*self.prompt_columns, *self._id_fields, *sorted(self.settings)])

@@ -14,7 +14,7 @@ _BESIDE = Names([*SYSTEM_FIELDS, "tools"])
 
 
 def is_sharegpt(column: str, items: list[Message]) -> bool:
-    return folded(column.rpartition(".")[2]) in FIELDS or items[0].get("from") is not None
+    return items[0].get("from") is not None or folded(column.rpartition(".")[2]) in FIELDS
 
 
 def with_system(chat: Chat, columns: Columns) -> Chat:
@@ -28,7 +28,8 @@ def with_system(chat: Chat, columns: Columns) -> Chat:
 
 def tools_of(columns: Columns) -> dict[str, Any]:
     """As a row's `tools` field. Data sets give a list as JSON text, or each tool as that, or one tool alone."""
-    tools = cells.structure(_BESIDE.view(columns).get("tools"))
+    if (tools := cells.structure(_BESIDE.view(columns).get("tools"))) is None:
+        return {}
     tools = [tools] if isinstance(tools, dict) else tools
     if isinstance(tools, list):
         return {"tools": list(map(cells.structure, tools))}

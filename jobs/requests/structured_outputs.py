@@ -6,7 +6,7 @@ from typing import Any
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.settings import BadSetting, checked
 from infer.jobs.core.column_names import Columns
-from infer.jobs.requests import cells
+from infer.jobs.requests import cells, schema_fields
 
 Constraint = tuple[str, Any]  # a field of SamplingParams, and its value
 
@@ -77,8 +77,11 @@ def _parsed(field: str, value: Any) -> Constraint | None:
     if constraint is None or constraint == _PLAIN_TEXT:
         return constraint
     name, value = constraint
+    value = value if name in _TEXTS else cells.structure(value)
+    if name == "json_schema" and isinstance(value, dict):
+        value = schema_fields.decoded(value)
     try:
-        value = checked(SamplingParams, {name: value if name in _TEXTS else cells.structure(value)})[name]
+        value = checked(SamplingParams, {name: value})[name]
     except BadSetting as error:
         raise BadSetting(field, error.problem) from None
     if not value:

@@ -33,10 +33,21 @@ class _Absent(jinja2.StrictUndefined):
         return not self == other
 
 
+class _Object(dict[str, Any]):
+    """An object of the row's. A member that it lacks is named by its whole path, as a null one is."""
+
+    def __init__(self, members: dict[str, Any], path: str) -> None:
+        super().__init__({key: _marked(member, f"{path}.{key}") for key, member in members.items()})
+        self._path = path
+
+    def __missing__(self, key: str) -> Any:
+        return _marked(None, f"{self._path}.{key}")
+
+
 class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         """A member named `items` or `values` beats the method of that name."""
-        return obj[attribute] if type(obj) is dict and attribute in obj else super().getattr(obj, attribute)
+        return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
 
 
 class RowTemplate:
@@ -152,7 +163,7 @@ def _members_of_row(tree: nodes.Template) -> list[str]:
 def _marked(value: Any, path: str) -> Any:
     """Replaces each null with _Absent, since a filter or a `~` would turn it into the word None."""
     if isinstance(value, dict):
-        return {key: _marked(member, f"{path}.{key}") for key, member in value.items()}
+        return _Object(value, path)
     if isinstance(value, list):
         return [_marked(item, f"{path}[{at}]") for at, item in enumerate(value)]
     return _Absent(hint=f"`{path}` is missing, null or an empty cell") if value is None else value

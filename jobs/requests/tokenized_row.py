@@ -120,7 +120,7 @@ class RowTokenizer:
         self._model_name = (*record_options.served_model_name, config.model)[0]
         self._vocabulary_size = model.config.vocabulary
         self._encoder = tokenizer.encoder
-        self._check_last_turn = partial(last_turn.checked, continues_sharegpt=config.continues_sharegpt)
+        self._check_last_turn = partial(last_turn.checked, continues_sharegpt=config.began_in_format_3)
 
     def tokenize(self, batch: RowBatch) -> list[TokenizedRow]:
         origin, in_vain = batch.origin, {}

@@ -102,13 +102,82 @@ def test_a_chat_gives_the_same_prompt_from_every_file(job, run, write):
         assert [record["completion_tokens"] for record in job.records()] == [2, 4, 4]
 
 
+@pytest.mark.slow
+def test_objects_that_datasets_keeps_as_json_text_are_read(job, run):
+    import datasets
+
+    def asking(*contents):
+        return {"messages": [{"role": "user", "content": content} for content in contents]}
+
+    def schema(name):
+        return {"type": "object", "properties": {name: {"const": None}}, "required": [name]}
+
+    text, thought = {"type": "text", "text": "Hi"}, {"type": "thinking", "thinking": "Hm"}
+    sets = {
+        "turns": AGENTS,
+        "prompts": [{"prompt": row["messages"]} for row in AGENTS],
+        "contents": [asking([text]), asking("a", "b"), asking('"x" é/')],
+        "parts": [asking([thought, text])],
+        "schemas": [{"prompt": "a", "guided_json": schema(name), "max_tokens": 20} for name in "xy"],
+    }
+    for name, rows in sets.items():
+        expected = run(rows)
+        answers = [record["text"] for record in job.records()] if name == "schemas" else None
+        data = datasets.Dataset.from_json(str(job.input), cache_dir=job.folder / name)
+        assert "Json" in str(data.features), name
+        for write, file in (data.to_csv, "d.csv"), (data.to_parquet, "d.parquet"), (data.to_json, "d.jsonl"):
+            write(job.folder / file)
+            assert run(file) == expected, (name, file)
+            assert not answers or [record["text"] for record in job.records()] == answers
+
+
+def test_turns_and_schemas_may_be_json_text_but_a_users_quotes_are_text(job, run):
+    spelt = tool("f")
+    spelt["function"]["parameters"]["properties"] = json.dumps({"a": {"type": "null"}})
+    quoted = [{"role": "user", "content": '"Hi"'}]
+    cells = [str([json.dumps(HI[0])] * 2).replace("', '", "'\n '"), str(quoted), str(['{"a": 1}'])]
+    pd.DataFrame({"prompt": cells, "tools": [[spelt], None, None]}).to_csv(job.folder / "in.csv")
+    rows = [{"messages": HI * 2, "tools": [tool("f", a={"type": "null"})]}, {"messages": quoted}, {"prompt": cells[2]}]
+    assert run("in.csv") == run(rows)
+
+
+def test_a_parquet_schema_may_mean_null(job, run):
+    schema = {"type": "object", "properties": {"x": {"const": None}}, "required": ["x"]}
+    wrapped = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+    rows = [
+        {"prompt": "a", "Guided JSON": schema, "max_tokens": 20},
+        {"prompt": "a", "sampling_params": {"structured_outputs": {"json": schema}, "max_tokens": 20}},
+        chat(response_format=wrapped, max_tokens=20),
+    ]
+    for number, row in enumerate(rows):
+        pq.write_table(pa.Table.from_pylist([row]), job.folder / f"{number}.parquet")
+    job.infer_inline("run", "0.parquet", "1.parquet", "2.parquet", "-m", job.model, "-o", job.output)
+    *native, reply = job.records()
+    texts = [*(record["text"] for record in native), body_of(reply)["choices"][0]["message"]["content"]]
+    assert list(map(json.loads, texts)) == [{"x": None}] * 3
+
+
+def test_a_parquet_tool_keeps_the_nulls_that_are_meant_and_no_others(job, run):
+    kinds = {"type": ["string"], "default": "a"}, {"type": ["string"]}, {"type": ["string", "null"], "default": None}
+    rows = [{"prompt": "a", "tools": [tool("f", a=kind, b={"const": None})]} for kind in kinds]
+    pq.write_table(pa.Table.from_pylist(rows), job.folder / "in.parquet")
+    assert run("in.parquet") == run(rows)
+
+
 def test_a_null_that_is_meant_stays(job, run):
     arguments = {"a": None, "b": [None, 1]}
     pq.write_table(pa.table({"messages": [calling("f", json.dumps(arguments))]}), job.folder / "text.parquet")
     as_json = pa.array([json.dumps(calling("f", arguments))], pa.json_())
     pq.write_table(pa.table({"messages": as_json}), job.folder / "json.parquet")
     pd.DataFrame({"messages": [calling("f", arguments)]}).to_csv(job.folder / "in.csv")
-    for source in [{"messages": calling("f", arguments)}], "text.parquet", "json.parquet", "in.csv":
+    unset = [HI[0] | {"tool_calls": None}, *calling("f", arguments)[1:]]
+    for source in (
+        [{"messages": calling("f", arguments)}],
+        [{"messages": unset}],
+        "text.parquet",
+        "json.parquet",
+        "in.csv",
+    ):
         assert '{"a": null, "b": [null, 1]}' in run(source)[0]
 
 
@@ -116,6 +185,8 @@ def test_padding_reaches_neither_a_template_nor_a_request_and_stays_in_the_recor
     pq.write_table(pa.table({"facts": [{"a": 1}, {"b": [{"c": 2}, {"d": 3}]}]}), job.folder / "in.parquet")
     assert run("in.parquet", "--template", "{{ facts }}") == ['user: {"a": 1}', 'user: {"b": [{"c": 2}, {"d": 3}]}']
     assert job.records()[0]["input"] == {"facts": {"a": 1, "b": None}}
+    assert run("in.parquet", "--template", "{{ facts.a }}", expect=3) == ["user: 1"]
+    assert "`facts.a` is missing, null" in errors(job)[1]
     requests = [chat(messages=row["messages"]) for row in AGENTS]
     pq.write_table(pa.Table.from_pylist(requests), job.folder / "requests.parquet")
     assert run("requests.parquet") == run(requests)
@@ -134,6 +205,41 @@ def test_only_a_whole_chat_in_a_cell_is_one(job, run):
     job.infer_inline("retry", job.output, "--template", "{{ prompt }}")
     assert errors(job) == [None] * 13
     assert run([{"prompt": json.dumps(HI)}]) == [f"user: {json.dumps(HI)}"]
+
+
+def test_a_prompt_field_that_is_named_for_a_chat_may_hold_text(run):
+    texts = ["[...] A: hi", '["hi", "yo"]', '[{"speaker":"Alice","text":"hi"}]', '{"a": 1}', "[1, 2]"]
+    chats = [json.dumps(HI), '[{"human": "Hi", "assistant": "Yes"}]']
+    rows = [{"conversation": cell} for cell in texts + chats]
+    expected = [f"user: {text}" for text in [*texts, "Hi", "Hi"]]
+    assert run(rows, "--prompt-field", "conversation", "--last-turn", "answer") == expected
+
+
+def test_raw_leaves_a_cell_that_spells_a_chat_as_typed(job, run):
+    pd.DataFrame({"prompt": [HI, None], "messages": [None, HI]}).to_csv(job.folder / "in.csv")
+    assert run("in.csv", "--raw") == [f"<s>{HI}", "user: Hi"]
+
+
+def test_duckdbs_chats_in_csv_are_an_error_and_run_from_its_parquet(job, run):
+    import duckdb
+
+    other = [{"role": "user", "content": "Yes, it's"}]
+    table = duckdb.from_arrow(pa.table({"prompt": [HI, other, None], "messages": [None, None, HI]}))
+    table.write_csv(str(job.folder / "in.csv"))
+    assert run("in.csv", expect=3) == []
+    assert ["as DuckDB prints" in error and "or Parquet" in error for error in errors(job)] == [True] * 3
+    table.write_parquet(str(job.folder / "in.parquet"))
+    assert run("in.parquet") == ["user: Hi", "user: Yes, it's", "user: Hi"]
+
+
+@pytest.mark.parametrize("effort", ["It took me a long time", 3])
+def test_an_effort_that_is_no_known_word_is_ambiguous(job, run, effort):
+    rows = [{"prompt": "Hi", "Reasoning Effort": each} for each in ("High", effort)]
+    run(rows, expect=2)
+    assert "line 2: the column `reasoning_effort` holds" in job.said
+    assert run(rows, "--no-row-settings") == ["user: Hi"] * 2
+    if isinstance(effort, str):
+        assert run(rows, "--row-settings") == [f"[{each},True,]\nuser: Hi" for each in ("high", effort)]
 
 
 def test_token_ids_that_numpy_shortened_are_an_error(job, run):
@@ -270,7 +376,7 @@ def test_anthropics_tools_run_and_what_cannot_is_named(job, run):
     ]
     assert run(rows, expect=3) == [
         'tools [{"name": "f", "parameters": {"type": "object"}}]\n'
-        'user: Hi\nassistant:  function f#t{"a": 1}\ntool #t: 4'
+        'user: Hi\nassistant:  function f#t{"a": 1}\ntool f#t: 4'
     ]
     for error, cause in zip(errors(job)[1:], ["`thinking`", "a file", "`messages`", "embedding"], strict=True):
         assert cause in error

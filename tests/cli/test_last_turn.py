@@ -17,6 +17,12 @@ def ending(text, **more):
     return [*HI, {"role": "assistant", "content": text} | more]
 
 
+def as_format_3(job):
+    manifest = json.loads((job.checkpoint / "manifest.json").read_text())
+    del manifest["began_in_format_3"]
+    (job.checkpoint / "manifest.json").write_text(json.dumps(manifest | {"format": 3}))
+
+
 def codes(records):
     return [record["error"] and record["error"]["code"] for record in records]
 
@@ -59,13 +65,25 @@ def test_the_whole_answer_is_left_out_in_every_form_of_chat_unless_the_row_says_
     assert codes(job.records())[-1] == "empty_prompt"
 
 
-@pytest.mark.parametrize("scoring", [{"prompt_logprobs": 0}, {"max_tokens": 0}, {"labels": ["a", "b"]}])
+@pytest.mark.parametrize("scoring", [{"prompt_logprobs": 0}, {"max_tokens": 0}])
 def test_scoring_takes_the_whole_chat(job, scoring):
     ((name, value),) = scoring.items()
-    options = ("--label", "a", "--label", "b") if name == "labels" else (f"--{name.replace('_', '-')}", value)
+    options = f"--{name.replace('_', '-')}", value
     for row, given in (SHAREGPT | scoring, ()), (SHAREGPT, options):
         job.write([row])
         assert "<|assistant|>Yes." in job.infer_inline("check", job.input, "-m", job.model, *given).stdout
+
+
+def test_labels_are_not_scored_after_a_reference_answer(job, prompts):
+    labels = "--label", "a", "--label", "b"
+    for row, given in (SHAREGPT | {"labels": ["a", "b"]}, ()), (SHAREGPT, labels):
+        job.write([row])
+        assert "add --last-turn answer" in job.quick(*given, expect=2)
+    job.run_inline(*labels, "--last-turn", "answer")
+    job.write([{"messages": ending("So,")}])
+    checked = job.infer_inline("check", job.input, "-m", job.model, *labels)
+    assert "warning: a chat that ends with the assistant's turn is continued" in checked.stderr
+    assert (prompts, f"{ASKED}So," in checked.stdout) == ([ASKED], True)
 
 
 def test_an_empty_continuation_is_an_error_that_either_purpose_mends(job, script):
@@ -87,11 +105,21 @@ def test_an_empty_continuation_is_an_error_that_either_purpose_mends(job, script
 def test_a_job_of_format_3_goes_on_continuing_sharegpts_answers(job, prompts, options):
     job.write([{"prompt": "Hi"}, SHAREGPT])
     job.quick("--limit", 1)
-    manifest = json.loads((job.checkpoint / "manifest.json").read_text())
-    del manifest["continues_sharegpt"]
-    (job.checkpoint / "manifest.json").write_text(json.dumps(manifest | {"format": 3}))
+    as_format_3(job)
     job.quick(*options)
     assert prompts == [ASKED, f"{ASKED}Yes."]
+
+
+def test_a_job_of_format_3_goes_on_taking_newer_settings_for_data(job, prompts):
+    newer = {"sampling_params": {"max_tokens": 1}, "reasoning_effort": 3, "chat_template_kwargs": 1, "bad_words_ids": 1}
+    asked = {"conversations": SHAREGPT["conversations"][:1], "system": "Be"}
+    job.write([{"prompt": "Hi"}, {"prompt": "Hi", "max_tokens": 2} | newer, asked, chat(reasoning_effort=3)])
+    job.put("in.csv", f'prompt\n"{HI}"\n')
+    job.quick("--limit", 1, inputs=["in.jsonl", "in.csv"])
+    as_format_3(job)
+    job.quick(inputs=["in.jsonl", "in.csv"])
+    assert prompts == [ASKED] * 4 + [ASKED.replace("Hi", str(HI))]
+    assert job.records()[1]["completion_tokens"] == 2
 
 
 def test_the_python_api_takes_the_option(tiny, prompts):
