@@ -58,9 +58,8 @@ class AnswerReader:
                 reads_calls and self._stop(completion)[1] and all(each.name in functions for each in message.calls)
             )
             return Answer(text, reasoning, message.calls) if is_sound else own
-        has_lost_some = (own.reasoning and own.reasoning != (message.reasoning or "").strip()) or (
-            own.text and not text
-        )
+        has_lost_some = own.reasoning and own.reasoning != (message.reasoning or "").strip()
+        has_lost_some = has_lost_some or (own.text and not text)
         if parser.turn_is_shown or own.has_broken_call or (has_lost_some and row.params.has_reasoning):
             return own
         return Answer(text, reasoning)
