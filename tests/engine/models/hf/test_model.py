@@ -1,6 +1,7 @@
 """Families that run through transformers' own modules, judged by transformers."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -109,9 +110,14 @@ def test_a_hybrid_scores_labels_and_takes_forced_tokens(model):
     forced = request(1, prompt, regex="[a-f]a long stretch that is forced[0-9]{3}", max_tokens=60, logprobs=0)
     engine = make_engine(folder, eos=[token("</s>")], overlap=True)
     completions = complete(engine, [request(0, prompt, labels=labels), forced])
-    spellings = [TOKENIZER.encode(label, add_special_tokens=False).ids for label in labels]
-    chances = [oracle.logits_along(folder, prompt, ids).log_softmax(1)[range(len(ids)), ids].sum() for ids in spellings]
-    assert completions[0, 0].label_scores.logprobs == pytest.approx(list(map(float, chances)), abs=oracle.TOLERANCE)
+
+    def chance(text):
+        ids = TOKENIZER.encode(text, add_special_tokens=False).ids
+        return float(oracle.logits_along(folder, prompt, ids).log_softmax(1)[range(len(ids)), ids].double().sum().exp())
+
+    spellings = [(label, label.title(), f" {label}", f" {label.title()}") for label in labels]
+    expected = [math.log(sum(map(chance, each))) for each in spellings]
+    assert completions[0, 0].label_scores.logprobs == pytest.approx(expected, abs=oracle.TOLERANCE)
     assert largest_error(judge_of(folder), [forced], completions) < oracle.TOLERANCE
     forced = request(2, prompt, regex=forced.sampling.regex, max_tokens=60)
     steps, unscored = engine.scheduler.counters.steps, complete(engine, [forced])[2, 0]
