@@ -12,10 +12,10 @@ _HOLD_ONE = (
     *("not", "if", "then", "else"),
 )
 _HOLD_A_LIST = ("items", "prefixItems", "allOf", "anyOf", "oneOf")
-_HOLD_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+HOLD_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _KEYWORDS = frozenset(
     [
-        *(*_HOLD_ONE, *_HOLD_A_LIST, *_HOLD_BY_NAME, "$ref", "type", "enum", "const", "required", "format", "pattern"),
+        *(*_HOLD_ONE, *_HOLD_A_LIST, *HOLD_BY_NAME, "$ref", "type", "enum", "const", "required", "format", "pattern"),
         *("minLength", "maxLength", "minItems", "maxItems", "uniqueItems", "minProperties", "maxProperties"),
         *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     ]
@@ -91,7 +91,7 @@ def mapped(node: Schema, change: Callable[[Any], Any]) -> Schema:
     for key, value in node.items():
         if key in _HOLD_A_LIST and isinstance(value, list):
             node[key] = [change(each) for each in value]
-        elif key in _HOLD_BY_NAME and isinstance(value, dict):
+        elif key in HOLD_BY_NAME and isinstance(value, dict):
             node[key] = {name: change(each) for name, each in value.items() if each is not None}
         elif key in _HOLD_ONE:
             node[key] = change(value)

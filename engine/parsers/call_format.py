@@ -1,15 +1,15 @@
 """The syntax of a model's tool calls, as pieces of literal text around names and values, and the reader for it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
 from infer.engine.core.turn_format import Channels
 from infer.engine.parsers.known_turns import IDS, NAMES
-from infer.engine.parsers.literals import as_json, literal_at, typed
-from infer.engine.parsers.markers import MARKER, fine_atoms
+from infer.engine.parsers.literals import as_json, end_of, literal_at, typed
+from infer.engine.parsers.markers import MARKER, fine_atoms, leading_blanks
 
 Functions = Mapping[str, dict[str, Any]]  # by name
 
@@ -29,6 +29,27 @@ class Call(NamedTuple):
 class Reading(NamedTuple):
     calls: list[Call]
     rest: str  # the text around them
+
+
+Found = tuple[list[Call], int]  # the calls that begin at some place, and where the reading of them has ended
+
+
+def scanned(text: str, opening: re.Pattern[str], calls_at: Callable[[re.Match[str]], Found]) -> Reading:
+    """Takes out the calls that follow each match of `opening`. What gives none stays in the text."""
+    calls: list[Call] = []
+    rest, kept_from, at = [], 0, 0
+    while at < len(text) and (opener := opening.search(text, at)):
+        found, end = calls_at(opener)
+        if found:
+            calls += found
+            rest.append(text[kept_from : opener.start()])
+            kept_from = end
+        at = max(end, opener.start() + 1)
+    return Reading(calls, "".join([*rest, text[kept_from:]]).strip())
+
+
+def are_offered(calls: list[Call], functions: Functions) -> bool:
+    return all(call.name in functions for call in calls)
 
 
 class Value(NamedTuple):
@@ -77,19 +98,14 @@ class CallFormat(NamedTuple):
 
     def read(self, text: str, functions: Functions) -> Reading:
         """A call that is malformed or cut off stays in the text."""
-        calls: list[Call] = []
-        rest, kept_from, at = [], 0, 0
-        while at < len(text) and (opener := _opening(self).search(text, at)):
-            found, end = self._series(text, opener, functions)
-            if found and (self.marker or all(call.name in functions for call in found)):
-                calls += found
-                rest.append(text[kept_from : opener.start()])
-                kept_from = at = end
-            else:
-                at = max(end, opener.start() + 1)
-        return Reading(calls, "".join([*rest, text[kept_from:]]).strip())
 
-    def _series(self, text: str, opener: re.Match[str], functions: Functions) -> tuple[list[Call], int]:
+        def calls_at(opener: re.Match[str]) -> Found:
+            calls, end = self._series(text, opener, functions)
+            return calls if self.marker or are_offered(calls, functions) else [], end
+
+        return scanned(text, _opening(self), calls_at)
+
+    def _series(self, text: str, opener: re.Match[str], functions: Functions) -> Found:
         calls: list[Call] = []
         at = opener.end()
         named: re.Match[str] | None = opener
@@ -98,8 +114,7 @@ class CallFormat(NamedTuple):
                 arguments, end = self._arguments(text, named.end(), functions.get(named["name"], {}))
                 calls, at = [*calls, Call(named["name"], as_json(arguments))], end
                 named = None if self.between is None else _named(self, self.between).match(text, at)
-        closed = _as_much_of(self.tail).match(text, at)
-        return calls, closed.end() if closed else at
+        return calls, end_of(_as_much_of(self.tail), text, at)
 
     def _arguments(self, text: str, at: int, function: dict[str, Any]) -> tuple[Any, int]:
         if self.pairs is None:
@@ -124,7 +139,7 @@ class CallFormat(NamedTuple):
         opener, closer = pairs.text.opener, pairs.text.closer.replace(KEY, key)
         end = text.index(closer.strip(), at)
         bare = text[at:end].removeprefix(opener[len(opener.rstrip()) :])
-        bare = bare.removesuffix(closer[: len(closer) - len(closer.lstrip())])
+        bare = bare.removesuffix(leading_blanks(closer))
         bare = wrapped[1] if (wrapped := _CDATA.fullmatch(bare)) else bare
         return typed(bare, schema) if pairs.text == pairs.other else bare, end + len(closer.strip())
 

@@ -32,7 +32,7 @@ class CallProbe:
         """What ends a turn that calls, if that is not what ends any other turn."""
         known = self._known
         if not (usual := MARKER.findall(known.plain[1])):
-            return self._next_marker(known.with_tools(calling(_TEXTS)))
+            return self._next_marker()
         rendered = known.with_tools(calling(_TEXTS, _TEXTS))  # two, since some templates leave a lone call's turn open
         own = self._own_part(rendered)
         following = MARKER.match(rendered.partition(own)[2].lstrip()) if own else None
@@ -66,11 +66,12 @@ class CallProbe:
         markers = MARKER.finditer(own, own.index(NAMES[0]))
         return own[: next((each.start() for each in markers if each[0] in ends), None)].rstrip()
 
-    def _next_marker(self, alone: str) -> str | None:
+    def _next_marker(self) -> str | None:
         """Where a turn has no end of its own, as GLM's has none, the model writes what opens the next."""
+        alone = self._known.with_tools(calling(_TEXTS))
         result = {"role": "tool", "tool_call_id": IDS[0], "content": RESULT}
         following = self._known.with_tools(calling(_TEXTS), result).removeprefix(alone.rstrip()).lstrip()
-        found = None if MARKER.search(self._known.plain[1]) else MARKER.match(following)
+        found = MARKER.match(following)
         return found[0] if found and RESULT in following and NAMES[0] in alone else None
 
     def _arguments(self, after: str) -> Iterator[tuple[str, Pairs | None, str]]:

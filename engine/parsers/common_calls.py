@@ -9,8 +9,18 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from infer.engine.parsers.call_format import Call, CallFormat, Functions, Pairs, Reading, Value
-from infer.engine.parsers.literals import as_json
+from infer.engine.parsers.call_format import (
+    Call,
+    CallFormat,
+    Found,
+    Functions,
+    Pairs,
+    Reading,
+    Value,
+    are_offered,
+    scanned,
+)
+from infer.engine.parsers.literals import DECODER, as_json, end_of
 
 _NAME = r"[\w.:-]+"
 _MARKED = (
@@ -26,7 +36,6 @@ _OPENER = re.compile(
 _CLOSER = re.compile(r"(?:\s*(?:<\|?/[\w|]+>|<\|action_end\|>))*")
 _FENCE = re.compile(r"(?:\s*```)?")
 _BETWEEN = re.compile(r"\s*[;,]?\s*")
-_DECODER = json.JSONDecoder(strict=False)  # models write newlines inside strings
 
 _PARAMETER = Value(">\n", "\n</parameter>")
 _TAGGED = CallFormat(
@@ -57,27 +66,24 @@ def is_begun_in(text: str, functions: Functions) -> bool:
 
 def _json_reading(text: str, functions: Functions) -> Reading:
     """JSON with no known marker before it counts only if it calls one of `functions`."""
-    calls: list[Call] = []
-    rest, kept_from, at = [], 0, 0
-    while at < len(text) and (opener := _OPENER.search(text, at)):
+
+    def calls_at(opener: re.Match[str]) -> Found:
         if name := opener["tagged"] or opener["named"]:
-            found, end = _named_call(text, opener.end(), name)
+            calls, end = _named_call(text, opener.end(), name)
         else:
-            found, end = _json_calls(text, opener.end(), is_marked=opener["bare"] is None)
-        if found and (opener["bare"] is None or all(call.name in functions for call in found)):
-            calls += found
-            rest.append(text[kept_from : opener.start()])
-            kept_from = at = _end_of(_FENCE if "`" in opener[0] else _CLOSER, text, end)
-        else:
-            at = max(end, opener.end(), opener.start() + 1)
-    return Reading(calls, "".join([*rest, text[kept_from:]]).strip())
+            calls, end = _json_calls(text, opener.end(), is_marked=opener["bare"] is None)
+        if calls and (opener["bare"] is None or are_offered(calls, functions)):
+            return calls, end_of(_FENCE if "`" in opener[0] else _CLOSER, text, end)
+        return [], end
+
+    return scanned(text, _OPENER, calls_at)
 
 
-def _json_calls(text: str, at: int, *, is_marked: bool) -> tuple[list[Call], int]:
+def _json_calls(text: str, at: int, *, is_marked: bool) -> Found:
     calls: list[Call] = []
     with suppress(ValueError, RecursionError):
         while True:
-            value, end = _DECODER.raw_decode(text, _end_of(_BETWEEN, text, at))
+            value, end = DECODER.raw_decode(text, end_of(_BETWEEN, text, at))
             value = value.get("tool_calls", [value]) if isinstance(value, dict) else value
             if not isinstance(value, list):
                 break
@@ -97,13 +103,8 @@ def call_in(value: Any, is_marked: bool = True) -> Call:
     return Call(name, as_json(json.loads(arguments) if isinstance(arguments, str) else arguments))
 
 
-def _named_call(text: str, at: int, name: str) -> tuple[list[Call], int]:
+def _named_call(text: str, at: int, name: str) -> Found:
     with suppress(ValueError, RecursionError):
-        arguments, end = _DECODER.raw_decode(text, _end_of(_BETWEEN, text, at))
+        arguments, end = DECODER.raw_decode(text, end_of(_BETWEEN, text, at))
         return [Call(name, as_json(arguments))], end
     return [], at
-
-
-def _end_of(pattern: re.Pattern[str], text: str, at: int) -> int:
-    found = pattern.match(text, at)
-    return found.end() if found else at

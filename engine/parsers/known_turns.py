@@ -7,8 +7,7 @@ from typing import Any
 from infer.engine.core.errors import BadRow
 from infer.engine.parsers.markers import MARKER
 from infer.engine.tokenizer.chat_template import ChatTemplate
-
-Message = dict[str, Any]
+from infer.engine.tokenizer.message_dialect import Message
 
 # Plain words that no template holds, and that no filter changes.
 QUESTION, THOUGHT, ANSWER, RESULT = "xqquestion", "xqthought", "xqanswer", "xqresult"

@@ -7,7 +7,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-_DECODER = json.JSONDecoder(strict=False)  # models write newlines inside strings
+DECODER = json.JSONDecoder(strict=False)  # models write newlines inside strings
 _BLANKS = re.compile(r"\s*")
 _QUOTED = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""", re.DOTALL)
 _BARE_KEY = re.compile(r"[^\s:,{}\[\]][^:,{}\[\]\n]*")
@@ -17,12 +17,12 @@ _BRACKETS = {"{": "}", "[": "]", "(": ")"}
 
 def literal_at(text: str, at: int, quote: str = "") -> tuple[Any, int]:
     """The value and its end. `quote` is a marker that stands on both sides of a string. Raises ValueError."""
-    at = skip_blanks(text, at)
+    at = end_of(_BLANKS, text, at)
     if quote and text.startswith(quote, at):
         end = text.index(quote, at + len(quote))
         return text[at + len(quote) : end], end + len(quote)
     with suppress(ValueError):
-        return _DECODER.raw_decode(text, at)
+        return DECODER.raw_decode(text, at)
     if found := _QUOTED.match(text, at) or _WORD.match(text, at):
         with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
             return ast.literal_eval(found[0].replace("\n", "\\n")), found.end()
@@ -50,14 +50,15 @@ def as_json(arguments: Any) -> str:
     return json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
 
 
-def skip_blanks(text: str, at: int) -> int:
-    found = _BLANKS.match(text, at)
+def end_of(pattern: re.Pattern[str], text: str, at: int) -> int:
+    """Skips what the pattern matches there."""
+    found = pattern.match(text, at)
     return found.end() if found else at
 
 
 def _members(text: str, at: int, closer: str, quote: str) -> tuple[Any, int]:
     items: list[Any] = []
-    while not text.startswith(closer, at := skip_blanks(text, at)):
+    while not text.startswith(closer, at := end_of(_BLANKS, text, at)):
         if closer == "}":
             key, at = _key(text, at, quote)
             value, at = literal_at(text, at, quote)
@@ -65,7 +66,7 @@ def _members(text: str, at: int, closer: str, quote: str) -> tuple[Any, int]:
         else:
             value, at = literal_at(text, at, quote)
             items.append(value)
-        if text.startswith(",", at := skip_blanks(text, at)):
+        if text.startswith(",", at := end_of(_BLANKS, text, at)):
             at += 1
         elif not text.startswith(closer, at):
             raise ValueError
@@ -79,7 +80,7 @@ def _key(text: str, at: int, quote: str) -> tuple[str, int]:
         key, at = found[0].strip(), found.end()
     else:
         raise ValueError
-    if not text.startswith(":", at := skip_blanks(text, at)):
+    if not text.startswith(":", at := end_of(_BLANKS, text, at)):
         raise ValueError
     return key, at + 1
 

@@ -92,9 +92,9 @@ class TurnTokens:
         return Phase.BETWEEN, False
 
     def _channel_state_after(self, prompt: Tokens) -> tuple[Phase, bool]:
-        ends = self.tokens_of(self.header_end)[-1:]
+        ends, closers = self.tokens_of(self.header_end)[-1:], self.tokens_of(self.closer)[:1]
         body = next((at + 1 for at in reversed(range(len(prompt))) if prompt[at] in ends), 0)
-        if not body or any(token in self.tokens_of(self.closer)[:1] for token in prompt[body:]):
+        if not body or any(token in closers for token in prompt[body:]):
             return Phase.BETWEEN, self._ends_with(prompt, self.closer)
         return (Phase.THINKING, False) if self._ends_with(prompt[:body], self.opener) else (Phase.ANSWER, False)
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from infer.engine.core.request import Completion, Tokens, tokens_of
-from infer.engine.parsers.call_format import Call
+from infer.engine.parsers.call_format import Call, are_offered
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.jobs.requests.tokenized_row import TokenizedRow
 
@@ -54,9 +54,7 @@ class AnswerReader:
             return own
         text, reasoning = self._without_control_tokens(message.text, completion), own.reasoning or message.reasoning
         if message.calls:
-            is_sound = (
-                reads_calls and self._stop(completion)[1] and all(each.name in functions for each in message.calls)
-            )
+            is_sound = reads_calls and self._stop(completion)[1] and are_offered(message.calls, functions)
             return Answer(text, reasoning, message.calls) if is_sound else own
         has_lost_some = own.reasoning and own.reasoning != (message.reasoning or "").strip()
         has_lost_some = has_lost_some or (own.text and not text)

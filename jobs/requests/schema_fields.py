@@ -10,10 +10,9 @@ from infer.jobs.requests import cells
 _FIELDS = frozenset(map(folded, ["guided_json", "response_format", "structured_outputs", "guided_decoding", "tools"]))
 _FIELDS |= {"format"}  # of a Responses request's `text`
 _AROUND_FIELDS = frozenset(map(folded, ["sampling_params", "body", "extra_body", "text", "params", "modelInput"]))
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 # The members that lead to a schema or are one, and the keywords that hold one of several kinds of value.
 _NEVER_JSON_TEXT = (
-    *("function", "parameters", "input_schema", "json_schema", "schema", "json", *_BY_NAME),
+    *("function", "parameters", "input_schema", "json_schema", "schema", "json", *json_schema.HOLD_BY_NAME),
     *("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf", "type"),
 )
 
@@ -53,7 +52,7 @@ def decoded(value: Any) -> Any:
         return value
     members = dict(value)
     for key in members.keys() & _NEVER_JSON_TEXT:
-        if key in _BY_NAME and isinstance(members[key], dict):
+        if key in json_schema.HOLD_BY_NAME and isinstance(members[key], dict):
             members[key] = {name: decoded(each) for name, each in members[key].items()}
         else:
             members[key] = decoded(members[key])
