@@ -18,7 +18,8 @@ from torch import Tensor
 from infer.kernels.cpu.backend import CpuKernels
 from infer.kernels.cpu.build import load_library
 from infer.kernels.cpu.matrix import PackedMatrix
-from infer.kernels.interface import BLOCK_SIZE, AttentionSpec, PagedBatch, SamplingBatch
+from infer.kernels.interface import PagedBatch, SamplingBatch
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec
 
 HIDDEN, INTERMEDIATE, LAYERS, VOCABULARY = 576, 1536, 30, 49152
 HEADS = AttentionSpec(query=9, kv=3, size=64)

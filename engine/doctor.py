@@ -31,7 +31,7 @@ from infer.engine.weights import hub
 from infer.engine.weights.loader import RandomWeights
 from infer.kernels.cache_folder import cache_folder
 from infer.kernels.checks import ExpertShape, Finding, Shapes, check_kernels
-from infer.kernels.interface import BLOCK_SIZE, AttentionSpec
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec
 
 _PACKAGES = ("infer-batch", "torch", "triton", "transformers", "tokenizers", "numpy")
 _VARIABLES = ("CUDA_", "HIP_", "ROCR_", "HSA_", "TRITON_", "PYTORCH_", "OMP_", "INFER_", "SLURM_CPUS_", "SLURM_MEM_")

@@ -256,6 +256,6 @@ def _too_long(sequence: Sequence, limits: EngineLimits) -> BadRow:
         return prompt_too_long(str(len(sequence.prompt)), limits.context)
     return BadRow(
         "kv_cache_too_small",
-        f"the prompt has {len(sequence.prompt)} tokens, and the whole KV cache holds {limits.cache_tokens} with "
+        f"the prompt has {len(sequence.prompt)} tokens, and the whole KV cache holds {limits.longest_row} with "
         "the answer. Retry it with a larger --kv-cache-tokens, or on a machine with more memory",
     )

@@ -13,17 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from infer.kernels.interface import (
-    BLOCK_SIZE,
-    Activation,
-    AttentionSpec,
-    Groups,
-    HeadNorm,
-    Kernels,
-    PagedBatch,
-    SamplingBatch,
-)
+from infer.kernels.interface import Groups, HeadNorm, Kernels, PagedBatch, SamplingBatch
 from infer.kernels.reference import ReferenceKernels
+from infer.kernels.specs import BLOCK_SIZE, Activation, AttentionSpec, Routing
 
 # The relative error allowed in a row: a few roundings of the type. TF32 would fail float32's.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -154,7 +146,7 @@ def gated_linear(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
 def route(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
     assert shapes.experts
     experts, chosen, _, normalised = shapes.experts
-    choices, weights = kernels.route(_normal(kernels, 0, _ROWS, experts, scale=2), chosen, normalised)
+    choices, weights = kernels.route(_normal(kernels, 0, _ROWS, experts, scale=2), Routing(chosen, normalised))
     return [choices[:, :, None] == torch.arange(experts, device=kernels.device), weights]
 
 

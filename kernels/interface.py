@@ -3,17 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from infer.kernels.specs import Activation, AttentionSpec, DeltaSpec, Routing
 from infer.kernels.staging import StaticBuffer
-
-BLOCK_SIZE = 16
-"""Positions in one block of the KV cache."""
 
 NO_TOKEN = -1
 """What `sample` gives for a row that holds a NaN or +inf, or no finite logit."""
@@ -27,9 +25,6 @@ Plan = TypeVar("Plan")
 Moves = Sequence[tuple[int, int]]
 """Pairs of (source block, target block)."""
 
-Activation = Literal["silu", "gelu_tanh"]
-"""The activation of a gated MLP. The second is GELU's tanh approximation."""
-
 
 class KernelsUnavailable(Exception):
     """A back end cannot run here. The message says why, and what would mend it."""
@@ -39,22 +34,28 @@ class CardUnsupported(KernelsUnavailable):
     """The back end has no kernels for this GPU."""
 
 
-@dataclass(frozen=True)
-class AttentionSpec:
-    """A layer's attention: `query` heads and `kv` heads of `size` elements. `query` is a multiple of `kv`."""
-
-    query: int
-    kv: int
-    size: int
-    window: int | None = None  # a query sees only this many positions, its own included
-    soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
-
-
 class HeadNorm(NamedTuple):
     """QK-norm: an RMSNorm of each query head and each key head, applied before RoPE."""
 
     weights: Tensor  # [2, size] float32: the queries', then the keys'
     eps: float
+    values: bool = False  # each value head is normalised too, with no weights
+
+
+class DeltaWeights(NamedTuple):
+    """A gated delta net's own parameters, in float32."""
+
+    spec: DeltaSpec
+    taps: Tensor  # [taps, channels], of which the last is for the token itself
+    decay_rates: Tensor  # [value heads], the checkpoint's exp(A_log)
+    decay_biases: Tensor  # [value heads], the checkpoint's dt_bias
+
+
+class LayerStates(NamedTuple):
+    """Where one recurrent layer's states lie in the cache."""
+
+    floats: Tensor  # [slots, state size] float32, with any stride between slots that is a multiple of 16
+    column: int  # of `StateBatch`'s slots
 
 
 class Groups(NamedTuple):
@@ -69,8 +70,12 @@ class Groups(NamedTuple):
 class PagedBatch:
     """The block tables and lengths of a step's sequences, in host memory.
 
-    A sequence's queries are its last positions, and attention is causal. Sequences that share a block share all the
-    blocks before it. Slots past a sequence's length may hold anything, NaN included.
+    A sequence's queries are its last positions, and attention is causal. Slots past a sequence's length may hold
+    anything, NaN included. Without a window, sequences that share a block share all the blocks before it.
+
+    With a window, slots that none of a sequence's queries sees may hold anything too. A block that lies before the
+    window may have been given to another sequence, though the table still names it. So two tables can agree at one
+    place and differ before it.
     """
 
     query_starts: NDArray[np.int32]  # [sequences + 1], offsets into the step's tokens; no sequence is empty
@@ -83,6 +88,26 @@ class PagedBatch:
         """From each sequence's number of queries, length and block table."""
         query_starts, block_starts = (np.cumsum([0, *sizes], dtype=np.int32) for sizes in (counts, map(len, tables)))
         return cls(query_starts, np.array(lengths, np.int32), np.fromiter(chain(*tables), np.int32), block_starts[:-1])
+
+
+FRESH, NEXT, REPEAT = -1, 0, 1
+"""How a run begins: from zeros whatever its slot holds, after its state's last token, or in that token's place."""
+
+NO_SLOT = -1
+
+
+@dataclass(frozen=True)
+class StateBatch:
+    """A step's runs of tokens through recurrent states, in host memory. A sequence has a slot in each column.
+
+    A sequence may have several runs. They are then neighbours, and each after the first begins with NEXT. No other runs
+    have a slot in common, but for those that pad a step: they are FRESH, and their results are not used.
+    """
+
+    token_starts: NDArray[np.int32]  # [runs + 1], offsets into the step's tokens; no run is empty
+    beginnings: NDArray[np.int32]  # [runs]: FRESH, NEXT or REPEAT
+    slots: NDArray[np.int32]  # [runs, columns]
+    snapshots: NDArray[np.int32]  # [runs, columns]: a slot that gets a copy of the state after the run, or NO_SLOT
 
 
 @dataclass(frozen=True)
@@ -110,7 +135,10 @@ def copy_one_by_one(source: Tensor, target: Tensor, moves: Moves) -> None:
 
 
 class Kernels(Protocol[Matrix, Plan]):
-    """The operations of a decoder. Activations are contiguous, of type `dtype`, on `device`."""
+    """The operations of a decoder. Activations are of type `dtype`, on `device`.
+
+    They are contiguous, but for those called strided: they may be some of the columns of a contiguous tensor.
+    """
 
     name: str
     device: torch.device
@@ -129,8 +157,15 @@ class Kernels(Protocol[Matrix, Plan]):
         a GPU, host memory is pinned. On a CPU, unwritten pages take no memory.
         """
 
+    def new_pool(self, blocks: int, elements: int, *, host: bool = False) -> Tensor:
+        """Memory like `new_cache`'s, as a contiguous [blocks, elements] that several cache groups can share."""
+
     def layer_caches(self, cache: Tensor, layers: Sequence[AttentionSpec]) -> list[Tensor]:
-        """For each of the layers that `cache` was made for, a view of its part: [blocks, ...]."""
+        """For each of the layers that `cache` was made for, a view of its part: [blocks, ...].
+
+        `cache` may also be any [blocks, elements] with as many elements as a block of `new_cache`'s has, and with a
+        stride between blocks that is a multiple of 16.
+        """
 
     def copy_blocks(self, source: Tensor, target: Tensor, moves: Moves) -> None:
         """Copies blocks within the device. Each side is a cache, or a contiguous tensor of its shape of block.
@@ -151,13 +186,16 @@ class Kernels(Protocol[Matrix, Plan]):
         """[tokens, inputs] to [tokens, outputs]."""
 
     def gated_linear(self, x: Tensor, weights: Matrix, activation: Activation = "silu") -> Tensor:
-        """activation(x gateᵀ) * (x upᵀ): [tokens, inputs] to [tokens, outputs]."""
+        """`gate` of x gateᵀ and x upᵀ: [tokens, inputs] to [tokens, outputs]."""
 
-    def route(self, logits: Tensor, chosen: int, normalise: bool) -> tuple[Tensor, Tensor]:
+    def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        """Each gate acts on its element of x, [tokens, columns], or with [tokens, 1] on its row. Both are strided."""
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Top-k routing: from [tokens, experts] logits to each token's experts (int64) and their weights (float32).
 
-        Both are [tokens, chosen], likeliest first, and ties go to the lowest index. The weights are a softmax, over the
-        chosen experts alone if `normalise`. A row with a NaN still gets valid experts.
+        Both are [tokens, chosen], best first, and ties go to the lowest index. A row with a NaN still gets valid
+        experts. bias: [experts] float32, which comes only with sigmoid scores.
         """
 
     def group(self, choices: Tensor, experts: int) -> Groups:
@@ -173,10 +211,12 @@ class Kernels(Protocol[Matrix, Plan]):
         starts: Tensor,
         sources: Tensor | None = None,
         activation: Activation | None = None,
+        biases: Tensor | None = None,
     ) -> Tensor:
         """The grouped matmul: each row goes through its expert's `linear`, or with an activation its `gated_linear`.
 
         The rows are `x[sources]`, or without sources `x` itself. The result: [rows, outputs].
+        biases: [experts, outputs] float32, or with an activation [experts, 2 * outputs], the gate's and then the up's.
         """
 
     def mix(self, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
@@ -187,6 +227,9 @@ class Kernels(Protocol[Matrix, Plan]):
 
         weight: [hidden] float32.
         """
+
+    def sum_of_squares(self, x: Tensor) -> Tensor:
+        """[tokens, columns], strided, to [tokens, 1] float32. It is for a norm whose columns lie on several ranks."""
 
     def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: AttentionSpec) -> None:
         """Writes keys and values, each [tokens, kv * size], to one layer's cache unchanged.
@@ -205,10 +248,14 @@ class Kernels(Protocol[Matrix, Plan]):
     ) -> Tensor:
         """Applies RoPE to queries and keys, stores the keys and values, and returns the queries.
 
-        qkv: [tokens, (query + 2 kv) * size]. The result: [tokens, query * size].
+        qkv: [tokens, (query + stored heads) * size], so with no values under latent attention.
+        The result: [tokens, query * size].
         rotation: [tokens, 2 * pairs] float32, cosines then sines. Element i of a head pairs with element i + pairs, and
         those from 2 * pairs on are not rotated.
         """
+
+    def rotate(self, queries: Tensor, rotation: Tensor, heads: AttentionSpec, norm: HeadNorm | None = None) -> Tensor:
+        """`rotate_and_store` for a layer that reads another's keys and values: [tokens, query * size] in and out."""
 
     def plan_attention(self, batch: PagedBatch, heads: AttentionSpec, static: StaticBuffer | None = None) -> Plan:
         """Builds a step's metadata for `attention`, in all the layers that have this spec.
@@ -226,10 +273,22 @@ class Kernels(Protocol[Matrix, Plan]):
         scale: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Paged causal attention over one layer's cache. Queries and result: [tokens, query * size].
+        """Paged causal attention over one layer's cache: [tokens, query * size] to [tokens, query * value size].
 
         sinks: [query] float32. A sink is an extra score in its head's softmax, neither scaled nor capped, with no
         value.
+        """
+
+    def plan_delta_rule(self, batch: StateBatch, spec: DeltaSpec, static: StaticBuffer | None = None) -> Any:
+        """Builds a step's metadata for `delta_rule`, in all the recurrent layers. `static` is as for attention."""
+
+    def delta_rule(
+        self, x: Tensor, decay: Tensor, strength: Tensor, weights: DeltaWeights, states: LayerStates, plan: Any
+    ) -> Tensor:
+        """Advances the states in place, and returns the outputs: [tokens, value heads * value size].
+
+        x: [tokens, channels], before the convolution. decay and strength: [tokens, value heads], the checkpoint's a and
+        b as they are projected. All three are strided.
         """
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:

@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from infer.kernels.delta_rule import DeltaRule, Runs
 from infer.kernels.interface import (
-    BLOCK_SIZE,
     NO_TOKEN,
-    Activation,
-    AttentionSpec,
+    DeltaWeights,
     Groups,
     HeadNorm,
+    LayerStates,
     Moves,
     PagedBatch,
     SamplingBatch,
+    StateBatch,
     copy_one_by_one,
 )
+from infer.kernels.specs import BLOCK_SIZE, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, AttentionSpec, DeltaSpec, Routing
 from infer.kernels.staging import StaticBuffer, upload
 
 _SAMPLED_AT_ONCE = 1 << 22  # logits; the sort and the noise each take several times their memory
@@ -28,6 +30,7 @@ _SCORED_AT_ONCE = 1 << 24  # attention scores, where a soft cap or sinks need th
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
 }
 _LOW_32 = 0xFFFFFFFF
 _LARGEST_BELOW_ONE = 1 - 2**-24
@@ -47,14 +50,17 @@ class TorchOperations:
 
     def new_cache(self, blocks: int, layers: Sequence[AttentionSpec], *, host: bool = False) -> Tensor:
         """[blocks, elements]: a block is contiguous, for swapping."""
-        shape, pinned = (blocks, sum(map(_block_elements, layers))), host and self.device.type == "cuda"
+        return self.new_pool(blocks, sum(map(_block_elements, layers)), host=host)
+
+    def new_pool(self, blocks: int, elements: int, *, host: bool = False) -> Tensor:
+        shape, pinned = (blocks, elements), host and self.device.type == "cuda"
         return torch.empty(shape, dtype=self.dtype, device="cpu" if host else self.device, pin_memory=pinned)
 
     def layer_caches(self, cache: Tensor, layers: Sequence[AttentionSpec]) -> list[Tensor]:
-        """Each is [blocks, key or value, position, kv head, size]."""
+        """Each is [blocks, key or value, position, kv head, size]. Latent attention has keys alone."""
         split = cache.unbind(1) if cache.dim() == 3 else torch.split(cache, list(map(_block_elements, layers)), dim=1)
         parts = zip(split, layers, strict=True)
-        return [part.view(len(cache), 2, BLOCK_SIZE, heads.kv, heads.size) for part, heads in parts]
+        return [part.view(len(cache), -1, BLOCK_SIZE, heads.kv, heads.size) for part, heads in parts]
 
     def copy_blocks(self, source: Tensor, target: Tensor, moves: Moves) -> None:
         copy_one_by_one(source, target, moves)
@@ -72,8 +78,14 @@ class TorchOperations:
         return functional.linear(x, weight)
 
     def gated_linear(self, x: Tensor, weights: Tensor, activation: Activation = "silu") -> Tensor:
-        gate, up = functional.linear(x, weights).chunk(2, dim=-1)
-        return ACTIVATIONS[activation](gate) * up
+        gates, up = functional.linear(x, weights).chunk(2, dim=-1)
+        return self.gate(gates, up, activation)
+
+    def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        if activation != "clamped_swiglu":
+            return (ACTIVATIONS[activation](gates) * x).contiguous()
+        gates = gates.clamp(max=SWIGLU_LIMIT)
+        return (gates * torch.sigmoid(SWIGLU_ALPHA * gates) * (x.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)).contiguous()
 
     def pack_experts(self, matrices: Iterable[Tensor], count: int) -> Tensor:
         """[experts, outputs, inputs]."""
@@ -87,6 +99,23 @@ class TorchOperations:
         if update is not None:
             residual += update
         return (weight * _rms_normalised(residual, eps).to(self.dtype)).to(self.dtype)
+
+    def sum_of_squares(self, x: Tensor) -> Tensor:
+        return x.float().square().sum(dim=-1, keepdim=True)
+
+    def rotate(self, queries: Tensor, rotation: Tensor, heads: AttentionSpec, norm: HeadNorm | None = None) -> Tensor:
+        by_head = torch.unflatten(queries, 1, (heads.query, heads.size))
+        if norm:
+            by_head = norm.weights[0] * _rms_normalised(by_head, norm.eps)
+        return _apply_rope(by_head, rotation).to(queries.dtype).flatten(1)
+
+    def plan_delta_rule(self, batch: StateBatch, spec: DeltaSpec, static: StaticBuffer | None = None) -> Any:
+        return Runs.of(batch, self.device)
+
+    def delta_rule(
+        self, x: Tensor, decay: Tensor, strength: Tensor, weights: DeltaWeights, states: LayerStates, plan: Any
+    ) -> Tensor:
+        return DeltaRule(weights).advance(x, decay, strength, states, plan).to(x.dtype)
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         return logits.div_(cap).tanh_().mul_(cap)
@@ -107,10 +136,19 @@ class ReferenceKernels(TorchOperations):
     name = "reference"
     batch_invariant = recordable = False
 
-    def route(self, logits: Tensor, chosen: int, normalise: bool) -> tuple[Tensor, Tensor]:
-        choices = logits.argsort(dim=-1, descending=True, stable=True)[:, :chosen].contiguous()
-        weights = logits.float().softmax(dim=-1).gather(1, choices)
-        return choices, weights / weights.sum(dim=-1, keepdim=True) if normalise else weights
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        by_softmax = routing.scoring == "softmax"
+        scores = logits.float().softmax(dim=-1) if by_softmax else logits.float().sigmoid()
+        ranks = logits.float() if by_softmax else scores if bias is None else scores + bias
+        if routing.kept_groups < routing.groups:
+            grouped = torch.unflatten(ranks, 1, (routing.groups, -1))
+            dropped = _best_first(grouped.topk(1 if by_softmax else 2).values.sum(dim=-1))[:, routing.kept_groups :]
+            ranks = grouped.scatter(1, dropped[:, :, None].expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
+        choices = _best_first(ranks)[:, : routing.chosen].contiguous()
+        weights = scores.gather(1, choices)
+        if routing.normalised:
+            weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)  # sigmoids may all be 0
+        return choices, weights * routing.scale
 
     def group(self, choices: Tensor, experts: int) -> Groups:
         in_order, order = choices.flatten().sort(stable=True)
@@ -124,18 +162,24 @@ class ReferenceKernels(TorchOperations):
         starts: Tensor,
         sources: Tensor | None = None,
         activation: Activation | None = None,
+        biases: Tensor | None = None,
     ) -> Tensor:
         """It syncs with the device to read `starts`, so it cannot be captured in a CUDA graph."""
         rows = x if sources is None else x[sources]
-        multiply = partial(self.gated_linear, activation=activation) if activation else self.linear
         parts = zip(pairwise(map(int, starts.cpu())), experts, strict=True)
-        return torch.cat([multiply(rows[start:end], weight) for (start, end), weight in parts])
+        projected = torch.cat([self.linear(rows[start:end], weight) for (start, end), weight in parts])
+        if biases is not None:
+            projected += biases.repeat_interleave(starts.diff(), dim=0)
+        if not activation:
+            return projected
+        gates, up = projected.chunk(2, dim=-1)
+        return self.gate(gates, up, activation)
 
     def mix(self, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
         return (rows[places] * weights[:, :, None]).sum(dim=1).to(rows.dtype)
 
     def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: AttentionSpec) -> None:
-        for part, rows in enumerate((keys, values)):
+        for part, rows in enumerate((keys,) if heads.latent else (keys, values)):
             cache[slots // BLOCK_SIZE, part, slots % BLOCK_SIZE] = rows.view(len(slots), heads.kv, heads.size)
 
     def rotate_and_store(
@@ -148,10 +192,11 @@ class ReferenceKernels(TorchOperations):
         norm: HeadNorm | None = None,
     ) -> Tensor:
         by_head = torch.unflatten(qkv, 1, (-1, heads.size))
-        queries, keys, values = torch.split(by_head, [heads.query, heads.kv, heads.kv], dim=1)
+        queries, keys, values = by_head.tensor_split([heads.query, heads.query + heads.kv], dim=1)
         if norm:
             queries = norm.weights[0] * _rms_normalised(queries, norm.eps)
             keys = norm.weights[1] * _rms_normalised(keys, norm.eps)
+            values = _rms_normalised(values, norm.eps).to(qkv.dtype) if norm.values else values
         queries, keys = (_apply_rope(each, rotation).to(qkv.dtype).flatten(1) for each in (queries, keys))
         self.store(keys, values.flatten(1), slots, cache, heads)
         return queries
@@ -169,12 +214,15 @@ class ReferenceKernels(TorchOperations):
     def attention(
         self, queries: Tensor, cache: Tensor, plan: Any, heads: AttentionSpec, scale: float, sinks: Tensor | None = None
     ) -> Tensor:
-        result = torch.empty_like(queries)
+        result = queries.new_empty(len(queries), heads.query * heads.value_size)
         for rows, length, blocks in plan:
             own = queries[rows].view(-1, heads.query, heads.size).transpose(0, 1)
-            keys, values = (cache[blocks, part].flatten(0, 1)[:length].transpose(0, 1) for part in (0, 1))
-            positions = torch.arange(length, device=self.device)
-            behind = positions[length - own.shape[1] :, None] - positions
+            first = max(0, length - own.shape[1] + 1 - (heads.window or length))  # that any of its queries sees
+            seen = cache[blocks[first // BLOCK_SIZE :]].permute(1, 3, 0, 2, 4).flatten(2, 3)
+            seen = seen[:, :, first % BLOCK_SIZE :][:, :, : length - first]
+            keys, values = seen[0], seen[-1, :, :, -heads.value_size :]
+            positions = torch.arange(first, length, device=self.device)
+            behind = positions[-own.shape[1] :, None] - positions
             visible = (behind >= 0) & (behind < (heads.window or length))
             if heads.soft_cap or sinks is not None:
                 stride = max(1, _SCORED_AT_ONCE // (heads.query * length))
@@ -189,7 +237,11 @@ class ReferenceKernels(TorchOperations):
 
 
 def _block_elements(heads: AttentionSpec) -> int:
-    return 2 * BLOCK_SIZE * heads.kv * heads.size
+    return BLOCK_SIZE * heads.stored_heads * heads.size
+
+
+def _best_first(ranks: Tensor) -> Tensor:
+    return ranks.argsort(dim=-1, descending=True, stable=True)
 
 
 def _rms_normalised(x: Tensor, eps: float) -> Tensor:

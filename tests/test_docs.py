@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from infer.engine.runner import forward
+from infer.engine.runner import batch_layout
 from support.engines import request
 from support.fake_runner import engine_for, engine_limits
 
@@ -62,9 +62,9 @@ def test_the_traced_steps_are_the_engines(monkeypatch):
             )
     assert re.findall(r"(?m)^\| \d \| [ABC] .*", ARCHITECTURE) == rows
 
-    monkeypatch.setattr(forward, "BLOCK_SIZE", 4)
-    columns = forward.BatchLayout.of(runner.steps[1].chunks).columns
+    monkeypatch.setattr(batch_layout, "BLOCK_SIZE", 4)
+    columns, (group,), _ = batch_layout.BatchLayout.of(runner.steps[1].chunks, [4])
     shown = re.findall(r"(?m)^(?:tokens|positions|slot_mapping) +([\d ]+)$", ARCHITECTURE)
     assert [list(map(int, line.split())) for line in shown] == [
-        column.tolist() for column in (columns.tokens, columns.rotary_positions, columns.slot_mapping)
+        column.tolist() for column in (columns.tokens, columns.rotary_positions, group.slot_mapping)
     ]

@@ -19,7 +19,7 @@ from infer.engine.model_choice import read_config
 from infer.engine.models.decoder_config import parse_config
 from infer.engine.runner import self_check
 from infer.kernels.checks import Finding
-from infer.kernels.interface import AttentionSpec
+from infer.kernels.specs import AttentionSpec
 from infer.kernels.triton import tuned
 from infer.kernels.triton.launch_config import INTERPRETER
 from support import oracle

@@ -37,7 +37,7 @@ from infer.engine.models.hf.config import HFConfig
 from infer.engine.runner.builder import build_runner
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.engine.weights.loader import RandomWeights, Weights
-from infer.kernels.interface import AttentionSpec
+from infer.kernels.specs import AttentionSpec
 
 _ROOM = 3 * 2**30  # bytes, beside the weights, for a step and a cache that is worth timing
 _USABLE = 0.9  # of the card's memory, by default

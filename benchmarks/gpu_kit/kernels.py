@@ -21,7 +21,8 @@ from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.runner import backend
 from infer.engine.sampling import logprobs
 from infer.kernels.delta_rule import DeltaRule, Runs
-from infer.kernels.interface import BLOCK_SIZE, AttentionSpec, HeadNorm, Kernels, PagedBatch, SamplingBatch
+from infer.kernels.interface import HeadNorm, Kernels, PagedBatch, SamplingBatch
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, Routing
 
 # Llama-3.1-8B's sizes. The experts are Qwen3-30B-A3B's, and the delta rule is Qwen3.5-9B's.
 HEADS, LAYERS, HIDDEN, INTERMEDIATE, VOCABULARY = AttentionSpec(32, 8, 128), 32, 4096, 14336, 128256
@@ -93,7 +94,7 @@ def experts(bench: Bench, tokens: int) -> Case:
     x, logits = bench.normal(tokens, hidden), bench.normal(tokens, count)
 
     def work() -> Tensor:
-        choices, weights = kernels.route(logits, chosen, True)
+        choices, weights = kernels.route(logits, Routing(chosen))
         starts, sources, places = kernels.group(choices, count)
         inner = kernels.expert_linear(x, gated, starts, sources, "silu")
         return kernels.mix(kernels.expert_linear(inner, down, starts), places, weights)

@@ -10,7 +10,7 @@ from peer import Ask
 
 from gpu_kit.card import Limits
 from infer.engine.core.model_config import ModelConfig
-from infer.kernels.interface import AttentionSpec
+from infer.kernels.specs import AttentionSpec
 
 _ELEMENT = 2  # bytes, of a weight and in the KV cache
 
@@ -41,7 +41,10 @@ def work_of(config: ModelConfig, layers: int, cached: Sequence[AttentionSpec], a
     whole, unsampled_share = config.parameters + config.vocabulary * config.hidden, (layers - 1) / layers
     multiplied = (prompts + decodes) * whole + (prompt_tokens - prompts) * config.parameters * unsampled_share
 
-    attention_flops, cache_bytes = 0.0, 2.0 * 4 * config.state_size * decodes  # a float32 state is read and written
+    attention_flops, cache_bytes = (
+        0.0,
+        2.0 * 4 * sum(spec.state_size for spec in config.recurrent) * decodes,
+    )  # a float32 state is read and written
     for heads, count in Counter(cached).items():
         unsampled, sampled, read = _positions(asks, shared, heads.window or 2**40)
         unsampled_layers = count - (heads == cached[-1])

@@ -19,7 +19,7 @@ def attend() -> None:
     from gpu_kit import card
     from infer.engine.runner import backend
     from infer.kernels import checks
-    from infer.kernels.interface import AttentionSpec
+    from infer.kernels.specs import AttentionSpec
 
     place, real = card.choose_place(), [AttentionSpec(32, 8, 128), AttentionSpec(4, 4, 80, window=128)]
     kernels, _ = backend.choose_kernels("triton", place, card.measured().dtype)

@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from struct import Struct
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from infer.engine.core.request import Tokens, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
@@ -26,7 +26,7 @@ def pack_sampler_args(params: SamplingParams, key: int) -> bytes:
 
 
 class BlockTables(NamedTuple):
-    """Each chunk's blocks in one cache group: a pool of blocks and the layers that use it."""
+    """Each chunk's blocks in one cache group."""
 
     blocks: "array[int]"  # the tables, end to end
     starts: "array[int]"  # [chunks], offsets into `blocks`
@@ -45,8 +45,14 @@ class Chunks:
     # A chunk's last token is pending if only the device knows it yet. This is the row of the last batch that has it.
     pending_rows: "array[int]" = field(default_factory=lambda: array("i"))
     long_rope: list[bool] = field(default_factory=list)  # whether its sequence takes longrope's long frequencies
-    # One for each cache group. So far, all layers are in one group.
+    # One for each cache group.
     block_tables: tuple[BlockTables, ...] = field(default_factory=lambda: (BlockTables(array("i"), array("i")),))
+    repeats: list[int] = field(default_factory=list)  # chunks that begin with the last token that their states took
+    snapshots: "dict[int, array[int]]" = field(default_factory=dict)  # blocks that get a copy of a chunk's last states
+
+    @classmethod
+    def in_groups(cls, groups: int) -> Self:
+        return cls(block_tables=tuple(BlockTables(array("i"), array("i")) for _ in range(groups)))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -74,20 +80,6 @@ class Transfers(NamedTuple):
     copies: Moves = ()
 
 
-class StateRun(NamedTuple):
-    """Consecutive tokens of a step that go through one recurrent state."""
-
-    slot: int
-    tokens: int
-    behind: int | None = 0  # 1 if the first is the last that the state has taken. None if there is no state yet
-    copy: int | None = None  # a slot that is to hold the result too
-
-
-class StateStep(NamedTuple):
-    transfers: Transfers  # of slots
-    runs: tuple[StateRun, ...]  # end to end, as the chunks are
-
-
 class PromptSpan(NamedTuple):
     """Consecutive prompt tokens whose logprobs are wanted. Each is scored from the position before it."""
 
@@ -107,7 +99,6 @@ class ScheduledBatch(NamedTuple):
     sampler_args: bytes = b""
     candidates: Mapping[int, Sequence[int]] = {}  # tokens whose logprobs are wanted, whichever is sampled
     prompt_spans: Sequence[PromptSpan] = ()
-    states: StateStep | None = None  # if the model has recurrent layers
 
 
 class GrammarBitmask(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.generation_config import eos_tokens_of, sampling_defaults
+from infer.kernels.specs import AttentionSpec, DeltaSpec
 
 INDEX = "model.safetensors.index.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # in order of preference
@@ -46,9 +47,14 @@ class ModelConfig:
         raise NotImplementedError
 
     @property
-    def state_size(self) -> int:
-        """The floats that its recurrent layers keep for each sequence."""
-        return 0
+    def cached(self) -> tuple[AttentionSpec, ...]:
+        """The attention of each layer that stores keys and values."""
+        raise NotImplementedError
+
+    @property
+    def recurrent(self) -> tuple[DeltaSpec, ...]:
+        """Each layer that keeps a state."""
+        return ()
 
     @property
     def recordable(self) -> bool:

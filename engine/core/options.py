@@ -1,9 +1,12 @@
 """The options that a user can give the engine, and the limits that follow from them."""
 
 import re
+from bisect import bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from infer.engine.core.cache_groups import CacheGroup, FullAttention, RecurrentState
 from infer.engine.core.settings import FLAG, Kind, number, one_of, setting, whole
 
 
@@ -35,19 +38,57 @@ class EngineOptions:
 
 @dataclass(frozen=True)
 class EngineLimits:
-    """What an engine has to work with, once the options, the model and the machine are all known."""
+    """What an engine has to work with, once the options, the model and the machine are all known.
+
+    The sizes of the cache and the swap space are in tokens and states, but the groups share those blocks by need.
+    """
 
     context: int  # the most tokens in a sequence, prompt and answer together
-    cache_tokens: int
+    cache_tokens: int  # the cache has the memory that this many positions of every attention layer take
     swap_tokens: int
-    block_size: int
+    block_size: int  # the positions in a block, without `groups`
     max_sequences: int
     step_tokens: int
     cheap_step_tokens: int  # a step of fewer tokens takes about as long: it is bound by reading the weights
-    kept_states: int = 0  # of shared prefixes, if the model has recurrent layers. Each running sequence has one too
+    groups: tuple[CacheGroup, ...] = ()  # of the cache, with any recurrent states last. By default, full attention
+    cache_states: int = 1  # it has memory for this many sequences' recurrent states too
     swap_states: int = 0
     short_context: int | None = None  # under longrope, as in `ModelConfig`
     graph_tokens: int = 1024  # CUDA graphs hold steps up to this size, or `max_sequences` if that is more. 0: no graphs
 
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+    @property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        return self.groups or (FullAttention(self.block_size),)
+
+    @property
+    def state_blocks(self) -> int:
+        """What a sequence's recurrent states take."""
+        return sum(group.blocks for group in self.groups if isinstance(group, RecurrentState))
+
+    @property
+    def device_blocks(self) -> int:
+        """With a few more, so that even the longest sequence can copy those of its prefix that are not whole."""
+        return self._cache_blocks + sum(group.blocks_for(1) for group in self.cache_groups)
+
+    @property
+    def host_blocks(self) -> int:
+        attention = (group.whole(self.swap_tokens) for group in self.cache_groups)
+        return sum(attention) + self.swap_states * self.state_blocks
+
+    @cached_property
+    def longest_row(self) -> int:
+        """The longest sequence that the cache can hold alone. Windows and states let it be longer than the cache."""
+        groups = self.cache_groups
+        if self.cache_tokens >= self.context or all(type(group) is FullAttention for group in groups):
+            return self.cache_tokens
+        lengths = range(1, self.context + 1)
+        return bisect_right(lengths, self._cache_blocks, key=lambda n: sum(group.most_held(n) for group in groups))
+
+    def tokens_in(self, blocks: int) -> int:
+        """What so many blocks count as, where the cache's use is shown beside `cache_tokens`."""
+        return blocks * self.cache_tokens // self._cache_blocks if len(self.groups) > 1 else blocks * self.block_size
+
+    @property
+    def _cache_blocks(self) -> int:
+        attention = (g.blocks_for(self.cache_tokens) for g in self.cache_groups if isinstance(g, FullAttention))
+        return sum(attention) + self.cache_states * self.state_blocks

@@ -1,9 +1,9 @@
 """One sample of one request, on its way through the engine."""
 
-from array import array
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 from infer.engine.core.batch import NOT_PENDING, CandidateScores, pack_sampler_args
+from infer.engine.core.cache_groups import NO_BLOCKS
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.randomness import derive
 from infer.engine.core.request import Request, tokens_of
@@ -20,7 +20,8 @@ class Sequence:
         *("request_id", "sample", "prompt", "sampling", "turn", "key", "sampler_args", "stop_tokens", "cap"),
         *("cap_reason", "output", "given", "scores", "candidates", "candidate_scores", "finished", "reported"),
         *("kind", "expected"),
-        *("length", "max_length", "long_rope", "num_computed_tokens", "row", "block_table", "host_block_table"),
+        *("length", "max_length", "long_rope", "num_computed_tokens", "row"),
+        *("blocks", "capacity", "host_blocks", "repeats_a_token"),
     )  # fmt: skip
 
     def __init__(self, request: Request, sample: int, limits: EngineLimits, eos_tokens: frozenset[int]) -> None:
@@ -36,7 +37,7 @@ class Sequence:
         if sampling.stop_token_ids:
             self.stop_tokens = self.stop_tokens.union(sampling.stop_token_ids)
         self.cap, self.cap_reason = sampling.max_tokens, "max_tokens"  # the most output tokens, and what limits them
-        for room, reason in ((limits.context, "context"), (limits.cache_tokens, "kv_cache")):
+        for room, reason in ((limits.context, "context"), (limits.longest_row, "kv_cache")):
             if room - len(self.prompt) < self.cap:
                 self.cap, self.cap_reason = room - len(self.prompt), reason
 
@@ -54,8 +55,10 @@ class Sequence:
         self.choose_rope(limits.short_context)
         self.num_computed_tokens = 0
         self.row = 0  # in the last batch that sampled for it
-        self.block_table = array("i")
-        self.host_block_table = array("i")  # when swapped out, the blocks that follow `block_table`
+        self.blocks = NO_BLOCKS
+        self.capacity = 0  # while it runs, the length for which it has blocks in every group
+        self.host_blocks: Collection[int] = ()  # when swapped out, those that follow its tables, group by group
+        self.repeats_a_token = False  # its next is the last that its prefix's recurrent states have taken
 
     @property
     def fully_scheduled(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, replace
+from dataclasses import fields, replace
 from functools import cache, partial
 from itertools import chain
 
@@ -19,7 +19,7 @@ from infer.engine.core.report import Loaded, OnCapture, Progress
 from infer.engine.distributed.processes import Followers
 from infer.engine.distributed.rank import Logits, OpenModel, Pass, Rank, RankConfig
 from infer.engine.runner import backend
-from infer.engine.runner.forward import BatchLayout
+from infer.engine.runner.batch_layout import BatchLayout
 from infer.engine.runner.model_runner import ThroughModel
 
 _CAPTURE_WITHIN = 300.0  # seconds, for all graphs and their check: half the usual --stall-timeout
@@ -126,10 +126,10 @@ def _agreed(ranks: list[Loaded]) -> Loaded:
     """
     if len(kinds := {f"{rank.dtype} on the {rank.kernels} kernels" for rank in ranks}) > 1:
         raise Refusal(f"the ranks would differ: {', and '.join(sorted(kinds))}. Give --dtype and --kernels")
-    sizes = zip(*(astuple(rank.limits) for rank in ranks), strict=True)
+    sizes = ({getattr(rank.limits, field.name) for rank in ranks} for field in fields(EngineLimits))
     return replace(
         ranks[0],
         device=f"{len(ranks)} ranks, the first on {ranks[0].device}",
-        limits=EngineLimits(*(min(set(size)) for size in sizes)),
+        limits=EngineLimits(*map(min, sizes)),
         warnings=tuple(dict.fromkeys(warning for rank in ranks for warning in rank.warnings)),
     )

@@ -21,7 +21,7 @@ from torch.nn import functional
 from infer.engine.distributed.partition import RankPartition
 from infer.engine.models.decoder import Decoder
 from infer.engine.models.decoder_config import DecoderConfig
-from infer.engine.models.interface import ModelInput
+from infer.engine.models.interface import LayerCaches, ModelInput
 from infer.engine.models.remapped_weights import RemappedWeights
 from infer.engine.weights.loader import Tensors
 from infer.engine.weights.safetensors import Part
@@ -154,14 +154,14 @@ class SplitDecoder:
         self._group = group
         self._tokens = [each.tokens for each in partitions]
         self.config = replace(partition.config, vocabulary=whole.vocabulary)
-        self.cached = self._decoder.cached
+        self.sampled_kinds = self._decoder.sampled_kinds
 
-    def hidden(self, step: ModelInput, cache: Tensor) -> Tensor:
+    def hidden(self, step: ModelInput, caches: LayerCaches) -> Tensor:
         """The tokens are the leader's, since only its device knows those that were just sampled."""
         own = self._tokens[self._group.rank]
         rows = self._group.broadcast(step.tokens) - own.start
         rows = torch.where((rows >= 0) & (rows < own.length), rows, own.length)  # which is a row of zeros
-        return self._decoder.hidden(step._replace(tokens=rows), cache)
+        return self._decoder.hidden(step._replace(tokens=rows), caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Of the leader's `hidden`. They are whole on the leader alone."""

@@ -18,9 +18,9 @@ from infer.engine.distributed.parallel_decoder import Group, SplitDecoder
 from infer.engine.distributed.partition import RankPartition, splittable
 from infer.engine.models.interface import Model
 from infer.engine.runner import backend
+from infer.engine.runner.batch_layout import BatchLayout
 from infer.engine.runner.builder import RunnerBuilder
 from infer.engine.runner.device import Gpu
-from infer.engine.runner.forward import BatchLayout
 from infer.engine.runner.gpu_share import GpuShare
 from infer.engine.runner.model_runner import ModelRunner
 from infer.engine.weights.loader import Weights

@@ -1,1 +1,1 @@
-"""The paged KV cache's bookkeeping: the block manager, the radix tree and recurrent states. No torch."""
+"""The paged KV cache's bookkeeping: its layout, the block manager and the prefix cache. No torch."""

@@ -4,50 +4,16 @@ It deals only in block numbers. The copies and swaps that it decides on reach th
 """
 
 from array import array
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from enum import Enum, auto
 
-from infer.engine.core.batch import StateStep, Transfers
+from infer.engine.core.batch import Transfers
+from infer.engine.core.cache_groups import NO_BLOCKS, Blocks, FullAttention, SlidingWindow
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.sequence import Sequence
-from infer.engine.kv_cache.radix_tree import RadixNode, RadixTree
-
-
-class BlockPool:
-    """Reference-counted blocks. The last freed is handed out first, so unneeded memory is never touched."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.ref_counts: list[int] = []  # for each block that was ever handed out
-        self._freed: list[int] = []
-
-    @property
-    def used(self) -> int:
-        return len(self.ref_counts) - len(self._freed)
-
-    @property
-    def free(self) -> int:
-        return self.size - len(self.ref_counts) + len(self._freed)
-
-    def allocate(self) -> int:
-        if self._freed:
-            block = self._freed.pop()
-            self.ref_counts[block] = 1
-            return block
-        if len(self.ref_counts) == self.size:
-            raise RuntimeError("a block was asked of a full pool")
-        self.ref_counts.append(1)
-        return len(self.ref_counts) - 1
-
-    def share(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            self.ref_counts[block] += 1
-
-    def release(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            self.ref_counts[block] -= 1
-            if not self.ref_counts[block]:
-                self._freed.append(block)
+from infer.engine.kv_cache.block_pool import BlockPool
+from infer.engine.kv_cache.prefix_cache import Prefix, PrefixCache
+from infer.engine.kv_cache.radix_tree import RadixNode
 
 
 class Admission(Enum):
@@ -57,115 +23,150 @@ class Admission(Enum):
 
 
 class BlockManager:
-    """Only one sequence ever writes to a block: a fork shares whole blocks, and copies a partial one.
+    """Only one sequence ever writes to a block: a fork shares whole blocks, and copies the others.
 
-    A shared prefix's blocks are found through its radix node. They are its holder's while that runs, and are then
-    kept for as long as another sequence still needs them.
+    It treats all cache groups alike. To it, a recurrent state is a few blocks that are never whole.
     """
 
     def __init__(self, limits: EngineLimits) -> None:
-        self._limits = limits
-        self.device = BlockPool(device_blocks(limits))
-        self.host = BlockPool(limits.swap_tokens // limits.block_size)
-        self.tree = RadixTree()
-        self.kept: dict[RadixNode, None] = {}  # prefixes that have blocks and no holder
-        self._most_kept = max(8, self.device.size // 8)
+        self.device = BlockPool(limits.device_blocks)
+        self.host = BlockPool(limits.host_blocks)
+        self.prefixes = PrefixCache(limits, self.device)
+        self.tree = self.prefixes.tree
+        self._groups = limits.cache_groups
+        self._spans = [group.span for group in self._groups if isinstance(group, FullAttention)]
+        self._windows = [group.window if isinstance(group, SlidingWindow) else None for group in self._groups]
+        self._widest_window = max(window or 0 for window in self._windows)
+        self._cheap_step_tokens, self._state_blocks = limits.cheap_step_tokens, limits.state_blocks
         self._starting: set[RadixNode] = set()  # prompts admitted in this step, whose other users wait or fork
         self._swap_outs: list[tuple[int, int]] = []
         self._swap_ins: list[tuple[int, int]] = []
         self._copies: dict[int, int] = {}  # target to source, which is held until the step is scheduled
 
     def add(self, sequence: Sequence) -> None:
-        lower = self.tree.insert(sequence)
-        if lower and lower.parent and lower.kept:  # a prefix that was split off a kept one is in the cache too
-            self._keep(lower.parent, lower.kept)
+        self.prefixes.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self.drop(sequence)
-        for node in self.tree.remove(sequence):
-            self._evict(node)
+        self.prefixes.remove(sequence)
 
     def admit(self, sequence: Sequence, spare: int, *, alone_but_for: Collection[Sequence] | None) -> Admission:
-        """Gives it blocks for all its known tokens, if that leaves `spare` blocks free.
+        """Gives it blocks for its known tokens, if that leaves `spare` blocks free. Windows get only their first.
 
         When nothing is running, `alone_but_for` names the preempted sequences. It then takes what it must from
         them and from kept prefixes, which always makes room, since no sequence may outgrow the cache.
         """
-        path, size = self.tree.path(sequence), self._limits.block_size
-        if swapped := sequence.num_computed_tokens > 0:
-            source, cached = sequence.block_table, len(sequence.block_table) * size
-        elif prefix := self._cached_prefix(path):
-            source, cached = prefix[0], sequence.reusable(prefix[1])
-        else:
+        path, swapped = self.tree.path(sequence), sequence.num_computed_tokens > 0
+        prefix = Prefix(sequence.blocks, sequence.num_computed_tokens) if swapped else self.prefixes.longest(path)
+        if prefix is None or (sequence in path[0].unstarted and path[0] in self._starting):
             return Admission.PREFIX_UNDER_WAY
-        if sequence in path[0].unstarted and path[0] in self._starting:
-            return Admission.PREFIX_UNDER_WAY
-        needed = self._limits.blocks_for(sequence.length) - cached // size
-        if alone_but_for is None and self.device.free < needed + spare:
+        start = prefix.length if swapped else sequence.reusable(prefix.length)
+        have = list(map(len, prefix.blocks.tables)) if swapped else [group.whole(start) for group in self._groups]
+        ahead = self._widest_window + self._cheap_step_tokens if alone_but_for is None else 1
+        wanted = [
+            group.blocks_for(min(sequence.length, start + ahead) if window else sequence.length)
+            for group, window in zip(self._groups, self._windows, strict=True)
+        ]
+        needed = sum(wanted) - sum(have)
+        spare += self.prefixes.blocks_for_snapshots(path, prefix.length)
+        if alone_but_for is None and not self.prefixes.free_unwanted(needed + spare):
             return Admission.NO_ROOM
 
-        partial = None if swapped else self._share_prefix(sequence, source, cached)
+        to_copy = [] if swapped else self._start_on(sequence, path, prefix, start)
         if alone_but_for is not None:
             self.reclaim(needed, [other for other in alone_but_for if other is not sequence])
-        fresh = [self.device.allocate() for _ in range(needed)]
-        if partial is not None:
-            self._copies[fresh[0]] = partial
-        if sequence.host_block_table:
-            self._swap_ins += zip(sequence.host_block_table, fresh, strict=False)
+        to_fill = self._extend(sequence, wanted)
+        if swapped:
+            self._swap_ins += zip(sequence.host_blocks, to_fill, strict=True)
             self._release_host_blocks(sequence)
-        sequence.block_table.extend(fresh)
-        self._hold(sequence, path)
+        else:
+            self._copies.update(zip(to_fill, to_copy, strict=True))
+        if sequence in path[0].unstarted:
+            del path[0].unstarted[sequence]
+            self._starting.add(path[0])
+        self.prefixes.hold(sequence, path)
         return Admission.DONE
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Gives it one more block, if there is one."""
-        if not self.device.free:
-            return False
-        sequence.block_table.append(self.device.allocate())
-        return True
+    def grow(self, sequence: Sequence, length: int, *, alone_but_for: Collection[Sequence] | None = None) -> bool:
+        """Gives it blocks towards this length, while there are any. Says whether it has room for its next token."""
+        self.slide([sequence])
+        tables = sequence.blocks.tables
+        while (capacity := sequence.capacity) < length:
+            full = [table for table, span in zip(tables, self._spans, strict=False) if len(table) * span == capacity]
+            if alone_but_for is not None and capacity == sequence.num_computed_tokens:
+                self.reclaim(len(full), alone_but_for)
+            if not self.prefixes.free_unwanted(len(full)):
+                break
+            for table in full:
+                table.append(self.device.allocate())
+            self._count_capacity(sequence)
+        return sequence.capacity > sequence.num_computed_tokens
+
+    def slide(self, sequences: Iterable[Sequence]) -> None:
+        """Gives back the blocks that their windows have passed. No chunk of this step may still read those."""
+        for sequence in sequences if self._widest_window else ():
+            blocks = sequence.blocks
+            left = Blocks(blocks.tables, [group.first_needed(sequence.num_computed_tokens) for group in self._groups])
+            if left.released != blocks.released:
+                self.prefixes.hand_over(sequence, left)
+                for table, old, new in zip(blocks.tables, blocks.released, left.released, strict=True):
+                    self.device.release(table[old:new])
+                sequence.blocks = left
+
+    def growth(self, sequence: Sequence, tokens: int) -> float:
+        """About how many more blocks it takes with so many more tokens. A window that is all its own takes none."""
+        if not self._widest_window:
+            return sum([tokens / span for span in self._spans])
+        leaf = self.tree.leaves[sequence]
+        own = sequence.length - (leaf.start if leaf.users == 1 else leaf.end) if sequence.num_computed_tokens else 0
+        pairs = zip(self._spans, self._windows, strict=False)
+        return sum((min(tokens, max(0, window - own)) if window else tokens) / span for span, window in pairs)
+
+    def snapshots(self, sequence: Sequence, end: int) -> dict[int, "array[int]"]:
+        """The lengths up to `end` at which the step is to copy its recurrent states, each with the blocks for that."""
+        return dict(self.prefixes.take_snapshots(sequence, end)) if self._state_blocks else {}
 
     def swap_out(self, sequence: Sequence) -> bool:
         """Moves its own blocks to the host, if they fit. Whole blocks that others use as well stay where they are."""
-        if not self.host.size or not sequence.num_computed_tokens:
+        if not self.host.size or not (computed := sequence.num_computed_tokens):
             return False
-        self._hand_over(sequence)
-        blocks, whole, shared = sequence.block_table, sequence.num_computed_tokens // self._limits.block_size, 0
-        while shared < whole and self.device.ref_counts[blocks[shared]] > 1:
-            shared += 1
-        own = blocks[shared : self._limits.blocks_for(sequence.num_computed_tokens)]
+        self.prefixes.hand_over(sequence)
+        blocks, staying, own = sequence.blocks, [], array("i")
+        for group, table, released in zip(self._groups, blocks.tables, blocks.released, strict=True):
+            shared, whole = released, group.whole(computed)
+            while shared < whole and self.device.ref_counts[table[shared]] > 1:
+                shared += 1
+            staying.append(shared)
+            own += table[shared : group.blocks_for(computed)]
         if len(own) > self.host.free:
             return False
-        sequence.host_block_table = array("i", [self.host.allocate() for _ in own])
-        self._swap_outs += zip(own, sequence.host_block_table, strict=True)
-        self.device.release(blocks[shared:])
-        sequence.block_table = blocks[:shared]
+        sequence.host_blocks = array("i", [self.host.allocate() for _ in own])
+        self._swap_outs += zip(own, sequence.host_blocks, strict=True)
+        for table, shared in zip(blocks.tables, staying, strict=True):
+            self.device.release(table[shared:])
+            del table[shared:]
         return True
 
     def drop(self, sequence: Sequence) -> None:
         """Takes all its blocks. If it runs again, it is recomputed."""
-        self._hand_over(sequence)
-        self.device.release(sequence.block_table)
-        sequence.num_computed_tokens, sequence.block_table = 0, array("i")
-        if sequence.host_block_table:
+        if sequence.blocks is not NO_BLOCKS:
+            self.prefixes.hand_over(sequence)
+            for node in self.tree.path(sequence):
+                node.started -= 1
+            self.device.release(sequence.blocks.held())
             self._release_host_blocks(sequence)
+            sequence.num_computed_tokens, sequence.blocks = 0, NO_BLOCKS
 
     def reclaim(self, needed: int, preempted: Collection[Sequence]) -> None:
         """Evicts kept prefixes and then preempted sequences, until `needed` blocks are free."""
-        for node in self._cheapest_kept():
-            if self.device.free >= needed:
-                return
-            self._evict(node)
+        self.prefixes.free(needed)
         for sequence in reversed(list(preempted)):
-            if self.device.free < needed and sequence.block_table:
+            if self.device.free < needed and sequence.blocks.held():
                 self.drop(sequence)
 
     def clear(self) -> None:
         """Evicts all kept prefixes."""
         self.reclaim(self.device.size, ())
-
-    def plan_states(self, decodes: list[Sequence], counts: Mapping[Sequence, int]) -> StateStep | None:
-        """What the step does to recurrent states, if the model has any. Call it before its sequences advance."""
-        return None
 
     def take_transfers(self) -> Transfers:
         """Ends the scheduling of a step."""
@@ -173,68 +174,37 @@ class BlockManager:
         transfers = Transfers(tuple(self._swap_outs), tuple(self._swap_ins), copies)
         self.device.release(self._copies.values())
         self._swap_outs, self._swap_ins, self._copies, self._starting = [], [], {}, set()
-        if len(self.kept) > self._most_kept:  # prompts that share a few tokens by chance must not fill the cache
-            for node in self._cheapest_kept()[: self._most_kept // 2]:
-                self._evict(node)
+        self.prefixes.end_step()
         return transfers
 
+    def _start_on(self, sequence: Sequence, path: list[RadixNode], prefix: Prefix, start: int) -> list[int]:
+        """Shares the prefix's whole blocks before `start`. Returns the others, which it is to copy."""
+        groups, tables, to_copy = self._groups, [], list[int]()
+        for group, table in zip(groups, prefix.blocks.tables or [array("i")] * len(groups), strict=True):
+            tables.append(table[: group.whole(start)])
+            to_copy += table[group.whole(start) : group.blocks_for(start)]
+        to_copy = [self._copies.get(block, block) for block in to_copy]  # a copy of this step is not yet filled
+        sequence.num_computed_tokens, sequence.repeats_a_token = start, 0 < start < prefix.length
+        sequence.blocks = Blocks(tables, [group.first_needed(start) for group in groups])
+        self.device.share([*sequence.blocks.held(), *to_copy])
+        for node in path:
+            node.started += 1
+        return to_copy
+
+    def _extend(self, sequence: Sequence, lengths: list[int]) -> list[int]:
+        """Lengthens its tables. Returns the new blocks that are for tokens which it has computed already."""
+        to_fill: list[int] = []
+        for group, table, length in zip(self._groups, sequence.blocks.tables, lengths, strict=True):
+            old = len(table)
+            table.extend([self.device.allocate() for _ in range(length - old)])
+            to_fill += table[old : group.blocks_for(sequence.num_computed_tokens)]
+        self._count_capacity(sequence)
+        return to_fill
+
+    def _count_capacity(self, sequence: Sequence) -> None:
+        pairs = zip(sequence.blocks.tables, self._spans, strict=False)  # states have room for any length
+        sequence.capacity = min([len(table) * span for table, span in pairs])
+
     def _release_host_blocks(self, sequence: Sequence) -> None:
-        self.host.release(sequence.host_block_table)
-        sequence.host_block_table = array("i")
-
-    def _cached_prefix(self, path: list[RadixNode]) -> tuple["array[int]", int] | None:
-        """The blocks and length of the longest prefix that is in the cache. None if it is still being computed."""
-        for node in path:
-            if node.kept is not None:
-                return node.kept, node.end
-            if node.holder is not None:
-                return (node.holder.block_table, node.end) if node.end <= node.holder.num_computed_tokens else None
-        return array("i"), 0
-
-    def _share_prefix(self, sequence: Sequence, source: "array[int]", length: int) -> int | None:
-        """Starts it on the whole blocks of a prefix. Returns any partial block, which it is to copy."""
-        whole, rest = divmod(length, self._limits.block_size)
-        sequence.num_computed_tokens, sequence.block_table = length, source[:whole]
-        self.device.share(sequence.block_table)
-        if not rest:
-            return None
-        partial = self._copies.get(source[whole], source[whole])  # a copy of this step is not yet filled
-        self.device.share([partial])
-        return partial
-
-    def _hold(self, sequence: Sequence, path: list[RadixNode]) -> None:
-        """Makes it the holder of those of its prefixes that have none."""
-        if sequence in path[0].unstarted:
-            del path[0].unstarted[sequence]
-            self._starting.add(path[0])
-        for node in path:
-            if node.holder is None and (node.kept is None or node.end <= sequence.num_computed_tokens):
-                self._evict(node)
-                node.holder = sequence
-
-    def _hand_over(self, sequence: Sequence) -> None:
-        """Before it loses its blocks, keeps those of the prefixes that it holds for others."""
-        for node in self.tree.path(sequence) if sequence.block_table else ():
-            if node.holder is sequence:
-                node.holder = None
-                if node.users > 1 and node.end <= sequence.num_computed_tokens:
-                    self._keep(node, sequence.block_table)
-
-    def _keep(self, node: RadixNode, blocks: "array[int]") -> None:
-        node.kept = blocks[: self._limits.blocks_for(node.end)]
-        self.device.share(node.kept)
-        self.kept[node] = None
-
-    def _evict(self, node: RadixNode) -> None:
-        if node.kept is not None:
-            self.device.release(node.kept)
-            node.kept = None
-            del self.kept[node]
-
-    def _cheapest_kept(self) -> list[RadixNode]:
-        return sorted(self.kept, key=lambda node: node.end - node.start)
-
-
-def device_blocks(limits: EngineLimits) -> int:
-    """One more than the tokens need, so that even the longest sequence can copy its prefix's partial block."""
-    return limits.blocks_for(limits.cache_tokens) + 1
+        self.host.release(sequence.host_blocks)
+        sequence.host_blocks = ()

@@ -3,9 +3,9 @@
 Unlike SGLang's, it holds waiting sequences too. So it knows which prefixes will be needed again, and keeps only those.
 """
 
-from array import array
 from collections.abc import Hashable, Iterator
 
+from infer.engine.core.cache_groups import Blocks
 from infer.engine.core.request import Tokens, tokens_of
 from infer.engine.core.scores import Score
 from infer.engine.core.sequence import Sequence
@@ -14,7 +14,10 @@ from infer.engine.core.sequence import Sequence
 class RadixNode:
     """The prefix `tokens[:end]`. Its keys and values are in its `holder`'s blocks, in `kept`, or nowhere yet."""
 
-    __slots__ = ("children", "end", "holder", "kept", "parent", "scores", "start", "tokens", "unstarted", "users")
+    __slots__ = (
+        *("parent", "tokens", "start", "end", "children"),
+        *("users", "started", "unstarted", "holder", "kept", "scores"),
+    )  # fmt: skip
 
     def __init__(self, parent: "RadixNode | None", tokens: Tokens, end: int) -> None:
         self.parent = parent
@@ -23,9 +26,10 @@ class RadixNode:
         self.end: int = end
         self.children: dict[int, RadixNode] = {}
         self.users = 0  # sequences whose prompts begin with it
+        self.started = 0  # those of them that run or are swapped out
         self.unstarted: dict[Sequence, None] = {}  # those whose whole prompt this is, and that have no token yet
         self.holder: Sequence | None = None  # a running user that has computed it, or is about to
-        self.kept: array[int] | None = None  # its blocks from position 0, while no user holds it
+        self.kept: Blocks | None = None  # its blocks, while no user holds it
         self.scores: dict[int, Score] = {}  # of its own tokens, by position, under `prompt_logprobs`
 
 
@@ -93,7 +97,7 @@ class RadixTree:
     @staticmethod
     def _split(parent: RadixNode, lower: RadixNode, end: int) -> RadixNode:
         upper = parent.children[lower.tokens[lower.start]] = RadixNode(parent, lower.tokens, end)
-        upper.users, upper.holder, upper.scores = lower.users, lower.holder, lower.scores
+        upper.users, upper.started, upper.holder, upper.scores = lower.users, lower.started, lower.holder, lower.scores
         upper.children[lower.tokens[end]] = lower
         lower.parent, lower.start = upper, end
         return upper

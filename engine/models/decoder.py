@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from infer.engine.models.decoder_config import DecoderConfig, LayerKind
-from infer.engine.models.interface import ModelInput
+from infer.engine.models.interface import LayerCaches, ModelInput
 from infer.engine.models.layers import Experts, Linear, Mlp
 from infer.engine.models.remapped_weights import RemappedWeights
 from infer.engine.models.rotary import no_rotation, rotation_table
 from infer.engine.weights.loader import Tensors
 from infer.kernels.checks import ExpertShape, Shapes
-from infer.kernels.interface import AttentionSpec, HeadNorm, Kernels
+from infer.kernels.interface import HeadNorm, Kernels
+from infer.kernels.specs import AttentionSpec
 
 
 def _identity(x: Tensor) -> Tensor:
@@ -75,7 +76,7 @@ class Decoder:
         self._embedding, self._head = _embedding_and_head(config, weights, kernels)
         self._embedding_scale = torch.tensor(config.hidden**0.5, dtype=kernels.dtype).item() if config.gemma else None
         self.layers = [Layer(config, weights, kernels, number) for number in range(config.layers)]
-        self.cached = [layer.heads for layer in self.layers]
+        self.sampled_kinds = config.cached[-1:]
         self._final_norm = Norm(config, weights, kernels, "norm")
         self._first_long_row = config.short_context or 0  # of a rotation table
         self._rotations = {
@@ -85,8 +86,8 @@ class Decoder:
             for which in dict.fromkeys(layer.rotary for layer in self.layers)
         }
 
-    def hidden(self, step: ModelInput, cache: Tensor) -> Tensor:
-        """Write the step's keys and values to `cache`, and return the head's input: [sampled, hidden]."""
+    def hidden(self, step: ModelInput, caches: LayerCaches) -> Tensor:
+        """Write the step's keys and values to the cache, and return the head's input: [sampled, hidden]."""
         kernels, all_reduce, scale = self._kernels, self._all_reduce, self.config.attention_scale
         rows = step.rotary_positions
         if step.long_rope is not None:
@@ -95,16 +96,18 @@ class Decoder:
         residual, update = all_reduce(kernels.embed(step.tokens, self._embedding)), None
         if self._embedding_scale:
             residual *= self._embedding_scale
-        for layer, layer_cache in zip(self.layers, kernels.layer_caches(cache, self.cached), strict=True):
+        for layer, layer_cache in zip(self.layers, caches.attention, strict=True):
             step.on_layer()
             heads, plan, rotation = layer.heads, step.plans[layer.heads], rotations[layer.rotary]
             qkv = layer.qkv(layer.before_attention(residual, update))
-            queries = kernels.rotate_and_store(qkv, rotation, step.slot_mapping, layer_cache, heads, layer.head_norm)
+            queries = kernels.rotate_and_store(
+                qkv, rotation, step.slot_mappings[heads], layer_cache, heads, layer.head_norm
+            )
             if layer is self.layers[-1] and step.sampled is not None:
                 # Positions that are not sampled from need only their keys and values in the last layer.
                 if not len(step.sampled):
                     return residual[:0]
-                queries, residual, plan = queries[step.sampled], residual[step.sampled], step.sampled_plan
+                queries, residual, plan = queries[step.sampled], residual[step.sampled], step.sampled_plans[heads]
             attended = kernels.attention(queries, layer_cache, plan, heads, scale)
             update = layer.after_attention(all_reduce(layer.out(attended)))
             update = layer.after_mlp(all_reduce(layer.mlp(layer.before_mlp(residual, update))))

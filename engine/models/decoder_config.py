@@ -7,6 +7,7 @@ from infer.engine.core.errors import Refusal
 from infer.engine.core.model_config import ModelConfig, common_fields
 from infer.engine.models.families import COMMON_DEFAULTS, FAMILIES, REQUIRED, WRAPPERS, Family, Settings, is_rotated
 from infer.engine.models.rotary_config import LAYER_TYPES, ROTARY_TYPES, Rotary, read_rotary
+from infer.kernels.specs import AttentionSpec
 
 _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
@@ -58,6 +59,11 @@ class DecoderConfig(ModelConfig):
     @property
     def layers(self) -> int:
         return len(self.kinds)
+
+    @property
+    def cached(self) -> tuple[AttentionSpec, ...]:
+        sizes = self.query_heads, self.kv_heads, self.head_size
+        return tuple(AttentionSpec(*sizes, kind.window, self.attention_cap) for kind in self.kinds)
 
     @property
     def longest_context(self) -> int:

@@ -9,6 +9,7 @@ from torch.nn import functional
 from infer.engine.models.decoder_config import DecoderConfig, ExpertsConfig
 from infer.engine.weights.loader import Tensors
 from infer.kernels.interface import Kernels
+from infer.kernels.specs import Routing
 
 _ALIGNED = 16
 
@@ -78,7 +79,7 @@ class Experts:
 
     def __call__(self, x: Tensor) -> Tensor:
         kernels, moe = self._kernels, self._moe
-        choices, routing_weights = kernels.route(self._router(x), moe.chosen, moe.normalised)
+        choices, routing_weights = kernels.route(self._router(x), Routing(moe.chosen, moe.normalised))
         starts, sources, places = kernels.group(choices, moe.experts)
         inner = kernels.expert_linear(x, self._gated, starts, sources, self._activation)
         return kernels.mix(kernels.expert_linear(inner, self._down, starts), places, routing_weights)

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from infer.engine.models.hf.checkpoint import Parameters, tied_groups, to_be_loaded
 from infer.engine.models.hf.fused_ops import are_experts
 from infer.engine.models.hf.network import Network
-from infer.kernels.interface import Activation
 from infer.kernels.reference import ACTIVATIONS, ReferenceKernels
+from infer.kernels.specs import Activation
 
 _PERIOD = 61  # a prime, so that no two heads look alike
 _SMALL = 2**16

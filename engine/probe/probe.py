@@ -6,13 +6,14 @@ It runs the model on fake weights, both in transformers' way and in ours, and co
 import sys
 import warnings
 from array import array
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from infer.engine.core.batch import Chunks, StateRun
+from infer.engine.core.batch import Chunks
 from infer.engine.core.errors import Refusal
 from infer.engine.models.hf.config import Code, HFConfig, ModelSpec, Unsupported
 from infer.engine.models.hf.matrices import install
@@ -22,7 +23,8 @@ from infer.engine.models.hf.token_mixers import PAGED
 from infer.engine.models.interface import Model
 from infer.engine.probe import tracing
 from infer.engine.probe.fake_weights import FakeKernels, fake_weights, thin
-from infer.engine.runner.forward import BatchLayout, Forward
+from infer.engine.runner.cache_memory import CacheMemory
+from infer.engine.runner.forward import Forward
 from infer.kernels.checks import relative_error
 from infer.kernels.interface import Kernels
 
@@ -86,8 +88,8 @@ def error_of(model: Model, kernels: Kernels[Any, Any], original: Network) -> flo
     ordinary = min(model.config.vocabulary, 200)  # placeholders for images come later in a vocabulary
     rows = torch.randint(ordinary // 4, ordinary, (2, _LENGTH), generator=torch.Generator().manual_seed(0))
     expected = original(input_ids=rows, use_cache=False).logits
-    states = torch.empty(len(rows), model.config.state_size) if model.config.state_size else None
-    forward = Forward(model, kernels, kernels.new_cache(len(rows), model.cached), 1, states)
+    blocks = sum(group.blocks_for(_LENGTH) for group in CacheMemory(model.config, kernels).layout.groups)
+    forward = Forward(model, kernels, len(rows) * blocks, 1)
     errors = [
         relative_error(_logits(forward, model, rows, step), torch.cat([expected[row, a:b] for row, a, b in step]))
         for step in _STEPS
@@ -96,8 +98,10 @@ def error_of(model: Model, kernels: Kernels[Any, Any], original: Network) -> flo
 
 
 def _logits(forward: Forward, model: Model, rows: Tensor, step: list[tuple[int, int, int]]) -> Tensor:
-    chunks = Chunks()
+    groups = forward.memory.layout.groups
+    chunks = Chunks.in_groups(len(groups))
     for row, start, end in step:
-        chunks.add(rows[row, start:end].tolist(), end, array("i", [row]))
-    runs = tuple(StateRun(row, end - start, behind=0 if start else None) for row, start, end in step)
-    return model.logits(forward.run(forward.stage(BatchLayout.of(chunks, runs))))
+        numbers = count(row, len(rows))
+        tables = [array("i", islice(numbers, group.blocks_for(_LENGTH))) for group in groups]
+        chunks.add(rows[row, start:end].tolist(), end, *tables)
+    return model.logits(forward(forward.lay_out(chunks), None))

@@ -25,8 +25,8 @@ from infer.engine.models.hf.network import Network, short_context, switch, withi
 from infer.engine.models.hf.token_mixers import PAGED, ForwardContext, attend
 from infer.engine.probe.masks import Mask, Rule, make_mask, window_of
 from infer.kernels.checks import relative_error
-from infer.kernels.delta_rule import DeltaRule
-from infer.kernels.interface import AttentionSpec
+from infer.kernels.interface import DeltaWeights
+from infer.kernels.specs import AttentionSpec, DeltaSpec
 
 _TRACED = "infer_traced"
 AttentionInterface.register(_TRACED, attend)
@@ -94,8 +94,8 @@ def trace(network: Network) -> ModelSpec:
         cached=tuple(map(astuple, tracer.cached)),
         calls=tuple(tracer.calls),
         experts=usage.expert_shape(),
-        state_size=tracer.state_size,
-        recordable=not syncs.seen and not tracer.state_size,
+        recurrent=tuple(map(astuple, tracer.recurrent)),
+        recordable=not syncs.seen,
     )
 
 
@@ -117,17 +117,17 @@ class _NoMixing:
         mixed = value + functional.pad(query + key, (0, value.shape[-1] - key.shape[-1])) / 4
         return mixed.transpose(1, 2).contiguous()
 
-    def recur(self, rule: DeltaRule, x: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
-        return x[:, -rule.value_heads * rule.value_size :].view(len(x), rule.value_heads, -1)
+    def recur(self, x: Tensor, decay: Tensor, strength: Tensor, weights: DeltaWeights) -> Tensor:
+        return x[:, -weights.spec.value_heads * weights.spec.value_size :]
 
 
 class _Tracer(_NoMixing):
-    """Records each call of attention, and the size of the recurrent states."""
+    """Records each call of attention, and each recurrent layer."""
 
     def __init__(self, windows: Callable[[Rule], int | None]) -> None:
         self.cached: list[AttentionSpec] = []
         self.calls: list[AttentionCall] = []
-        self.state_size = 0
+        self.recurrent: list[DeltaSpec] = []
         self._windows = windows
         self._stored: list[tuple[Tensor, Tensor]] = []
 
@@ -149,9 +149,9 @@ class _Tracer(_NoMixing):
             self._stored.append((key, value))
         return super().attend(query, key, value, mask, options)
 
-    def recur(self, rule: DeltaRule, x: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
-        self.state_size += rule.state_size
-        return super().recur(rule, x, log_decay, strength)
+    def recur(self, x: Tensor, decay: Tensor, strength: Tensor, weights: DeltaWeights) -> Tensor:
+        self.recurrent.append(weights.spec)
+        return super().recur(x, decay, strength, weights)
 
 
 class _SpyCache(DynamicCache):

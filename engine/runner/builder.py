@@ -22,7 +22,8 @@ from infer.engine.runner.gpu_share import GpuShare
 from infer.engine.runner.model_runner import ModelRunner
 from infer.engine.weights.loader import Tensors, Weights
 from infer.kernels.checks import ExpertShape, Shapes
-from infer.kernels.interface import AttentionSpec, Kernels
+from infer.kernels.interface import Kernels
+from infer.kernels.specs import AttentionSpec
 
 
 class RunnerBuilder:
@@ -56,7 +57,8 @@ class RunnerBuilder:
             self.model = model = load_model(kernels)
             recordable = not options.enforce_eager and kernels.recordable and model.config.recordable
             if share:
-                graphs = recordable * graph_tokens(model.config.parameters, len(model.cached), share.gpu.flops)
+                layers = len(model.config.cached) + len(model.config.recurrent)
+                graphs = recordable * graph_tokens(model.config.parameters, layers, share.gpu.flops)
                 self.limits = memory_profile.on_gpu(model, context, options, kernels, share, self._trial, graphs)
                 self._warnings += share.warnings
             else:

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from infer.engine.core.batch import Chunks
 from infer.engine.core.options import EngineLimits
+from infer.engine.runner.batch_layout import BatchLayout, Sampled, TokenColumns
 from infer.engine.runner.device import Gpu, Work
-from infer.engine.runner.forward import BatchLayout, Forward, Sampled, StaticInputs, TokenColumns
-from infer.kernels.interface import BLOCK_SIZE
+from infer.engine.runner.forward import Forward, StaticInputs
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, DeltaSpec
 from infer.kernels.staging import StaticBuffer, upload
 
 SMALL_STEP = 1024  # tokens. Every model's graphs reach this far
@@ -53,17 +54,19 @@ class CudaGraphs:
         self.sizes = bucket_sizes(largest)
         self._forward = forward
         self._place = place = gpu.place
-        self._spare_block = len(forward.cache) - 1
+        self._spare = len(forward.cache) - 1, forward.spans  # the block that takes the padding
         self._rows = limits.max_sequences
         self._largest_small = max(SMALL_STEP, 2 * limits.max_sequences)  # no step has more decodes, even when padded
+        kinds: list[AttentionSpec | DeltaSpec] = [*forward.kinds, *forward.recurrent_kinds]
+        sampled_bytes = _PLAN_BYTES if largest > self._largest_small else 0
         self._static = StaticInputs(
-            StaticBuffer(place, len(TokenColumns._fields) * 8 * (largest + 1)),
-            {heads: StaticBuffer(place, _PLAN_BYTES, self._largest_small) for heads in forward.kinds},
+            StaticBuffer(place, (len(TokenColumns._fields) + len(forward.spans)) * 8 * (largest + 1)),
+            {kind: StaticBuffer(place, _PLAN_BYTES, self._largest_small) for kind in kinds},
             StaticBuffer(place, 8 * (self._rows + 1)),
-            StaticBuffer(place, _PLAN_BYTES if largest > self._largest_small else 0),
+            {heads: StaticBuffer(place, sampled_bytes) for heads in forward.sampled_kinds},
         )
         self._replays: dict[int, Work] = {}
-        record, nothing = gpu.recorder(), BatchLayout.of(Chunks())
+        record, nothing = gpu.recorder(), forward.lay_out(Chunks.in_groups(len(forward.memory.layout.groups)))
         for size in reversed(self.sizes):  # the smaller ones fit in the memory of the largest
             staged = forward.stage(*self.pad(nothing, np.zeros(0, np.int64), size), self._static)
             self._replays[size] = record(partial(forward.run, staged))
@@ -71,13 +74,13 @@ class CudaGraphs:
     def __call__(self, layout: BatchLayout, sampled: NDArray[np.int64] | None) -> Tensor:
         """What `Forward` gives, which also takes the steps that no graph holds."""
         tokens = layout.num_tokens
-        if tokens > self.sizes[-1] or 2 * layout.paged.blocks.nbytes > _PLAN_BYTES:
+        if tokens > self.sizes[-1] or any(2 * group.paged.blocks.nbytes > _PLAN_BYTES for group in layout.groups):
             return self.eagerly(layout, sampled)
         size = self.sizes[bisect_left(self.sizes, tokens)]
         if sampled is None:  # prompt logprobs need every position
             if size > self._largest_small:
                 return self.eagerly(layout, sampled)
-            return self.replay(Padded(layout.padded(size, self._spare_block), None))[:tokens]
+            return self.replay(Padded(layout.padded(size, *self._spare), None))[:tokens]
         padded = self.pad(layout, sampled, size)
         hidden = self.replay(padded)
         if padded.sampled or len(sampled) == tokens:
@@ -88,10 +91,10 @@ class CudaGraphs:
         return self._forward(layout, sampled)
 
     def pad(self, layout: BatchLayout, sampled: NDArray[np.int64], size: int) -> Padded:
-        spare = self._spare_block
+        spare = self._spare
         if size <= self._largest_small:
-            return Padded(layout.padded(size, spare), None)
-        return Padded(layout.padded(size, spare, BLOCK_SIZE), layout.sampled(sampled).padded(self._rows, spare))
+            return Padded(layout.padded(size, *spare), None)
+        return Padded(layout.padded(size, *spare, BLOCK_SIZE), layout.sampled(sampled).padded(self._rows, *spare))
 
     def replay(self, padded: Padded) -> Tensor:
         self._forward.stage(*padded, self._static)  # which is where the graph reads it

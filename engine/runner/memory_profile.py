@@ -10,14 +10,17 @@ from typing import Any
 from infer.engine.core import machine
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineLimits, EngineOptions
+from infer.engine.kv_cache.layout import CacheLayout
 from infer.engine.models.interface import Model
+from infer.engine.runner.cache_memory import CacheMemory
 from infer.engine.runner.cuda_graphs import SMALL_STEP
 from infer.engine.runner.gpu_share import GIB, GpuShare
 from infer.engine.runner.profile_run import NewRunner, Profile, profile
-from infer.kernels.interface import BLOCK_SIZE, Kernels
+from infer.kernels.interface import Kernels
+from infer.kernels.specs import BLOCK_SIZE
 
 _HOST_SHARE = 0.6  # of the free memory, for the cache and the host pool together
-_STATES_SHARE = 0.6  # at most, of the cache's memory and of the host pool's
+_STATES_SHARE = 0.6  # at most, of the cache's memory and of the host pool's, is counted in states and not in tokens
 _USUAL_SWAP = 4 * GIB
 _SWAP_PAYS_FROM = 15_000  # parameters for each byte that a token caches: below it, a GPU recomputes faster
 _GPU_SEQUENCES, _GPU_STEP_TOKENS = 512, 8192
@@ -29,14 +32,15 @@ _WORTH_SHRINKING = 0.1  # the share by which halving the steps must enlarge the 
 
 def on_cpu(model: Model, context: int, options: EngineOptions, kernels: Kernels[Any, Any]) -> EngineLimits:
     """Call it once the weights are loaded."""
-    config, free, token_bytes = model.config, machine.free_memory(), _token_bytes(model, kernels)
+    config, free, layout = model.config, machine.free_memory(), CacheMemory(model.config, kernels).layout
+    token_bytes = layout.token_bytes
     swap_tokens = _swap_tokens(options, free * _HOST_SHARE / 4, token_bytes)
     sequences, tokens = options.max_num_seqs or 256, options.max_num_batched_tokens or 256
     step_bytes = 4 * (tokens * (8 * config.hidden + 4 * config.intermediate) + 4 * sequences * config.vocabulary)
     usual_bytes = max((free - step_bytes) * _HOST_SHARE - swap_tokens * token_bytes, free / 8)
     steps = EngineLimits(context, 0, swap_tokens, BLOCK_SIZE, sequences, tokens, cheap_step_tokens=48)
     steps = replace(steps, short_context=config.short_context, graph_tokens=0)
-    steps, state_bytes = _with_states(steps, config.state_size, usual_bytes, token_bytes)
+    steps, state_bytes = _with_groups(steps, layout, usual_bytes, options)
     if options.kv_cache_tokens:
         return _with_asked_cache(steps, options.kv_cache_tokens, free - state_bytes, token_bytes)
     return _with_cache(steps, usual_bytes - state_bytes, free - state_bytes, token_bytes, "Free some memory")
@@ -52,7 +56,8 @@ def on_gpu(
     graph_tokens: int,
 ) -> EngineLimits:
     """Call it once the weights are loaded. `graph_tokens` is as in the limits, which `new_runner` must heed."""
-    config, token_bytes = model.config, _token_bytes(model, kernels)
+    config, layout = model.config, CacheMemory(model.config, kernels).layout
+    token_bytes = layout.token_bytes
     swap_pays = config.parameters >= _SWAP_PAYS_FROM * token_bytes
     swap_tokens = _swap_tokens(options, machine.free_memory() * _HOST_SHARE if swap_pays else 0, token_bytes)
     share.gpu.release_unused_memory()
@@ -61,7 +66,7 @@ def on_gpu(
     def limits_for(sequences: int, tokens: int, graph_tokens: int) -> tuple[EngineLimits, int]:
         steps = EngineLimits(context, 0, swap_tokens, BLOCK_SIZE, sequences, tokens, cheap_step_tokens=256)
         steps = replace(steps, short_context=config.short_context, graph_tokens=graph_tokens)
-        return _with_states(steps, config.state_size, before_steps, token_bytes)
+        return _with_groups(steps, layout, before_steps, options)
 
     wanted = options.max_num_seqs or _GPU_SEQUENCES, options.max_num_batched_tokens or _GPU_STEP_TOKENS
     if options.kv_cache_tokens:
@@ -101,10 +106,6 @@ def _shrunk(measured: Profile, options: EngineOptions, token_bytes: int) -> tupl
     return sequences, tokens
 
 
-def _token_bytes(model: Model, kernels: Kernels[Any, Any]) -> int:
-    return kernels.new_cache(1, model.cached).nbytes // BLOCK_SIZE
-
-
 def _swap_tokens(options: EngineOptions, spare_bytes: float, token_bytes: int) -> int:
     swap_bytes = min(_USUAL_SWAP, spare_bytes) if options.swap_space is None else options.swap_space * GIB
     if swap_bytes > (free := machine.free_memory()):
@@ -112,19 +113,21 @@ def _swap_tokens(options: EngineOptions, spare_bytes: float, token_bytes: int) -
     return int(swap_bytes / token_bytes) // BLOCK_SIZE * BLOCK_SIZE
 
 
-def _with_states(
-    steps: EngineLimits, state_size: int, usual_bytes: float, token_bytes: int
+def _with_groups(
+    steps: EngineLimits, layout: CacheLayout, usual_bytes: float, options: EngineOptions
 ) -> tuple[EngineLimits, int]:
-    """Recurrent states limit how many sequences run. Also returns the bytes that they take on the device."""
-    if not (state_bytes := 4 * state_size):
+    """Adds memory for the states of the sequences that may run, and for snapshots. Also returns those bytes."""
+    steps = replace(steps, groups=layout.groups)
+    if not (state_bytes := layout.sequence_bytes):
         return steps, 0
-    fitting = int(usual_bytes * _STATES_SHARE / state_bytes)
-    sequences = max(1, min(steps.max_sequences, fitting * 4 // 5))
-    kept = max(1, min(fitting - sequences, max(8, sequences)))
-    swap_states = int(steps.swap_tokens * token_bytes * _STATES_SHARE / state_bytes)
-    swap_tokens = (steps.swap_tokens - swap_states * state_bytes // token_bytes) // BLOCK_SIZE * BLOCK_SIZE
-    sizes = replace(steps, max_sequences=sequences, kept_states=kept, swap_states=swap_states, swap_tokens=swap_tokens)
-    return sizes, (sequences + kept) * state_bytes
+    sequences = steps.max_sequences
+    if options.kv_cache_tokens:
+        sequences = min(sequences, -(-options.kv_cache_tokens // min(_SHORT_SEQUENCE, steps.context)))
+    states = max(1, min(sequences + max(2, sequences // 4), int(usual_bytes * _STATES_SHARE / state_bytes) - 1))
+    swap_states = int(steps.swap_tokens * layout.token_bytes * _STATES_SHARE / state_bytes)
+    swap_tokens = steps.swap_tokens - swap_states * state_bytes // layout.token_bytes
+    sizes = replace(steps, cache_states=states, swap_states=swap_states, swap_tokens=swap_tokens)
+    return sizes, (states + 1) * state_bytes
 
 
 def _with_asked_cache(steps: EngineLimits, tokens: int, free: int, token_bytes: int) -> EngineLimits:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,13 @@ from torch import Tensor
 from infer.engine.core.batch import OutOfMemory, RunnerOutput, SamplingMetadata, ScheduledBatch
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.scores import Score
-from infer.engine.kv_cache.block_manager import device_blocks
 from infer.engine.models.interface import Model
+from infer.engine.runner.batch_layout import BatchLayout
 from infer.engine.runner.device import Device
-from infer.engine.runner.forward import BatchLayout, Forward
+from infer.engine.runner.forward import Forward
 from infer.engine.runner.swaps import Swaps
 from infer.engine.sampling import logprobs, sampler
-from infer.kernels.interface import BLOCK_SIZE, NO_TOKEN, Kernels
+from infer.kernels.interface import NO_TOKEN, Kernels
 from infer.kernels.staging import upload
 
 ThroughModel = Callable[[BatchLayout, NDArray[np.int64] | None], Tensor]
@@ -34,15 +33,9 @@ class ModelRunner:
         self._kernels = kernels
         self._device = device
         self._most_rows = limits.max_sequences  # of logits, at one time
-        new_blocks = partial(kernels.new_cache, layers=model.cached)
-        cache = new_blocks(device_blocks(limits) + 1)  # the last block takes a CUDA graph's padding
-        self._swaps = Swaps(device, cache, new_blocks, limits.swap_tokens // BLOCK_SIZE, kernels.copy_blocks)
-        states = None
-        if limits.kept_states:
-            new_states = partial(_new_states, device.place, model.config.state_size)
-            states = new_states(limits.max_sequences + limits.kept_states)
-            self._state_swaps = Swaps(device, states, new_states, limits.swap_states)
-        self.eager = Forward(model, kernels, cache, limits.max_sequences, states)
+        blocks = limits.device_blocks + 1  # the last takes a CUDA graph's padding
+        self.eager = eager = Forward(model, kernels, blocks, limits.max_sequences)
+        self._swaps = Swaps(device, eager.cache, eager.memory.new_blocks, limits.host_blocks, kernels.copy_blocks)
         self.heartbeat: Callable[[], None] = lambda: None
         # CUDA graphs may take the place of the first. Under tensor parallelism, the leader wraps both.
         self.through_model: ThroughModel = self.eager
@@ -58,8 +51,6 @@ class ModelRunner:
         with _translating_out_of_memory():
             if any(batch.transfers):
                 self._swaps.carry_out(batch.transfers)
-            if batch.states:
-                self._state_swaps.carry_out(batch.states.transfers)
             if not batch.chunks:
                 return
             chunks, rows = np.array(batch.sampled, np.int64), None
@@ -98,7 +89,7 @@ class ModelRunner:
 
     def _hidden(self, batch: ScheduledBatch, chunks: NDArray[np.int64]) -> Tensor:
         """[chunks, hidden], at the last position of each. Prompt logprobs need every position, so they start here."""
-        layout = BatchLayout.of(batch.chunks, batch.states.runs if batch.states else ())
+        layout = self.eager.lay_out(batch.chunks)
         if not batch.prompt_spans:
             return self.through_model(layout, chunks)
         hidden = self.through_model(layout, None)
@@ -106,11 +97,6 @@ class ModelRunner:
             batch.prompt_spans, hidden, self._head, self._most_rows, self._device.download
         )
         return hidden[upload(hidden.device, layout.last_tokens(chunks))[0]]
-
-
-def _new_states(device: torch.device, size: int, count: int, *, host: bool = False) -> Tensor:
-    pinned = host and device.type == "cuda"
-    return torch.empty(count, size, dtype=torch.float32, device="cpu" if host else device, pin_memory=pinned)
 
 
 @contextmanager

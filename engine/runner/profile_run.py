@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -14,8 +13,6 @@ from infer.engine.core.batch import (
     Runner,
     SamplingMetadata,
     ScheduledBatch,
-    StateRun,
-    StateStep,
     Transfers,
     pack_sampler_args,
 )
@@ -68,17 +65,15 @@ def _run_a_step(runner: Runner, share: GpuShare, limits: EngineLimits) -> Profil
 
 def _hungriest_batch(limits: EngineLimits) -> ScheduledBatch:
     """All its chunks lie in block 0, since what it computes does not matter. Its last row is a fork's."""
-    chunks, rows = Chunks(), limits.max_sequences
+    chunks, rows = Chunks.in_groups(len(limits.cache_groups)), limits.max_sequences
     count = max(1, min(rows - 1, limits.step_tokens))
     for number in range(count):
         length = min(limits.context, (limits.step_tokens + number) // count)
-        chunks.add([0] * length, length, array("i", [0] * limits.blocks_for(length)))
-    runs = tuple(StateRun(slot, end - start) for slot, (start, end) in enumerate(pairwise(chunks.token_starts)))
+        chunks.add([0] * length, length, *(array("i", [0] * group.blocks_for(length)) for group in limits.cache_groups))
     return ScheduledBatch(
         Transfers(),
         chunks,
         sampled=[min(row, count - 1) for row in range(rows)],
         params=[_HUNGRIEST] * rows,
         sampler_args=pack_sampler_args(_HUNGRIEST, 0) * rows,
-        states=StateStep(Transfers(), runs) if limits.kept_states else None,
     )

@@ -1,22 +1,25 @@
 """The self-check at start-up: kernels and CUDA graphs that give wrong results on this GPU are not used."""
 
+import math
 import sys
 from array import array
 from collections.abc import Iterator
+from itertools import count, islice
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 
 from infer.engine.core.batch import Chunks
+from infer.engine.core.cache_groups import FullAttention
 from infer.engine.core.errors import REPORT_IT, Refusal
 from infer.engine.core.options import EngineLimits
 from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.engine.runner.device import Gpu
-from infer.engine.runner.forward import BatchLayout, Forward
+from infer.engine.runner.forward import Forward
 from infer.engine.runner.model_runner import ModelRunner
 from infer.kernels.checks import Finding, Shapes, check_kernels, relative_error
-from infer.kernels.interface import BLOCK_SIZE, Kernels
+from infer.kernels.interface import Kernels
 
 _REPLAY_TOLERANCE = 1e-2  # the arithmetic is the same, but cuBLAS is free to choose its kernels differently
 _TUNED = ("attention", "expert_linear")  # the checks that a tuned table bears on
@@ -86,8 +89,8 @@ def warning_of_graphs(finding: Finding, gpu: Gpu) -> str:
 def _replay_errors(graphs: CudaGraphs, forward: Forward, limits: EngineLimits, vocabulary: int) -> Iterator[float]:
     rng = np.random.default_rng(0)
     for size in graphs.sizes:
-        layout = _trial_step(rng.integers(vocabulary, size=size).tolist(), len(forward.cache) - 1, limits.context)
-        sampled = np.arange(len(layout.paged.lengths))[-limits.max_sequences :]
+        layout = forward.lay_out(_trial_step(rng.integers(vocabulary, size=size).tolist(), limits))
+        sampled = np.arange(layout.num_chunks)[-limits.max_sequences :]
         # The replay goes first, so that it finds nothing of this step in the cache. The eager step is padded alike,
         # so that its products round alike, but its attention is launched as in the kernels' check.
         padded = graphs.pad(layout, sampled, size)
@@ -98,16 +101,29 @@ def _replay_errors(graphs: CudaGraphs, forward: Forward, limits: EngineLimits, v
         yield relative_error(replayed, eager)
 
 
-def _trial_step(tokens: list[int], blocks: int, context: int) -> BatchLayout:
-    """A prompt and a few decodes that share it, from as many of the tokens as fit. No graph was recorded on one."""
-    chunks, forks = Chunks(), min(3, len(tokens), blocks // 2)
-    stem = array("i", range(min(min(len(tokens) - forks, context - 1) // BLOCK_SIZE, blocks - forks)))
-    length = len(stem) * BLOCK_SIZE
-    if stem:
-        chunks.add(tokens[:length], length, stem)
+def _trial_step(tokens: list[int], limits: EngineLimits) -> Chunks:
+    """A prompt and a few decodes that share it, from as many of the tokens as fit. No graph was recorded on one.
+
+    The decodes go on through the prompt's own recurrent states, so that the step depends on nothing in the cache.
+    """
+    groups, numbers = limits.cache_groups, count()
+    unit = math.lcm(*(group.span for group in groups if isinstance(group, FullAttention)))
+    for_a_fork = sum(isinstance(group, FullAttention) for group in groups)
+    forks = min(3, len(tokens), limits.device_blocks // (2 * for_a_fork + limits.state_blocks) or 1)
+    room = limits.device_blocks - forks * for_a_fork
+    lengths = range(0, min(len(tokens) - forks, limits.context - 1) + 1, unit)
+    length = max(each for each in lengths if sum(group.blocks_for(each) for group in groups) <= room)
+    chunks, stems = (
+        Chunks.in_groups(len(groups)),
+        [array("i", islice(numbers, g.blocks_for(length))) for g in groups],
+    )
+    if length:
+        chunks.add(tokens[:length], length, *stems)
     for fork in range(forks):
-        chunks.add([tokens[length + fork]], length + 1, stem + array("i", [len(stem) + fork]))
-    return BatchLayout.of(chunks)
+        pairs = zip(groups, stems, strict=True)
+        tables = [stem + array("i", islice(numbers, g.blocks_for(length + 1) - len(stem))) for g, stem in pairs]
+        chunks.add([tokens[length + fork]], length + 1, *tables)
+    return chunks
 
 
 def _require_a_working_device(gpu: Gpu, failed: Finding) -> None:

@@ -48,8 +48,8 @@ class ScoringRequests:
         """`start` is given each scorer that is to run."""
         self._tree = tree
         # A scorer's token takes up no room.
-        self._limits = replace(limits, context=limits.context + 1, cache_tokens=limits.cache_tokens + 1)
-        self._room = min(limits.context, limits.cache_tokens) + 1
+        self._limits = replace(limits, context=limits.context + 1, cache_tokens=limits.longest_row + 1, groups=())
+        self._room = min(limits.context, limits.longest_row) + 1
         self._structured = structured
         self._start = start
         spell = partial(spellings_of, token_bytes=structured.token_bytes, vocabulary=structured.vocabulary)

@@ -4,7 +4,7 @@ from array import array
 from itertools import accumulate
 from typing import NamedTuple
 
-from infer.engine.core.batch import NOT_PENDING, BlockTables, Chunks, PromptSpan, ScheduledBatch, StateStep, Transfers
+from infer.engine.core.batch import NOT_PENDING, BlockTables, Chunks, PromptSpan, ScheduledBatch, Transfers
 from infer.engine.core.request import tokens_of
 from infer.engine.core.scores import Score
 from infer.engine.core.sequence import Sequence
@@ -21,21 +21,19 @@ class Step(NamedTuple):
 
 
 class BatchBuilder:
-    def __init__(self, decodes: list[Sequence]) -> None:
+    def __init__(self, decodes: list[Sequence], groups: int) -> None:
         """A step can have hundreds of decodes, so their chunks are made a column at a time."""
-        tables = [s.block_table for s in decodes]
         pending = [NOT_PENDING if s.length == len(s.prompt) + len(s.output) else s.row for s in decodes]
         latest = [0] * len(decodes)
         if NOT_PENDING in pending:  # with overlap, it seldom is
             latest = [s.output[-1] if row == NOT_PENDING else 0 for s, row in zip(decodes, pending, strict=True)]
-        starts = [0, *accumulate(map(len, tables))][:-1]
         self._chunks = Chunks(
             tokens=tokens_of(latest),
             token_starts=array("i", list(range(len(decodes) + 1))),
             lengths=array("i", [s.length for s in decodes]),
             pending_rows=array("i", pending),
             long_rope=[s.long_rope for s in decodes],
-            block_tables=(BlockTables(array("i", b"".join(tables)), array("i", starts)),),
+            block_tables=tuple(_joined([s.blocks.tables[group] for s in decodes]) for group in range(groups)),
         )
         for sequence in decodes:
             sequence.num_computed_tokens += 1
@@ -43,12 +41,17 @@ class BatchBuilder:
         self._spans: list[PromptSpan] = []
         self._span_targets: list[tuple[dict[int, Score], int]] = []
 
-    def add_chunk(self, sequence: Sequence, end: int, rows: list[Sequence]) -> None:
+    def add_chunk(self, sequence: Sequence, end: int, rows: list[Sequence], snapshot: "array[int] | None") -> None:
         """The sequence's uncomputed tokens up to `end`. Each of `rows` samples from the last position."""
         tokens, pending_row = sequence.tokens(sequence.num_computed_tokens, end)
         self._sequences += rows
         self._sampled += [len(self._chunks)] * len(rows)
-        self._chunks.add(tokens, end, sequence.block_table, pending_row=pending_row, long=sequence.long_rope)
+        if sequence.repeats_a_token:
+            self._chunks.repeats.append(len(self._chunks))
+            sequence.repeats_a_token = False
+        if snapshot:
+            self._chunks.snapshots[len(self._chunks)] = snapshot
+        self._chunks.add(tokens, end, *sequence.blocks.tables, pending_row=pending_row, long=sequence.long_rope)
         sequence.num_computed_tokens = end
 
     def add_prompt_spans(self, sequence: Sequence, end: int, tree: RadixTree) -> None:
@@ -61,7 +64,7 @@ class BatchBuilder:
             self._spans.append(PromptSpan(sequence.prompt[first:stop], offset, top))
             self._span_targets.append((scores, first))
 
-    def build(self, transfers: Transfers, states: StateStep | None) -> Step:
+    def build(self, transfers: Transfers) -> Step:
         sequences = self._sequences
         for row, sequence in enumerate(sequences):
             sequence.length += 1
@@ -75,6 +78,9 @@ class BatchBuilder:
             sampler_args=b"".join([s.sampler_args for s in sequences]),
             candidates={s.row: s.candidates for s in sequences if s.candidates},
             prompt_spans=self._spans,
-            states=states,
         )
         return Step(batch, sequences, [s.length for s in sequences], self._span_targets)
+
+
+def _joined(tables: "list[array[int]]") -> BlockTables:
+    return BlockTables(array("i", b"".join(tables)), array("i", [0, *accumulate(map(len, tables))][:-1]))

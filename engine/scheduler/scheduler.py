@@ -13,7 +13,6 @@ from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Counters, Gauges
 from infer.engine.core.sequence import Sequence
 from infer.engine.kv_cache.block_manager import Admission, BlockManager
-from infer.engine.kv_cache.recurrent_states import HybridBlockManager
 from infer.engine.scheduler.batch_builder import BatchBuilder, Step
 from infer.engine.scheduler.policy import steps_left
 from infer.engine.scheduler.waiting_queue import WaitingQueue
@@ -25,7 +24,7 @@ class Scheduler:
     """It cannot stall: the oldest running sequence is never preempted, and may take every other block."""
 
     def __init__(self, limits: EngineLimits) -> None:
-        self.block_manager = HybridBlockManager(limits) if limits.kept_states else BlockManager(limits)
+        self.block_manager = BlockManager(limits)
         self.waiting = WaitingQueue(self.block_manager.tree, limits)
         self.running: dict[Sequence, None] = {}  # oldest first
         self.preempted: deque[Sequence] = deque()  # oldest first; they all return before a new one starts
@@ -33,7 +32,7 @@ class Scheduler:
         self.short_of_blocks = False
         self.step_tokens = limits.step_tokens
         self._max_sequences = limits.max_sequences
-        self._block_size = limits.block_size
+        self._block_size, self._groups = limits.block_size, len(limits.cache_groups)
 
     def __bool__(self) -> bool:
         return bool(self.block_manager.tree.leaves)
@@ -105,40 +104,31 @@ class Scheduler:
             if not budget or (self.short_of_blocks and sequence not in self.running):
                 break  # the rest were preempted, or must wait
             length = sequence.length  # this runs for every sequence in every step, so the usual case makes no call
-            has_slot = length <= len(sequence.block_table) * self._block_size
-            if length < sequence.max_length and (
-                has_slot or self.block_manager.grow(sequence) or self._make_room(sequence)
-            ):
+            if length < sequence.max_length and (length <= sequence.capacity or self._make_room(sequence, budget)):
                 if length - 1 == sequence.num_computed_tokens >= len(sequence.prompt):
                     decodes.append(sequence)
                     budget -= 1
                 else:
-                    counts[sequence] = count = min(budget, self._reach(sequence) - sequence.num_computed_tokens)
+                    counts[sequence] = count = _chunk_size(sequence, budget)
                     budget -= count
         return decodes, budget
 
-    def _reach(self, sequence: Sequence) -> int:
-        """The position up to which it has blocks. A grammar may have forced many tokens at once."""
-        while (slots := len(sequence.block_table) * self._block_size) < sequence.length:
-            if not self.block_manager.grow(sequence):
-                break
-        return min(slots, sequence.length)
-
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Preempts younger sequences, by swap or else recompute, until this one can grow. The oldest always can."""
-        self.short_of_blocks = True
-        while not self.block_manager.device.free and (youngest := next(reversed(self.running))) is not sequence:
+    def _make_room(self, sequence: Sequence, budget: int) -> bool:
+        """Preempts younger sequences, by swap or else recompute, until this one can go on. The oldest always can."""
+        manager, length = self.block_manager, min(sequence.length, sequence.num_computed_tokens + budget)
+        while not manager.grow(sequence, length):
+            self.short_of_blocks = True
+            if (youngest := next(reversed(self.running))) is sequence:
+                return len(self.running) == 1 and manager.grow(sequence, length, alone_but_for=self.preempted)
             if youngest.fully_scheduled:
                 return False  # its blocks come free in a step
             del self.running[youngest]
             self.preempted.appendleft(youngest)
-            if self.block_manager.swap_out(youngest):
+            if manager.swap_out(youngest):
                 self.counters.swap_outs += 1
             else:
-                self.block_manager.drop(youngest)
-        if len(self.running) == 1:
-            self.block_manager.reclaim(1, self.preempted)
-        return self.block_manager.grow(sequence)
+                manager.drop(youngest)
+        return True
 
     def _start_waiting(self, counts: dict[Sequence, int], budget: int) -> None:
         """Admits sequences while the budget lasts and the cache has room, both for them and for all answers to grow."""
@@ -147,30 +137,34 @@ class Scheduler:
             if not budget or len(self.running) >= self._max_sequences or passed_over == _MOST_PASSED_OVER:
                 return
             reserved = sum(map(self._reserve_for, self.running)) if reserved is None else reserved
-            spare = (reserved + self._reserve_for(sequence)) // self._block_size
+            spare = int(reserved + self._reserve_for(sequence))
             admission = Admission.PREFIX_UNDER_WAY if sequence.fully_scheduled else self._admit(sequence, spare)
             if admission is Admission.NO_ROOM:
                 self.short_of_blocks = True
                 return
             if admission is Admission.PREFIX_UNDER_WAY:
                 passed_over += 1
-                reserved += self.waiting.work_of(sequence)  # those that overtake it must not take its room
+                # Those that overtake it must not take its room.
+                reserved += self.block_manager.growth(sequence, self.waiting.work_of(sequence))
                 continue
             reserved += self._reserve_for(sequence)
-            counts[sequence] = count = min(budget, sequence.length - sequence.num_computed_tokens)
+            if sequence.capacity < sequence.length:  # its windows have blocks only for the start of a long prompt
+                self.block_manager.grow(sequence, min(sequence.length, sequence.num_computed_tokens + budget))
+            counts[sequence] = count = _chunk_size(sequence, budget)
             budget -= count
 
-    def _reserve_for(self, sequence: Sequence) -> int:
-        """Tokens of room that admission leaves for an answer to grow into.
+    def _reserve_for(self, sequence: Sequence) -> float:
+        """The blocks that admission leaves for an answer to grow into.
 
         It is optimistic, since answers end at different times and hand on their room. It is more optimistic while a
         wrong guess costs only a swap.
         """
         if sequence.cap <= self._block_size:  # as below, but quicker for the short answers that come by the thousand
             return 0
-        if self.block_manager.host.free * self._block_size > sequence.length:
-            return max(0, steps_left(sequence) - 2 * self._block_size) // 2
-        return max(0, steps_left(sequence) - self._block_size) * 3 // 4
+        manager, size = self.block_manager, self._block_size
+        if manager.host.free * size > sequence.length:
+            return manager.growth(sequence, max(0, steps_left(sequence) - 2 * size) // 2)
+        return manager.growth(sequence, max(0, steps_left(sequence) - size) * 3 // 4)
 
     def _next_to_start(self) -> Iterator[Sequence]:
         yield from list(self.preempted)
@@ -189,13 +183,13 @@ class Scheduler:
         return admission
 
     def _commit(self, decodes: list[Sequence], counts: dict[Sequence, int]) -> Step | None:
-        states = self.block_manager.plan_states(decodes, counts)
-        builder = BatchBuilder(decodes)
+        builder = BatchBuilder(decodes, self._groups)
         room_for_forks = self._max_sequences - len(decodes) - len(counts)
         for sequence, count in counts.items():
             room_for_forks -= self._add_chunks(builder, sequence, count, room_for_forks)
-        step = builder.build(self.block_manager.take_transfers(), states)
-        if not step.batch.chunks and not step.batch.transfers.swap_outs and not (states and states.transfers.swap_outs):
+        self.block_manager.slide(counts)  # a chunk's blocks are wanted sooner than a decode's, which go as it grows
+        step = builder.build(self.block_manager.take_transfers())
+        if not step.batch.chunks and not step.batch.transfers.swap_outs:
             return None
         self.counters.steps += 1
         self.counters.drawn_tokens += len(step.sequences)
@@ -203,20 +197,17 @@ class Scheduler:
 
     def _add_chunks(self, builder: BatchBuilder, sequence: Sequence, count: int, most_forks: int) -> int:
         """Adds its next `count` tokens. Returns how many forks sample from their logits."""
-        start, prompt_length, forked = sequence.num_computed_tokens, len(sequence.prompt), 0
-        end = start + count
-        rows = [sequence] if end == sequence.length else []
+        start, prompt_length = sequence.num_computed_tokens, len(sequence.prompt)
+        end, forks, snapshots = start + count, {}, {}
         if start < prompt_length:
             self.counters.computed_prompt_tokens += min(end, prompt_length) - start
             builder.add_prompt_spans(sequence, end, self.block_manager.tree)
-            for stop, forks in self._take_forks(sequence, start, end, most_forks):
-                forked += len(forks)
-                if stop < end:  # only a chunk's last position has logits
-                    builder.add_chunk(sequence, stop, forks)
-                else:
-                    rows = forks + rows
-        builder.add_chunk(sequence, end, rows)
-        return forked
+            forks = dict(self._take_forks(sequence, start, end, most_forks))
+            snapshots = self.block_manager.snapshots(sequence, end)
+        for stop in sorted({*forks, *snapshots, end}):  # only a chunk's last position has logits, or a state to copy
+            own = [sequence] if stop == sequence.length else []
+            builder.add_chunk(sequence, stop, forks.get(stop, []) + own, snapshots.get(stop))
+        return sum(map(len, forks.values()))
 
     def _take_forks(self, sequence: Sequence, start: int, end: int, most: int) -> Iterator[tuple[int, list[Sequence]]]:
         """Waiting sequences whose whole prompt ends within these tokens. They sample from this sequence's logits."""
@@ -227,3 +218,7 @@ class Scheduler:
                     del node.unstarted[fork]
                 most -= len(forks)
                 yield node.end, forks
+
+
+def _chunk_size(sequence: Sequence, budget: int) -> int:
+    return min(budget, min(sequence.length, sequence.capacity) - sequence.num_computed_tokens)

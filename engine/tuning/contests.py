@@ -8,7 +8,7 @@ from infer.engine.tuning.steps import Job
 from infer.engine.tuning.workloads import Work, Workbench
 from infer.kernels import checks
 from infer.kernels.checks import Case, ExpertShape, Shapes
-from infer.kernels.interface import AttentionSpec
+from infer.kernels.specs import AttentionSpec
 from infer.kernels.triton.launch_config import (
     INTERPRETER,
     CacheLayout,

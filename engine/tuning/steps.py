@@ -11,9 +11,10 @@ from infer.engine.core.options import EngineLimits
 from infer.engine.core.request import Request, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.sequence import Sequence
-from infer.engine.runner.forward import BatchLayout
+from infer.engine.runner.batch_layout import BatchLayout, GroupLayout
 from infer.engine.scheduler.scheduler import Scheduler
-from infer.kernels.interface import BLOCK_SIZE, PagedBatch
+from infer.kernels.interface import PagedBatch
+from infer.kernels.specs import BLOCK_SIZE
 
 _ANSWER = 256  # tokens, so that the first sequences still run when the last have started
 
@@ -31,18 +32,18 @@ class Job(NamedTuple):
         return Job(self.name, prompts, own, self.shared // factor, min(2, self.samples), step_tokens)
 
 
-def typical_step(job: Job, blocks: int) -> BatchLayout:
+def typical_step(job: Job, blocks: int) -> GroupLayout:
     """The job's first step of decodes alone, or if it has none, the step that gives attention the most work."""
     steps = _steps_of(job, (blocks - 1) * BLOCK_SIZE)
     if job.samples:
-        step = next(step for step in steps if step.num_tokens == len(step.paged.lengths))
+        step = next(step for step in steps if len(step.slot_mapping) == len(step.paged.lengths))
     else:
         step = max(steps, key=lambda step: scores_in(step.paged))
     # A cache that has been in use for a while hands its blocks out in no order.
     place = np.random.default_rng(0).permutation(blocks)
-    block, offset = np.divmod(step.columns.slot_mapping, BLOCK_SIZE)
-    columns = step.columns._replace(slot_mapping=place[block] * BLOCK_SIZE + offset)
-    return BatchLayout(columns, replace(step.paged, blocks=place[step.paged.blocks].astype(np.int32)))
+    block, offset = np.divmod(step.slot_mapping, BLOCK_SIZE)
+    paged = replace(step.paged, blocks=place[step.paged.blocks].astype(np.int32))
+    return GroupLayout(place[block] * BLOCK_SIZE + offset, paged)
 
 
 def scores_in(batch: PagedBatch) -> float:
@@ -51,7 +52,7 @@ def scores_in(batch: PagedBatch) -> float:
     return float(counts @ (batch.lengths - (counts - 1) / 2))
 
 
-def _steps_of(job: Job, cache_tokens: int) -> Iterator[BatchLayout]:
+def _steps_of(job: Job, cache_tokens: int) -> Iterator[GroupLayout]:
     limits = EngineLimits(cache_tokens, cache_tokens, 0, BLOCK_SIZE, 512, job.step_tokens, job.step_tokens)
     scheduler, rng, answer = Scheduler(limits), random.Random(0), _ANSWER if job.samples else 1
     sampling = SamplingParams(max_tokens=answer, temperature=1)
@@ -63,7 +64,7 @@ def _steps_of(job: Job, cache_tokens: int) -> Iterator[BatchLayout]:
             scheduler.add(Sequence(request, sample, limits, frozenset()))
     while step := scheduler.schedule():
         if step.batch.chunks:
-            yield BatchLayout.of(step.batch.chunks)
+            yield BatchLayout.of(step.batch.chunks).groups[0]
         for sequence in step.sequences:
             sequence.output.append(0)
             if len(sequence.output) == answer:

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from infer.engine.runner.batch_layout import GroupLayout
 from infer.engine.runner.cuda_graphs import SMALL_STEP
 from infer.engine.runner.device import Device, Gpu
-from infer.engine.runner.forward import BatchLayout
 from infer.engine.tuning.steps import Job, scores_in, typical_step
 from infer.kernels.checks import Shapes, relative_error
-from infer.kernels.interface import BLOCK_SIZE, AttentionSpec, Groups, PagedBatch
+from infer.kernels.interface import Groups, PagedBatch
 from infer.kernels.reference import ReferenceKernels
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, Routing
 from infer.kernels.staging import StaticBuffer
 from infer.kernels.triton.backend import TritonKernels
 
@@ -87,7 +88,9 @@ class Workbench:
         for load in loads:
             tokens = max(1, load * count // chosen // self._shrink)
             popularity = torch.linspace(0, 1, count, device=kernels.device)
-            groups = kernels.group(kernels.route(_normal(kernels, tokens, count) + popularity, chosen, True)[0], count)
+            groups = kernels.group(
+                kernels.route(_normal(kernels, tokens, count) + popularity, Routing(chosen))[0], count
+            )
             run, error = _experts_pass(kernels, _normal(kernels, tokens, hidden), up, down, groups)
             used = int(groups.starts.diff().count_nonzero())
             flops = 2 * tokens * chosen * weights.numel() / count
@@ -125,15 +128,15 @@ def _sample_of(rows: int) -> list[int]:
 
 
 def _attention_pass(
-    kernels: TritonKernels, heads: AttentionSpec, sinks: Tensor | None, step: BatchLayout, layers: list[Tensor]
+    kernels: TritonKernels, heads: AttentionSpec, sinks: Tensor | None, step: GroupLayout, layers: list[Tensor]
 ) -> tuple[Callable[[], Tensor], Callable[[], float]]:
-    scale, tokens = heads.size**-0.5, step.num_tokens
+    scale, tokens = heads.size**-0.5, len(step.slot_mapping)
     # A job replays a small step from a graph, whose grids are not fitted to its tasks.
     static = StaticBuffer(kernels.device, _PLAN_BYTES) if tokens <= SMALL_STEP else None
     plan = kernels.plan_attention(step.paged, heads, static)
     queries, keys = _normal(kernels, tokens, heads.query * heads.size), _normal(kernels, tokens, heads.kv, heads.size)
     keys = keys.flatten(1)  # drawn in another shape, since a key that equals its query would hide all the others
-    slots = torch.from_numpy(step.columns.slot_mapping).to(kernels.device)
+    slots = torch.from_numpy(step.slot_mapping).to(kernels.device)
 
     def run() -> Tensor:
         for layer in layers:

@@ -96,14 +96,16 @@ class Meter:
         done, planned = status.computed_prompt_tokens + status.completion_tokens, sum(g.work_left for g, _ in engines)
         unsent = len(self._coordinator.backlog)
         left = planned + (unread + unsent) * (computed + drawn + planned) / max(1, opened - unsent)
-        longest_sequence = max(min(limits.context, limits.cache_tokens) for _, limits in engines)
+        longest_sequence = max(min(limits.context, limits.longest_row) for _, limits in engines)
         return replace(
             status,
             progress=min(NEVER_QUITE, done / max(1, done + left)) if counts["steps"] else status.progress,
             eta_seconds=self._seconds_left(left, unread + unsent),
             kv_used_tokens=sum(worker.kv_used_tokens for worker in status.workers),
             kv_total_tokens=sum(worker.kv_total_tokens for worker in status.workers),
-            swap_used_tokens=sum(gauges.used_host_blocks * limits.block_size for gauges, limits in engines),
+            swap_used_tokens=sum(
+                limits.swap_tokens * gauges.used_host_blocks // max(1, limits.host_blocks) for gauges, limits in engines
+            ),
             swap_total_tokens=sum(limits.swap_tokens for _, limits in engines),
             limited_by=_limit(engines, unread) if counts["steps"] else None,
             longest_running=self._longest_running(running, swapped, longest_sequence),
@@ -162,7 +164,7 @@ class Meter:
                     sequences=worker.load,
                     running_sequences=gauges.running_sequences,
                     tokens_per_second=rates[number],
-                    kv_used_tokens=min(limits.cache_tokens, gauges.used_blocks * limits.block_size) if limits else 0,
+                    kv_used_tokens=min(limits.cache_tokens, limits.tokens_in(gauges.used_blocks)) if limits else 0,
                     kv_total_tokens=limits.cache_tokens if limits else 0,
                     restarts=worker.restarts,
                 )

@@ -14,9 +14,6 @@ from infer.kernels.cpu.build import load_kernels
 from infer.kernels.cpu.matrix import PackedExperts, PackedMatrix
 from infer.kernels.cpu.memory import Arena, ResultPool, reserve
 from infer.kernels.interface import (
-    BLOCK_SIZE,
-    Activation,
-    AttentionSpec,
     Groups,
     HeadNorm,
     KernelsUnavailable,
@@ -25,6 +22,8 @@ from infer.kernels.interface import (
     SamplingBatch,
     copy_one_by_one,
 )
+from infer.kernels.reference import TorchOperations
+from infer.kernels.specs import BLOCK_SIZE, Activation, AttentionSpec, Routing
 from infer.kernels.staging import StaticBuffer
 
 MAX_HEAD_SIZE = 512  # cache.h's MAX_WIDTH
@@ -63,6 +62,9 @@ class CpuKernels:
         self._arena = Arena()
         self._results = ResultPool()
 
+    gate, sum_of_squares, rotate = TorchOperations.gate, TorchOperations.sum_of_squares, TorchOperations.rotate
+    plan_delta_rule, delta_rule = TorchOperations.plan_delta_rule, TorchOperations.delta_rule
+
     def variants(self) -> Sequence[Self]:
         return [self]
 
@@ -72,11 +74,11 @@ class CpuKernels:
         In the first, the layers are outermost in memory, so that one layer's attention touches few pages.
         """
         shapes = list(map(_block_shape, layers))
-        size = sum(map(math.prod, shapes))
-        floats = reserve(4 * blocks * size).view(torch.float32)
-        if len(set(shapes)) == 1:
-            return floats.view(len(shapes), blocks, *shapes[0]).transpose(0, 1)
-        return floats.view(blocks, size)
+        floats = self.new_pool(blocks, sum(map(math.prod, shapes)))
+        return floats.view(len(shapes), blocks, *shapes[0]).transpose(0, 1) if len(set(shapes)) == 1 else floats
+
+    def new_pool(self, blocks: int, elements: int, *, host: bool = False) -> Tensor:
+        return reserve(4 * blocks * elements).view(torch.float32).view(blocks, elements)
 
     def layer_caches(self, cache: Tensor, layers: Sequence[AttentionSpec]) -> list[Tensor]:
         """Each is [blocks, kv head, key or value, floats], as cache.h lays it out."""
@@ -122,7 +124,8 @@ class CpuKernels:
             self._c.matmul(matrix.address, source, rows, activation, result.data_ptr(), torch.get_num_threads())
         return result
 
-    def route(self, logits: Tensor, chosen: int, normalise: bool) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        chosen, normalise = routing.chosen, routing.normalised
         tokens, experts = logits.shape
         if not 0 < chosen <= experts:
             raise ValueError(f"a token cannot choose {chosen} of {experts} experts")

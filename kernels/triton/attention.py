@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infer.kernels.interface import BLOCK_SIZE, AttentionSpec
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec
 from infer.kernels.triton import launch
 from infer.kernels.triton import plan as layout
 from infer.kernels.triton.launch_config import Chip, elements_per_program, padded

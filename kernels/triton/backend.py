@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 
 from infer.kernels.interface import (
-    Activation,
-    AttentionSpec,
     CardUnsupported,
     Groups,
     HeadNorm,
@@ -19,6 +17,7 @@ from infer.kernels.interface import (
     SamplingBatch,
 )
 from infer.kernels.reference import ReferenceKernels, TorchOperations
+from infer.kernels.specs import Activation, AttentionSpec, Routing
 from infer.kernels.staging import StaticBuffer
 from infer.kernels.triton.launch_config import INTERPRETER, Chip, LaunchConfig
 from infer.kernels.triton.plan import AttentionPlan, Planner
@@ -82,8 +81,8 @@ class TritonKernels(TorchOperations):
     def gated_linear(self, x: Tensor, weights: Tensor, activation: Activation = "silu") -> Tensor:
         return norm_act.gate(self.linear(x, weights), activation, self.chip)
 
-    def route(self, logits: Tensor, chosen: int, normalise: bool) -> tuple[Tensor, Tensor]:
-        return moe.route(logits, chosen, normalise, self.chip)
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return moe.route(logits, routing.chosen, routing.normalised, self.chip)
 
     def group(self, choices: Tensor, experts: int) -> Groups:
         return moe.group(choices, experts, self.chip)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infer.kernels.interface import Activation
+from infer.kernels.specs import Activation
 from infer.kernels.triton import launch
 from infer.kernels.triton.launch_config import Chip, elements_per_program, padded, warps_for
 

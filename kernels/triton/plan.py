@@ -21,7 +21,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infer.kernels.interface import AttentionSpec, PagedBatch
+from infer.kernels.interface import PagedBatch
+from infer.kernels.specs import AttentionSpec
 from infer.kernels.staging import StaticBuffer, StaticBufferTooSmall, upload
 from infer.kernels.triton.launch_config import LaunchConfig, Tile
 from infer.kernels.triton.shared_prefix import LEVELS, Ints, Level, find_levels

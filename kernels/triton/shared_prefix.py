@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from infer.kernels.interface import BLOCK_SIZE
+from infer.kernels.specs import BLOCK_SIZE
 
 LEVELS = 2
 """How many nested shared prefixes are used: say, few-shot examples, and then a question with several samples."""

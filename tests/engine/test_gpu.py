@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from infer.engine.core.batch import Chunks
+from infer.engine.runner.batch_layout import BatchLayout
 from infer.engine.runner.cuda_graphs import CudaGraphs, bucket_sizes
-from infer.engine.runner.forward import BatchLayout
 from infer.kernels.triton import tuned
 from infer.kernels.triton.tuned import TunedTable
 from support import gpus, oracle

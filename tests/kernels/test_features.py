@@ -11,7 +11,8 @@ from infer.engine.models.layers import Experts
 from infer.engine.weights.loader import RandomWeights
 from infer.kernels.checks import ExpertShape, Shapes, check_kernels
 from infer.kernels.cpu.backend import CpuKernels
-from infer.kernels.interface import AttentionSpec, PagedBatch
+from infer.kernels.interface import PagedBatch
+from infer.kernels.specs import AttentionSpec, Routing
 from support.caches import layer_cache
 from support.triton_kernels import REFERENCE, normal, sum_rows_alike, triton_kernels
 
@@ -90,7 +91,7 @@ def test_layers_of_unlike_shapes_lie_apart_and_are_copied_together(kernels):
 def test_routing_takes_the_lowest_among_equals_and_survives_what_is_not_a_number(kernels):
     nan, inf = torch.nan, torch.inf
     logits = torch.tensor([[1, 3, 1, 1, 0], [-inf, -inf, -inf, -inf, 2], [nan] * 5, [0, nan, inf, 1, 2], [-inf] * 5])
-    choices, weights = kernels.route(logits.to(kernels.device, kernels.dtype), 3, False)
+    choices, weights = kernels.route(logits.to(kernels.device, kernels.dtype), Routing(3, False))
     assert choices[:2].tolist() == [[1, 0, 2], [4, 0, 1]]
     torch.testing.assert_close(weights[:2].cpu(), logits[:2].softmax(1).gather(1, choices[:2].cpu()))
     assert all(len(set(row) & set(range(5))) == 3 for row in choices.tolist())

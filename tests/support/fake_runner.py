@@ -8,7 +8,6 @@ from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Loaded
 from infer.engine.core.scores import Score
 from infer.engine.engine import Engine
-from infer.engine.kv_cache.block_manager import device_blocks
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from support.models import TOKENIZER
 
@@ -36,8 +35,8 @@ class FakeRunner:
 
     def __init__(self, limits, out_of_memory=lambda step: False):
         self.size = limits.block_size
-        self.device = [[None] * self.size for _ in range(device_blocks(limits))]
-        self.host = [None] * (limits.swap_tokens // self.size)
+        self.device = [[None] * self.size for _ in range(limits.device_blocks)]
+        self.host = [None] * limits.host_blocks
         self.out_of_memory = out_of_memory
         self.steps = []
         self._queue, self._batch, self._last_sampled = [], None, []
@@ -65,18 +64,21 @@ class FakeRunner:
 
         return wait
 
-    def _run(self, step, result):
-        swap_outs, swap_ins, copies = step.transfers
+    def transfer(self, transfers):
+        swap_outs, swap_ins, copies = transfers
         # A GPU may make all of a list's copies at once.
-        assert all(len({new for _, new in moves}) == len(moves) for moves in step.transfers)
+        assert all(len({new for _, new in moves}) == len(moves) for moves in transfers)
         assert not {old for old, _ in copies} & {new for _, new in copies}
         for source, target, moves in (
             (self.device, self.host, swap_outs),
             (self.host, self.device, swap_ins),
             (self.device, self.device, copies),
         ):
-            for (_, new), content in zip(moves, [list(source[old]) for old, _ in moves], strict=True):
+            for (_, new), content in zip(moves, [source[old].copy() for old, _ in moves], strict=True):
                 target[new] = content
+
+    def _run(self, step, result):
+        self.transfer(step.transfers)
         chunks, written = step.chunks, set()
         ((blocks, starts),) = chunks.block_tables
         tables, tokens = [blocks[start:end] for start, end in pairwise([*starts, None])], chunks.tokens[:]

@@ -3,6 +3,7 @@
 from collections import Counter
 from itertools import pairwise
 
+from infer.engine.core.cache_groups import FullAttention
 from infer.engine.core.randomness import derive
 from support.engines import request
 from support.fake_runner import EOS, fake_token
@@ -10,7 +11,7 @@ from support.fake_runner import EOS, fake_token
 
 def expected_answer(each, sample, limits):
     """What the fake model answers to one sequence, worked out with no cache."""
-    room = min(limits.context, limits.cache_tokens) - len(each.prompt)
+    room = min(limits.context, limits.longest_row) - len(each.prompt)
     answer = []
     while len(answer) < min(each.sampling.max_tokens, room):
         answer.append(fake_token([*each.prompt, *answer], derive(each.key, sample), each.sampling))
@@ -37,19 +38,17 @@ def random_job(rng, limits):
 def assert_blocks_add_up(scheduler):
     cache = scheduler.block_manager
     sequences = list(cache.tree.leaves)
-    owned = Counter(
-        block for table in [s.block_table for s in sequences] + [n.kept for n in cache.kept] for block in table
-    )
+    owners = [sequence.blocks for sequence in sequences] + [node.kept for node in cache.prefixes.kept]
+    owned = Counter(block for blocks in owners for block in blocks.held())
     assert owned == {block: count for block, count in enumerate(cache.device.ref_counts) if count}
     assert len(owned) == cache.device.used <= cache.device.size
-    on_host = [block for sequence in sequences for block in sequence.host_block_table]
+    on_host = [block for sequence in sequences for block in sequence.host_blocks]
     assert len(on_host) == len(set(on_host)) == cache.host.used
-    size = scheduler.block_manager._limits.block_size
-    writable = [
-        block
-        for sequence in scheduler.running
-        for block in sequence.block_table[sequence.num_computed_tokens // size :]
-    ]
+    writable = []
+    for number, group in enumerate(cache._groups):
+        tables = {sequence: sequence.blocks.tables[number] for sequence in scheduler.running}
+        writable += (block for s, table in tables.items() for block in table[group.whole(s.num_computed_tokens) :])
+        if type(group) is FullAttention:
+            links = {pair for table in tables.values() for pair in pairwise([None, *table])}
+            assert len(links) == len({block for _, block in links}), "a block is shared, and the one before it is not"
     assert len(writable) == len(set(writable))
-    links = {pair for sequence in scheduler.running for pair in pairwise([None, *sequence.block_table])}
-    assert len(links) == len({block for _, block in links}), "a block is shared, and the one before it is not"

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from infer.kernels.interface import BLOCK_SIZE, PagedBatch
+from infer.kernels.interface import PagedBatch
 from infer.kernels.reference import ReferenceKernels
+from infer.kernels.specs import BLOCK_SIZE
 from infer.kernels.triton.backend import TritonKernels
 from infer.kernels.triton.launch_config import Chip
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.model_config import ModelConfig, common_fields
+from infer.kernels.specs import AttentionSpec, DeltaSpec
 
 
 class Unsupported(Refusal):
@@ -34,15 +35,17 @@ class ModelSpec(NamedTuple):
     cached: tuple[tuple[Any, ...], ...]  # the fields of `AttentionSpec`, for each layer of the KV cache
     calls: tuple[AttentionCall, ...]
     experts: tuple[int, int, int] | None  # the fields of `ExpertShape`
-    state_size: int
+    recurrent: tuple[tuple[Any, ...], ...]  # the fields of `DeltaSpec`, for each layer that keeps a state
     recordable: bool
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> Self:
         loose = cls(*fields)
         calls, cached = tuple(AttentionCall(*call) for call in loose.calls), tuple(map(tuple, loose.cached))
-        experts = loose.experts and (*loose.experts,)
-        return loose._replace(unused=tuple(loose.unused), cached=cached, calls=calls, experts=experts)
+        experts, recurrent = loose.experts and (*loose.experts,), tuple(map(tuple, loose.recurrent))
+        return loose._replace(
+            unused=tuple(loose.unused), cached=cached, calls=calls, experts=experts, recurrent=recurrent
+        )
 
 
 class Code(NamedTuple):
@@ -62,8 +65,12 @@ class HFConfig(ModelConfig):
         return self.model_spec.parameters
 
     @property
-    def state_size(self) -> int:
-        return self.model_spec.state_size
+    def cached(self) -> tuple[AttentionSpec, ...]:
+        return tuple(AttentionSpec(*fields) for fields in self.model_spec.cached)
+
+    @property
+    def recurrent(self) -> tuple[DeltaSpec, ...]:
+        return tuple(DeltaSpec(*fields) for fields in self.model_spec.recurrent)
 
     @property
     def recordable(self) -> bool:

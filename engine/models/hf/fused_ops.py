@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from infer.engine.models.hf.network import Network
-from infer.kernels.interface import Activation, Kernels
+from infer.kernels.interface import Kernels
 from infer.kernels.reference import ACTIVATIONS
+from infer.kernels.specs import Activation
 
 _GATED_PARTS = ("gate_proj", "up_proj", "down_proj")
 EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")

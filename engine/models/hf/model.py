@@ -12,10 +12,10 @@ from infer.engine.models.hf.config import AttentionCall, HFConfig
 from infer.engine.models.hf.matrices import install
 from infer.engine.models.hf.network import Network, build, freeze_rotary
 from infer.engine.models.hf.token_mixers import PAGED, ForwardContext, batch_delta_nets
-from infer.engine.models.interface import ModelInput
+from infer.engine.models.interface import LayerCaches, ModelInput
 from infer.engine.weights.loader import Weights
-from infer.kernels.delta_rule import DeltaRule
-from infer.kernels.interface import AttentionSpec, Kernels
+from infer.kernels.interface import DeltaWeights, Kernels
+from infer.kernels.specs import AttentionSpec
 
 
 def load(config: HFConfig, weights: Weights, kernels: Kernels[Any, Any]) -> "HFModel":
@@ -35,9 +35,11 @@ def adapt(network: Network) -> None:
 class HFModel:
     """The network's body gives the hidden states. For logits, the whole network runs with its body skipped."""
 
+    sampled_kinds = ()
+
     def __init__(self, config: HFConfig, network: Network, kernels: Kernels[Any, Any]) -> None:
         self.config = config
-        self.cached = [AttentionSpec(*fields) for fields in config.model_spec.cached]
+        self._cached = config.cached
         self._network = network
         self._kernels = kernels
         self._forward_context = ForwardContext(network)
@@ -46,8 +48,10 @@ class HFModel:
         self._body_output: Any = None
         self._output_type: Any = None  # the family's own, as seen in a pass
 
-    def hidden(self, step: ModelInput, cache: Tensor) -> Tensor:
-        self._forward_context.mixer = PagedMixer(self._kernels, self.config.model_spec.calls, self.cached, step, cache)
+    def hidden(self, step: ModelInput, caches: LayerCaches) -> Tensor:
+        self._forward_context.mixer = PagedMixer(
+            self._kernels, self.config.model_spec.calls, self._cached, step, caches
+        )
         if step.long_rope is not None:
             self._forward_context.long_rows = step.long_rope.bool()
         output = self._body(input_ids=step.tokens[None], position_ids=step.rotary_positions[None], use_cache=False)
@@ -71,33 +75,31 @@ class PagedMixer:
         self,
         kernels: Kernels[Any, Any],
         calls: Sequence[AttentionCall],
-        cached: list[AttentionSpec],
+        cached: Sequence[AttentionSpec],
         step: ModelInput,
-        cache: Tensor,
+        caches: LayerCaches,
     ) -> None:
         self._kernels = kernels
         self._calls: Iterator[AttentionCall] = iter(calls)
-        self._layers = list(zip(cached, kernels.layer_caches(cache, cached), strict=True))
+        self._layers = list(zip(cached, caches.attention, strict=True))
         self._step = step
-        self._state_start = 0
+        self._states = iter(caches.states)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         kernels, step, call = self._kernels, self._step, next(self._calls)
         step.on_layer()
         heads, cache = self._layers[call.layer]
         if call.stores:
-            kernels.store(self._flat(key, heads), self._flat(value, heads), step.slot_mapping, cache, heads)
+            kernels.store(self._flat(key, heads), self._flat(value, heads), step.slot_mappings[heads], cache, heads)
         scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
         sinks = options["s_aux"].float() if call.sinks else None
         attended = kernels.attention(self._flat(query, heads), cache, step.plans[heads], heads, scale, sinks)
         return attended.view(1, -1, heads.query, heads.size)[..., : value.shape[-1]].to(value.dtype).contiguous()
 
-    def recur(self, rule: DeltaRule, x: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
-        assert self._step.states is not None
+    def recur(self, x: Tensor, decay: Tensor, strength: Tensor, weights: DeltaWeights) -> Tensor:
         self._step.on_layer()
-        start, (memory, runs) = self._state_start, self._step.states
-        self._state_start += rule.state_size
-        return rule.advance(memory[:, start : self._state_start], runs, x, log_decay, strength)
+        x, decay, strength = (each.to(self._kernels.dtype).contiguous() for each in (x, decay, strength))
+        return self._kernels.delta_rule(x, decay, strength, weights, next(self._states), self._step.plans[weights.spec])
 
     def _flat(self, x: Tensor, heads: AttentionSpec) -> Tensor:
         """Where keys and values differ in size, the narrower are padded with zeros."""

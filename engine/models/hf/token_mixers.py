@@ -10,11 +10,11 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers import AttentionInterface
 
 from infer.engine.models.hf.network import Network
-from infer.kernels.delta_rule import DeltaRule
+from infer.kernels.interface import DeltaWeights
+from infer.kernels.specs import DeltaSpec
 
 PAGED = "infer"
 """Our name in transformers' attention registry. No mask function is registered under it, so no masks are built."""
@@ -31,8 +31,8 @@ class Mixer(Protocol):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         """Takes [1, heads, tokens, size] each, and returns [1, tokens, heads, value size]."""
 
-    def recur(self, rule: DeltaRule, x: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
-        """Runs `DeltaRule.advance` on the states of the next recurrent layer."""
+    def recur(self, x: Tensor, decay: Tensor, strength: Tensor, weights: DeltaWeights) -> Tensor:
+        """Runs `Kernels.delta_rule` on the states of the next recurrent layer."""
 
 
 class ForwardContext:
@@ -61,18 +61,18 @@ def batch_delta_nets(network: Network) -> None:
         if _has(layer, _PARTS) and (_has(layer, _SPLIT_INPUTS) or _has(layer, _FUSED_INPUTS)):
             sizes = layer.num_k_heads, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim
             taps = layer.conv1d.weight[:, 0].T.float().contiguous()
-            layer.forward = partial(_delta_net_forward, layer, DeltaRule(*sizes, taps))
+            weights = DeltaWeights(DeltaSpec(*sizes, len(taps)), taps, layer.A_log.float().exp(), layer.dt_bias.float())
+            layer.forward = partial(_delta_net_forward, layer, weights)
 
 
 def _has(layer: Any, parts: set[str]) -> bool:
     return all(hasattr(layer, part) for part in parts)
 
 
-def _delta_net_forward(layer: Any, rule: DeltaRule, hidden_states: Tensor, *others: Any, **named: Any) -> Tensor:
+def _delta_net_forward(layer: Any, weights: DeltaWeights, hidden_states: Tensor, *others: Any, **named: Any) -> Tensor:
     x, gate, strength, decay = _project(layer, hidden_states)
-    log_decay = -layer.A_log.float().exp() * functional.softplus(decay[0].float() + layer.dt_bias)
-    mixed = layer.forward_context.mixer.recur(rule, x[0], log_decay, strength[0].float().sigmoid()).to(x.dtype)
-    normalised = layer.norm(mixed.reshape(-1, rule.value_size), gate.reshape(-1, rule.value_size))
+    mixed = layer.forward_context.mixer.recur(x[0], decay[0], strength[0], weights).to(x.dtype)
+    normalised = layer.norm(mixed.reshape(-1, weights.spec.value_size), gate.reshape(-1, weights.spec.value_size))
     result: Tensor = layer.out_proj(normalised.view(1, len(mixed), -1))
     return result
 

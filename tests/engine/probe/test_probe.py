@@ -106,7 +106,7 @@ def test_wrong_positions_are_found_even_where_attention_is_too_even_to_show_them
 
 def test_a_window_is_read_from_the_mask_however_long_it_is(tmp_path):
     tiny_config("starcoder2", sliding_window=40_000, max_position_embeddings=131_072).save_pretrained(tmp_path)
-    assert {window for _, _, _, window, _ in read_config(tmp_path).model_spec.cached} == {40_000}
+    assert {window for _, _, _, window, *_ in read_config(tmp_path).model_spec.cached} == {40_000}
 
 
 @pytest.mark.slow

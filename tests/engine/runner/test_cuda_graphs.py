@@ -9,9 +9,9 @@ import torch
 from infer.engine.core.batch import Chunks
 from infer.engine.model_choice import read_config
 from infer.engine.runner import cuda_graphs, memory_profile
+from infer.engine.runner.batch_layout import BatchLayout
 from infer.engine.runner.cuda_graphs import bucket_sizes, graph_tokens
 from infer.engine.runner.device import Gpu
-from infer.engine.runner.forward import BatchLayout
 from infer.kernels import staging
 from support import gpus, oracle
 from support.engines import complete, make_engine, request
@@ -98,8 +98,8 @@ def test_graphs_outlive_those_of_another_recorder(simulated_gpu):
 def test_a_large_steps_padding_is_a_few_prompts_in_the_spare_block():
     chunks = Chunks()
     chunks.add([5, 6], 2, array("i", [3]))
-    padded = BatchLayout.of(chunks).padded(37, 9, 16)
+    (padded,) = BatchLayout.of(chunks).padded(37, 9, [16], 16).groups
     assert np.diff(padded.paged.query_starts).tolist() == padded.paged.lengths.tolist() == [2, 16, 16, 3]
     assert padded.paged.blocks[padded.paged.block_starts].tolist() == [3, 9, 9, 9]
-    assert padded.columns.slot_mapping.tolist() == [48, 49, *range(144, 160), *range(144, 160), 144, 145, 146]
+    assert padded.slot_mapping.tolist() == [48, 49, *range(144, 160), *range(144, 160), 144, 145, 146]
     assert {each.dtype for each in vars(padded.paged).values()} == {np.dtype(np.int32)}

@@ -11,8 +11,8 @@ from infer.engine.core.options import EngineOptions
 from infer.engine.model_choice import read_config
 from infer.engine.runner import cuda_graphs, memory_profile
 from infer.engine.runner.gpu_share import GpuShare
-from infer.kernels.interface import AttentionSpec
 from infer.kernels.reference import ReferenceKernels
+from infer.kernels.specs import AttentionSpec, DeltaSpec
 from support.engines import make_engine
 from support.models import VOCABULARY
 
@@ -71,12 +71,14 @@ class Card:
 
     TOKEN_BYTES = 2**17
 
-    def __init__(self, gib, state_size=0, **options):
-        self._total, self._state_size, self._weights, self._taken = int(gib * GIB), state_size, 0, 0
+    def __init__(self, gib, recurrent=(), **options):
+        self._total, self._weights, self._taken = int(gib * GIB), 0, 0
         self.rounds, options = [], EngineOptions(swap_space=0, **options)
         share, self._weights = GpuShare(self, options), 15 * GIB
-        config = SimpleNamespace(parameters=7e9, short_context=None, state_size=state_size)
-        model = SimpleNamespace(config=config, cached=[AttentionSpec(32, 8, 128)] * 32)
+        config = SimpleNamespace(
+            parameters=7e9, short_context=None, cached=[AttentionSpec(32, 8, 128)] * 32, recurrent=recurrent
+        )
+        model = SimpleNamespace(config=config)
         kernels = ReferenceKernels(torch.device("cpu"), torch.bfloat16)
         self.limits = memory_profile.on_gpu(model, 2**17, options, kernels, share, self._new_runner, 1024)
         self.steps = self.limits.max_sequences, self.limits.step_tokens
@@ -100,7 +102,9 @@ class Card:
 
     def _new_runner(self, limits):
         self.rounds.append(limits)
-        self._taken = (limits.max_sequences + limits.kept_states) * 4 * self._state_size + limits.graph_tokens * 2**17
+        self._taken = (
+            limits.cache_states + 1
+        ) * limits.state_blocks * 16 * self.TOKEN_BYTES + limits.graph_tokens * 2**17
         return self
 
     def _take(self, size):
@@ -125,10 +129,27 @@ def test_a_limit_that_was_given_stays_while_the_other_shrinks():
     assert Card(22.5, max_num_batched_tokens=8192).steps == (128, 8192)
 
 
-@pytest.mark.parametrize("state_size", [0, 2**22])
-def test_steps_states_and_cache_stay_within_the_share_on_any_card(state_size):
+@pytest.mark.parametrize("recurrent", [(), [DeltaSpec(16, 30, 128, 128, 4)] * 8])
+def test_steps_states_and_cache_stay_within_the_share_on_any_card(recurrent):
     for gib in (19, 20, 22.5, 24, 32, 48, 80):
-        card = Card(gib, state_size)
+        card = Card(gib, recurrent)
         assert 0.87 * gib * GIB < card.peak < 0.9 * gib * GIB
         assert card.limits.step_tokens >= max(512, 2 * card.limits.max_sequences)
         assert card.limits.cache_tokens > 2000
+
+
+def test_a_hybrids_states_and_positions_together_stay_within_a_cpus_share(monkeypatch):
+    """The sizes are those of a hybrid of 0.8 billion parameters."""
+    sizes = {"hidden": 1024, "intermediate": 6144, "vocabulary": 248_320, "short_context": None}
+    layers = {"cached": [AttentionSpec(8, 2, 256)] * 6, "recurrent": [DeltaSpec(16, 16, 128, 128, 4)] * 18}
+    model, kernels = (
+        SimpleNamespace(config=SimpleNamespace(**sizes, **layers)),
+        ReferenceKernels(torch.device("cpu"), torch.float32),
+    )
+    block_bytes = 3 * 16 * 24_576  # the least whole number of 16 positions that holds one layer's state
+    for free, fewest in ((2 * GIB, 4), (8 * GIB, 32), (64 * GIB, 256)):
+        monkeypatch.setattr(machine, "free_memory", lambda free=free: free)
+        limits = memory_profile.on_cpu(model, 8192, EngineOptions(), kernels)
+        assert (limits.device_blocks + limits.host_blocks) * block_bytes < 0.7 * free
+        assert limits.cache_states >= fewest
+        assert min(limits.swap_states, limits.swap_tokens) > 0

@@ -11,7 +11,7 @@ from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.engine.runner.device import Gpu
 from infer.kernels import checks, staging
 from infer.kernels.checks import ExpertShape, Shapes
-from infer.kernels.interface import AttentionSpec
+from infer.kernels.specs import AttentionSpec
 from infer.kernels.triton import tuned
 from infer.kernels.triton.backend import TritonKernels
 from infer.kernels.triton.launch_config import INTERPRETER, Setting, Tile

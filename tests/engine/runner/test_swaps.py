@@ -7,8 +7,8 @@ import torch
 
 from infer.engine.runner import backend, swaps
 from infer.engine.runner.swaps import Swaps
-from infer.kernels.interface import AttentionSpec
 from infer.kernels.reference import ReferenceKernels
+from infer.kernels.specs import AttentionSpec
 
 BLOCK_BYTES = 2 * 16 * 2 * 4
 

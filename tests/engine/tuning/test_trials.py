@@ -17,7 +17,7 @@ from infer.engine.tuning.stopwatch import seconds_for
 from infer.engine.tuning.trial_process import TrialProcess
 from infer.engine.tuning.trials import Outcome, Trial, Trials
 from infer.kernels.checks import Finding, Shapes
-from infer.kernels.interface import AttentionSpec
+from infer.kernels.specs import AttentionSpec
 from infer.kernels.triton.backend import TritonKernels
 from infer.kernels.triton.launch_config import Chip, Tile
 
@@ -104,10 +104,10 @@ def test_the_steps_have_their_settings_sizes_and_lie_scattered_in_any_cache(bloc
     for kind, least, most in (("wide", 1024, 8192), ("wide", 0, 1023), ("narrow", 0, 512)):
         for job in TUNABLES[kind].sizes[least]:
             step = typical_step(job, blocks)
-            assert least <= step.num_tokens <= most
-            assert kind == "wide" or step.num_tokens == len(step.paged.lengths)
-            assert len(np.unique(step.columns.slot_mapping)) == step.num_tokens
-            assert set(step.columns.slot_mapping // 16) <= set(step.paged.blocks) <= set(range(blocks))
+            assert least <= len(step.slot_mapping) <= most
+            assert kind == "wide" or len(step.slot_mapping) == len(step.paged.lengths)
+            assert len(np.unique(step.slot_mapping)) == len(step.slot_mapping)
+            assert set(step.slot_mapping // 16) <= set(step.paged.blocks) <= set(range(blocks))
             assert np.mean([abs(one - other) == 1 for one, other in pairwise(step.paged.blocks)]) < 0.1
 
 

@@ -13,7 +13,7 @@ from infer.engine.tuning.contests import TUNED_SHAPES, contests_for
 from infer.engine.tuning.trials import Card, Outcome, Timing
 from infer.engine.tuning.tuner import Tuner
 from infer.kernels.checks import Shapes
-from infer.kernels.interface import AttentionSpec
+from infer.kernels.specs import AttentionSpec
 from infer.kernels.triton import tuned
 from infer.kernels.triton.launch_config import SETTINGS, Chip, LaunchConfig, Setting, Tile
 from infer.kernels.triton.tuned import TunedTable, load_config

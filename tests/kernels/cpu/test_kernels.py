@@ -11,8 +11,9 @@ import torch
 
 from infer.kernels.cpu.backend import CpuKernels
 from infer.kernels.cpu.matrix import Format
-from infer.kernels.interface import BLOCK_SIZE, AttentionSpec, KernelsUnavailable, PagedBatch, SamplingBatch
+from infer.kernels.interface import KernelsUnavailable, PagedBatch, SamplingBatch
 from infer.kernels.reference import ReferenceKernels
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec
 from support.caches import layer_cache
 
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)

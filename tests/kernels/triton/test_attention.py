@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from infer.kernels.interface import BLOCK_SIZE, AttentionSpec, PagedBatch
+from infer.kernels.interface import PagedBatch
 from infer.kernels.reference import ReferenceKernels
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec
 from infer.kernels.staging import StaticBuffer
 from support.caches import layer_cache
 from support.triton_kernels import (

@@ -12,7 +12,8 @@ from unittest import mock
 import pytest
 import torch
 
-from infer.kernels.interface import AttentionSpec, KernelsUnavailable, PagedBatch
+from infer.kernels.interface import KernelsUnavailable, PagedBatch
+from infer.kernels.specs import AttentionSpec
 from infer.kernels.triton.backend import TritonKernels
 
 triton = pytest.importorskip("triton")
@@ -31,7 +32,8 @@ def run_python(program, **environment):
 def test_runs_on_a_cpu_after_triton_was_imported_and_leaves_it_as_it_was(interpret):
     program = """
 import torch, triton, triton.language as tl
-from infer.kernels.interface import AttentionSpec, PagedBatch
+from infer.kernels.interface import PagedBatch
+from infer.kernels.specs import AttentionSpec
 from infer.kernels.triton.backend import TritonKernels
 
 def language():

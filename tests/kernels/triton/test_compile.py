@@ -18,7 +18,8 @@ from infer.engine.runner.builder import shapes_of
 from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.kernels import checks
 from infer.kernels.checks import ExpertShape, Shapes
-from infer.kernels.interface import AttentionSpec, PagedBatch
+from infer.kernels.interface import PagedBatch
+from infer.kernels.specs import AttentionSpec
 from infer.kernels.triton import launch_config
 from infer.kernels.triton.backend import TritonKernels
 from infer.kernels.triton.launch_config import Chip

@@ -9,7 +9,7 @@ import torch
 from infer.engine.runner import backend
 from infer.kernels import checks
 from infer.kernels.checks import ExpertShape, Shapes
-from infer.kernels.interface import AttentionSpec
+from infer.kernels.specs import AttentionSpec
 from infer.kernels.triton import tuned
 from infer.kernels.triton.launch_config import INTERPRETER, SETTINGS, Chip, LaunchConfig, Setting, Tile
 from infer.kernels.triton.tuned import TunedTable, load_config, table_path

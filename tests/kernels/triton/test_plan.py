@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from infer.kernels.interface import BLOCK_SIZE, AttentionSpec, PagedBatch
+from infer.kernels.interface import PagedBatch
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec
 from infer.kernels.staging import StaticBuffer, StaticBufferTooSmall
 from infer.kernels.triton import plan as layout
 from infer.kernels.triton.launch_config import Chip, LaunchConfig

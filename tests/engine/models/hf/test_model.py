@@ -73,7 +73,7 @@ def test_it_agrees_through_recomputes_on_the_reference_kernels(model, family):
 
 def test_layers_that_share_keys_and_values_cache_them_once_and_each_at_its_own_size(model):
     model_spec = read_config(model("gemma4_text")).model_spec
-    assert [(size, window) for _, _, size, window, _ in model_spec.cached] == [(16, 24), (32, None)]
+    assert [(size, window) for _, _, size, window, *_ in model_spec.cached] == [(16, 24), (32, None)]
     assert [(call.layer, call.stores) for call in model_spec.calls] == [(0, True), (1, True), (0, False), (1, False)]
 
 

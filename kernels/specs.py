@@ -1,0 +1,75 @@
+"""The shapes of the layers that keep something in the cache, and of a router. It imports no torch."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+BLOCK_SIZE = 16
+"""Positions in one block of the KV cache."""
+
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "clamped_swiglu"]
+"""How a gate g acts on a value x. The first three give activation(g) * x, and gelu_tanh is GELU's tanh approximation.
+
+The last is gpt-oss's: with g at most 7 and x within ±7, it gives g * sigmoid(1.702 g) * (x + 1).
+"""
+
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """A layer's attention: `query` heads and `kv` heads of `size` elements. `query` is a multiple of `kv`."""
+
+    query: int
+    kv: int
+    size: int
+    window: int | None = None  # a query sees only this many positions, its own included
+    soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
+    latent: int | None = None  # latent attention (MLA) stores no values: a key's last `latent` elements are its value
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.size
+
+    @property
+    def stored_heads(self) -> int:
+        """The keys and values that a position has in the cache, each of `size` elements."""
+        return self.kv if self.latent else 2 * self.kv
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """A gated delta net: a short causal convolution, and then the gated delta rule. delta_rule.py defines both."""
+
+    key_heads: int
+    value_heads: int  # a multiple of the key heads
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        """A token's queries, keys and values, end to end."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def state_size(self) -> int:
+        """The float32s that a sequence keeps, which fill whole cache lines. Their layout is the back end's own."""
+        floats = self.value_heads * (self.key_size + 1) * (self.value_size + 1) + self.taps * self.channels
+        return floats + -floats % 16
+
+
+class Routing(NamedTuple):
+    """How a mixture's router chooses and weighs a token's experts.
+
+    An expert's score is the softmax or the sigmoid of the logits. Experts are ranked by their scores plus any bias, and
+    weighted by their scores alone. Where they stand in equal groups, only those of the `kept_groups` best can be
+    chosen. A group ranks as its best expert does under softmax (DeepSeek-V2), and as the sum of its best two under
+    sigmoid (DeepSeek-V3).
+    """
+
+    chosen: int  # experts per token (top-k)
+    normalised: bool = True  # whether the chosen experts' weights are rescaled to sum to 1
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    groups: int = 1
+    kept_groups: int = 1
+    scale: float = 1.0  # of the weights, after that
