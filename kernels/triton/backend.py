@@ -9,16 +9,20 @@ from torch import Tensor
 
 from infer.kernels.interface import (
     CardUnsupported,
+    DeltaWeights,
     Groups,
     HeadNorm,
     KernelsUnavailable,
+    LayerStates,
     Moves,
     PagedBatch,
     SamplingBatch,
+    StateBatch,
 )
 from infer.kernels.reference import ReferenceKernels, TorchOperations
-from infer.kernels.specs import Activation, AttentionSpec, Routing
+from infer.kernels.specs import Activation, AttentionSpec, DeltaSpec, Routing
 from infer.kernels.staging import StaticBuffer
+from infer.kernels.triton.delta_plan import DeltaPlan, plan_delta_rule
 from infer.kernels.triton.launch_config import INTERPRETER, Chip, LaunchConfig
 from infer.kernels.triton.plan import AttentionPlan, Planner
 from infer.kernels.triton.tuned import load_config
@@ -27,7 +31,7 @@ _OLDEST_CAPABILITY = (7, 0)
 
 _import_error: ImportError | None = None
 try:
-    from infer.kernels.triton import attention, kv_copy, kv_store, launch, matmul, moe, norm_act, sampling
+    from infer.kernels.triton import attention, delta_rule, kv_copy, kv_store, launch, matmul, moe, norm_act, sampling
 except ImportError as error:
     _import_error = error
 
@@ -134,6 +138,14 @@ class TritonKernels(TorchOperations):
     ) -> Tensor:
         return attention.attend(queries, cache, plan, heads, scale, sinks, self.chip)
 
+    def plan_delta_rule(self, batch: StateBatch, spec: DeltaSpec, static: StaticBuffer | None = None) -> DeltaPlan:
+        return plan_delta_rule(batch, self.device, self.config, static)
+
+    def delta_rule(
+        self, x: Tensor, decay: Tensor, strength: Tensor, weights: DeltaWeights, states: LayerStates, plan: DeltaPlan
+    ) -> Tensor:
+        return delta_rule.advance(x, decay, strength, weights, states, plan, self.chip)
+
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         return sampling.sample(logits, batch, self.chip)
 
@@ -149,6 +161,8 @@ class TritonKernels(TorchOperations):
         self.name, self.batch_invariant = "triton and reference", False
         if operation == "expert_linear":  # the reference's syncs with the device
             self.recordable = False
+        if operation == "delta_rule":
+            self.plan_delta_rule, self.recordable = reference.plan_delta_rule, False  # type: ignore[method-assign]
         if operation == "attention":  # its check covers the KV store too, so the fault may lie there
             self.fall_back("rotate_and_store")
             self.plan_attention, self.recordable = reference.plan_attention, False  # type: ignore[assignment,method-assign]

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from infer.kernels.interface import KernelsUnavailable
+from infer.kernels.specs import DeltaSpec
 
 _LARGEST_HEAD = 512
 _SMALLEST_DOT = 16  # tl.dot takes no shorter side
@@ -155,6 +156,12 @@ class LaunchConfig:
     def expert_tile(self, rows: int, experts: int) -> Tile:
         return self.tile(self._setting("experts", 0, rows // experts))
 
+    @property
+    def chunks_delta_rule(self) -> bool:
+        """Whether prompts take its chunkwise form. That pays only on tensor cores, and rounds unlike a decode."""
+        pays = self.dtype != torch.float32 and self.chip.family not in ("sm_75", "rdna")  # on RDNA it would spill
+        return not self.deterministic and (pays or self.chip == INTERPRETER)
+
     def tile(self, setting: Setting) -> Tile:
         return self.tuned.get(setting) or self._built_in(setting)
 
@@ -211,6 +218,22 @@ def matmul_tile(chip: Chip, outputs: int, dtype: torch.dtype) -> Tile:
     if outputs >= 128 * chip.processors:
         return Tile(128, 128, 8, 3)
     return Tile(64, 64, 4, 3 if chip.family == "sm_100" else 4)  # there, a fourth stage spills
+
+
+DELTA_CHUNK = 32  # tokens in one triangular solve
+
+
+def delta_tile(chip: Chip, spec: DeltaSpec, chunked: bool) -> Tile:
+    """The part of a head's memory that a program holds: some of its values, by all its keys."""
+    keys = padded(spec.key_size)
+    if chip == INTERPRETER:
+        return Tile(padded(spec.value_size), keys, 4, 1)
+    if chunked:
+        # From 64 rows Triton would use Blackwell's own matmul instructions. Before 3.8 it has a race there, in loops
+        # that feed a matmul its own result.
+        return Tile(32, keys, 4, 2)
+    # With one key to a thread, a fused multiply-add would round a sum differently in each of the threads that hold it.
+    return Tile(8, max(128, keys), 1, 1)
 
 
 def elements_per_program(chip: Chip) -> int:
