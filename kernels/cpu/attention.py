@@ -1,0 +1,161 @@
+"""The `cpu` back end's KV cache and attention: the calls of kv_store.c, plan.c and attention.c."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from infer.kernels.cpu.calls import Caller, address
+from infer.kernels.cpu.memory import reserve
+from infer.kernels.interface import HeadNorm, KernelsUnavailable, Moves, PagedBatch, copy_one_by_one
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec
+from infer.kernels.staging import StaticBuffer
+
+MAX_HEAD_SIZE = 512  # cache.h's MAX_WIDTH
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """The address of plan.h's Plan, and the arrays that it points into, kept alive here."""
+
+    address: int
+    tokens: int
+    heads: AttentionSpec
+    memory: NDArray[np.uint8]
+    blocks: NDArray[np.int32]
+
+
+class AttentionOperations(Caller):
+    def new_cache(self, blocks: int, layers: Sequence[AttentionSpec], *, host: bool = False) -> Tensor:
+        """[blocks, layers, ...] if the layers are of one shape, and otherwise [blocks, floats].
+
+        In the first, the layers are outermost in memory, so that one layer's attention touches few pages.
+        """
+        shapes = list(map(_block_shape, layers))
+        floats = self.new_pool(blocks, sum(map(math.prod, shapes)))
+        return floats.view(len(shapes), blocks, *shapes[0]).transpose(0, 1) if len(set(shapes)) == 1 else floats
+
+    def new_pool(self, blocks: int, elements: int, *, host: bool = False) -> Tensor:
+        return reserve(4 * blocks * elements).view(torch.float32).view(blocks, elements)
+
+    def layer_caches(self, cache: Tensor, layers: Sequence[AttentionSpec]) -> list[Tensor]:
+        """Each is [blocks, kv head, key or value, floats], as cache.h lays it out."""
+        if cache.dim() > 2:
+            return list(cache.unbind(1))
+        shapes = list(map(_block_shape, layers))
+        parts = torch.split(cache, list(map(math.prod, shapes)), dim=1)
+        return [part.view(len(cache), *shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def copy_blocks(self, source: Tensor, target: Tensor, moves: Moves) -> None:
+        copy_one_by_one(source, target, moves)
+
+    def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: AttentionSpec) -> None:
+        tokens = keys.shape[0]
+        outside = self._c.store_kv(
+            address("keys", keys, (tokens, heads.kv * heads.size)),
+            address("values", values, (tokens, heads.kv * heads.size)),
+            address("slots", slots, (tokens,), torch.int64),
+            tokens,
+            *_cache_arguments(cache, heads),
+            torch.get_num_threads(),
+        )
+        _check_stored(outside, slots, cache)
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        rotation: Tensor,
+        slots: Tensor,
+        cache: Tensor,
+        heads: AttentionSpec,
+        norm: HeadNorm | None = None,
+    ) -> Tensor:
+        tokens, pairs = qkv.shape[0], min(rotation.shape[-1], heads.size) // 2
+        result = self._results.empty(tokens, heads.query * heads.size)
+        outside = self._c.rotate_and_store(
+            address("qkv", qkv, (tokens, (heads.query + 2 * heads.kv) * heads.size)),
+            address("rotation", rotation, (tokens, 2 * pairs)),
+            pairs,
+            *((address("norm", norm.weights, (2, heads.size)), norm.eps) if norm else (None, 0)),
+            address("slots", slots, (tokens,), torch.int64),
+            tokens,
+            *_cache_arguments(cache, heads),
+            result.data_ptr(),
+            torch.get_num_threads(),
+        )
+        _check_stored(outside, slots, cache)
+        return result
+
+    def plan_attention(
+        self, batch: PagedBatch, heads: AttentionSpec, static: StaticBuffer | None = None
+    ) -> AttentionPlan:
+        columns = (batch.query_starts, batch.lengths, batch.block_starts)
+        starts, lengths, firsts = (np.ascontiguousarray(array, np.int32) for array in columns)
+        blocks = np.array(batch.blocks, np.int32, order="C")  # a copy: the caller may go on to change its own
+        (sequences,) = firsts.shape
+        if starts.shape != (sequences + 1,) or lengths.shape != (sequences,) or (not sequences and starts[0]):
+            raise ValueError(f"{sequences} block tables do not fit query starts {starts} and lengths {lengths}")
+        tokens = int(starts[-1])
+        memory = np.empty(self._c.plan_bytes(sequences, max(tokens, 0) * (heads.query // heads.kv)), np.uint8)
+        addresses = [array.ctypes.data for array in (memory, starts, lengths, firsts, blocks)]
+        sizes = sequences, blocks.size, heads.query, heads.kv, heads.window or 0
+        bad = self._c.plan_attention(*addresses, *sizes, torch.get_num_threads())
+        if bad >= 0:
+            raise ValueError(
+                f"sequence {bad} has queries {starts[bad]} to {starts[bad + 1]} and length {lengths[bad]}: queries "
+                "count from 0, it needs from 1 to its length of them, and its blocks must hold that length and not "
+                "be negative"
+            )
+        return AttentionPlan(addresses[0], tokens, heads, memory, blocks)
+
+    def attention(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        plan: AttentionPlan,
+        heads: AttentionSpec,
+        scale: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if (heads.query, heads.kv, heads.window) != (plan.heads.query, plan.heads.kv, plan.heads.window):
+            raise ValueError(f"the plan was made for {plan.heads}, not {heads}: make one for each shape of layer")
+        shape = (plan.tokens, heads.query * heads.size)
+        result = self._results.empty(*shape)
+        outside = self._c.attention(
+            plan.address,
+            address("queries", queries, shape),
+            scale,
+            heads.soft_cap or 0,
+            None if sinks is None else address("sinks", sinks, (heads.query,)),
+            *_cache_arguments(cache, heads),
+            result.data_ptr(),
+            torch.get_num_threads(),
+        )
+        if outside >= 0:
+            raise IndexError(f"block {outside} is not in a cache of {len(cache)} blocks")
+        return result
+
+
+def _block_shape(heads: AttentionSpec) -> tuple[int, int, int]:
+    if heads.size > MAX_HEAD_SIZE:
+        raise KernelsUnavailable(
+            f"the cpu kernels take heads of up to {MAX_HEAD_SIZE} elements, not {heads.size}: use the reference kernels"
+        )
+    return heads.kv, 2, BLOCK_SIZE * (heads.size + -heads.size % 16)
+
+
+def _cache_arguments(cache: Tensor, heads: AttentionSpec) -> tuple[int, ...]:
+    """One layer's cache as C takes it: address, blocks, block stride, query heads, kv heads and head size."""
+    (blocks, *shape), (block_stride, *strides), (kv, _, floats) = cache.shape, cache.stride(), _block_shape(heads)
+    if shape != [kv, 2, floats] or strides != [2 * floats, floats, 1] or cache.dtype is not torch.float32:
+        raise ValueError(f"a {cache.dtype} cache of shape {tuple(cache.shape)} is not from layer_caches for {heads}")
+    return cache.data_ptr(), blocks, block_stride, heads.query, heads.kv, heads.size
+
+
+def _check_stored(outside: int, slots: Tensor, cache: Tensor) -> None:
+    if outside >= 0:
+        raise IndexError(f"slot {int(slots[outside])} (row {outside}) is not in a cache of {len(cache)} blocks")
