@@ -15,7 +15,7 @@ from infer.kernels.interface import HeadNorm, KernelsUnavailable, Moves, PagedBa
 from infer.kernels.specs import BLOCK_SIZE, AttentionSpec
 from infer.kernels.staging import StaticBuffer
 
-MAX_HEAD_SIZE = 512  # cache.h's MAX_WIDTH
+MAX_HEAD_SIZE = 576  # cache.h's MAX_WIDTH
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class AttentionOperations(Caller):
         return reserve(4 * blocks * elements).view(torch.float32).view(blocks, elements)
 
     def layer_caches(self, cache: Tensor, layers: Sequence[AttentionSpec]) -> list[Tensor]:
-        """Each is [blocks, kv head, key or value, floats], as cache.h lays it out."""
+        """Each is [blocks, kv head, key or value, floats], as cache.h lays it out. Latent attention has keys alone."""
         if cache.dim() > 2:
             return list(cache.unbind(1))
         shapes = list(map(_block_shape, layers))
@@ -54,7 +54,7 @@ class AttentionOperations(Caller):
         copy_one_by_one(source, target, moves)
 
     def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: AttentionSpec) -> None:
-        tokens = keys.shape[0]
+        tokens, values = keys.shape[0], keys if heads.latent else values
         outside = self._c.store_kv(
             address("keys", keys, (tokens, heads.kv * heads.size)),
             address("values", values, (tokens, heads.kv * heads.size)),
@@ -74,13 +74,11 @@ class AttentionOperations(Caller):
         heads: AttentionSpec,
         norm: HeadNorm | None = None,
     ) -> Tensor:
-        tokens, pairs = qkv.shape[0], min(rotation.shape[-1], heads.size) // 2
+        tokens = qkv.shape[0]
         result = self._results.empty(tokens, heads.query * heads.size)
         outside = self._c.rotate_and_store(
-            address("qkv", qkv, (tokens, (heads.query + 2 * heads.kv) * heads.size)),
-            address("rotation", rotation, (tokens, 2 * pairs)),
-            pairs,
-            *((address("norm", norm.weights, (2, heads.size)), norm.eps) if norm else (None, 0)),
+            address("qkv", qkv, (tokens, (heads.query + heads.stored_heads) * heads.size)),
+            *_rotation_arguments(rotation, tokens, heads, norm),
             address("slots", slots, (tokens,), torch.int64),
             tokens,
             *_cache_arguments(cache, heads),
@@ -88,6 +86,22 @@ class AttentionOperations(Caller):
             torch.get_num_threads(),
         )
         _check_stored(outside, slots, cache)
+        return result
+
+    def rotate(self, queries: Tensor, rotation: Tensor, heads: AttentionSpec, norm: HeadNorm | None = None) -> Tensor:
+        _check_size(heads)
+        tokens, columns = queries.shape[0], heads.query * heads.size
+        result, no_slots = self._results.empty(tokens, columns), None
+        no_cache = None, 0, 0, heads.query, 0, heads.size, 0
+        self._c.rotate_and_store(
+            address("queries", queries, (tokens, columns)),
+            *_rotation_arguments(rotation, tokens, heads, norm),
+            no_slots,
+            tokens,
+            *no_cache,
+            result.data_ptr(),
+            torch.get_num_threads(),
+        )
         return result
 
     def plan_attention(
@@ -123,11 +137,10 @@ class AttentionOperations(Caller):
     ) -> Tensor:
         if (heads.query, heads.kv, heads.window) != (plan.heads.query, plan.heads.kv, plan.heads.window):
             raise ValueError(f"the plan was made for {plan.heads}, not {heads}: make one for each shape of layer")
-        shape = (plan.tokens, heads.query * heads.size)
-        result = self._results.empty(*shape)
+        result = self._results.empty(plan.tokens, heads.query * heads.value_size)
         outside = self._c.attention(
             plan.address,
-            address("queries", queries, shape),
+            address("queries", queries, (plan.tokens, heads.query * heads.size)),
             scale,
             heads.soft_cap or 0,
             None if sinks is None else address("sinks", sinks, (heads.query,)),
@@ -140,20 +153,35 @@ class AttentionOperations(Caller):
         return result
 
 
-def _block_shape(heads: AttentionSpec) -> tuple[int, int, int]:
+def _check_size(heads: AttentionSpec) -> None:
     if heads.size > MAX_HEAD_SIZE:
         raise KernelsUnavailable(
             f"the cpu kernels take heads of up to {MAX_HEAD_SIZE} elements, not {heads.size}: use the reference kernels"
         )
-    return heads.kv, 2, BLOCK_SIZE * (heads.size + -heads.size % 16)
+    if heads.value_size > heads.size:
+        raise ValueError(f"the latent of {heads} is larger than the key that holds it")
+
+
+def _block_shape(heads: AttentionSpec) -> tuple[int, int, int]:
+    _check_size(heads)
+    return heads.kv, heads.stored_heads // heads.kv, BLOCK_SIZE * (heads.size + -heads.size % 16)
 
 
 def _cache_arguments(cache: Tensor, heads: AttentionSpec) -> tuple[int, ...]:
-    """One layer's cache as C takes it: address, blocks, block stride, query heads, kv heads and head size."""
-    (blocks, *shape), (block_stride, *strides), (kv, _, floats) = cache.shape, cache.stride(), _block_shape(heads)
-    if shape != [kv, 2, floats] or strides != [2 * floats, floats, 1] or cache.dtype is not torch.float32:
+    """One layer's cache as C takes it: address, blocks, block stride, query heads, kv heads, head size and latent."""
+    (blocks, *shape), (block_stride, *strides), (kv, parts, floats) = cache.shape, cache.stride(), _block_shape(heads)
+    if shape != [kv, parts, floats] or strides != [parts * floats, floats, 1] or cache.dtype is not torch.float32:
         raise ValueError(f"a {cache.dtype} cache of shape {tuple(cache.shape)} is not from layer_caches for {heads}")
-    return cache.data_ptr(), blocks, block_stride, heads.query, heads.kv, heads.size
+    return cache.data_ptr(), blocks, block_stride, heads.query, heads.kv, heads.size, heads.latent or 0
+
+
+def _rotation_arguments(
+    rotation: Tensor, tokens: int, heads: AttentionSpec, norm: HeadNorm | None
+) -> tuple[float | None, ...]:
+    """The rotation's address and its pairs, and then the fields of the norm."""
+    pairs = min(rotation.shape[-1], heads.size) // 2
+    fields = (address("norm", norm.weights, (2, heads.size)), norm.eps, norm.values) if norm else (None, 0, False)
+    return address("rotation", rotation, (tokens, 2 * pairs)), pairs, *fields
 
 
 def _check_stored(outside: int, slots: Tensor, cache: Tensor) -> None:

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from infer.kernels.cpu.attention import AttentionOperations
-from infer.kernels.cpu.calls import ACTIVATIONS, address
+from infer.kernels.cpu.calls import ACTIVATIONS, address, strided
+from infer.kernels.cpu.delta_rule import DeltaOperations
 from infer.kernels.cpu.matrix import PackedMatrix
 from infer.kernels.cpu.memory import Arena
 from infer.kernels.cpu.moe import ExpertOperations
 from infer.kernels.interface import KernelsUnavailable, SamplingBatch
-from infer.kernels.reference import TorchOperations
 from infer.kernels.specs import Activation
 
 
-class CpuKernels(AttentionOperations, ExpertOperations):
+class CpuKernels(AttentionOperations, DeltaOperations, ExpertOperations):
     """Activations and the KV cache are always float32. `dtype` only says what the weights are rounded to.
 
     `target` is the compiler's flags for the instruction set; the default is all that this processor has.
@@ -38,9 +38,6 @@ class CpuKernels(AttentionOperations, ExpertOperations):
         self.dtype = torch.float32
         self._precision = dtype
         self._arena = Arena()
-
-    gate, sum_of_squares, rotate = TorchOperations.gate, TorchOperations.sum_of_squares, TorchOperations.rotate
-    plan_delta_rule, delta_rule = TorchOperations.plan_delta_rule, TorchOperations.delta_rule
 
     def variants(self) -> Sequence[Self]:
         return [self]
@@ -75,7 +72,22 @@ class CpuKernels(AttentionOperations, ExpertOperations):
         rows = x.shape[0]
         source, result = address("x", x, (rows, matrix.inputs)), self._results.empty(rows, matrix.outputs)
         if rows:
-            self._c.matmul(matrix.address, source, rows, activation, result.data_ptr(), torch.get_num_threads())
+            self._c.matmul(matrix.address, source, rows, activation, None, result.data_ptr(), torch.get_num_threads())
+        return result
+
+    def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        (rows, columns), one_gate = x.shape, gates.shape[-1] == 1
+        result = self._results.empty(rows, columns)
+        self._c.gate(
+            *strided("gates", gates, (rows, 1 if one_gate else columns)),
+            one_gate,
+            *strided("x", x, (rows, columns)),
+            rows,
+            columns,
+            ACTIVATIONS.index(activation),
+            result.data_ptr(),
+            torch.get_num_threads(),
+        )
         return result
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -91,6 +103,12 @@ class CpuKernels(AttentionOperations, ExpertOperations):
             result.data_ptr(),
             torch.get_num_threads(),
         )
+        return result
+
+    def sum_of_squares(self, x: Tensor) -> Tensor:
+        rows, columns = x.shape
+        result = self._results.empty(rows, 1)
+        self._c.sum_of_squares(*strided("x", x, (rows, columns)), rows, columns, result.data_ptr())
         return result
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:

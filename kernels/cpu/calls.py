@@ -22,10 +22,22 @@ class Caller:
 
 
 def address(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
-    """Checks a tensor and returns its address. The C code checks no shapes, so every tensor passes through here."""
+    """Checks a tensor and returns its address. The C code checks no shapes, so every tensor is checked on its way."""
     if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu or not tensor.is_contiguous():
-        raise ValueError(
-            f"{name} must be a contiguous {dtype} tensor of shape {shape} on the cpu, but is {tensor.dtype} of shape "
-            f"{tuple(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
-        )
+        raise _misfit(name, tensor, f"a contiguous {dtype} tensor of shape {shape}")
     return tensor.data_ptr()
+
+
+def strided(name: str, tensor: Tensor, shape: tuple[int, int]) -> tuple[int, int]:
+    """`address` for float32 rows that may lie apart. It returns their stride too."""
+    fits = tensor.shape == shape and tensor.dtype is torch.float32 and tensor.is_cpu
+    if not fits or (tensor.stride(1) != 1 and shape[1] > 1):
+        raise _misfit(name, tensor, f"a {torch.float32} tensor of shape {shape} with contiguous rows")
+    return tensor.data_ptr(), tensor.stride(0)
+
+
+def _misfit(name: str, tensor: Tensor, wanted: str) -> ValueError:
+    return ValueError(
+        f"{name} must be {wanted} on the cpu, but is {tensor.dtype} of shape {tuple(tensor.shape)} with strides "
+        f"{tensor.stride()} on {tensor.device}"
+    )

@@ -5,8 +5,9 @@
 // The key is padded with zeros to the cache's width.
 INLINE void store_head(const Cache *cache, int64_t slot, int64_t head, const float *key, const float *value) {
     float *keys = keys_of(cache, slot / BLOCK, head) + slot % BLOCK;
-    float *values = values_of(cache, slot / BLOCK, head) + slot % BLOCK * cache->width;
     for (int64_t i = 0; i < cache->width; i++) keys[i * BLOCK] = key[i];
+    if (cache->latent) return;
+    float *values = values_of(cache, slot / BLOCK, head) + slot % BLOCK * cache->width;
     for (int64_t i = 0; i < cache->width; i += LANES) store(values + i, load_up_to(value + i, cache->size - i, 0));
 }
 
@@ -37,9 +38,9 @@ static void store_rows(void *job, int64_t first, int64_t last) {
 // Returns the index of a slot that lies outside the cache, or -1 once the work is done.
 EXPORT int64_t store_kv(const float *keys, const float *values, const int64_t *slots, int64_t tokens,
                         float *cache, int64_t blocks, int64_t block_stride, int64_t query_heads, int64_t kv_heads,
-                        int64_t size, int64_t threads) {
+                        int64_t size, int64_t latent, int64_t threads) {
     int64_t outside = first_outside(slots, tokens, blocks);
-    Store job = {keys, values, slots, cache_at(cache, block_stride, size), kv_heads};
+    Store job = {keys, values, slots, cache_at(cache, block_stride, size, latent), kv_heads};
     if (outside < 0) in_parallel(store_rows, &job, tokens, threads_for(tokens * query_heads * size, threads));
     return outside;
 }
@@ -51,16 +52,13 @@ typedef struct {
     Cache cache;
     int64_t query_heads, kv_heads, pairs;
     float eps;
+    bool normalise_values;
 } Rotation;
 
+// weight: [size], or NULL.
 static void normalise_head(float *to, const float *x, const float *weight, int64_t size, float eps) {
-    Floats squares = {0};
-    for (int64_t i = 0; i < size; i += LANES) {
-        Floats part = load_up_to(x + i, size - i, 0);
-        squares = fused(part, part, squares);
-    }
-    float scale = 1 / sqrtf(lane_sum(squares) / size + eps);
-    for (int64_t i = 0; i < size; i++) to[i] = weight[i] * (x[i] * scale);
+    float scale = 1 / sqrtf(dot(x, x, size) / size + eps);
+    for (int64_t i = 0; i < size; i++) to[i] = weight ? weight[i] * (x[i] * scale) : x[i] * scale;
 }
 
 INLINE void rotate(float *restrict to, const float *restrict x, const float *restrict rotation, int64_t pairs,
@@ -75,29 +73,32 @@ INLINE void rotate(float *restrict to, const float *restrict x, const float *res
 
 static void rotate_rows(void *job, int64_t first, int64_t last) {
     const Rotation r = *(Rotation *)job;
-    int64_t size = r.cache.size;
+    int64_t size = r.cache.size, heads = r.query_heads + (r.cache.latent ? 1 : 2) * r.kv_heads;
     float key[MAX_WIDTH] = {0}, normal[MAX_WIDTH];
     for (int64_t token = first; token < last; token++) {
-        const float *x = r.qkv + token * (r.query_heads + 2 * r.kv_heads) * size;
+        const float *x = r.qkv + token * heads * size;
         for (int64_t head = 0; head < r.query_heads + r.kv_heads; head++, x += size) {
             bool is_key = head >= r.query_heads;
             if (r.norm_weights) normalise_head(normal, x, r.norm_weights + is_key * size, size, r.eps);
             rotate(is_key ? key : r.queries + (token * r.query_heads + head) * size, r.norm_weights ? normal : x,
                    r.rotation + token * 2 * r.pairs, r.pairs, size);
-            if (is_key) store_head(&r.cache, r.slots[token], head - r.query_heads, key, x + r.kv_heads * size);
+            if (!is_key) continue;
+            const float *value = x + r.kv_heads * size;
+            if (r.normalise_values) normalise_head(normal, value, NULL, size, r.eps), value = normal;
+            store_head(&r.cache, r.slots[token], head - r.query_heads, key, value);
         }
     }
 }
 
-// norm_weights: [2, size], or NULL.
+// norm_weights: [2, size], or NULL. With no KV heads it only rotates queries, and needs no slots and no cache.
 // Returns the index of a slot that lies outside the cache, or -1 once the work is done.
 EXPORT int64_t rotate_and_store(const float *qkv, const float *rotation, int64_t pairs, const float *norm_weights,
-                                float eps, const int64_t *slots, int64_t tokens, float *cache, int64_t blocks,
-                                int64_t block_stride, int64_t query_heads, int64_t kv_heads, int64_t size,
-                                float *queries, int64_t threads) {
-    int64_t outside = first_outside(slots, tokens, blocks);
-    Cache layer = cache_at(cache, block_stride, size);
-    Rotation job = {qkv, rotation, norm_weights, slots, queries, layer, query_heads, kv_heads, pairs, eps};
+                                float eps, int64_t normalise_values, const int64_t *slots, int64_t tokens, float *cache,
+                                int64_t blocks, int64_t block_stride, int64_t query_heads, int64_t kv_heads,
+                                int64_t size, int64_t latent, float *queries, int64_t threads) {
+    int64_t outside = kv_heads ? first_outside(slots, tokens, blocks) : -1;
+    Rotation job = {qkv, rotation, norm_weights, slots, queries, cache_at(cache, block_stride, size, latent),
+                    query_heads, kv_heads, pairs, eps, normalise_values && !latent};
     if (outside < 0) in_parallel(rotate_rows, &job, tokens, threads_for(tokens * query_heads * size, threads));
     return outside;
 }

@@ -3,6 +3,7 @@
 // It is blocked as BLAS is. Rows are cut into bands that fit the L2 cache, and each thread gets a run of (band, panel)
 // pairs. The inputs (the depth) are cut into slabs. A band is cut into tiles, whose sums fill the registers. Whatever
 // the blocking, each output is one chain of multiply-adds over its inputs in order, so it is batch-invariant.
+#include "activation.h"
 #include "matrix.h"
 #include "threads.h"
 
@@ -12,11 +13,9 @@
 #define SLAB_INPUTS (LANES == 16 ? 1024 : 768)
 #define PANELS_AT_ONCE 32  // whose sums are kept from one slab to the next
 
-typedef enum { SILU, GELU_TANH } Activation;  // in the order of interface.py's Activation
-
 typedef struct {
     const Matrix *matrix;
-    const float *x;
+    const float *x, *bias;
     float *result;
     int64_t rows, bands, slab_depth;
     Activation activation;
@@ -31,6 +30,7 @@ typedef struct {
     int64_t depth;
     const Sums *before;  // NULL in the first slab
     Sums *after;         // NULL in the last slab, which writes `result`
+    const float *bias;   // from the panel's first output on, or NULL
     float *result;
     int64_t result_stride, columns_left;
     bool gated;
@@ -67,12 +67,6 @@ static void stage(float *to, const float *x, int64_t rows, const Matrix *m, int6
             else
                 for (int64_t i = 0; i < width; i += LANES) store(strip + i, load_up_to(x + k + i, inputs - k - i, 0));
     }
-}
-
-// Both activations are x times a sigmoid, since (1 + tanh y) / 2 is the sigmoid of 2y.
-INLINE Floats activated(Floats x, Activation activation) {
-    Floats argument = activation == SILU ? x : x * (1.59576912f + 0.0713548163f * x * x);
-    return x / (1 + power_of_two(-larger(splat(-128), argument * LOG2_E)));
 }
 
 INLINE void accumulate(Sums *sums, int rows, const float *x, Floats left, Floats right, Format format) {
@@ -124,6 +118,14 @@ static __attribute__((noinline)) void multiply_any_tile(const Pass *pass, int ro
 #undef CASE
 }
 
+static void add_bias(const Pass *pass, int rows, Sums *totals) {
+    int64_t left = pass->columns_left;
+    Floats first = load_up_to(pass->bias, left, 0);
+    Floats second = pass->gated ? load_up_to(pass->bias + pass->result_stride, left, 0)
+                                : load_up_to(pass->bias + LANES, left - LANES, 0);
+    for (int r = 0; r < rows; r++) totals[r][0] += first, totals[r][1] += second;
+}
+
 static void run_pass(const Pass *pass, int rows, Format format) {
     Sums totals[TILE_ROWS];
     for (int r = 0; r < rows && !pass->after; r++) {
@@ -132,10 +134,11 @@ static void run_pass(const Pass *pass, int rows, Format format) {
     }
     multiply_any_tile(pass, rows, format, pass->after ? pass->after : totals);
     if (pass->after) return;
+    if (pass->bias) add_bias(pass, rows, totals);
     for (int r = 0; r < rows; r++) {
         float *to = pass->result + r * pass->result_stride;
         if (pass->gated) {
-            store_up_to(to, pass->columns_left, activated(totals[r][0], pass->activation) * totals[r][1]);
+            store_up_to(to, pass->columns_left, apply_gate(totals[r][0], totals[r][1], pass->activation));
         } else {
             store_up_to(to, pass->columns_left, totals[r][0]);
             store_up_to(to + LANES, pass->columns_left - LANES, totals[r][1]);
@@ -170,6 +173,7 @@ static void multiply_band(const Matmul *mm, int64_t row, int64_t rows, int64_t f
                     .depth = depth,
                     .before = at ? &kept[panel - first][start] : NULL,
                     .after = last_slab ? NULL : &kept[panel - first][start],
+                    .bias = mm->bias ? mm->bias + column : NULL,
                     .result = mm->result + (row + start) * m->outputs + column,
                     .result_stride = m->outputs,
                     .columns_left = m->outputs - column,
@@ -208,11 +212,12 @@ static int64_t count_bands(int64_t rows, int64_t row_floats, int64_t panels, int
     return best;
 }
 
-EXPORT void matmul(const Matrix *m, const float *x, int64_t rows, int64_t activation, float *result, int64_t threads) {
+EXPORT void matmul(const Matrix *m, const float *x, int64_t rows, int64_t activation, const float *bias, float *result,
+                   int64_t threads) {
     int64_t depth = depth_of(m), slabs = divide_up(depth * staged_per_word(m->format), SLAB_INPUTS);
     int64_t slab_depth = round_up(divide_up(depth, slabs), STRIP);
     int64_t bands = count_bands(rows, slab_depth * staged_per_word(m->format), panels_of(m), threads);
-    Matmul job = {m, x, result, rows, bands, slab_depth, activation};
+    Matmul job = {m, x, bias, result, rows, bands, slab_depth, activation};
     in_parallel(multiply_pairs, &job, bands * panels_of(m), threads);
 }
 

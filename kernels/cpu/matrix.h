@@ -32,4 +32,6 @@ INLINE uint32_t *panel_at(const Matrix *m, int64_t panel, int64_t depth) {
 }
 
 // matmul.c. x: [rows, inputs]. result: [rows, outputs]. The activation is for a gated matrix.
-EXPORT void matmul(const Matrix *m, const float *x, int64_t rows, int64_t activation, float *result, int64_t threads);
+// bias: [outputs], or for a gated matrix the gate's and then the up projection's, or NULL.
+EXPORT void matmul(const Matrix *m, const float *x, int64_t rows, int64_t activation, const float *bias, float *result,
+                   int64_t threads);

@@ -13,13 +13,21 @@ from infer.kernels.specs import Activation, Routing
 
 class ExpertOperations(Caller):
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        chosen, normalise = routing.chosen, routing.normalised
-        tokens, experts = logits.shape
+        (tokens, experts), chosen, by_sigmoid = logits.shape, routing.chosen, routing.scoring == "sigmoid"
+        groups, kept = routing.groups, routing.kept_groups
         if not 0 < chosen <= experts:
             raise ValueError(f"a token cannot choose {chosen} of {experts} experts")
+        if kept < groups and (kept < 1 or experts % groups or experts // groups < (2 if by_sigmoid else 1)):
+            raise ValueError(f"{experts} experts cannot be ranked in {groups} equal groups, of which {kept} are kept")
         choices, weights = torch.empty(tokens, chosen, dtype=torch.int64), self._results.empty(tokens, chosen)
-        source, targets = address("logits", logits, (tokens, experts)), (choices.data_ptr(), weights.data_ptr())
-        self._c.route(source, tokens, experts, chosen, normalise, *targets, torch.get_num_threads())
+        self._c.route(
+            address("logits", logits, (tokens, experts)),
+            None if bias is None else address("bias", bias, (experts,)),
+            *(tokens, experts, chosen, groups, kept, routing.normalised, by_sigmoid, routing.scale),
+            choices.data_ptr(),
+            weights.data_ptr(),
+            torch.get_num_threads(),
+        )
         return choices, weights
 
     def group(self, choices: Tensor, experts: int) -> Groups:
@@ -41,6 +49,7 @@ class ExpertOperations(Caller):
         starts: Tensor,
         sources: Tensor | None = None,
         activation: Activation | None = None,
+        biases: Tensor | None = None,
     ) -> Tensor:
         if experts.gated != bool(activation):
             raise ValueError("experts from pack_gated need an activation, and those from pack take none")
@@ -55,6 +64,7 @@ class ExpertOperations(Caller):
             address("x", x, (rows, experts.inputs)),
             rows,
             ACTIVATIONS.index(activation or "silu"),
+            None if biases is None else address("biases", biases, (count, (1 + experts.gated) * experts.outputs)),
             result.data_ptr(),
             torch.get_num_threads(),
         )

@@ -1,4 +1,5 @@
-// Row-wise operations: the residual add fused with RMSNorm, and the soft cap of logits.
+// Row-wise operations: the residual add fused with RMSNorm, sums of squares, gates, and the soft cap of logits.
+#include "activation.h"
 #include "threads.h"
 
 typedef struct {
@@ -31,6 +32,38 @@ EXPORT void add_rms_norm(float *residual, const float *update, const float *weig
                          int64_t hidden, float *result, int64_t threads) {
     Norm norm = {residual, result, update, weight, hidden, eps};
     in_parallel(normalise_rows, &norm, rows, threads_for(rows * hidden, threads));
+}
+
+// x: [rows, columns]. result: [rows].
+EXPORT void sum_of_squares(const float *x, int64_t stride, int64_t rows, int64_t columns, float *result) {
+    for (int64_t row = 0; row < rows; row++, x += stride) result[row] = dot(x, x, columns);
+}
+
+typedef struct {
+    const float *gates, *x;
+    float *result;
+    int64_t gate_stride, x_stride, columns;
+    bool one_gate;
+    Activation activation;
+} Gating;
+
+static void gate_rows(void *job, int64_t first, int64_t last) {
+    const Gating g = *(Gating *)job;
+    for (int64_t row = first; row < last; row++) {
+        const float *gates = g.gates + row * g.gate_stride, *x = g.x + row * g.x_stride;
+        for (int64_t i = 0, left = g.columns; left > 0; i += LANES, left -= LANES) {
+            Floats gate = g.one_gate ? splat(*gates) : load_up_to(gates + i, left, 0);
+            Floats gated = apply_gate(gate, load_up_to(x + i, left, 0), g.activation);
+            store_up_to(g.result + row * g.columns + i, left, gated);
+        }
+    }
+}
+
+// gates: [rows, columns], or with `one_gate` [rows, 1]. x and result: [rows, columns].
+EXPORT void gate(const float *gates, int64_t gate_stride, int64_t one_gate, const float *x, int64_t x_stride,
+                 int64_t rows, int64_t columns, int64_t activation, float *result, int64_t threads) {
+    Gating job = {gates, x, result, gate_stride, x_stride, columns, one_gate, activation};
+    in_parallel(gate_rows, &job, rows, threads_for(rows * columns, threads));
 }
 
 typedef struct {

@@ -140,6 +140,13 @@ INLINE float lane_max(Floats x) {
     return x[0];
 }
 
+INLINE float dot(const float *a, const float *b, int64_t size) {
+    Floats sum = {0};
+    for (int64_t i = 0; i < size; i += LANES)
+        sum = fused(load_up_to(a + i, size - i, 0), load_up_to(b + i, size - i, 0), sum);
+    return lane_sum(sum);
+}
+
 #define LOG2_E 1.44269504f
 
 #define AT_ONCE 4
