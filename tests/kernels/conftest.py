@@ -9,3 +9,8 @@ def _several_threads():
     torch.set_num_threads(max(threads, 2))
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

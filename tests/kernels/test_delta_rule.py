@@ -1,66 +1,62 @@
-"""The gated delta rule, against the recurrence that defines it."""
+"""Every back end's gated delta rule, against the recurrence that defines it."""
 
 import pytest
 import torch
-from torch.nn import functional
 
-from infer.kernels.delta_rule import DeltaRule, Runs
+from infer.kernels.interface import NEXT, REPEAT
+from infer.kernels.specs import DeltaSpec
+from support.back_ends import BACK_ENDS, REFERENCE, assert_near, back_end
+from support.delta_nets import DeltaNet, Run
 
-CPU = torch.device("cpu")
-RULE = DeltaRule(2, 6, 8, 5, torch.randn(4, 2 * 2 * 8 + 6 * 5, generator=torch.Generator().manual_seed(0)))
-
-
-def sequence(length, seed):
-    generator = torch.Generator().manual_seed(seed)
-    x, (log_decay, strength) = (
-        torch.randn(length, 62, generator=generator),
-        torch.rand(2, length, 6, generator=generator),
-    )
-    return x, log_decay * torch.tensor([-0.01, -0.05, -0.3, -1, -20, -200]), strength
+SPEC = DeltaSpec(key_heads=2, value_heads=4, key_size=8, value_size=5, taps=4)
 
 
-def token_by_token(x, log_decay, strength):
-    mixed = functional.silu(functional.conv1d(x.T.double(), RULE.taps.T[:, None].double(), padding=3, groups=62).T)
-    memory, results = torch.zeros(6, 8, 5).double(), []
-    for row, decay, beta in zip(mixed, log_decay.exp(), strength, strict=False):
-        query, key = (
-            (part / (part.square().sum(1, keepdim=True) + 1e-6).sqrt()).repeat_interleave(3, 0)
-            for part in row[:32].view(2, 2, 8)
-        )
-        memory = memory * decay[:, None, None]
-        correction = beta[:, None] * (row[32:].view(6, 5) - torch.einsum("hkv,hk->hv", memory, key))
-        memory = memory + key[:, :, None] * correction[:, None]
-        results.append(torch.einsum("hkv,hk->hv", memory, query) / 8**0.5)
-    return torch.stack(results).float()
+@pytest.fixture(params=BACK_ENDS)
+def net(request):
+    return DeltaNet(back_end(request.param), SPEC)
 
 
-def check_steps(*steps):
-    """A step lists (sequence, slot, start, end, behind, copy)."""
-    states = torch.full((4, 3 + RULE.state_size), torch.nan)[:, 3:]
-    for step in steps:
-        runs = Runs.of([(slot, end - start, behind, copy) for _, slot, start, end, behind, copy in step], CPU)
-        columns = [torch.cat([each[column][start:end] for each, _, start, end, *_ in step]) for column in range(3)]
-        expected = torch.cat([token_by_token(*each)[start:end] for each, _, start, end, *_ in step])
-        torch.testing.assert_close(RULE.advance(states, runs, *columns), expected, atol=2e-5, rtol=1e-3)
+def check_steps(net, *steps):
+    for runs in steps:
+        expected = torch.cat([net.token_by_token(run.sequence[: run.end])[run.start :] for run in runs])
+        assert_near(net.kernels, net.step(*runs), expected)
 
 
-@pytest.mark.parametrize("limit", [None, "_IN_PLACE_FROM", "_GATHERED_FLOATS"])
-def test_sequences_go_on_from_their_own_states_in_chunks_of_any_length(monkeypatch, limit):
-    if limit:
-        monkeypatch.setattr(f"infer.kernels.delta_rule.{limit}", 1)
-    a, b, c = sequence(200, 1), sequence(70, 2), sequence(4, 3)
+def check_chunks(net):
+    a, b, c = net.sequence(140), net.sequence(68), net.sequence(4)
     check_steps(
-        [(a, 2, 0, 129, None, None), (c, 1, 0, 1, None, None), (b, 0, 0, 2, None, None)],
-        [(b, 0, 2, 66, 0, None), (c, 1, 1, 2, 0, None), (a, 2, 129, 130, 0, None)],
-        [(c, 1, 2, 3, 0, None), (a, 2, 130, 200, 0, None), (b, 0, 66, 67, 0, None)],
+        net,
+        [Run(a, 2, 0, 129), Run(c, 1, 0, 1), Run(b, 0, 0, 2)],
+        [Run(b, 0, 2, 66, NEXT), Run(c, 1, 1, 2, NEXT), Run(a, 2, 129, 130, NEXT)],
+        [Run(c, 1, 2, 3, NEXT), Run(a, 2, 130, 140, NEXT), Run(b, 0, 66, 67, NEXT)],
     )
 
 
-def test_a_copy_goes_on_by_itself_and_can_take_another_last_token():
-    a, other = sequence(90, 1), sequence(90, 2)
-    b = tuple(torch.cat([ours[:19], theirs[19:]]) for ours, theirs in zip(a, other, strict=True))
+def test_sequences_go_on_from_their_own_states_in_chunks_of_any_length(net):
+    check_chunks(net)
+
+
+def test_the_reference_gathers_only_as_many_states_as_it_may(monkeypatch):
+    monkeypatch.setattr("infer.kernels.delta_rule._GATHERED_FLOATS", 1)
+    check_chunks(DeltaNet(REFERENCE, SPEC))
+
+
+def test_a_snapshot_goes_on_by_itself_and_can_take_another_last_token(net):
+    a = net.sequence(30)
+    b = torch.cat([a[:19], net.sequence(11)])
     check_steps(
-        [(a, 0, 0, 20, None, 1), (a, 0, 20, 21, 0, 2), (a, 0, 21, 22, 0, None)],
-        [(b, 1, 19, 20, 1, None), (a, 2, 20, 90, 1, None), (a, 0, 22, 23, 0, None)],
-        [(b, 1, 20, 30, 0, None)],
+        net,
+        [Run(a, 0, 0, 20, snapshot=1), Run(a, 0, 20, 21, NEXT, snapshot=2), Run(a, 0, 21, 22, NEXT)],
+        [Run(b, 1, 19, 20, REPEAT), Run(a, 2, 20, 30, REPEAT), Run(a, 0, 22, 23, NEXT, snapshot=3)],
+        [Run(b, 1, 20, 30, NEXT), Run(a, 3, 23, 24, NEXT)],
+    )
+
+
+def test_runs_that_are_shorter_than_the_convolution_and_a_slot_that_is_used_again(net):
+    a, b = net.sequence(5), net.sequence(3)
+    check_steps(
+        net,
+        [Run(a, 0, 0, 1)],
+        [Run(a, 0, 0, 1, REPEAT, snapshot=1), Run(a, 0, 1, 2, NEXT, snapshot=2), Run(a, 0, 2, 3, NEXT)],
+        [Run(a, 1, 1, 5, NEXT), Run(a, 2, 1, 3, REPEAT), Run(b, 0, 0, 2)],
     )

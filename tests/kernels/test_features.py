@@ -1,4 +1,4 @@
-"""What only some families ask of the kernels: windows, soft caps, sinks, norms of heads, experts and unlike layers."""
+"""What only some families ask of the kernels: windows, soft caps, sinks, latents, norms, gates and experts."""
 
 import math
 
@@ -11,10 +11,11 @@ from infer.engine.models.layers import Experts
 from infer.engine.weights.loader import RandomWeights
 from infer.kernels.checks import ExpertShape, Shapes, check_kernels
 from infer.kernels.cpu.backend import CpuKernels
-from infer.kernels.interface import PagedBatch
-from infer.kernels.specs import AttentionSpec, Routing
+from infer.kernels.interface import HeadNorm, PagedBatch
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, Routing
+from support.back_ends import BACK_ENDS, REFERENCE, assert_near, back_end, exact, given, strided
 from support.caches import layer_cache
-from support.triton_kernels import REFERENCE, normal, sum_rows_alike, triton_kernels
+from support.triton_kernels import normal, sum_rows_alike, triton_kernels
 
 SHAPES = {
     "gemma": Shapes(
@@ -45,20 +46,26 @@ MOE = {
     "intermediate_size": 20,
     "num_local_experts": 4,
 } | {"num_hidden_layers": 1, "num_attention_heads": 8}
-BACK_ENDS = {
-    "cpu": lambda: CpuKernels(torch.float32),
-    "triton": lambda: triton_kernels(torch.float32),
-    "triton-bfloat16-deterministic": lambda: triton_kernels(torch.bfloat16, deterministic=True),
+ACTIVATIONS = {
+    "silu": lambda g, x: g / (1 + (-g).exp()) * x,
+    "gelu_tanh": lambda g, x: g / 2 * (1 + (math.sqrt(2 / math.pi) * (g + 0.044715 * g**3)).tanh()) * x,
+    "sigmoid": lambda g, x: x / (1 + (-g).exp()),
+    "clamped_swiglu": lambda g, x: g.clip(max=7) / (1 + (-1.702 * g.clip(max=7)).exp()) * (x.clip(-7, 7) + 1),
+}
+ROUTINGS = {
+    "mixtral": Routing(2),
+    "deepseek-v2": Routing(4, False, "softmax", groups=4, kept_groups=2, scale=16.0),
+    "deepseek-v3": Routing(5, True, "sigmoid", groups=6, kept_groups=3, scale=2.5),
+    "unnormalised-sigmoid": Routing(3, False, "sigmoid"),
 }
 
 
-@pytest.fixture(params=["cpu", "triton", pytest.param("triton-bfloat16-deterministic", marks=pytest.mark.slow)])
+@pytest.fixture(params=BACK_ENDS)
 def kernels(request):
-    if request.param != "cpu":
-        pytest.importorskip("triton")
-    return BACK_ENDS[request.param]()
+    return back_end(request.param)
 
 
+@pytest.mark.parametrize("kernels", BACK_ENDS[1:], indirect=True)
 @pytest.mark.parametrize("shapes", SHAPES.values(), ids=SHAPES)
 def test_each_back_end_agrees_with_the_reference(kernels, shapes):
     assert [finding for finding in check_kernels(kernels, shapes) if not finding.passed] == []
@@ -86,6 +93,108 @@ def test_layers_of_unlike_shapes_lie_apart_and_are_copied_together(kernels):
         expected = value.repeat(1, heads.query // heads.kv)  # attention over one position gives its value
         plan = kernels.plan_attention(PagedBatch.of([1], [1], [[2]]), heads)
         torch.testing.assert_close(kernels.attention(expected, layer, plan, heads, 1.0), expected)
+
+
+@pytest.mark.parametrize(
+    "heads",
+    [AttentionSpec(2, 1, 5, window=20), AttentionSpec(4, 2, 16, window=70), AttentionSpec(3, 1, 11, latent=7)],
+    ids=str,
+)
+def test_attention_reads_only_what_its_queries_see_in_a_strided_pool(kernels, heads):
+    """Two sequences of 150 positions. Where a window has left blocks behind, each table names the other's."""
+    length, counts, tables = 150, [3, 1], np.arange(20).reshape(2, 10)
+    elements = kernels.new_cache(1, [heads])[0].numel()
+    pool = given(kernels, torch.full((20, elements + -elements % 16 + 32), torch.nan))
+    (cache,) = kernels.layer_caches(pool[:, 16 : 16 + elements], [heads])
+    queries, expected = [exact(count, heads.query, heads.size) for count in counts], []
+    for table, other, own in zip(tables, tables[::-1, ::-1].copy(), queries, strict=True):
+        keys, values = exact(2, length, heads.kv, heads.size)
+        first = max(0, length - len(own) + 1 - (heads.window or length))
+        slots = torch.arange(first, length, device=kernels.device) + int(table[0]) * BLOCK_SIZE
+        kernels.store(*(given(kernels, each[first:].flatten(1)) for each in (keys, values)), slots, cache, heads)
+        table[: first // BLOCK_SIZE] = other[: first // BLOCK_SIZE]
+        values = keys[..., -heads.latent :] if heads.latent else values
+        for end, query in enumerate(own.double(), length - len(own) + 1):
+            k, v = (each[:end][-(heads.window or end) :].double() for each in (keys, values))
+            weights = torch.einsum("hgd,phd->hgp", query.view(heads.kv, -1, heads.size), k).mul(0.3).softmax(-1)
+            expected.append(torch.einsum("hgp,phd->hgd", weights, v).flatten())
+    plan = kernels.plan_attention(PagedBatch.of(counts, [length] * 2, tables), heads)
+    result = kernels.attention(given(kernels, torch.cat(queries).flatten(1)), cache, plan, heads, 0.3)
+    assert_near(kernels, result, torch.stack(expected))
+    assert torch.cat([pool[:, :16], pool[:, 16 + elements :]], dim=1).isnan().all()
+
+
+def test_a_latent_is_cached_once(kernels):
+    assert kernels.new_cache(1, [AttentionSpec(128, 1, 576, latent=512)]).numel() == BLOCK_SIZE * 576
+
+
+def test_queries_are_normalised_and_rotated_alike_with_and_without_a_store_and_values_are_normalised(kernels):
+    heads, qkv, scales, angles = AttentionSpec(2, 1, 10), exact(1, 40), exact(2, 10), torch.rand(1, 3) * 7
+    norm = HeadNorm(scales.to(kernels.device), 0.1, values=True)
+    rotation = torch.cat([angles.cos(), angles.sin()], dim=1).to(kernels.device)
+    by_head = qkv.view(4, 10) / (qkv.view(4, 10).square().mean(1, keepdim=True) + 0.1).sqrt()
+    scaled = by_head[:2] * scales[0]
+    turned = torch.complex(scaled[:, :3], scaled[:, 3:6]) * torch.exp(1j * angles)
+    expected = torch.cat([turned.real, turned.imag, scaled[:, 6:]], dim=1).view(1, 20)
+    cache, slots = layer_cache(kernels, 1, heads), torch.tensor([0], device=kernels.device)
+    queries = kernels.rotate_and_store(given(kernels, qkv), rotation, slots, cache, heads, norm)
+    assert_near(kernels, queries, expected)
+    assert_near(kernels, kernels.rotate(given(kernels, qkv[:, :20]), rotation, heads, norm), expected)
+    plan = kernels.plan_attention(PagedBatch.of([1], [1], [[0]]), heads)
+    assert_near(kernels, kernels.attention(queries, cache, plan, heads, 1.0), by_head[3].repeat(1, 2))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_gate_acts_on_its_element_or_on_its_row(kernels, activation):
+    gates, x = 8 * exact(2, 5, 37)
+    gates[0, :2] = torch.tensor([-1024, 1024])
+    for own in (gates, gates[:, :1]):
+        result = kernels.gate(strided(kernels, own), strided(kernels, x), activation)
+        assert result.is_contiguous()
+        assert_near(kernels, result, ACTIVATIONS[activation](own.double(), x.double()))
+
+
+def test_squares_are_summed_in_float32(kernels):
+    x = exact(5, 37)
+    result = kernels.sum_of_squares(strided(kernels, x))
+    torch.testing.assert_close(result.cpu(), torch.einsum("tc,tc->t", x, x)[:, None])
+
+
+@pytest.mark.parametrize("activation", [None, "clamped_swiglu"])
+def test_each_expert_adds_its_own_biases_before_any_activation(kernels, activation):
+    """Small whole numbers, so that no type rounds the sums."""
+    x, weights, biases = (torch.randint(-3, 4, shape).float() for shape in ((6, 5), (3, 42, 5), (3, 42)))
+    packed = (kernels.pack_gated(*each.chunk(2)) if activation else kernels.pack(each) for each in weights)
+    starts, owners = torch.tensor([0, 2, 2, 6], device=kernels.device), [0, 0, 2, 2, 2, 2]
+    experts = kernels.pack_experts(packed, 3)
+    result = kernels.expert_linear(given(kernels, x), experts, starts, None, activation, biases.to(kernels.device))
+    sums = (torch.einsum("ri,roi->ro", x, weights[owners]) + biases[owners]).double()
+    assert_near(kernels, result, ACTIVATIONS[activation](*sums.chunk(2, dim=1)) if activation else sums)
+
+
+def route_one_token(logits, bias, routing):
+    scores = 1 / (1 + np.exp(-logits)) if routing.scoring == "sigmoid" else np.exp(logits) / np.exp(logits).sum()
+    ranks, counted = scores + bias, 2 if routing.scoring == "sigmoid" else 1
+    groups = np.split(np.arange(len(logits)), routing.groups)
+    kept = sorted(groups, key=lambda group: -sum(sorted(ranks[group])[-counted:]))[: routing.kept_groups]
+    chosen = sorted(np.concatenate(kept).tolist(), key=lambda expert: (-ranks[expert], expert))[: routing.chosen]
+    return chosen, routing.scale * scores[chosen] / (scores[chosen].sum() if routing.normalised else 1)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_routers_choose_and_weigh_as_defined(kernels, routing):
+    logits, bias = exact(20, 24), torch.rand(24) - 1 if routing.scoring == "sigmoid" else None
+    choices, weights = kernels.route(given(kernels, logits), routing, None if bias is None else bias.to(kernels.device))
+    expected = [route_one_token(row, 0 if bias is None else bias.numpy(), routing) for row in logits.double().numpy()]
+    assert choices.tolist() == [chosen for chosen, _ in expected]
+    np.testing.assert_allclose(weights.cpu(), [each for _, each in expected], rtol=1e-5)
+
+
+def test_sigmoid_routing_gives_valid_experts_for_scores_that_are_all_zero_or_not_numbers(kernels):
+    logits = given(kernels, torch.tensor([[-200.0] * 24, [torch.nan] * 24]))
+    choices, weights = kernels.route(logits, ROUTINGS["deepseek-v3"])
+    assert (choices[0].tolist(), weights[0].tolist()) == ([0, 1, 2, 3, 4], [0] * 5)
+    assert len(set(choices[1].tolist()) & set(range(24))) == 5
 
 
 def test_routing_takes_the_lowest_among_equals_and_survives_what_is_not_a_number(kernels):

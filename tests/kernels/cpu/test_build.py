@@ -167,7 +167,7 @@ def test_the_kernels_pass_their_tests_under_clang(cache, request):
         "-qx",
         "-p",
         "no:cacheprovider",
-        request.path.with_name("test_kernels.py"),
+        *(request.path.with_name(f"test_{part}.py") for part in ("kernels", "attention", "delta_rule")),
     ]
     run = subprocess.run(command, env=os.environ | {"CC": "clang"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout

@@ -1,9 +1,7 @@
 """The cpu kernels agree with the reference, and give a row the same bits in any batch."""
 
-import platform
-import random
 from dataclasses import replace
-from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -12,56 +10,9 @@ import torch
 from infer.kernels.cpu.backend import CpuKernels
 from infer.kernels.cpu.matrix import Format
 from infer.kernels.interface import KernelsUnavailable, PagedBatch, SamplingBatch
-from infer.kernels.reference import ReferenceKernels
-from infer.kernels.specs import BLOCK_SIZE, AttentionSpec
+from infer.kernels.specs import Activation, AttentionSpec, Routing
+from support.back_ends import REFERENCE, assert_same_bits
 from support.caches import layer_cache
-
-REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
-ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
-HAS_AVX2 = pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")
-TARGETS = [
-    pytest.param(None, id="native"),
-    pytest.param(["-march=x86-64-v3"], id="avx2", marks=[ON_X86, HAS_AVX2]),
-    pytest.param(["-march=x86-64"], id="sse2", marks=[ON_X86, pytest.mark.slow]),
-]
-HEADS = [
-    AttentionSpec(4, 2, 6),
-    AttentionSpec(3, 3, 8),
-    AttentionSpec(7, 1, 16),
-    AttentionSpec(9, 3, 64),
-    AttentionSpec(2, 2, 80),
-    AttentionSpec(4, 1, 96),
-    AttentionSpec(8, 2, 128),
-    AttentionSpec(2, 1, 256),
-    AttentionSpec(100, 1, 2),
-    AttentionSpec(3, 1, 7, window=1),
-    AttentionSpec(4, 2, 16, window=5),
-    AttentionSpec(1, 1, 33, window=64, soft_cap=2.0),
-    AttentionSpec(7, 1, 64, window=100),
-    AttentionSpec(2, 1, 512, soft_cap=50.0),
-]
-
-
-@pytest.fixture(scope="module", params=TARGETS)
-def target(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def kernels(target):
-    return CpuKernels(torch.float32, target=target)
-
-
-@pytest.fixture(autouse=True)
-def seed_and_restore_threads():
-    torch.manual_seed(0)
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
-
-
-def assert_same_bits(actual, expected):
-    assert torch.equal(actual.view(torch.int32), expected.view(torch.int32))
 
 
 def random_weight(outputs, inputs, dtype=torch.float32):
@@ -146,7 +97,7 @@ def test_embedding_returns_the_rows_that_were_packed(kernels, stored):
     assert kernels.embed(tokens[:0], kernels.pack(weight)).shape == (0, 25)
 
 
-# The norm
+# Row-wise operations
 
 
 @pytest.mark.parametrize("hidden", [2, 24, 37, 576])
@@ -163,6 +114,17 @@ def test_the_norm_matches_the_reference_and_ignores_other_rows(kernels, hidden, 
     assert run(kernels, slice(0))[0].shape == (0, hidden)
 
 
+def test_gates_sums_and_routes_give_a_row_the_same_bits_in_any_batch(kernels):
+    x, bias = torch.randn(300, 74), torch.randn(74)
+    for operation in (
+        *(lambda x, name=name: kernels.gate(x[:, :37], x[:, 37:], name) for name in get_args(Activation)),
+        kernels.sum_of_squares,
+        lambda x: kernels.route(x, Routing(3, True, "sigmoid", groups=2), bias)[1],
+    ):
+        assert_same_bits(operation(x[299:]), operation(x)[299:])
+        assert len(operation(x[:0])) == 0
+
+
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 def test_a_nan_fills_its_own_row_and_no_other(target, precision):
     kernels, weight, x = (
@@ -174,148 +136,10 @@ def test_a_nan_fills_its_own_row_and_no_other(target, precision):
     for result in (
         kernels.linear(x, kernels.pack(weight)),
         kernels.gated_linear(x, kernels.pack_gated(weight, weight)),
+        kernels.gated_linear(x, kernels.pack_gated(weight, weight), "clamped_swiglu"),
         kernels.add_rms_norm(x.clone(), None, torch.ones(37), 1e-5),
     ):
         assert torch.equal(result.isnan(), x.isnan().any(dim=1, keepdim=True).expand_as(result))
-
-
-# Attention
-
-
-class Forest:
-    """Sequences that branch off one another, with the projections and rotations of all their positions."""
-
-    def __init__(self, heads, seed, sequences=7, spread=1.0, sinks=False):
-        rng = random.Random(seed)
-        self.heads, self.qkv, self.branches = heads, [], []
-        self.sinks = 2 * spread * torch.randn(heads.query) if sinks else None
-        for i in range(sequences):
-            parent = rng.randrange(i) if i and rng.random() < 0.8 else None
-            trunk = (
-                self.qkv[parent] if parent is not None else torch.empty(0, (heads.query + 2 * heads.kv) * heads.size)
-            )
-            blocks = max(0, len(trunk) // BLOCK_SIZE - rng.choice([0, 0, 1, 5]))
-            own = torch.randn(rng.choice([1, 15, 16, 64, 70, 135] if i else [150]), trunk.shape[1])
-            own[:, : heads.query * heads.size] *= spread
-            self.qkv.append(torch.cat([trunk[: blocks * BLOCK_SIZE], own]))
-            self.branches.append((parent, blocks))
-        self.lengths = [len(qkv) for qkv in self.qkv]
-        angles = torch.rand(max(self.lengths), heads.size // 2) * 7
-        self.rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
-
-    def store(self, backend, *, share=True, seed=0):
-        """Fill random blocks of a cache that is otherwise NaN. Returns it, the block tables and the queries."""
-        counts = [-(-length // BLOCK_SIZE) for length in self.lengths]
-        free = random.Random(seed).sample(range(1, sum(counts) + 1), sum(counts))
-        cache = layer_cache(backend, len(free) + 1, self.heads)
-        tables, queries = np.zeros((len(counts), max(counts)), np.int32), []
-        for i, (qkv, (parent, blocks)) in enumerate(zip(self.qkv, self.branches, strict=True)):
-            tables[i, : counts[i]] = [free.pop() for _ in range(counts[i])]
-            if share and blocks:
-                tables[i, :blocks] = tables[parent, :blocks]
-            positions = np.arange(len(qkv))
-            slots = torch.from_numpy(tables[i, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE)
-            queries.append(backend.rotate_and_store(qkv, self.rotation[: len(qkv)], slots, cache, self.heads))
-        return cache, tables, queries
-
-    def attend(self, backend, stored, chunks):
-        """One step. chunks: (sequence, first position, end) for each of its sequences."""
-        cache, tables, queries = stored
-        sequences, starts, ends = (np.array(column, np.int32) for column in zip(*chunks, strict=True))
-        batch = PagedBatch.of(ends - starts, ends, tables[sequences])
-        stacked = torch.cat([queries[i][start:end] for i, start, end in chunks])
-        plan = backend.plan_attention(batch, self.heads)
-        return backend.attention(stacked, cache, plan, self.heads, self.heads.size**-0.5, self.sinks)
-
-    def random_chunks(self, rng):
-        """Decodes and prefill chunks, at the sequences' ends or before them, in any order."""
-        chunks = []
-        for i in rng.sample(range(len(self.lengths)), rng.randint(2, len(self.lengths))):
-            end = rng.choice([self.lengths[i], self.lengths[i], rng.randint(1, self.lengths[i])])
-            chunks.append((i, max(0, end - rng.choice([1, 1, 1, 2, 9, 70, 200])), end))
-        return chunks
-
-
-@pytest.mark.parametrize("spread", [1, 30], ids=["flat", "peaked"])
-@pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_attention_matches_the_reference(kernels, heads, spread):
-    forest, rng = Forest(heads, seed=heads.size, spread=spread, sinks=heads.query in (3, 4)), random.Random(1)
-    ours, theirs = forest.store(kernels), forest.store(REFERENCE)
-    torch.testing.assert_close(ours[2], theirs[2])
-    for _ in range(3):
-        chunks = forest.random_chunks(rng)
-        actual, expected = forest.attend(kernels, ours, chunks), forest.attend(REFERENCE, theirs, chunks)
-        torch.testing.assert_close(actual, expected, atol=1e-5 * spread, rtol=1e-5)
-
-
-@pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_attention_has_the_same_bits_whatever_the_chunks_sharing_blocks_and_threads(kernels, heads):
-    forest, rng = Forest(heads, seed=heads.query, sequences=10, spread=8, sinks=heads.query in (3, 4)), random.Random(2)
-    torch.set_num_threads(1)
-    apart = forest.store(kernels, share=False)
-    alone = [forest.attend(kernels, apart, [(i, 0, length)]) for i, length in enumerate(forest.lengths)]
-    shared = forest.store(kernels, seed=1)
-    for threads in (1, 2, 2, 5, 24):
-        torch.set_num_threads(threads)
-        chunks = forest.random_chunks(rng)
-        expected = torch.cat([alone[i][start:end] for i, start, end in chunks])
-        assert_same_bits(forest.attend(kernels, shared, chunks), expected)
-
-
-@pytest.mark.parametrize(
-    "heads", [AttentionSpec(2, 1, 16), AttentionSpec(2, 1, 16, window=30, soft_cap=5.0)], ids=["plain", "window"]
-)
-@pytest.mark.parametrize("part", ["query", "key", "value"])
-def test_a_nan_reaches_just_the_queries_that_see_it(kernels, part, heads):
-    forest, position = Forest(heads, seed=3, sequences=1), 70
-    forest.qkv[0][position, {"query": 0, "key": 32, "value": 48}[part]] = torch.nan
-    result = forest.attend(kernels, forest.store(kernels), [(0, 0, 150)])
-    behind, reach = torch.arange(150) - position, 1 if part == "query" else heads.window or 150
-    assert torch.equal(result.isnan().any(dim=1), (behind >= 0) & (behind < reach))
-
-
-def test_the_plan_finds_nested_sharing_in_any_order(kernels):
-    """Sharing changes no result, so this reads plan.h's structures."""
-    trunk, branch = list(range(10, 18)), list(range(20, 25))
-    tables = [
-        trunk + branch,
-        list(range(30, 43)),
-        trunk + list(range(50, 55)),
-        trunk + branch[:4] + [60],
-        trunk[:6] + [70] * 7,
-    ]
-    batch = PagedBatch.of([1] * 5, [200] * 5, tables)
-    plan = kernels.plan_attention(batch, AttentionSpec(1, 1, 2))
-    queries = plan.memory[24 : 24 + 5 * 24].view(np.int32).reshape(5, 6)
-    assert queries[:, 2].tolist() == [0, 3, 2, 4, 1]  # the tokens, in their new order
-    assert queries[:, 4].tolist() == [0, 3, 2, 1, 0]  # spans of four blocks shared with the one before
-
-
-def test_a_step_may_have_no_sequences(kernels):
-    heads = HEADS[0]
-    plan = kernels.plan_attention(PagedBatch.of([], [], []), heads)
-    assert kernels.attention(torch.empty(0, 24), layer_cache(kernels, 1, heads), plan, heads, 1).shape == (0, 24)
-
-
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
-
-
-@pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc")
-def test_a_block_beyond_32_bit_offsets_can_be_copied_and_read_without_touching_the_rest(kernels):
-    heads, before = AttentionSpec(8, 8, 128), resident_bytes()
-    blocks = 2**31 // (heads.kv * 2 * BLOCK_SIZE * heads.size) + 2
-    try:
-        cache = kernels.new_cache(blocks, [heads])
-    except MemoryError:
-        pytest.skip("needs 8 GiB of address space")
-    (layer,) = kernels.layer_caches(cache, [heads])
-    qkv, slots = torch.randn(1, 3 * 1024), torch.tensor([(blocks - 2) * BLOCK_SIZE])
-    queries = kernels.rotate_and_store(qkv, torch.randn(1, 128), slots, layer, heads)
-    cache[blocks - 1] = cache[blocks - 2]
-    plan = kernels.plan_attention(PagedBatch.of([1], [1], [[blocks - 1]]), heads)
-    assert_same_bits(kernels.attention(queries, layer, plan, heads, 1), qkv[:, 2048:])
-    assert resident_bytes() - before < 2**26
 
 
 # Sampling, whose distributions test_sampling.py checks
@@ -337,6 +161,10 @@ def test_tensors_that_c_would_misread_are_refused(kernels):
     for x in (torch.randn(3, 7), torch.randn(6, 3).T, torch.randn(3, 6).double(), torch.empty(3, 6, device="meta")):
         with pytest.raises(ValueError, match=r"x must be a contiguous torch.float32 tensor of shape \(3, 6\)"):
             kernels.linear(x, packed)
+    with pytest.raises(ValueError, match="with contiguous rows"):
+        kernels.gate(torch.randn(3, 6), torch.randn(6, 3).T, "silu")
+    with pytest.raises(ValueError, match="5 experts cannot be ranked in 2 equal groups"):
+        kernels.route(torch.randn(3, 5), Routing(1, groups=2))
     with pytest.raises(ValueError, match="pack_gated"):
         kernels.gated_linear(torch.randn(3, 6), packed)
     with pytest.raises(ValueError, match="of one shape"):
@@ -349,12 +177,12 @@ def test_tensors_that_c_would_misread_are_refused(kernels):
             layer_cache(kernels, 1, AttentionSpec(1, 1, 16)),
             AttentionSpec(1, 1, 32),
         )
-    with pytest.raises(KernelsUnavailable, match="up to 512"):
-        kernels.new_cache(1, [AttentionSpec(1, 1, 514)])
+    with pytest.raises(KernelsUnavailable, match="up to 576"):
+        kernels.new_cache(1, [AttentionSpec(1, 1, 578)])
 
 
 def test_indices_out_of_range_are_refused(kernels):
-    heads = HEADS[0]
+    heads = AttentionSpec(4, 2, 6)
     cache = layer_cache(kernels, 2, heads)
     for token in (-1, 8):
         with pytest.raises(IndexError, match=rf"token {token} \(row 1\)"):
