@@ -7,6 +7,7 @@ With no files it makes the five workloads. A file's rows need a raw `prompt`, `m
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -36,19 +37,22 @@ class Run(NamedTuple):
     computed_prompt_tokens: int = 0
 
 
-def output_of(*command: object) -> Any:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+def output_of(*command: object, **variables: str) -> Any:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=os.environ | variables)
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-3000:]}")
     return done.stdout and json.loads(done.stdout.splitlines()[-1])
 
 
-def run_infer(model: str, workload: Path, *more_options: str) -> Run:
+def run_infer(model: str, workload: Path, *more_options: str, checkout: Path | None = None) -> Run:
     with tempfile.TemporaryDirectory() as folder:
+        variables = {"PYTHONPATH": folder} if checkout else {}
+        if checkout:
+            Path(folder, "infer").symlink_to(checkout.resolve())
         infer, output = (sys.executable, "-P", "-m", "infer.cli"), Path(folder) / "out.jsonl"
         options = ("--raw", "--token-ids", "--device", "cpu", "--generation-config", "none", *more_options)
-        output_of(*infer, "run", workload, "--model", model, "-o", output, *options)
-        status = output_of(*infer, "status", output, "--json")
+        output_of(*infer, "run", workload, "--model", model, "-o", output, *options, **variables)
+        status = output_of(*infer, "status", output, "--json", **variables)
         records = [json.loads(line) for line in output.read_bytes().splitlines()]
     answers = [[sample["token_ids"] for sample in record.get("samples", [record])] for record in records]
     prompt_tokens = [record["prompt_tokens"] for record in records]
@@ -64,7 +68,9 @@ def require_same_work(name: str, run: Run, rows: list[dict[str, Any]], ours: Run
         sys.exit(f"{name} agrees with infer on only {sum(same)} of {len(same)} greedy answers")
 
 
-def measure(model: str, workload: Path, peers: dict[str, str], repeats: int) -> tuple[dict[str, float], float]:
+def measure(
+    model: str, workload: Path, peers: dict[str, str], repeats: int, checkout: Path | None
+) -> tuple[dict[str, float], float]:
     """Each engine's best time and the floor, and the prompt tokens that infer computed over the distinct ones."""
     rows = [json.loads(line) for line in workload.read_bytes().splitlines()]
     if not all(
@@ -75,7 +81,7 @@ def measure(model: str, workload: Path, peers: dict[str, str], repeats: int) -> 
         )
     seconds: dict[str, float] = {}
     for _ in range(repeats):
-        runs = {"infer": (ours := run_infer(model, workload))}
+        runs = {"infer": (ours := run_infer(model, workload, checkout=checkout))}
         for name, python in peers.items():
             runs[name] = Run(**output_of(python, Path(__file__).with_name("peer.py"), name, model, workload))
         for name, run in runs.items():
@@ -133,7 +139,10 @@ def main() -> None:
         help=f"{', '.join(PEER_MODULES)} or none, and the Python that has it. By default, those that this Python has",
     )
     parser.add_argument("--chart", type=Path)
+    parser.add_argument("--checkout", type=Path, help="time the infer in this folder, such as an earlier commit's")
     options = parser.parse_args()
+    if options.checkout and not (options.checkout / "cli" / "__main__.py").exists():
+        parser.error(f"{options.checkout} is not a checkout of infer: name the folder that holds cli/ and engine/")
     named = options.peer or [name for name, module in PEER_MODULES.items() if find_spec(module)]
     peers = {
         name: python or sys.executable for name, _, python in (each.partition("=") for each in named) if name != "none"
@@ -145,7 +154,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         shapes = options.shape or workloads.SHAPES
         for file in options.files or [workloads.write(s, Path(folder), options.scale, options.seed) for s in shapes]:
-            results[file.stem] = measure(options.model, file, peers, options.repeats)
+            results[file.stem] = measure(options.model, file, peers, options.repeats, options.checkout)
             print(file.stem, {name: round(time, 1) for name, time in results[file.stem][0].items()}, file=sys.stderr)
     print("\n".join(table(results, list(peers))))
     if options.chart:

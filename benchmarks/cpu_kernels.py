@@ -1,6 +1,6 @@
-"""Prints the speed of the cpu kernels at SmolLM2-135M's shapes, beside this processor's measured peak.
+"""Prints the speed of the cpu kernels at real models' shapes, beside this processor's measured peak.
 
-python benchmarks/cpu_kernels.py [product] [large] [attention] [rest] [--target=-march=x86-64-v3] [--dtype bfloat16]
+python benchmarks/cpu_kernels.py [PART...] [--target=-march=x86-64-v3] [--dtype bfloat16]
 """
 
 import argparse
@@ -13,17 +13,21 @@ from functools import partial
 
 import numpy as np
 import torch
+from floor import delta_flops
 from torch import Tensor
 
 from infer.kernels.cpu.backend import CpuKernels
 from infer.kernels.cpu.build import load_library
 from infer.kernels.cpu.matrix import PackedMatrix
-from infer.kernels.interface import PagedBatch, SamplingBatch
-from infer.kernels.specs import BLOCK_SIZE, AttentionSpec
+from infer.kernels.cpu.memory import reserve
+from infer.kernels.interface import NEXT, NO_SLOT, DeltaWeights, LayerStates, PagedBatch, SamplingBatch, StateBatch
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, DeltaSpec
 
-HIDDEN, INTERMEDIATE, LAYERS, VOCABULARY = 576, 1536, 30, 49152
+HIDDEN, INTERMEDIATE, LAYERS, VOCABULARY = 576, 1536, 30, 49152  # SmolLM2-135M's
 HEADS = AttentionSpec(query=9, kv=3, size=64)
 QKV = (HEADS.query + 2 * HEADS.kv) * HEADS.size
+DELTA, DELTA_LAYERS = DeltaSpec(16, 16, 128, 128, 4), 18  # Qwen3.5-0.8B's
+LATENT = AttentionSpec(query=16, kv=1, size=576, latent=512)  # DeepSeek-V2-Lite's
 
 # Groups, sequences in each, positions that a group shares, each sequence's own positions, and its queries.
 ATTENTION = {
@@ -123,26 +127,57 @@ def paged_batch(groups: int, members: int, shared: int, own: int, queries: int) 
     return PagedBatch.of([queries] * len(tables), [length] * len(tables), scattered.tolist())
 
 
-def attention(kernels: CpuKernels, peak: float) -> None:
-    print("Attention, a layer")
+def time_attention(kernels: CpuKernels, heads: AttentionSpec, layers: int, peak: float) -> None:
     for name, (groups, members, shared, own, queries) in ATTENTION.items():
         batch = paged_batch(groups, members, shared, own, queries)
-        cache = kernels.new_cache(int(batch.blocks.max()) + 1, [HEADS] * LAYERS)
+        cache = kernels.new_cache(int(batch.blocks.max()) + 1, [heads] * layers)
         cache.copy_(torch.randn(cache[:, :1].shape))
-        plan, x = kernels.plan_attention(batch, HEADS), torch.randn(groups * members * queries, HIDDEN)
+        plan, x = (
+            kernels.plan_attention(batch, heads),
+            torch.randn(groups * members * queries, heads.query * heads.size),
+        )
         calls = [
-            partial(kernels.attention, x, layer, plan, HEADS, 0.125)
-            for layer in kernels.layer_caches(cache, [HEADS] * LAYERS)
+            partial(kernels.attention, x, layer, plan, heads, heads.size**-0.5)
+            for layer in kernels.layer_caches(cache, [heads] * layers)
         ]
         seconds, planning = (
-            fastest(*calls) / LAYERS,
-            fastest(partial(kernels.plan_attention, batch, HEADS), seconds=0.01),
+            fastest(*calls) / layers,
+            fastest(partial(kernels.plan_attention, batch, heads), seconds=0.01),
         )
-        flops = 4 * HIDDEN * len(x) * (shared + own - (queries - 1) / 2)
-        read = 8 * HEADS.kv * HEADS.size * groups * (shared + members * own)
+        flops = 2 * heads.query * (heads.size + heads.value_size) * len(x) * (shared + own - (queries - 1) / 2)
+        read = 4 * heads.stored_heads * heads.size * groups * (shared + members * own)
         report(
             name, seconds, flops, peak, f"{read / seconds / 1e9:4.0f} GB/s of cache, planned in {planning * 1e6:.0f} us"
         )
+
+
+def attention(kernels: CpuKernels, peak: float) -> None:
+    print("Attention, a layer")
+    time_attention(kernels, HEADS, LAYERS, peak)
+
+
+def latent(kernels: CpuKernels, peak: float) -> None:
+    print("Latent attention, a layer of DeepSeek-V2-Lite")
+    time_attention(kernels, LATENT, 4, peak)
+
+
+def delta(kernels: CpuKernels, peak: float) -> None:
+    print("The delta rule, a layer of Qwen3.5-0.8B")
+    heads, sizes = DELTA.value_heads, [DELTA.channels, DELTA.value_heads, DELTA.value_heads]
+    weights = DeltaWeights(
+        DELTA, torch.randn(DELTA.taps, DELTA.channels), torch.logspace(-2, 2, heads), torch.ones(heads)
+    )
+    for name, (runs, tokens) in {"a decode": (1, 1), "32 decodes": (32, 1), "8 prefills of 120": (8, 120)}.items():
+        states = reserve(4 * runs * DELTA_LAYERS * DELTA.state_size).view(torch.float32).view(-1, DELTA.state_size)
+        slots = np.random.default_rng(0).permutation(len(states)).astype(np.int32).reshape(runs, DELTA_LAYERS)
+        starts, beginnings = tokens * np.arange(runs + 1, dtype=np.int32), np.full(runs, NEXT, np.int32)
+        plan = kernels.plan_delta_rule(StateBatch(starts, beginnings, slots, np.full_like(slots, NO_SLOT)), DELTA)
+        x, decay, strength = torch.split(torch.randn(runs * tokens, sum(sizes)), sizes, dim=1)
+        layer = partial(kernels.delta_rule, x, decay, strength, weights)
+        seconds = fastest(*(partial(layer, LayerStates(states, i), plan) for i in range(DELTA_LAYERS))) / DELTA_LAYERS
+        moved = 2 * 4 * runs * DELTA.state_size
+        flops = runs * tokens * delta_flops(DELTA)
+        report(name, seconds, flops, peak, f"{moved / seconds / 1e9:4.0f} GB/s of states, read and written")
 
 
 def rest(kernels: CpuKernels, peak: float) -> None:
@@ -167,7 +202,7 @@ def rest(kernels: CpuKernels, peak: float) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (product, large, attention, rest)}
+    parts = {part.__name__: part for part in (product, large, attention, latent, delta, rest)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; the default is all")
     parser.add_argument("--target", type=str.split, help="the compiler's flags for the instruction set")

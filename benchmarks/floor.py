@@ -3,11 +3,17 @@
 from typing import NamedTuple
 
 from infer.engine.models.decoder_config import DecoderConfig
+from infer.kernels.specs import DeltaSpec
 
 
 class Floor(NamedTuple):
     flops: int
     distinct_tokens: int
+
+
+def delta_flops(spec: DeltaSpec) -> int:
+    """A token's convolution, and its three products with each memory: read by the key, written, read by the query."""
+    return 2 * spec.taps * spec.channels + 6 * spec.value_heads * spec.key_size * spec.value_size
 
 
 def floor_of(config: DecoderConfig, rows: list[tuple[list[int], int, int]]) -> Floor:
