@@ -30,22 +30,25 @@ from infer.engine.tuning.tuner import Tuner
 from infer.engine.weights import hub
 from infer.engine.weights.loader import RandomWeights
 from infer.kernels.cache_folder import cache_folder
-from infer.kernels.checks import ExpertShape, Finding, Shapes, check_kernels
-from infer.kernels.specs import BLOCK_SIZE, AttentionSpec
+from infer.kernels.checks import ExpertShape, Finding, RotaryShape, Shapes, check_kernels
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, Routing
 
 _PACKAGES = ("infer-batch", "torch", "triton", "transformers", "tokenizers", "numpy")
 _VARIABLES = ("CUDA_", "HIP_", "ROCR_", "HSA_", "TRITON_", "PYTORCH_", "OMP_", "INFER_", "SLURM_CPUS_", "SLURM_MEM_")
+_ODD, _CAPPED = AttentionSpec(7, 1, 96), AttentionSpec(4, 2, 256, soft_cap=50.0)
 _USUAL_SHAPES = [
     Shapes((AttentionSpec(9, 3, 64),), 576, 1536, 49152),
-    Shapes((AttentionSpec(4, 4, 80, window=128),), 320, 864, 1000, sinks=True, experts=ExpertShape(12, 4, 192)),
-    Shapes((AttentionSpec(7, 1, 96),), 672, 1800, 50257, rotated=(72,)),
+    Shapes(
+        (AttentionSpec(4, 4, 80, window=128),), 320, 864, 1000, sinks=True, experts=ExpertShape(12, Routing(4), 192)
+    ),
+    Shapes((_ODD,), 672, 1800, 50257, rotaries=(RotaryShape(_ODD, 72),)),
     Shapes((AttentionSpec(32, 8, 128),), 4096, 14336, 128256),
     Shapes(
-        (AttentionSpec(4, 2, 256, soft_cap=50.0),),
+        (_CAPPED,),
         1152,
         2048,
         1000,
-        head_norm=True,
+        rotaries=(RotaryShape(_CAPPED, 256, head_norm=True),),
         activation="gelu_tanh",
         logit_cap=30.0,
     ),

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent
 
 # A module may import only from its own folder and from those before it.
 ORDER = """
-    kernels kernels/cpu kernels/triton
+    kernels kernels/checks kernels/cpu kernels/triton
     engine/core engine/tokenizer engine/structured engine/parsers engine/kv_cache engine/sampling engine/scheduler
     engine/weights engine/models engine/models/hf engine/runner engine/probe engine/distributed engine/tuning
     engine

@@ -12,9 +12,9 @@ from infer.engine.models.layers import Experts, Linear, Mlp
 from infer.engine.models.remapped_weights import RemappedWeights
 from infer.engine.models.rotary import no_rotation, rotation_table
 from infer.engine.weights.loader import Tensors
-from infer.kernels.checks import ExpertShape, Shapes
+from infer.kernels.checks import ExpertShape, RotaryShape, Shapes
 from infer.kernels.interface import HeadNorm, Kernels
-from infer.kernels.specs import AttentionSpec
+from infer.kernels.specs import AttentionSpec, Routing
 
 
 def _identity(x: Tensor) -> Tensor:
@@ -123,17 +123,20 @@ def heads_of(config: DecoderConfig, kind: LayerKind) -> AttentionSpec:
 
 
 def decoder_shapes(config: DecoderConfig) -> Shapes:
-    widths = (config.head_size if kind.rotary is None else config.rotaries[kind.rotary].width for kind in config.kinds)
+    def rotary_of(kind: LayerKind) -> RotaryShape:
+        width = config.head_size if kind.rotary is None else config.rotaries[kind.rotary].width
+        return RotaryShape(heads_of(config, kind), width, config.head_norm)
+
+    mixture = config.experts
     return Shapes(
         tuple(dict.fromkeys(heads_of(config, kind) for kind in config.kinds)),
         config.hidden,
         config.intermediate,
         config.vocabulary,
-        rotated=tuple(dict.fromkeys(widths)),
-        head_norm=config.head_norm,
+        rotaries=tuple(dict.fromkeys(map(rotary_of, config.kinds))),
         activation=config.activation,
         logit_cap=config.logit_cap,
-        experts=ExpertShape(*config.experts) if config.experts else None,
+        experts=mixture and ExpertShape(mixture[0], Routing(mixture[1], mixture[3]), mixture[2]),
     )
 
 

@@ -23,7 +23,7 @@ from infer.engine.runner.model_runner import ModelRunner
 from infer.engine.weights.loader import Tensors, Weights
 from infer.kernels.checks import ExpertShape, Shapes
 from infer.kernels.interface import Kernels
-from infer.kernels.specs import AttentionSpec
+from infer.kernels.specs import Routing
 
 
 class RunnerBuilder:
@@ -135,9 +135,10 @@ def _load_model(config: ModelConfig, weights: Tensors, context: int, kernels: Ke
 
 def shapes_of(config: ModelConfig) -> Shapes:
     if isinstance(config, HFConfig):
-        kinds = tuple(AttentionSpec(*fields) for fields in dict.fromkeys(config.model_spec.cached))
-        sinks = any(call.sinks for call in config.model_spec.calls)
-        experts = ExpertShape(*config.model_spec.experts) if config.model_spec.experts else None
-        return Shapes(kinds, config.hidden, config.intermediate, config.vocabulary, sinks, experts=experts)
+        kinds, deltas = tuple(dict.fromkeys(config.cached)), tuple(dict.fromkeys(config.recurrent))
+        sinks, mixture = any(call.sinks for call in config.model_spec.calls), config.model_spec.experts
+        experts = ExpertShape(mixture[0], Routing(mixture[1]), mixture[2]) if mixture else None
+        sizes = config.hidden, config.intermediate, config.vocabulary
+        return Shapes(kinds, *sizes, sinks, experts=experts, deltas=deltas)
     assert isinstance(config, DecoderConfig)
     return decoder_shapes(config)

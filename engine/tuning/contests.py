@@ -8,7 +8,7 @@ from infer.engine.tuning.steps import Job
 from infer.engine.tuning.workloads import Work, Workbench
 from infer.kernels import checks
 from infer.kernels.checks import Case, ExpertShape, Shapes
-from infer.kernels.specs import AttentionSpec
+from infer.kernels.specs import AttentionSpec, Routing
 from infer.kernels.triton.launch_config import (
     INTERPRETER,
     CacheLayout,
@@ -56,11 +56,11 @@ _LAYOUT = Tunable(checks.attention, (), _attend, {0: (_DECODES, _SAMPLES, _SHORT
 
 # The most used come first: Llama-3.1-8B's heads, Qwen3-30B-A3B's experts, Llama-3.2-1B's heads and Gemma 3's.
 TUNED_SHAPES = [
-    Shapes((AttentionSpec(32, 8, 128),), 2048, 0, 0, experts=ExpertShape(128, 8, 768)),
+    Shapes((AttentionSpec(32, 8, 128),), 2048, 0, 0, experts=ExpertShape(128, Routing(8), 768)),
     Shapes((AttentionSpec(32, 8, 64),), 0, 0, 0),
     Shapes((AttentionSpec(16, 8, 256),), 0, 0, 0),
 ]
-TINY_SHAPES = [Shapes((AttentionSpec(2, 1, 16),), 32, 0, 0, experts=ExpertShape(2, 1, 16))]
+TINY_SHAPES = [Shapes((AttentionSpec(2, 1, 16),), 32, 0, 0, experts=ExpertShape(2, Routing(1), 16))]
 
 
 class Contest(NamedTuple):

@@ -82,7 +82,8 @@ class Workbench:
     def experts(self, kernels: TritonKernels, shapes: Shapes, loads: tuple[int, ...]) -> Iterator[Work]:
         """A layer's two grouped matmuls. A load is the mean rows of an expert, and some are chosen more than others."""
         assert shapes.experts
-        (count, chosen, intermediate, _), hidden = shapes.experts, shapes.hidden
+        (count, routing, intermediate, *_), hidden = shapes.experts, shapes.hidden
+        chosen = routing.chosen
         weights = self._keep(shapes.experts, lambda: _normal(kernels, 3, count, intermediate, hidden).mul_(0.02))
         up, down = weights[:2].view(count, 2 * intermediate, hidden), weights[2].view(count, hidden, intermediate)
         for load in loads:

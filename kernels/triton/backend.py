@@ -98,6 +98,7 @@ class TritonKernels(TorchOperations):
         starts: Tensor,
         sources: Tensor | None = None,
         activation: Activation | None = None,
+        biases: Tensor | None = None,
     ) -> Tensor:
         projected = moe.grouped_matmul(x, experts, starts, sources, self.config)
         return norm_act.gate(projected, activation, self.chip) if activation else projected

@@ -9,7 +9,7 @@ import torch
 from infer.engine.models.decoder_config import parse_config
 from infer.engine.models.layers import Experts
 from infer.engine.weights.loader import RandomWeights
-from infer.kernels.checks import ExpertShape, Shapes, check_kernels
+from infer.kernels.checks import ExpertShape, RotaryShape, Shapes, check_kernels
 from infer.kernels.cpu.backend import CpuKernels
 from infer.kernels.interface import HeadNorm, PagedBatch
 from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, Routing
@@ -17,26 +17,25 @@ from support.back_ends import BACK_ENDS, REFERENCE, assert_near, back_end, exact
 from support.caches import layer_cache
 from support.triton_kernels import normal, sum_rows_alike, triton_kernels
 
+CAPPED, ODD = AttentionSpec(4, 2, 32, window=4096, soft_cap=50.0), AttentionSpec(6, 2, 21, window=7)
 SHAPES = {
     "gemma": Shapes(
-        (AttentionSpec(4, 2, 32, window=4096, soft_cap=50.0),),
+        (CAPPED,),
         24,
         40,
         99,
-        head_norm=True,
         activation="gelu_tanh",
         logit_cap=30.0,
-        experts=ExpertShape(5, 3, 20),
+        experts=ExpertShape(5, Routing(3), 20),
     ),
     "sinks": Shapes(
-        (AttentionSpec(6, 2, 21, window=7),),
+        (ODD,),
         24,
         40,
         99,
         sinks=True,
-        rotated=(6, 20),
-        head_norm=True,
-        experts=ExpertShape(19, 1, 16, False),
+        rotaries=(RotaryShape(ODD, 6, head_norm=True), RotaryShape(ODD, 20, head_norm=True)),
+        experts=ExpertShape(19, Routing(1, False), 16),
     ),
 }
 MOE = {

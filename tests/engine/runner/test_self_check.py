@@ -10,8 +10,8 @@ from infer.engine.runner import cuda_graphs, self_check
 from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.engine.runner.device import Gpu
 from infer.kernels import checks, staging
-from infer.kernels.checks import ExpertShape, Shapes
-from infer.kernels.specs import AttentionSpec
+from infer.kernels.checks import ExpertShape, RotaryShape, Shapes
+from infer.kernels.specs import AttentionSpec, Routing
 from infer.kernels.triton import tuned
 from infer.kernels.triton.backend import TritonKernels
 from infer.kernels.triton.launch_config import INTERPRETER, Setting, Tile
@@ -101,15 +101,16 @@ def test_a_kernel_that_no_table_bears_on_does_not_cost_the_tuned_settings(tiny, 
     assert not engine.runner.eager.cache.is_contiguous()
 
 
+HEADS = AttentionSpec(2, 1, 16, window=4096, soft_cap=50.0)
 FEATURES = Shapes(
-    (AttentionSpec(2, 1, 16, window=4096, soft_cap=50.0),),
+    (HEADS,),
     16,
     16,
     16,
     sinks=True,
-    head_norm=True,
+    rotaries=(RotaryShape(HEADS, 16, head_norm=True),),
     activation="gelu_tanh",
-    experts=ExpertShape(3, 2, 16),
+    experts=ExpertShape(3, Routing(2), 16),
 )
 
 
@@ -130,8 +131,7 @@ FEATURES = Shapes(
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_fault_in_what_only_some_families_use_is_found(sabotage, monkeypatch, kernel, change, named):
-    cases = [case for case in checks.cases_for(FEATURES) if case.__name__ == named]  # the others only take time
-    monkeypatch.setattr(checks, "cases_for", lambda shapes: cases)
+    monkeypatch.setattr(checks, "cases_for", lambda shapes: [getattr(checks, named)])  # the others only take time
     sabotage(kernel, change)
     kernels = TritonKernels(gpus.CPU, torch.float32)
     (warning,) = self_check.vet_kernels(kernels, Gpu(gpus.CPU), FEATURES)

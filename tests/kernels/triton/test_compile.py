@@ -17,9 +17,9 @@ from infer.engine.runner import backend
 from infer.engine.runner.builder import shapes_of
 from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.kernels import checks
-from infer.kernels.checks import ExpertShape, Shapes
+from infer.kernels.checks import ExpertShape, RotaryShape, Shapes
 from infer.kernels.interface import PagedBatch
-from infer.kernels.specs import AttentionSpec
+from infer.kernels.specs import AttentionSpec, Routing
 from infer.kernels.triton import launch_config
 from infer.kernels.triton.backend import TritonKernels
 from infer.kernels.triton.launch_config import Chip
@@ -220,14 +220,20 @@ def test_the_other_kernels_fit_the_chip_without_spills(chip, sizes, dtype, tmp_p
     assert not any(spilled_bytes(each, tmp_path) for binaries in chip.compiled.values() for each in binaries.values())
 
 
+def rotating(shapes, width, head_norm=False):
+    return shapes._replace(rotaries=(RotaryShape(shapes.heads[0], width, head_norm),))
+
+
 FEATURES = {
-    "qwen3-moe": Shapes((AttentionSpec(32, 4, 128),), 2048, 64, 0, head_norm=True, experts=ExpertShape(128, 8, 768)),
-    "gemma": Shapes(
-        (AttentionSpec(8, 4, 256, 4096, soft_cap=50.0),), 64, 64, 0, head_norm=True, activation="gelu_tanh"
+    "qwen3-moe": rotating(
+        Shapes((AttentionSpec(32, 4, 128),), 2048, 64, 0, experts=ExpertShape(128, Routing(8), 768)), 128, True
+    ),
+    "gemma": rotating(
+        Shapes((AttentionSpec(8, 4, 256, 4096, soft_cap=50.0),), 64, 64, 0, activation="gelu_tanh"), 256, True
     ),
     "gpt-oss": Shapes((AttentionSpec(64, 8, 64, window=128),), 64, 64, 0, sinks=True),
     "odd": Shapes((AttentionSpec(4, 2, 21),), 64, 64, 0),
-    "phi-4": Shapes((AttentionSpec(24, 8, 128),), 64, 64, 0, rotated=(96,)),
+    "phi-4": rotating(Shapes((AttentionSpec(24, 8, 128),), 64, 64, 0), 96),
 }
 
 

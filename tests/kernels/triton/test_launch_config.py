@@ -9,7 +9,7 @@ import torch
 from infer.engine.runner import backend
 from infer.kernels import checks
 from infer.kernels.checks import ExpertShape, Shapes
-from infer.kernels.specs import AttentionSpec
+from infer.kernels.specs import AttentionSpec, Routing
 from infer.kernels.triton import tuned
 from infer.kernels.triton.launch_config import INTERPRETER, SETTINGS, Chip, LaunchConfig, Setting, Tile
 from infer.kernels.triton.tuned import TunedTable, load_config, table_path
@@ -56,7 +56,7 @@ def test_the_check_finds_a_bad_tile_that_only_large_steps_use(case, setting):
     pytest.importorskip("triton")
     kernels, shapes = (
         triton_kernels(torch.float16),
-        Shapes((AttentionSpec(1, 1, 16),), 16, 0, 0, experts=ExpertShape(2, 1, 16)),
+        Shapes((AttentionSpec(1, 1, 16),), 16, 0, 0, experts=ExpertShape(2, Routing(1), 16)),
     )
     broken = kernels.configured(replace(kernels.config, tuned={setting: Tile(48, 64, 4, 1)}))
     assert not checks.check(case, broken, shapes).passed

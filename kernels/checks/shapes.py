@@ -1,0 +1,64 @@
+"""How a model calls the kernels: all that the checks need in order to launch the same binaries."""
+
+from typing import NamedTuple
+
+from infer.kernels.specs import Activation, AttentionSpec, DeltaSpec, Routing
+
+
+class RotaryShape(NamedTuple):
+    """A call of `rotate_and_store`, or of `rotate`."""
+
+    heads: AttentionSpec
+    width: int  # the elements of a head that are rotated
+    head_norm: bool = False
+    value_norm: bool = False
+    stores: bool = True  # False for `rotate`
+
+
+class ExpertShape(NamedTuple):
+    """A mixture's calls of `route`, `group`, `expert_linear` and `mix`."""
+
+    experts: int
+    routing: Routing
+    intermediate: int
+    routing_bias: bool = False  # `route` is given a bias
+    biases: bool = False  # both of the experts' matmuls are
+
+
+class GroupedShape(NamedTuple):
+    """A call of `expert_linear` outside a mixture, such as latent attention's with a matrix for each head."""
+
+    count: int
+    outputs: int
+    inputs: int
+    gathered: bool = True  # it is given `sources`
+
+
+class GateShape(NamedTuple):
+    """A call of `gate`. The checks cover any strides."""
+
+    columns: int
+    activation: Activation
+    per_row: bool = False  # the gates are [tokens, 1]
+
+
+class Shapes(NamedTuple):
+    """The shapes and features with which a model calls the kernels. Under tensor parallelism they are one rank's."""
+
+    heads: tuple[AttentionSpec, ...]  # one for each kind of attention layer
+    hidden: int
+    intermediate: int  # of its gated MLP
+    vocabulary: int
+    sinks: bool = False
+    rotaries: tuple[RotaryShape, ...] = ()  # empty if the model applies RoPE itself, and calls `store`
+    activation: Activation = "silu"  # of its MLPs and its experts
+    logit_cap: float | None = None
+    experts: ExpertShape | None = None
+    deltas: tuple[DeltaSpec, ...] = ()  # one for each kind of recurrent layer
+    gates: tuple[GateShape, ...] = ()
+    grouped: tuple[GroupedShape, ...] = ()
+    squares: tuple[int, ...] = ()  # the widths of `sum_of_squares`
+    # These are only those that do not follow from the fields above.
+    matrices: tuple[tuple[int, int], ...] = ()  # the outputs and inputs of `linear`
+    mlps: tuple[int, ...] = ()  # the widths of gated MLPs, such as a shared expert
+    norms: tuple[int, ...] = ()  # the widths of `add_rms_norm` without an update
