@@ -31,7 +31,18 @@ _OLDEST_CAPABILITY = (7, 0)
 
 _import_error: ImportError | None = None
 try:
-    from infer.kernels.triton import attention, delta_rule, kv_copy, kv_store, launch, matmul, moe, norm_act, sampling
+    from infer.kernels.triton import (
+        attention,
+        delta_rule,
+        kv_copy,
+        kv_store,
+        launch,
+        matmul,
+        moe,
+        norm_act,
+        router,
+        sampling,
+    )
 except ImportError as error:
     _import_error = error
 
@@ -83,10 +94,14 @@ class TritonKernels(TorchOperations):
         return matmul.matmul(x, weight, self.chip) if self.batch_invariant else super().linear(x, weight)
 
     def gated_linear(self, x: Tensor, weights: Tensor, activation: Activation = "silu") -> Tensor:
-        return norm_act.gate(self.linear(x, weights), activation, self.chip)
+        gates, up = self.linear(x, weights).chunk(2, dim=1)
+        return norm_act.gate(gates, up, activation, self.chip)
+
+    def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        return norm_act.gate(gates, x, activation, self.chip)
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return moe.route(logits, routing.chosen, routing.normalised, self.chip)
+        return router.route(logits, routing, bias, self.chip)
 
     def group(self, choices: Tensor, experts: int) -> Groups:
         return moe.group(choices, experts, self.chip)
@@ -100,14 +115,20 @@ class TritonKernels(TorchOperations):
         activation: Activation | None = None,
         biases: Tensor | None = None,
     ) -> Tensor:
-        projected = moe.grouped_matmul(x, experts, starts, sources, self.config)
-        return norm_act.gate(projected, activation, self.chip) if activation else projected
+        projected = moe.grouped_matmul(x, experts, starts, sources, biases, self.config)
+        if not activation:
+            return projected
+        gates, up = projected.chunk(2, dim=1)
+        return norm_act.gate(gates, up, activation, self.chip)
 
     def mix(self, rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
         return moe.mix(rows, places, weights, self.chip)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         return norm_act.add_rms_norm(residual, update, weight, eps, self.chip)
+
+    def sum_of_squares(self, x: Tensor) -> Tensor:
+        return norm_act.sum_of_squares(x, self.chip)
 
     def store(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor, heads: AttentionSpec) -> None:
         kv_store.store(keys, values, slots, cache, heads, self.chip)

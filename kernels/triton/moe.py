@@ -1,4 +1,4 @@
-"""Mixture of experts with no host sync: routing stays on the device, and grids depend only on the token count."""
+"""Mixture of experts with no host sync: the groups stay on the device, and grids depend only on the token count."""
 
 import torch
 import triton
@@ -9,26 +9,6 @@ from infer.kernels.interface import Groups
 from infer.kernels.triton import launch
 from infer.kernels.triton.launch_config import Chip, LaunchConfig, elements_per_program, padded
 from infer.kernels.triton.matmul import multiply_tile
-
-
-def route(logits: Tensor, chosen: int, normalise: bool, chip: Chip) -> tuple[Tensor, Tensor]:
-    tokens, experts = logits.shape
-    choices, weights = (logits.new_empty(tokens, chosen, dtype=dtype) for dtype in (torch.int64, torch.float32))
-    rows = max(1, elements_per_program(chip) // 4 // padded(experts))
-    launch.start(
-        _route_kernel,
-        -(-tokens // rows),
-        logits=logits,
-        choices=choices,
-        weights=weights,
-        tokens=tokens,
-        EXPERTS=experts,
-        CHOSEN=chosen,
-        NORMALISE=normalise,
-        WIDTH=padded(experts),
-        ROWS=rows,
-    )
-    return choices, weights
 
 
 def group(choices: Tensor, experts: int, chip: Chip) -> Groups:
@@ -47,7 +27,9 @@ def group(choices: Tensor, experts: int, chip: Chip) -> Groups:
     return groups
 
 
-def grouped_matmul(x: Tensor, experts: Tensor, starts: Tensor, sources: Tensor | None, config: LaunchConfig) -> Tensor:
+def grouped_matmul(
+    x: Tensor, experts: Tensor, starts: Tensor, sources: Tensor | None, biases: Tensor | None, config: LaunchConfig
+) -> Tensor:
     """experts: [experts, outputs, inputs]. A row is summed in one order anywhere in a tile."""
     rows, (count, outputs, inputs) = len(x if sources is None else sources), experts.shape
     result, tile = x.new_empty(rows, outputs), config.expert_tile(rows, count)
@@ -59,6 +41,7 @@ def grouped_matmul(x: Tensor, experts: Tensor, starts: Tensor, sources: Tensor |
         experts=experts,
         starts=starts,
         sources=sources,
+        biases=biases,
         result=result,
         outputs=outputs,
         inputs=inputs,
@@ -89,34 +72,6 @@ def mix(rows: Tensor, places: Tensor, weights: Tensor, chip: Chip) -> Tensor:
         TILE=tile,
     )
     return result
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _route_kernel(
-    logits: tl.tensor,  # [tokens, EXPERTS]
-    choices: tl.tensor,  # [tokens, CHOSEN]
-    weights: tl.tensor,  # the same
-    tokens: tl.int32,
-    EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr,
-    NORMALISE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    rows, experts = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    inside = (rows < tokens) & (experts < EXPERTS)
-    scores = tl.load(logits + rows * EXPERTS + experts, mask=inside, other=float("-inf")).to(tl.float32)
-    ordered = tl.where(scores == scores, scores, float("inf"))  # NaN ranks first, so that some expert always wins
-    ranks = tl.full([ROWS, WIDTH], CHOSEN, tl.int32)
-    for rank in range(CHOSEN):
-        best = tl.max(tl.where(ranks == CHOSEN, ordered, float("-inf")), axis=1)[:, None]
-        winner = tl.min(tl.where((ranks == CHOSEN) & (ordered == best), experts, WIDTH), axis=1)[:, None]
-        ranks = tl.where(experts == winner, rank, ranks)
-    numerators = tl.exp(scores - tl.max(ordered, axis=1)[:, None])
-    total = tl.sum(tl.where(ranks < CHOSEN, numerators, 0.0) if NORMALISE else numerators, axis=1)[:, None]
-    places, is_chosen = rows * CHOSEN + ranks, inside & (ranks < CHOSEN)
-    tl.store(choices + places, tl.broadcast_to(experts, [ROWS, WIDTH]).to(tl.int64), mask=is_chosen)
-    tl.store(weights + places, numerators / total, mask=is_chosen)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -152,6 +107,7 @@ def _experts_kernel(
     experts: tl.tensor,  # [EXPERTS, outputs, inputs]
     starts: tl.tensor,
     sources: tl.tensor,  # or None
+    biases: tl.tensor,  # [EXPERTS, outputs], or None
     result: tl.tensor,
     outputs: int,
     inputs: int,
@@ -177,6 +133,8 @@ def _experts_kernel(
         left = x + (rows if sources is None else tl.load(sources + rows, mask=rows < stop, other=0)) * inputs
         right = experts + (expert.to(tl.int64) * outputs + columns) * inputs
         sums = multiply_tile(left, rows < stop, right, columns < outputs, inputs, ROWS, COLUMNS, DEPTH)
+        if biases is not None:
+            sums += tl.load(biases + expert * outputs + columns, mask=columns < outputs)
         inside = (rows < stop) & (columns < outputs)
         tl.store(result + rows * outputs + columns, sums.to(result.dtype.element_ty), mask=inside)
 

@@ -1,11 +1,13 @@
-"""Fused row-wise kernels: the residual add with RMSNorm, and the gated activation (SiLU or GELU, times up)."""
+"""Fused row-wise kernels: the residual add with RMSNorm, a sum of squares, and the gated activations."""
+
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from infer.kernels.specs import Activation
+from infer.kernels.specs import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 from infer.kernels.triton import launch
 from infer.kernels.triton.launch_config import Chip, elements_per_program, padded, warps_for
 
@@ -30,21 +32,57 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
     return result
 
 
-def gate(both: Tensor, activation: Activation, chip: Chip) -> Tensor:
-    """activation(gate) * up, from [tokens, 2 * width] with the gate first, to [tokens, width]."""
-    tokens, width, tile = len(both), both.shape[1] // 2, elements_per_program(chip)
-    result = both.new_empty(tokens, width)
+def sum_of_squares(x: Tensor, chip: Chip) -> Tensor:
+    (tokens, columns), result = x.shape, x.new_empty(len(x), 1, dtype=torch.float32)
+    (x, unit), rows = _aligned(x), max(1, elements_per_program(chip) // padded(columns))
+    launch.start(
+        _squares_kernel,
+        -(-tokens // rows),
+        x=x,
+        result=result,
+        stride=x.stride(0) // unit,
+        tokens=tokens,
+        COLUMNS=columns,
+        UNIT=unit,
+        WIDTH=padded(columns),
+        ROWS=rows,
+        num_warps=warps_for(rows * padded(columns)),
+    )
+    return result
+
+
+def gate(gates: Tensor, x: Tensor, activation: Activation, chip: Chip) -> Tensor:
+    (tokens, columns), tile, result = x.shape, elements_per_program(chip), x.new_empty(x.shape)
+    (gates, gate_unit), (x, unit) = _aligned(gates), _aligned(x)
     launch.start(
         _gate_kernel,
-        -(-tokens * width // tile),
-        both=both,
+        -(-tokens * columns // tile),
+        gates=gates,
+        x=x,
         result=result,
+        gate_stride=gates.stride(0) // gate_unit,
+        stride=x.stride(0) // unit,
         tokens=tokens,
-        WIDTH=width,
-        GELU=activation == "gelu_tanh",
+        COLUMNS=columns,
+        ACTIVATION=activation,
+        PER_ROW=gates.shape[1] < columns,
+        UNIT=unit,
+        ALPHA=SWIGLU_ALPHA,
+        LIMIT=SWIGLU_LIMIT,
         TILE=tile,
     )
     return result
+
+
+def _aligned(x: Tensor) -> tuple[Tensor, int]:
+    """A strided tensor whose rows allow wide loads, and their stride's factor. It is a copy only if it must be.
+
+    Triton would compile anew for each alignment of an address or a stride. This way the width alone decides.
+    """
+    unit = math.gcd(x.shape[1], 16 // x.itemsize)
+    if x.data_ptr() % 16 or x.stride(0) % unit:
+        x = x.clone(memory_format=torch.contiguous_format)
+    return x, unit
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -72,14 +110,53 @@ def _norm_kernel(
     tl.store(result + offsets, (normal.to(tl.float32) * gain.to(tl.float32)).to(x.dtype), mask=inside)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["stride", "tokens"])
+def _squares_kernel(
+    x: tl.tensor,  # [tokens, COLUMNS]
+    result: tl.tensor,  # [tokens]
+    stride: tl.int32,  # in UNITs of elements
+    tokens: tl.int32,
+    COLUMNS: tl.constexpr,
+    UNIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    inside = (rows[:, None] < tokens) & (columns < COLUMNS)
+    wide = tl.load(x + rows[:, None] * stride * UNIT + columns, mask=inside, other=0.0).to(tl.float32)
+    tl.store(result + rows, tl.sum(wide * wide, axis=1), mask=rows < tokens)
+
+
+@triton.jit(do_not_specialize=["gate_stride", "stride", "tokens"])
 def _gate_kernel(
-    both: tl.tensor, result: tl.tensor, tokens: tl.int32, WIDTH: tl.constexpr, GELU: tl.constexpr, TILE: tl.constexpr
+    gates: tl.tensor,  # [tokens, COLUMNS], or [tokens, 1] if PER_ROW
+    x: tl.tensor,  # [tokens, COLUMNS]
+    result: tl.tensor,
+    gate_stride: tl.int32,  # in UNITs too, unless PER_ROW
+    stride: tl.int32,  # in UNITs of elements
+    tokens: tl.int32,
+    COLUMNS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    PER_ROW: tl.constexpr,
+    UNIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     offsets = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    rows = offsets // WIDTH
-    source, inside = both + rows * WIDTH + offsets, rows < tokens
-    gate, up = tl.load(source, mask=inside).to(tl.float32), tl.load(source + WIDTH, mask=inside).to(tl.float32)
-    # Both activations are the gate times a sigmoid, since (1 + tanh y) / 2 is the sigmoid of 2y.
-    argument = gate * (1.59576912 + 0.0713548163 * gate * gate) if GELU else gate
-    tl.store(result + offsets, (gate / (1 + tl.exp(-argument)) * up).to(result.dtype.element_ty), mask=inside)
+    rows, columns = offsets // COLUMNS, offsets % COLUMNS
+    inside = rows < tokens
+    places = rows * gate_stride if PER_ROW else rows * gate_stride * UNIT + columns
+    gate = tl.load(gates + places, mask=inside).to(tl.float32)
+    value = tl.load(x + rows * stride * UNIT + columns, mask=inside).to(tl.float32)
+    # Each activation is a factor times the sigmoid of an argument.
+    factor, argument = gate, gate
+    if ACTIVATION == "sigmoid":
+        factor = tl.full([TILE], 1.0, tl.float32)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh y) / 2 is the sigmoid of 2y
+        argument = gate * (1.59576912 + 0.0713548163 * gate * gate)
+    elif ACTIVATION == "clamped_swiglu":  # tl.minimum would hide a NaN
+        factor = tl.where(gate > LIMIT, LIMIT, gate)
+        argument = ALPHA * factor
+        value = tl.where(value > LIMIT, LIMIT, tl.where(value < -LIMIT, -LIMIT, value)) + 1
+    tl.store(result + offsets, (factor / (1 + tl.exp(-argument)) * value).to(result.dtype.element_ty), mask=inside)

@@ -186,7 +186,7 @@ def test_too_little_memory_for_the_graphs_is_not_called_a_fault(tiny, simulated_
 
 @pytest.mark.parametrize("cache", [8192, None], ids=["in the check", "in the profile run"])
 def test_a_failed_capture_is_the_last_use_of_the_gpu_and_names_its_first_cause(tiny, sabotage, simulated_gpu, cache):
-    sabotage("_gate_kernel", lambda arguments: arguments["both"].sum().item() and {})
+    sabotage("_gate_kernel", lambda arguments: arguments["x"].sum().item() and {})
     with pytest.raises(CaptureFailed) as failure:
         make_engine(tiny, kv_cache_tokens=cache, max_num_seqs=2, **SMALL)
     assert failure.value.warning.startswith("CUDA GRAPHS COULD NOT BE CAPTURED (operation not permitted when stream")

@@ -17,7 +17,7 @@ from infer.engine.runner import backend
 from infer.engine.runner.builder import shapes_of
 from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.kernels import checks
-from infer.kernels.checks import ExpertShape, RotaryShape, Shapes
+from infer.kernels.checks import ExpertShape, GateShape, RotaryShape, Shapes
 from infer.kernels.interface import PagedBatch
 from infer.kernels.specs import AttentionSpec, Routing
 from infer.kernels.triton import launch_config
@@ -248,17 +248,59 @@ def test_the_families_own_kernels_fit_the_chip_without_spills(chip, shapes, tmp_
     assert not any(spilled_bytes(each, tmp_path) for binaries in chip.compiled.values() for each in binaries.values())
 
 
+GPT_OSS = Shapes((), 2880, 0, 0, activation="clamped_swiglu", experts=ExpertShape(32, Routing(4), 2880, biases=True))
+
+
 @on(*SHARED_MEMORY)
-def test_experts_fit_the_chip_without_spills_at_each_size_of_step(chip, tmp_path):
+@pytest.mark.parametrize("shapes", [FEATURES["qwen3-moe"], GPT_OSS], ids=["qwen3-moe", "gpt-oss"])
+def test_experts_fit_the_chip_without_spills_at_each_size_of_step(chip, shapes, tmp_path):
     kernels = chip.kernels(torch.bfloat16, False)
     kernels.pack_experts = lambda matrices, count: next(matrices).expand(count, -1, -1)  # they are never read
     for case in (checks.route, checks.expert_linear, checks.mix):
-        launch_all(case, kernels, FEATURES["qwen3-moe"])
+        launch_all(case, kernels, shapes)
     assert set(chip.compiled) == {"route", "group", "experts", "gate", "mix"}
     assert len(chip.compiled["experts"]) == 3 * 2  # with gathered rows, and without
     assert set(map(uses_tensor_cores, chip.compiled["experts"].values())) == {kernels.dtype in chip.tensor_core_types}
     assert_all_fit(chip)
     assert not any(spilled_bytes(each, tmp_path) for binaries in chip.compiled.values() for each in binaries.values())
+
+
+@on(*SHARED_MEMORY)
+def test_the_routers_compile_without_spills(chip, tmp_path):
+    for mixture in (
+        ExpertShape(512, Routing(10), 0),
+        ExpertShape(384, Routing(8, True, "sigmoid", scale=2.827), 0, routing_bias=True),
+        ExpertShape(256, Routing(8, True, "sigmoid", 8, 4, 2.5), 0, routing_bias=True),
+        ExpertShape(160, Routing(6, False, "softmax", 8, 3, 16.0), 0),
+    ):
+        checks.route(chip.kernels(torch.bfloat16, False), Shapes((), 0, 0, 0, experts=mixture))
+    assert [spilled_bytes(each, tmp_path) for each in chip.compiled["route"].values()] == [0] * 4
+    assert_all_fit(chip)
+
+
+def loads_single_elements(binary):
+    code = binary.asm["amdgcn" if "amdgcn" in binary.asm else "ptx"]
+    return re.search(r"ld\.global\.b16|(global|buffer)_load_\w*(short|16)\b", code) is not None
+
+
+@on(*SHARED_MEMORY)
+@pytest.mark.parametrize(
+    "shape",
+    [GateShape(4096, "silu"), GateShape(2048, "sigmoid", per_row=True), GateShape(360, "clamped_swiglu")],
+    ids=str,
+)
+def test_strided_rows_have_one_binary_with_wide_loads(chip, shape, tmp_path):
+    kernels, shapes = chip.kernels(torch.bfloat16, False), Shapes((), 0, 0, 0, gates=(shape,), squares=(shape.columns,))
+    checks.gate(kernels, shapes)
+    checks.sum_of_squares(kernels, shapes)
+    for first, spare in ((0, 0), (8, 8), (3, 16), (0, 1)):
+        x = torch.empty(5, shape.columns + spare, dtype=kernels.dtype)[:, first:][:, : shape.columns]
+        kernels.gate(x[:, 1:2] if shape.per_row else x, x, shape.activation)
+        kernels.sum_of_squares(x)
+    for name in ("gate", "squares"):
+        (binary,) = chip.compiled[name].values()
+        assert loads_single_elements(binary) == (name == "gate" and shape.per_row)
+        assert spilled_bytes(binary, tmp_path) == 0
 
 
 @pytest.mark.parametrize(("deterministic", "layout"), [(False, "block_major"), (False, "layer_major"), (True, None)])
