@@ -30,29 +30,12 @@ from infer.engine.tuning.tuner import Tuner
 from infer.engine.weights import hub
 from infer.engine.weights.loader import RandomWeights
 from infer.kernels.cache_folder import cache_folder
-from infer.kernels.checks import ExpertShape, Finding, RotaryShape, Shapes, check_kernels
-from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, Routing
+from infer.kernels.checks import Finding, Shapes, check_kernels
+from infer.kernels.checks.usual_shapes import USUAL_SHAPES
+from infer.kernels.specs import BLOCK_SIZE
 
 _PACKAGES = ("infer-batch", "torch", "triton", "transformers", "tokenizers", "numpy")
 _VARIABLES = ("CUDA_", "HIP_", "ROCR_", "HSA_", "TRITON_", "PYTORCH_", "OMP_", "INFER_", "SLURM_CPUS_", "SLURM_MEM_")
-_ODD, _CAPPED = AttentionSpec(7, 1, 96), AttentionSpec(4, 2, 256, soft_cap=50.0)
-_USUAL_SHAPES = [
-    Shapes((AttentionSpec(9, 3, 64),), 576, 1536, 49152),
-    Shapes(
-        (AttentionSpec(4, 4, 80, window=128),), 320, 864, 1000, sinks=True, experts=ExpertShape(12, Routing(4), 192)
-    ),
-    Shapes((_ODD,), 672, 1800, 50257, rotaries=(RotaryShape(_ODD, 72),)),
-    Shapes((AttentionSpec(32, 8, 128),), 4096, 14336, 128256),
-    Shapes(
-        (_CAPPED,),
-        1152,
-        2048,
-        1000,
-        rotaries=(RotaryShape(_CAPPED, 256, head_norm=True),),
-        activation="gelu_tanh",
-        logit_cap=30.0,
-    ),
-]
 _SMALL_CONFIG = {
     "model_type": "llama",
     "vocab_size": 1000,
@@ -86,7 +69,7 @@ class Diagnostics:
 
     def __init__(self, options: EngineOptions, dtype: str, model: str | None) -> None:
         self._config = read_config(hub.locate(model, None).folder) if model else _SMALL_MODEL
-        self._shapes = [shapes_of(self._config)] if model else _USUAL_SHAPES
+        self._shapes = [shapes_of(self._config)] if model else USUAL_SHAPES
         self._device = backend.choose_device(options.device)
         self._dtype = backend.choose_dtype(dtype, self._config, self._device.place)
         self._kernels, self.warnings = backend.choose_kernels(options.kernels, self._device.place, self._dtype)
@@ -110,8 +93,9 @@ class Diagnostics:
         for shapes in self._shapes if kernels.name != "reference" else ():
             yield _heading(shapes), check_kernels(kernels, shapes)
         if kernels.name == "triton":
-            windowed = first._replace(heads=tuple(replace(heads, window=100) for heads in first.heads[:1]))
-            yield f"{_heading(first)}, a sliding window", check_kernels(kernels, windowed)
+            if not any(heads.window or heads.latent for heads in first.heads):
+                windowed = first._replace(heads=(replace(first.heads[0], window=100),))
+                yield f"{_heading(first)}, a sliding window", check_kernels(kernels, windowed)
             deterministic, _ = backend.choose_kernels("triton", kernels.device, self._dtype, deterministic=True)
             yield f"{_heading(first)}, --deterministic", check_kernels(deterministic, first)
         yield "the engine's use of the device", self._engine_checks()
@@ -163,6 +147,8 @@ def _heading(shapes: Shapes) -> str:
         "soft caps": shapes.logit_cap or any(heads.soft_cap for heads in shapes.heads),
         "sinks": shapes.sinks,
         "experts": shapes.experts,
+        "latents": any(heads.latent for heads in shapes.heads),
+        "the delta rule": shapes.deltas,
     }
     present = [name for name, has in features.items() if has]
     return ", ".join([*sizes, f"hidden {shapes.hidden}", f"vocabulary {shapes.vocabulary}", *present])

@@ -34,9 +34,9 @@ def delta_rule(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
 
 
 def _steps(kernels: Kernels[Any, Any], spec: DeltaSpec, aligned: bool) -> list[Tensor]:
-    """The states are the second of two layers, in the second of two columns, and start as NaN."""
+    """The states are the second of two layers, in the second of two columns. All that is not theirs must stay NaN."""
     heads, device, results = spec.value_heads, kernels.device, []
-    floats = torch.full((_SLOTS, 2 * spec.state_size), torch.nan, device=device)[:, spec.state_size :]
+    neighbours, floats = torch.full((_SLOTS, 2 * spec.state_size), torch.nan, device=device).chunk(2, dim=1)
     rates = torch.logspace(-2, 0, heads).to(
         device
     )  # the first head remembers a whole prompt, and the last a few tokens
@@ -47,8 +47,8 @@ def _steps(kernels: Kernels[Any, Any], spec: DeltaSpec, aligned: bool) -> list[T
         batch = StateBatch(
             np.cumsum([0, *counts], dtype=np.int32),
             beginnings,
-            np.stack([_SLOTS - slots, slots], axis=1),
-            np.stack([np.where(snapshots == NO_SLOT, NO_SLOT, _SLOTS - snapshots), snapshots], axis=1),
+            np.stack([(slots + number) % _SLOTS, slots], axis=1),
+            np.stack([np.where(snapshots == NO_SLOT, NO_SLOT, (snapshots + number) % _SLOTS), snapshots], axis=1),
         )
         x, decay, strength = (
             strided(normal(kernels, seed, counts.sum(), width), aligned)
@@ -56,4 +56,4 @@ def _steps(kernels: Kernels[Any, Any], spec: DeltaSpec, aligned: bool) -> list[T
         )
         plan = kernels.plan_delta_rule(batch, spec)
         results.append(with_floor(kernels.delta_rule(x, decay, strength, weights, LayerStates(floats, 1), plan)))
-    return results
+    return [*results, torch.cat([neighbours, floats[:1]]).isnan().all().view(1, 1)]

@@ -10,7 +10,7 @@ from infer.engine.runner import cuda_graphs, self_check
 from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.engine.runner.device import Gpu
 from infer.kernels import checks, staging
-from infer.kernels.checks import ExpertShape, RotaryShape, Shapes
+from infer.kernels.checks import ExpertShape, GateShape, RotaryShape, Shapes
 from infer.kernels.specs import AttentionSpec, Routing
 from infer.kernels.triton import tuned
 from infer.kernels.triton.backend import TritonKernels
@@ -108,9 +108,11 @@ FEATURES = Shapes(
     16,
     16,
     sinks=True,
-    rotaries=(RotaryShape(HEADS, 16, head_norm=True),),
+    rotaries=(RotaryShape(HEADS, 16, head_norm=True), RotaryShape(HEADS, 16, head_norm=True, stores=False)),
+    gates=(GateShape(16, "sigmoid", per_row=True),),
+    squares=(16,),
     activation="gelu_tanh",
-    experts=ExpertShape(3, Routing(2), 16),
+    experts=ExpertShape(6, Routing(2, True, "sigmoid", 3, 2), 16, routing_bias=True, biases=True),
 )
 
 
@@ -124,6 +126,10 @@ FEATURES = Shapes(
         ("_store_kernel", lambda a: {"keys": a["values"]}, "store"),
         ("_rotary_kernel", lambda a: {"eps": 1.0}, "rotate_and_store"),
         ("_route_kernel", lambda a: {"NORMALISE": False}, "route"),
+        ("_route_kernel", lambda a: {"KEPT_GROUPS": 3}, "route"),
+        ("_gate_kernel", lambda a: {"gate_stride": 0}, "gate"),
+        ("_squares_kernel", lambda a: {"COLUMNS": 15}, "sum_of_squares"),
+        ("_experts_kernel", lambda a: {"biases": None}, "expert_linear"),
         ("_group_kernel", lambda a: {"CHOSEN": 3}, "group"),
         ("_experts_kernel", lambda a: {"experts": a["experts"].flip(0)}, "expert_linear"),
         ("_mix_kernel", lambda a: {"weights": a["weights"].flip(1)}, "mix"),

@@ -1,0 +1,50 @@
+"""The shapes that `infer doctor` checks when it is given no model. Between them they have every feature."""
+
+from infer.kernels.checks.shapes import ExpertShape, GateShape, GroupedShape, RotaryShape, Shapes
+from infer.kernels.specs import AttentionSpec, DeltaSpec, Routing
+
+_ODD = AttentionSpec(7, 1, 96)
+_CAPPED = AttentionSpec(4, 2, 256, soft_cap=50.0)
+_LATENT = AttentionSpec(16, 1, 576, latent=512)
+
+USUAL_SHAPES = [
+    Shapes((AttentionSpec(9, 3, 64),), 576, 1536, 49152),
+    Shapes(
+        (AttentionSpec(4, 4, 80, window=128),),
+        320,
+        864,
+        1000,
+        sinks=True,
+        activation="clamped_swiglu",
+        experts=ExpertShape(12, Routing(4), 192, biases=True),
+    ),
+    Shapes(
+        (_ODD,),
+        672,
+        1800,
+        50257,
+        rotaries=(RotaryShape(_ODD, 72),),
+        deltas=(DeltaSpec(2, 4, 128, 128, 4),),
+        gates=(GateShape(512, "silu"), GateShape(672, "sigmoid", per_row=True)),
+        squares=(672,),
+    ),
+    Shapes((AttentionSpec(32, 8, 128),), 4096, 14336, 128256),
+    Shapes(
+        (_CAPPED,),
+        1152,
+        2048,
+        1000,
+        rotaries=(RotaryShape(_CAPPED, 256, True, value_norm=True), RotaryShape(_CAPPED, 256, True, stores=False)),
+        activation="gelu_tanh",
+        logit_cap=30.0,
+    ),
+    Shapes(
+        (_LATENT,),
+        64,
+        64,
+        1000,
+        rotaries=(RotaryShape(_LATENT, 64),),
+        experts=ExpertShape(64, Routing(8, True, "sigmoid", 8, 4, 2.5), 32, routing_bias=True),
+        grouped=(GroupedShape(16, 512, 128),),
+    ),
+]

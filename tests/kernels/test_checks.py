@@ -1,0 +1,112 @@
+"""The checks themselves: each notices the likely faults in its operation, and none takes rounding for a fault."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from infer.kernels import checks
+from infer.kernels.checks import ExpertShape, GateShape, GroupedShape, RotaryShape, Shapes
+from infer.kernels.interface import FRESH, NEXT, NO_SLOT, REPEAT
+from infer.kernels.reference import ReferenceKernels
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, DeltaSpec, Routing
+
+CPU = torch.device("cpu")
+WINDOWED, LATENT = AttentionSpec(2, 1, 16, window=1024), AttentionSpec(2, 1, 24, latent=16)
+SHAPES = Shapes(
+    (WINDOWED, LATENT),
+    16,
+    16,
+    16,
+    rotaries=(
+        RotaryShape(WINDOWED, 8, True, True),
+        RotaryShape(WINDOWED, 8, True, stores=False),
+        RotaryShape(LATENT, 8),
+    ),
+    activation="clamped_swiglu",
+    experts=ExpertShape(16, Routing(3, True, "sigmoid", 4, 2, 2.5), 16, routing_bias=True, biases=True),
+    deltas=(DeltaSpec(1, 2, 16, 16, 4),),
+    gates=(GateShape(16, "sigmoid"), GateShape(16, "sigmoid", per_row=True)),
+    grouped=(GroupedShape(2, 16, 8),),
+    squares=(24,),
+    matrices=((1, 16),),
+    mlps=(24,),
+    norms=(8,),
+)
+
+
+def as_if_contiguous(x):
+    return x.as_strided(x.shape, (x.shape[1], 1))
+
+
+def begun(wrong, instead):
+    return lambda plan, batch, spec: plan(
+        replace(batch, beginnings=np.where(batch.beginnings == wrong, instead, batch.beginnings)), spec
+    )
+
+
+def weighing_before_the_window(attend, queries, cache, plan, *rest):
+    """It gives the slots at the start of the window's first block a weight of 0, which is not the same as no weight."""
+    result = attend(queries, cache, plan, *rest)
+    for rows, length, blocks in plan if rest[0].window else ():
+        result[rows] += 0 * cache[blocks[max(0, length - rest[0].window) // BLOCK_SIZE], 1, 0].sum()
+    return result
+
+
+# The case that must fail, the method that is faulty, and what that does with the sound method and its arguments.
+FAULTS = {
+    "one output": ("linear", "linear", lambda f, x, w: f(x, w) * (1 + (len(w) == 1) / 10)),
+    "another MLP": ("gated_linear", "gated_linear", lambda f, x, w, a: f(x, w, "silu" if len(w) == 48 else a)),
+    "gate's stride": ("gate", "gate", lambda f, g, x, a: f(as_if_contiguous(g), x, a)),
+    "another norm": ("add_rms_norm", "add_rms_norm", lambda f, x, *rest: f(x, *rest) * (x.shape[1] != 8)),
+    "squares overflow": ("sum_of_squares", "sum_of_squares", lambda f, x: x.half().square().sum(1, True)),
+    "no routing bias": ("route", "route", lambda f, x, routing, bias: f(x, routing)),
+    "no groups": ("route", "route", lambda f, x, routing, bias: f(x, routing._replace(kept_groups=4), bias)),
+    "no scale": ("route", "route", lambda f, x, routing, bias: f(x, routing._replace(scale=1), bias)),
+    "no expert biases": ("expert_linear", "expert_linear", lambda f, *given: f(*given[:5])),
+    "no clamp": ("expert_linear", "gate", lambda f, g, x, a: g * torch.sigmoid(1.702 * g) * (x + 1)),
+    "heads not gathered": ("expert_linear", "expert_linear", lambda f, *a: f(*a[:3] if len(a[1]) == 2 else a)),
+    "no norm": ("rotate", "rotate", lambda f, *given: f(*given[:3])),
+    "no value norm": ("attention", "rotate_and_store", lambda f, *a: f(*a[:5], a[5] and a[5]._replace(values=False))),
+    "stale slots": ("attention", "attention", weighing_before_the_window),
+    "latent's place": ("attention", "attention", lambda f, q, *a: f(q, *a).roll(8 * bool(a[2].latent), 1)),
+    "no REPEAT": ("delta_rule", "plan_delta_rule", begun(REPEAT, NEXT)),
+    "no FRESH": ("delta_rule", "plan_delta_rule", begun(FRESH, NEXT)),
+    "no snapshot": (
+        "delta_rule",
+        "plan_delta_rule",
+        lambda f, batch, spec: f(replace(batch, snapshots=np.full_like(batch.snapshots, NO_SLOT)), spec),
+    ),
+    "decay's stride": ("delta_rule", "delta_rule", lambda f, x, decay, *rest: f(x, as_if_contiguous(decay), *rest)),
+    "a stray write": ("delta_rule", "delta_rule", lambda f, *a: f(*a) + a[4].floats[0, 0].zero_()),
+    "state's column": ("delta_rule", "delta_rule", lambda f, *a: f(*a[:4], a[4]._replace(column=0), a[5])),
+}
+
+
+@pytest.mark.parametrize(("case", "method", "fault"), FAULTS.values(), ids=FAULTS)
+def test_a_fault_is_found_through_the_rounding_of_bfloat16(case, method, fault):
+    kernels, case = ReferenceKernels(CPU, torch.bfloat16), getattr(checks, case)
+    sound = getattr(kernels, method)
+    setattr(kernels, method, lambda *arguments: fault(sound, *arguments))
+    finding = checks.check(case, kernels, SHAPES)
+    assert case in checks.cases_for(SHAPES)
+    assert (finding.passed, finding.trace) == (False, "")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_rounding_to_16_bits_is_no_fault(dtype):
+    assert [
+        finding for finding in checks.check_kernels(ReferenceKernels(CPU, dtype), SHAPES) if not finding.passed
+    ] == []
+
+
+@pytest.mark.parametrize(("experts", "groups", "kept"), [(160, 1, 1), (256, 1, 1), (256, 8, 4), (384, 1, 1)])
+def test_a_router_whose_ranks_are_slightly_off_is_no_fault(experts, groups, kept):
+    """A GPU's exponential is approximate. This error is a hundred times as large."""
+    kernels, rows = ReferenceKernels(CPU, torch.bfloat16), []
+    sound, error = kernels.route, 2e-5 * torch.rand(experts, generator=torch.Generator().manual_seed(0))
+    kernels.route = lambda logits, routing, bias: rows.append(len(logits)) or sound(logits, routing, bias + error)
+    mixture = ExpertShape(experts, Routing(8, True, "sigmoid", groups, kept), 0, routing_bias=True)
+    assert checks.check(checks.route, kernels, Shapes((), 0, 0, 0, experts=mixture)).passed
+    assert rows[0] > 100
