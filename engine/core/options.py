@@ -28,7 +28,9 @@ class EngineOptions:
     gpu_memory_utilization: float | None = setting(
         None, number(0, 1, above=True), "This job's share of each GPU's memory. By default 0.9, or what is free."
     )
-    kv_cache_tokens: int | None = setting(None, whole(2), "Size of the KV cache. By default it follows free memory.")
+    kv_cache_tokens: int | None = setting(
+        None, whole(2), "Size of the KV cache, as N positions of every layer. By default it follows free memory."
+    )
     swap_space: float | None = setting(None, number(0, metavar="GIB"), "Host memory for preempted sequences.")
     enforce_eager: bool = setting(False, FLAG, "Do without CUDA graphs.")
     deterministic: bool = setting(

@@ -89,7 +89,8 @@ class BlockManager:
 
     def grow(self, sequence: Sequence, length: int, *, alone_but_for: Collection[Sequence] | None = None) -> bool:
         """Gives it blocks towards this length, while there are any. Says whether it has room for its next token."""
-        self.slide([sequence])
+        if self._widest_window:
+            self.slide([sequence])
         tables = sequence.blocks.tables
         while (capacity := sequence.capacity) < length:
             full = [table for table, span in zip(tables, self._spans, strict=False) if len(table) * span == capacity]
@@ -116,7 +117,7 @@ class BlockManager:
     def growth(self, sequence: Sequence, tokens: int) -> float:
         """About how many more blocks it takes with so many more tokens. A window that is all its own takes none."""
         if not self._widest_window:
-            return sum([tokens / span for span in self._spans])
+            return tokens / self._spans[0]
         leaf = self.tree.leaves[sequence]
         own = sequence.length - (leaf.start if leaf.users == 1 else leaf.end) if sequence.num_computed_tokens else 0
         pairs = zip(self._spans, self._windows, strict=False)
