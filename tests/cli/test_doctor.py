@@ -22,10 +22,12 @@ def test_a_sound_cpu_passes_every_check(capsys):
     assert code == 0
     assert f"torch {torch.__version__}" in report
     assert "kernels       cpu, float32" in report
-    assert report.count("ok      attention") == 5
+    assert report.count("ok      attention") == 6
     for expected in ("a window, sinks, experts", "ok      expert_linear", "ok      soft_cap", "ok      store"):
         assert expected in report
-    assert "Checks passed: 40 of 40." in report
+    for expected in ("experts, latents", "ok      delta_rule", "ok      gate ", "ok      rotate ", "ok      sum_of"):
+        assert expected in report
+    assert "Checks passed: 53 of 53." in report
 
 
 @pytest.mark.slow
