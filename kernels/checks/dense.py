@@ -15,10 +15,11 @@ def linear(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
     outputs = *vocabularies, *(shapes.experts or ())[:1], *((h.query + h.stored_heads) * h.size for h in shapes.heads)
     inputs = shapes.intermediate, *shapes.mlps, *(heads.query * heads.value_size for heads in shapes.heads)
     matrices = *((each, hidden) for each in outputs), *((hidden, each) for each in inputs), *shapes.matrices
-    return [
-        with_floor(kernels.linear(normal(kernels, 0, ROWS, size[1]), kernels.pack(weight(kernels, 1, *size))))
+    results = [
+        kernels.linear(normal(kernels, 0, ROWS, size[1]), kernels.pack(weight(kernels, 1, *size)))
         for size in sorted({(rows, inputs_for(columns)) for rows, columns in matrices})
     ]
+    return [with_floor(result) if result.shape[1] < 16 else result for result in results]
 
 
 def gated_linear(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
