@@ -22,9 +22,10 @@ def floor_of(config: DecoderConfig, rows: list[tuple[list[int], int, int]]) -> F
     Each distinct prefix counts once. A position that is not sampled from needs only its keys and
     values from the last layer, and skips the head.
     """
-    query, kv = config.query_heads * config.head_size, config.kv_heads * config.head_size
+    heads = config.cached[-1]
+    query, kv = heads.query * heads.size, heads.kv * heads.size
     keys_and_values = 4 * config.hidden * kv
-    other_matmuls = 2 * config.hidden * (2 * query + 3 * config.intermediate)
+    other_matmuls = 2 * config.parameters // config.layers - keys_and_values
 
     def positions(start: int, end: int, *, sampled: bool) -> int:
         count, keys_read = end - start, (end * (end + 1) - start * (start + 1)) // 2

@@ -5,7 +5,8 @@ from typing import Any
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.model_config import ModelConfig, read_json
-from infer.engine.models.decoder_config import NotFused, parse_config
+from infer.engine.models.decoder_config import parse_config
+from infer.engine.models.families.settings import NotFused
 from infer.engine.models.hf.config import Code, HFConfig, Unsupported
 from infer.engine.weights.quantization import read_quantization
 

@@ -32,7 +32,6 @@ from infer.engine.core.request import Request, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.engine import Engine
 from infer.engine.model_choice import read_config
-from infer.engine.models.decoder import heads_of
 from infer.engine.models.hf.config import HFConfig
 from infer.engine.runner.builder import build_runner
 from infer.engine.tokenizer.detokenizer import Detokenizer
@@ -128,7 +127,7 @@ def asks_of(workload: str, scale: int, vocabulary: int) -> Iterator[Ask]:
 def cached_layers(config: Any) -> list[AttentionSpec]:
     if isinstance(config, HFConfig):
         return [AttentionSpec(*fields) for fields in config.model_spec.cached]
-    return [heads_of(config, kind) for kind in config.kinds]
+    return list(config.cached)
 
 
 def why_too_large(model: Model, memory: int) -> str:

@@ -47,6 +47,11 @@ class ModelConfig:
         raise NotImplementedError
 
     @property
+    def stored_parameters(self) -> int:
+        """Those that are loaded: every expert, the embedding and the head, and a tied pair once."""
+        raise NotImplementedError
+
+    @property
     def cached(self) -> tuple[AttentionSpec, ...]:
         """The attention of each layer that stores keys and values."""
         raise NotImplementedError

@@ -1,1 +1,1 @@
-"""The models. To add a family to the fused decoder, see families.py. Any other runs through transformers, in hf/."""
+"""The models. To add a family to the fused decoder, see families/. Any other runs through transformers, in hf/."""

@@ -11,10 +11,11 @@ from infer.engine.core.errors import CaptureFailed
 from infer.engine.core.model_config import ModelConfig
 from infer.engine.core.options import EngineLimits, EngineOptions
 from infer.engine.core.report import Loaded, OnCapture
-from infer.engine.models.decoder import Decoder, decoder_shapes
+from infer.engine.models.decoder import Decoder
 from infer.engine.models.decoder_config import DecoderConfig
 from infer.engine.models.hf.config import HFConfig
 from infer.engine.models.interface import Model
+from infer.engine.models.kernel_shapes import decoder_shapes
 from infer.engine.runner import backend, memory_profile, self_check
 from infer.engine.runner.cuda_graphs import CudaGraphs, graph_tokens
 from infer.engine.runner.device import Device, Gpu

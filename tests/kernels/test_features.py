@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from infer.engine.models.decoder import Decoder
 from infer.engine.models.decoder_config import parse_config
-from infer.engine.models.layers import Experts
 from infer.engine.weights.loader import RandomWeights
 from infer.kernels.checks import ExpertShape, RotaryShape, Shapes, check_kernels
 from infer.kernels.cpu.backend import CpuKernels
@@ -210,7 +210,7 @@ def test_tritons_deterministic_experts_give_a_token_the_same_bits_in_any_batch(m
     pytest.importorskip("triton")
     sum_rows_alike(monkeypatch)
     kernels, config = triton_kernels(torch.float32, deterministic=True), parse_config(MOE, {})
-    experts = Experts(config, config.experts, RandomWeights(kernels.device), kernels, "mlp")
+    experts = Decoder(config, RandomWeights(kernels.device), kernels, 16).layers[0].mlp
     x = normal(np.random.default_rng(0), 170, config.hidden, dtype=torch.float32)
     together = experts(x)
     for rows in ([169], [70, 3, 100]):

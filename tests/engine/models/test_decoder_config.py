@@ -10,10 +10,11 @@ from transformers import AutoConfig
 
 from infer.engine.core.errors import Refusal
 from infer.engine.model_choice import read_config
-from infer.engine.models.decoder_config import NotFused, parse_config
+from infer.engine.models.configs.rotary import ROTARY_TYPES
+from infer.engine.models.decoder_config import parse_config
 from infer.engine.models.families import FAMILIES
-from infer.engine.models.rotary import SCALINGS, rotation_table
-from infer.engine.models.rotary_config import ROTARY_TYPES
+from infer.engine.models.families.settings import NotFused
+from infer.engine.models.layers.rotary import SCALINGS, rotation_table
 from infer.engine.runner.backend import choose_dtype
 from support.families import CONFIGS, longrope
 
@@ -39,8 +40,13 @@ SPARSE = {
 
 def meaning_of(raw):
     config = parse_config(raw, {})
-    tables = [rotation_table(rotary, 70, config.short_context).tolist() for rotary in config.rotaries]
-    return replace(config, rotaries=(), eos_tokens=frozenset()), tables
+    tables = {rotary: rotation_table(rotary, 70, config.short_context).tolist() for rotary in config.rotaries}
+
+    def spelt_out(mixer):
+        return vars(mixer) | {"rotary": tables.get(mixer.rotary)}
+
+    kinds = [(spelt_out(mixer), mlp) for mixer, mlp in config.kinds]
+    return replace(config, kinds=kinds, eos_tokens=frozenset())
 
 
 @pytest.mark.parametrize("name", SPARSE | CONFIGS)
@@ -53,7 +59,7 @@ def test_a_null_window_is_none_and_a_missing_one_is_the_default(tmp_path):
     windows = []
     for stated in ({"sliding_window": None}, {}, {"sliding_window": 10**6}):
         (tmp_path / "config.json").write_text(json.dumps(SPARSE["mistral"] | stated))
-        windows += {kind.window for kind in read_config(tmp_path).kinds}
+        windows += {heads.window for heads in read_config(tmp_path).cached}
     assert windows == [None, 4096, None]
 
 

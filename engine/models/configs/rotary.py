@@ -1,10 +1,9 @@
 """Parses the RoPE parameters in config.json, under their old keys or their new ones, as transformers does."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
-
-from infer.engine.models.families import Settings
 
 ROTARY_TYPES = {
     "default": (),
@@ -27,7 +26,7 @@ class Rotary:
     theta: float
     trained: int  # the training context, before scaling
     context: int
-    parameters: dict[str, Any]  # transformers' rope_parameters
+    parameters: dict[str, Any] = field(hash=False)  # transformers' rope_parameters
 
     @property
     def longest_context(self) -> int:
@@ -37,7 +36,8 @@ class Rotary:
         return max(self.context, int(self.trained * self.parameters.get("factor", 1)))
 
 
-def read_rotary(settings: Settings, layer_type: str, head_size: int) -> Rotary:
+def read_rotary(settings: Mapping[str, Any], layer_type: str, head_size: int, old_names: Mapping[str, str]) -> Rotary:
+    """`old_names` are the family's own for types of scaling."""
     for key in ("rope_scaling", "rope_parameters"):
         if not isinstance(settings[key] or {}, dict):
             raise ValueError(f"{key} is not an object")
@@ -56,8 +56,7 @@ def read_rotary(settings: Settings, layer_type: str, head_size: int) -> Rotary:
     parameters = {name: value for name, value in dict(stated).items() if value is not None}
 
     scaling = parameters.get("rope_type", parameters.get("type", "default"))
-    if settings["model_type"] == "phi3" and scaling in ("su", "yarn"):  # Phi-3's older names for it
-        scaling = "longrope"
+    scaling = old_names.get(scaling, scaling)
     _check(scaling, parameters)
     fraction = parameters.setdefault("partial_rotary_factor", settings["partial_rotary_factor"] or 1.0)
     width = head_size if scaling == "proportional" else int(head_size * fraction)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from infer.engine.models.rotary_config import Rotary
+from infer.engine.models.configs.rotary import Rotary
 
 Scaling = Callable[[Tensor, Rotary], tuple[Tensor, float]]
 """From the plain frequencies to the scaled ones, and an amplitude."""
@@ -89,9 +89,28 @@ def rotation_table(rotary: Rotary, context: int, short_context: int | None) -> T
     return torch.cat([_rows(short_context, *short), _rows(context, *long)])
 
 
-def no_rotation(width: int, rows: int, device: torch.device) -> Tensor:
-    """A table for the layers that have none. It takes up one row."""
-    return (torch.arange(width, device=device) < width // 2).float().expand(rows, width)
+class RotationTables:
+    """A model's tables: one for each kind of RoPE that its layers ask for."""
+
+    def __init__(self, context: int, short_context: int | None, device: torch.device) -> None:
+        self._context, self._short_context, self._device = context, short_context, device
+        self._first_long_row = short_context or 0
+        self._tables: dict[tuple[Rotary | None, int], Tensor] = {}
+
+    def add(self, rotary: Rotary | None, head_size: int) -> int:
+        """Returns its place in `look_up`'s result. Layers without RoPE get a table that takes up one row."""
+        if (key := (rotary, head_size)) not in self._tables:
+            if rotary:
+                self._tables[key] = rotation_table(rotary, self._context, self._short_context).to(self._device)
+            else:
+                unturned = (torch.arange(head_size, device=self._device) < head_size // 2).float()
+                self._tables[key] = unturned.expand(self._first_long_row + self._context, head_size)
+        return list(self._tables).index(key)
+
+    def look_up(self, positions: Tensor, long_rope: Tensor | None) -> list[Tensor]:
+        """Each table's rows for a step's tokens."""
+        rows = positions if long_rope is None else positions + long_rope * self._first_long_row
+        return [table[rows] for table in self._tables.values()]
 
 
 def _rows(count: int, frequencies: Tensor, amplitude: float) -> Tensor:

@@ -1,0 +1,1 @@
+"""What each part of a fused layer is: its sizes, its options, and how ranks split it. None of it imports torch."""

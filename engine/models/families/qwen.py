@@ -1,0 +1,41 @@
+"""Qwen2 and Qwen3, dense and with experts."""
+
+from functools import partial
+
+from infer.engine.models.configs.mlps import MlpConfig
+from infer.engine.models.families.family import Family
+from infer.engine.models.families.parts import attention, dense, expert_count, experts
+from infer.engine.models.families.settings import Settings
+
+_QWEN = {"max_position_embeddings": 32_768, "hidden_act": "silu", "use_sliding_window": False, "sliding_window": 4096}
+_DENSE = _QWEN | {"num_key_value_heads": 32, "max_window_layers": 28, "layer_types": None}
+_QWEN_3 = _DENSE | {"head_dim": 128, "attention_bias": False}
+_QWEN_3_MOE = _QWEN | {
+    "num_key_value_heads": 4,
+    "attention_bias": False,
+    "num_experts": 128,
+    "num_local_experts": None,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": False,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": None,
+}
+
+
+def _in_later_layers(settings: Settings, layer: int) -> bool:
+    return bool(layer >= settings["max_window_layers"])
+
+
+def is_sparse(settings: Settings, layer: int) -> bool:
+    in_turn = (layer + 1) % settings.size("decoder_sparse_step", 1) == 0
+    return in_turn and expert_count(settings) > 0 and layer not in (settings.get("mlp_only_layers") or ())
+
+
+def _experts_or_dense(settings: Settings, layer: int) -> MlpConfig:
+    return experts(settings, layer) if is_sparse(settings, layer) else dense(settings, layer)
+
+
+QWEN_2 = Family(_DENSE, partial(attention, has_window=_in_later_layers, qkv_bias=True))
+QWEN_3 = Family(_QWEN_3, partial(attention, has_window=_in_later_layers, head_norm=True))
+QWEN_3_MOE = Family(_QWEN_3_MOE, partial(attention, head_norm=True), _experts_or_dense)

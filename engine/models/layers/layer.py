@@ -1,0 +1,27 @@
+"""Builds a layer from the parts that its configuration names. To add a part, list it here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from infer.engine.models.configs.layer import LayerKind, LayerStyle
+from infer.engine.models.configs.mixers import AttentionConfig
+from infer.engine.models.configs.mlps import DenseConfig, ExpertsConfig
+from infer.engine.models.layers.attention import Attention
+from infer.engine.models.layers.dense import Dense
+from infer.engine.models.layers.experts import Experts
+from infer.engine.models.layers.interface import Mixer, Mlp
+from infer.engine.models.layers.loader import Loader
+
+MIXERS: dict[type, Callable[[Any, Loader, int], Mixer]] = {AttentionConfig: Attention}
+MLPS: dict[type, Callable[[Any, Loader], Mlp]] = {DenseConfig: Dense, ExpertsConfig: Experts}
+
+
+class Layer:
+    def __init__(self, kind: LayerKind, style: LayerStyle, load: Loader, cache: int) -> None:
+        """`cache` is the mixer's place among the step's caches, or among its states."""
+        self.before_mixer = load.norm("input_layernorm")
+        self.mixer = MIXERS[type(kind.mixer)](kind.mixer, load, cache)
+        self.after_mixer = load.norm("post_attention_layernorm") if style.post_norms else None
+        self.before_mlp = load.norm("pre_feedforward_layernorm" if style.post_norms else "post_attention_layernorm")
+        self.mlp = MLPS[type(kind.mlp)](kind.mlp, load)
+        self.after_mlp = load.norm("post_feedforward_layernorm") if style.post_norms else None
