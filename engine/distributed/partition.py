@@ -22,7 +22,7 @@ class RankPartition(NamedTuple):
         narrow = replace(
             config,
             kinds=kinds,
-            intermediate=widest(kinds, config.hidden),
+            intermediate=widest(kinds, config.hidden, config.per_layer_inputs),
             vocabulary=(most_tokens // ALIGNED + 1) * ALIGNED,  # equal for all ranks, with a row to spare
             own_tokens=tokens,
         )

@@ -15,6 +15,7 @@ from infer.engine.models.layers.embedding import Embedding, embedding_and_head
 from infer.engine.models.layers.interface import Step
 from infer.engine.models.layers.layer import Layer
 from infer.engine.models.layers.loader import AllReduce, Loader
+from infer.engine.models.layers.per_layer_inputs import PerLayerInputs
 from infer.engine.models.layers.rotary import RotationTables
 from infer.engine.weights.loader import Tensors
 from infer.kernels.interface import Kernels
@@ -37,18 +38,23 @@ class Decoder:
         load = Loader(weights, kernels, self._rotations, all_reduce, config.hidden, config.norm_eps, style.zero_centred)
         table, self._head = embedding_and_head(load, tokens, config.vocabulary, config.tied_head)
         self._embedding = Embedding(load, table, config.hidden**0.5 if config.scaled_embedding else None)
+        per_layer = config.per_layer_inputs
+        self._per_layer_inputs = per_layer and PerLayerInputs(per_layer, load, config.layers, tokens, config.vocabulary)
+        stack = load.at(load.find("{}.0.input_layernorm.weight", "layers", "blocks"))  # transformers saves Kimi's so
         self.layers = [
-            Layer(kind, style, load.at(f"layers.{number}"), number) for number, kind in enumerate(config.kinds)
+            Layer(config.kinds[number], style, per_layer, stack, number, cache)
+            for number, cache in enumerate(config.cache_places)
         ]
         self._final_norm = load.norm("norm")
-        self._last_to_write, self.sampled_kinds = self.layers[-1], config.cached[-1:]
+        self._last_to_write, self.sampled_kinds = self.layers[config.last_to_write], config.sampled_kinds
 
     def hidden(self, inputs: ModelInput, caches: LayerCaches) -> Tensor:
         """Write the step's keys, values and states to the cache, and return the head's input: [sampled, hidden]."""
         # An update is added to the residual stream by the next norm, which saves a pass over memory.
         residual, update = self._embedding(inputs.tokens), None
         rotations = self._rotations.look_up(inputs.rotary_positions, inputs.long_rope)
-        step = Step(caches.attention, caches.states, inputs.slot_mappings, inputs.plans, rotations)
+        per_layer = self._per_layer_inputs(inputs.tokens, residual) if self._per_layer_inputs else None
+        step = Step(caches.attention, caches.states, inputs.slot_mappings, inputs.plans, rotations, per_layer)
         for layer in self.layers:
             inputs.on_layer()
             x = layer.before_mixer(residual, update)
@@ -62,9 +68,11 @@ class Decoder:
             update = layer.mixer.read(queries, x, step)
             if layer.after_mixer:
                 update = layer.after_mixer(update)
-            update = layer.mlp(layer.before_mlp(residual, update))
+            update = layer.mlp(layer.before_mlp(residual, update), residual)
             if layer.after_mlp:
                 update = layer.after_mlp(update)
+            if layer.ending:
+                residual, update = layer.ending(residual, update, step), None
         return self._final_norm(residual, update)
 
     def logits(self, hidden: Tensor) -> Tensor:

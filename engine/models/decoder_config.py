@@ -1,16 +1,18 @@
 """Parses config.json into what the fused decoder needs to know, without importing torch or transformers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 from infer.engine.core.model_config import ModelConfig, common_fields
-from infer.engine.models.configs.layer import LayerKind, LayerStyle
+from infer.engine.models.configs.layer import LayerKind, LayerStyle, PerLayerInputsConfig
+from infer.engine.models.configs.mixers import AttentionConfig, writes_to_cache
 from infer.engine.models.configs.rotary import Rotary
 from infer.engine.models.configs.span import Span
 from infer.engine.models.families import FAMILIES, WRAPPERS
 from infer.engine.models.families.settings import NotFused
-from infer.kernels.specs import AttentionSpec
+from infer.kernels.specs import AttentionSpec, DeltaSpec
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class DecoderConfig(ModelConfig):
     style: LayerStyle
     norm_eps: float
     scaled_embedding: bool  # by the root of the hidden size
+    per_layer_inputs: PerLayerInputsConfig | None
     tied_head: bool
     logit_cap: float | None
     own_tokens: Span | None = None  # those of a rank, whose tables have rows of zeros after them, up to `vocabulary`
@@ -31,7 +34,41 @@ class DecoderConfig(ModelConfig):
 
     @property
     def cached(self) -> tuple[AttentionSpec, ...]:
-        return tuple(kind.mixer.spec for kind in self.kinds)
+        specs = (mixer.spec for mixer, _ in self.kinds if writes_to_cache(mixer))
+        return tuple(spec for spec in specs if isinstance(spec, AttentionSpec))
+
+    @property
+    def recurrent(self) -> tuple[DeltaSpec, ...]:
+        return tuple(mixer.spec for mixer, _ in self.kinds if isinstance(mixer.spec, DeltaSpec))
+
+    @property
+    def cache_places(self) -> list[int]:
+        """For each layer, the place in `cached` or in `recurrent` of what it reads."""
+        places, attention, states, named = [], count(), count(), dict[str, int]()
+        for mixer, _ in self.kinds:
+            if isinstance(mixer, AttentionConfig):
+                if not mixer.shares_kv:
+                    named[mixer.kv_name] = next(attention)
+                places.append(named[mixer.kv_name])
+            else:
+                places.append(next(states if isinstance(mixer.spec, DeltaSpec) else attention))
+        return places
+
+    @property
+    def last_to_write(self) -> int:
+        """The last layer that leaves anything in the cache."""
+        return max(number for number, (mixer, _) in enumerate(self.kinds) if writes_to_cache(mixer))
+
+    @property
+    def sampled_kinds(self) -> tuple[AttentionSpec, ...]:
+        """The attention of that layer and the later ones."""
+        specs = (mixer.spec for mixer, _ in self.kinds[self.last_to_write :])
+        return tuple(dict.fromkeys(spec for spec in specs if isinstance(spec, AttentionSpec)))
+
+    @property
+    def per_layer_width(self) -> int:
+        """Of all of a token's per-layer inputs."""
+        return self.layers * self.per_layer_inputs.size if self.per_layer_inputs else 0
 
     @property
     def rotaries(self) -> tuple[Rotary, ...]:
@@ -44,12 +81,13 @@ class DecoderConfig(ModelConfig):
     @property
     def parameters(self) -> int:
         """The active parameters of one token, without the embedding and the head."""
-        return sum(mixer.parameters(self.hidden) + mlp.parameters(self.hidden) for mixer, mlp in self.kinds)
+        parts = sum(mixer.parameters(self.hidden) + mlp.parameters(self.hidden) for mixer, mlp in self.kinds)
+        return parts + 3 * self.per_layer_width * self.hidden
 
     @property
     def stored_parameters(self) -> int:
         idle = sum(mlp.stored_parameters(self.hidden) - mlp.parameters(self.hidden) for _, mlp in self.kinds)
-        return self.parameters + idle + self.vocabulary * self.hidden * (1 if self.tied_head else 2)
+        return self.parameters + idle + self.vocabulary * (self.hidden * (2 - self.tied_head) + self.per_layer_width)
 
 
 def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> DecoderConfig:
@@ -62,32 +100,36 @@ def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> DecoderConf
     hidden, context = settings.size("hidden_size"), settings.size("max_position_embeddings")
     layers = range(settings.size("num_hidden_layers"))
     kinds = [LayerKind(family.mixer(settings, layer), family.mlp(settings, layer)) for layer in layers]
-    longest = _longest_context(kinds, context)
+    if not any(isinstance(mixer.spec, AttentionSpec) for mixer, _ in kinds):
+        raise NotFused("none of its layers has attention")
+    longest, per_layer_inputs = _longest_context(kinds, context), family.per_layer_inputs(settings)
     return DecoderConfig(
         vocabulary=settings.size("vocab_size"),
         hidden=hidden,
-        intermediate=widest(kinds, hidden),
+        intermediate=widest(kinds, hidden, per_layer_inputs),
         context=context,
         short_context=_short_context(_rotaries(kinds)),
         kinds=tuple(_without_idle_window(kind, longest) for kind in kinds),
         style=family.style,
         norm_eps=float(settings["rms_norm_eps"]),
         scaled_embedding=family.scaled_embedding,
+        per_layer_inputs=per_layer_inputs,
         tied_head=bool(settings["tie_word_embeddings"]),
         logit_cap=settings.positive("final_logit_softcapping"),
         **common_fields(raw, generation),
     )
 
 
-def widest(kinds: Iterable[LayerKind], hidden: int) -> int:
+def widest(kinds: Sequence[LayerKind], hidden: int, per_layer_inputs: PerLayerInputsConfig | None) -> int:
     """The most elements that a token has in any one tensor within these layers."""
-    return max(max(mixer.widest, mlp.widest(hidden)) for mixer, mlp in kinds)
+    inputs = len(kinds) * per_layer_inputs.size if per_layer_inputs else 0
+    return max(max(mixer.widest, mlp.widest(hidden), inputs) for mixer, mlp in kinds)
 
 
 def _without_idle_window(kind: LayerKind, longest: int) -> LayerKind:
     """A window that no sequence can outgrow is none."""
     mixer = kind.mixer
-    if mixer.window and mixer.window >= longest:
+    if isinstance(mixer, AttentionConfig) and mixer.window and mixer.window >= longest:
         return kind._replace(mixer=replace(mixer, window=None))
     return kind
 

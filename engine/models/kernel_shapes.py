@@ -4,40 +4,92 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from infer.engine.models.configs.mixers import AttentionConfig, MixerConfig
-from infer.engine.models.configs.mlps import DenseConfig, ExpertsConfig, MlpConfig
+from infer.engine.models.configs.mixers import AttentionConfig, DeltaNetConfig, LatentAttentionConfig, MixerConfig
+from infer.engine.models.configs.mlps import (
+    DenseBesideExpertsConfig,
+    DenseConfig,
+    ExpertsConfig,
+    MlpConfig,
+    SharedExpertConfig,
+)
 from infer.engine.models.decoder_config import DecoderConfig
-from infer.kernels.checks import ExpertShape, RotaryShape, Shapes
+from infer.kernels.checks import ExpertShape, GateShape, GroupedShape, RotaryShape, Shapes
 
 _Calls = Iterator[tuple[str, Any]]
 """Each is a field of `Shapes`, with its value or one of its values."""
 
-_SINGLE = ("activation", "experts")
+_SINGLE = ("activation", "experts", "sinks")
 
 
 def decoder_shapes(config: DecoderConfig) -> Shapes:
     found: dict[str, dict[Any, None]] = defaultdict(dict)
-    for mixer, mlp in dict.fromkeys(config.kinds):
-        for field, value in (*_of_mixer(mixer), *_of_mlp(mlp)):
-            found[field][value] = None
+    for field, value in _of_decoder(config):
+        found[field][value] = None
     fields: dict[str, Any] = {name: next(iter(each)) if name in _SINGLE else (*each,) for name, each in found.items()}
     intermediate, *others = fields.pop("mlps", None) or [fields["experts"].intermediate]
     sizes = config.hidden, intermediate, config.vocabulary
     return Shapes(fields.pop("heads"), *sizes, mlps=tuple(others), logit_cap=config.logit_cap, **fields)
 
 
-def _of_mixer(mixer: MixerConfig) -> _Calls:
+def _of_decoder(config: DecoderConfig) -> _Calls:
+    for mixer, mlp in dict.fromkeys(config.kinds):
+        yield from _of_mixer(mixer, config.hidden)
+        yield from _of_mlp(mlp, config.hidden)
+    if inputs := config.per_layer_inputs:
+        yield "gates", GateShape(inputs.size, inputs.activation)
+        yield "norms", inputs.size
+        yield from _matrices(
+            (config.per_layer_width, config.hidden), (inputs.size, config.hidden), (config.hidden, inputs.size)
+        )
+
+
+def _of_mixer(mixer: MixerConfig, hidden: int) -> _Calls:
     match mixer:
-        case AttentionConfig(spec=heads, rotary=rotary):
+        case AttentionConfig(spec=heads):
+            width, queries = mixer.rotary.width if mixer.rotary else heads.size, heads.query * heads.size
             yield "heads", heads
-            yield "rotaries", RotaryShape(heads, rotary.width if rotary else heads.size, mixer.head_norm)
+            yield "rotaries", RotaryShape(heads, width, mixer.head_norm, mixer.value_norm, not mixer.shares_kv)
+            if mixer.sinks:
+                yield "sinks", True
+            if mixer.gated:
+                yield "gates", GateShape(queries, "sigmoid")
+            if mixer.gated or mixer.shares_kv:
+                yield "matrices", (queries, hidden)
+            if mixer.joint_norm:
+                yield from (("squares", columns) for columns in (queries, heads.kv * heads.size))
+        case LatentAttentionConfig(spec=heads, rank=rank, query_rank=query_rank):
+            rope = mixer.rotary.width
+            yield "heads", heads
+            yield "rotaries", RotaryShape(heads, rope)
+            yield "grouped", GroupedShape(heads.query, rank, mixer.plain_size, gathered=False)
+            yield "grouped", GroupedShape(heads.query, mixer.value_size, rank, gathered=False)
+            yield from (("norms", size) for size in (rank, query_rank) if size)
+            yield from _matrices(*((size, hidden) for size in (rank, rope, query_rank) if size))
+            queries, values = heads.query * (rope + mixer.plain_size), heads.query * mixer.value_size
+            yield from _matrices((queries, query_rank or hidden), (hidden, values))
+        case DeltaNetConfig(spec=spec):
+            values = spec.value_heads * spec.value_size
+            yield "deltas", spec
+            yield "norms", spec.value_size
+            yield "gates", GateShape(values, mixer.gate)
+            yield from _matrices((mixer.widest, hidden), (values, hidden), (hidden, values))
 
 
-def _of_mlp(mlp: MlpConfig) -> _Calls:
+def _of_mlp(mlp: MlpConfig, hidden: int) -> _Calls:
     match mlp:
         case DenseConfig():
             yield "activation", mlp.activation
             yield "mlps", mlp.units.length
         case ExpertsConfig():
             yield "activation", mlp.activation
-            yield "experts", ExpertShape(mlp.experts, mlp.routing, mlp.units.length)
+            yield "experts", ExpertShape(mlp.experts, mlp.routing, mlp.units.length, mlp.routing_bias, mlp.biases)
+        case SharedExpertConfig() | DenseBesideExpertsConfig():
+            yield from _of_mlp(mlp.dense, hidden)
+            yield from _of_mlp(mlp.routed, hidden)
+            if isinstance(mlp, SharedExpertConfig) and mlp.gated:
+                yield "gates", GateShape(hidden, "sigmoid", per_row=True)
+                yield "matrices", (1, hidden)
+
+
+def _matrices(*shapes: tuple[int, int]) -> _Calls:
+    return (("matrices", shape) for shape in shapes)

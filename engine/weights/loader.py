@@ -13,13 +13,16 @@ from infer.engine.weights.files import by_plain_name, plain, weight_files
 from infer.engine.weights.lora import Adapter
 from infer.engine.weights.lora_merge import LoraMerged
 from infer.engine.weights.quantization import read_quantization
-from infer.engine.weights.safetensors import Part, Stored, TensorSource
+from infer.engine.weights.safetensors import Part, Shape, Stored, TensorSource
 
 
 class Tensors(Protocol):
     """A model's tensors under transformers' names, with or without the prefixes that `files.plain` drops."""
 
     def __contains__(self, name: str) -> bool: ...
+
+    def shape_of(self, name: str) -> Shape | None:
+        """As it is stored, if it is."""
 
     def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         """The slice `part` of a tensor of `shape`, in any float type. It is read-only: copy whatever is to be kept."""
@@ -42,6 +45,9 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return plain(name) in self._keys
+
+    def shape_of(self, name: str) -> Shape | None:
+        return self.shapes[self._keys[plain(name)]] if name in self else None
 
     def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         if (key := self._keys.get(plain(name))) is None:
@@ -75,6 +81,9 @@ class RandomWeights:
 
     def __contains__(self, name: str) -> bool:
         return name != "lm_head.weight"  # so a tied head is made once
+
+    def shape_of(self, name: str) -> Shape | None:
+        return None
 
     def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         noise = torch.randn(shape, generator=self._generator, device=self._generator.device, dtype=torch.bfloat16)

@@ -20,9 +20,9 @@ def _one_row(job):
 def test_a_first_step_that_outlasts_the_stall_timeout_is_no_stall(job, monkeypatch, tmp_path):
     mlp = Dense.__call__
 
-    def slowly(self, x):
+    def slowly(self, *inputs):
         time.sleep(0.15)
-        return mlp(self, x)
+        return mlp(self, *inputs)
 
     job.model = models.random_model(tmp_path / "deep", num_hidden_layers=32)
     monkeypatch.setattr(Dense, "__call__", slowly)
@@ -34,10 +34,10 @@ def test_a_first_step_that_outlasts_the_stall_timeout_is_no_stall(job, monkeypat
 def test_an_engine_that_spins_inside_a_layer_is_stalled(job, monkeypatch):
     mlp, deadline = Dense.__call__, time.monotonic() + PATIENCE
 
-    def spinning(self, x):
+    def spinning(self, *inputs):
         while not (job.checkpoint / "stacks.txt").exists() and time.monotonic() < deadline:
             pass
-        return mlp(self, x)
+        return mlp(self, *inputs)
 
     monkeypatch.setattr(Dense, "__call__", spinning)
     assert "stalled for 1 s while generating" in job.run_inline(*OPTIONS, "--stall-timeout", 1, expect=75).stderr

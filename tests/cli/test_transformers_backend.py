@@ -109,12 +109,13 @@ def test_a_refusal_needs_no_weights_and_leaves_the_jobs_process_without_torch(tm
 
 
 @pytest.mark.slow
-def test_a_hybrid_model_that_is_stopped_in_mid_answer_resumes_and_matches_transformers(job):
+@pytest.mark.parametrize("impl", ["transformers", "fused"])
+def test_a_hybrid_model_that_is_stopped_in_mid_answer_resumes_and_matches_transformers(job, impl):
     job.model = save_random(job.folder / "model", tiny_config("qwen3_5"))
     load_vocabulary(job.model)
     prompts = [[*range(40, 80), last] for last in (5, 6, 7)]
     job.write([{"prompt_token_ids": prompt} for prompt in prompts])
-    options = ("--max-tokens", 60, "--ignore-eos", "--token-ids")
+    options = ("--max-tokens", 60, "--ignore-eos", "--token-ids", "--model-impl", impl)
     process = job.start(*options, faults={"delay": 0.3})
     job.wait_for_status(lambda status: status.completion_tokens > 6)
     process.terminate()

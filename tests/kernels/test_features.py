@@ -212,9 +212,9 @@ def test_tritons_deterministic_experts_give_a_token_the_same_bits_in_any_batch(m
     kernels, config = triton_kernels(torch.float32, deterministic=True), parse_config(MOE, {})
     experts = Decoder(config, RandomWeights(kernels.device), kernels, 16).layers[0].mlp
     x = normal(np.random.default_rng(0), 170, config.hidden, dtype=torch.float32)
-    together = experts(x)
+    together = experts(x, x)
     for rows in ([169], [70, 3, 100]):
-        assert torch.equal(experts(x[rows]), together[rows])
+        assert torch.equal(experts(x[rows], x[rows]), together[rows])
 
 
 def test_the_cpus_experts_refuse_indices_that_c_would_misread():

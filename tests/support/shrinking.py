@@ -84,11 +84,15 @@ def save_random(folder, config):
     model = maker_of(config).from_config(config, dtype=torch.float32)
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1:
-            parameter.normal_(0, parameter.shape[-1] ** -0.5)
+            clamped = name.endswith("gate_up_proj_bias")  # gpt-oss's, so that some units reach the clamp
+            parameter.normal_(0, 4 if clamped else parameter.shape[-1] ** -0.5)
         elif name.endswith("A_log"):
             parameter.uniform_(-4, 0)  # so that the state remembers
         elif parameter.is_floating_point():
             parameter += torch.randn_like(parameter) * (1 if name.endswith("sinks") else 0.1)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            buffer += 0.2 * torch.randn_like(buffer)
     model.generation_config = transformers.GenerationConfig()
     model.save_pretrained(folder)
     TOKENIZER.save(str(folder / "tokenizer.json"))

@@ -4,6 +4,7 @@ from typing import NamedTuple, Self
 
 from infer.engine.models.configs.mixers import MixerConfig
 from infer.engine.models.configs.mlps import MlpConfig
+from infer.kernels.specs import Activation
 
 
 class LayerStyle(NamedTuple):
@@ -11,6 +12,15 @@ class LayerStyle(NamedTuple):
 
     zero_centred: bool = False  # a norm multiplies by 1 + its weight
     post_norms: bool = False  # a norm follows the mixer and the MLP too
+    scaled: bool = False  # the layer ends by multiplying the residual stream by a learned number
+
+
+class PerLayerInputsConfig(NamedTuple):
+    """Gemma 4's per-layer embeddings: a token has a small input for each layer, which the layer gates and adds."""
+
+    size: int  # of one input
+    activation: Activation
+    spare_rows: int  # that their table has beyond the vocabulary
 
 
 class LayerKind(NamedTuple):

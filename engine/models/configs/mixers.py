@@ -5,7 +5,7 @@ from typing import Self
 
 from infer.engine.models.configs.rotary import Rotary
 from infer.engine.models.configs.span import Span, can_split_heads
-from infer.kernels.specs import AttentionSpec
+from infer.kernels.specs import Activation, AttentionSpec, DeltaSpec
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,13 @@ class AttentionConfig:
     qkv_bias: bool = False
     out_bias: bool = False
     head_norm: bool = False  # QK-norm: an RMSNorm of each query head and key head
+    value_norm: bool = False  # each value head is normalised too, with no weights
+    joint_norm: bool = False  # an RMSNorm of all of a token's query heads as one, and another of its key heads
+    gated: bool = False  # the result is multiplied by a sigmoid of another projection
+    sinks: bool = False
+    keys_as_values: bool = False  # the values are projected by the keys' matrix
+    kv_name: str = ""  # by which later layers may ask for its keys and values
+    shares_kv: bool = False  # it has none of its own, and reads those of the last layer with its `kv_name`
 
     @property
     def spec(self) -> AttentionSpec:
@@ -29,10 +36,10 @@ class AttentionConfig:
 
     @property
     def widest(self) -> int:
-        return (self.query_heads.length + 2 * self.kv_heads.length) * self.head_size
+        return (self.query_heads.length + (0 if self.shares_kv else 2 * self.kv_heads.length)) * self.head_size
 
     def parameters(self, hidden: int) -> int:
-        return 2 * (self.query_heads.length + self.kv_heads.length) * self.head_size * hidden
+        return (self.widest + (1 + self.gated) * self.query_heads.length * self.head_size) * hidden
 
     def describe_heads(self) -> str:
         return f"{self.query_heads.whole} query heads and {self.kv_heads.whole} KV heads"
@@ -45,4 +52,81 @@ class AttentionConfig:
         return replace(self, query_heads=queries, kv_heads=kv)
 
 
-MixerConfig = AttentionConfig
+@dataclass(frozen=True)
+class LatentAttentionConfig:
+    """DeepSeek's multi-head latent attention (MLA). Every rank holds the whole latents."""
+
+    heads: Span
+    query_rank: int | None  # of the queries' own latent, if they have one
+    rank: int  # the size of the latent that keys and values are projected from
+    plain_size: int  # of the part of a query or key head that has no RoPE
+    value_size: int
+    scale: float
+    rotary: Rotary  # its width is the size of the other part, of which all heads share one key
+    interleaved: bool  # the checkpoint pairs neighbouring elements for RoPE
+    bias: bool
+
+    @property
+    def spec(self) -> AttentionSpec:
+        return AttentionSpec(self.heads.length, 1, self.rotary.width + self.rank, latent=self.rank)
+
+    @property
+    def widest(self) -> int:
+        return (self.heads.length + 1) * self.spec.size
+
+    def parameters(self, hidden: int) -> int:
+        queries = (self.plain_size + self.rotary.width) * (self.query_rank or hidden)
+        per_head = queries + (self.plain_size + self.value_size) * self.rank + self.value_size * hidden
+        return ((self.query_rank or 0) + self.spec.size) * hidden + self.heads.length * per_head
+
+    def describe_heads(self) -> str:
+        return f"{self.heads.whole} query heads"
+
+    def can_split(self, ranks: int) -> bool:
+        return not self.heads.whole % ranks
+
+    def split(self, rank: int, ranks: int) -> Self:
+        return replace(self, heads=self.heads.split_heads(rank, ranks))
+
+
+@dataclass(frozen=True)
+class DeltaNetConfig:
+    """A gated delta net: linear attention, which keeps a state of fixed size in place of keys and values."""
+
+    key_heads: Span
+    value_heads: Span
+    key_size: int
+    value_size: int
+    taps: int  # of its convolution
+    gate: Activation  # of its result
+
+    rotary = None
+
+    @property
+    def spec(self) -> DeltaSpec:
+        return DeltaSpec(self.key_heads.length, self.value_heads.length, self.key_size, self.value_size, self.taps)
+
+    @property
+    def widest(self) -> int:
+        """The channels, and each value head's decay and strength."""
+        return self.spec.channels + 2 * self.value_heads.length
+
+    def parameters(self, hidden: int) -> int:
+        return (self.widest + 2 * self.value_heads.length * self.value_size) * hidden
+
+    def describe_heads(self) -> str:
+        return f"{self.value_heads.whole} value heads and {self.key_heads.whole} key heads of linear attention"
+
+    def can_split(self, ranks: int) -> bool:
+        return can_split_heads(self.value_heads, self.key_heads, ranks)
+
+    def split(self, rank: int, ranks: int) -> Self:
+        keys, values = (heads.split_heads(rank, ranks) for heads in (self.key_heads, self.value_heads))
+        return replace(self, key_heads=keys, value_heads=values)
+
+
+MixerConfig = AttentionConfig | LatentAttentionConfig | DeltaNetConfig
+
+
+def writes_to_cache(mixer: MixerConfig) -> bool:
+    return not (isinstance(mixer, AttentionConfig) and mixer.shares_kv)

@@ -31,6 +31,9 @@ class ExpertsConfig:
     units: Span  # of each expert
     activation: Activation
     routing: Routing
+    routing_bias: bool = False  # the experts are ranked by their scores plus a learned bias
+    biases: bool = False  # of the router's projection and the experts'
+    interleaved: bool = False  # a stack of them is stored [inputs, outputs], with gate and up units alternating
 
     def widest(self, hidden: int) -> int:
         return self.routing.chosen * max(self.units.length, hidden)
@@ -45,4 +48,34 @@ class ExpertsConfig:
         return replace(self, units=self.units.split_units(rank, ranks))
 
 
-MlpConfig = DenseConfig | ExpertsConfig
+@dataclass(frozen=True)
+class _ExpertsAndDense:
+    routed: ExpertsConfig
+    dense: DenseConfig  # which every token goes through
+
+    def widest(self, hidden: int) -> int:
+        return max(self.routed.widest(hidden), self.dense.widest(hidden))
+
+    def parameters(self, hidden: int) -> int:
+        return self.routed.parameters(hidden) + self.dense.parameters(hidden)
+
+    def stored_parameters(self, hidden: int) -> int:
+        return self.routed.stored_parameters(hidden) + self.dense.parameters(hidden)
+
+    def split(self, rank: int, ranks: int) -> Self:
+        return replace(self, routed=self.routed.split(rank, ranks), dense=self.dense.split(rank, ranks))
+
+
+@dataclass(frozen=True)
+class SharedExpertConfig(_ExpertsAndDense):
+    """Experts, plus a shared one on the same input."""
+
+    gated: bool = False  # the shared one is weighted by a sigmoid of another projection
+
+
+@dataclass(frozen=True)
+class DenseBesideExpertsConfig(_ExpertsAndDense):
+    """Gemma 4's: the dense MLP, the router and the experts each have their own norms."""
+
+
+MlpConfig = DenseConfig | ExpertsConfig | SharedExpertConfig | DenseBesideExpertsConfig

@@ -1,10 +1,10 @@
 """A family's entry: the keys of config.json that it reads, and the parts that its layers are made of."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from infer.engine.models.configs.layer import LayerStyle
+from infer.engine.models.configs.layer import LayerStyle, PerLayerInputsConfig
 from infer.engine.models.configs.mixers import MixerConfig
 from infer.engine.models.configs.mlps import MlpConfig
 from infer.engine.models.families.parts import attention, dense
@@ -28,14 +28,18 @@ _COMMON_DEFAULTS: Mapping[str, Any] = {
     "partial_rotary_factor": None,
 }
 # For these keys null is a value, such as no window or no cap. Elsewhere it means "unset".
-_NULLABLE = {"sliding_window", "num_key_value_heads", "attn_logit_softcapping", "final_logit_softcapping"}
+_NULLABLE = {
+    *("sliding_window", "num_key_value_heads", "attn_logit_softcapping", "final_logit_softcapping"),
+    *("q_lora_rank", "n_shared_experts", "norm_topk_prob", "rope_interleave", "per_layer_config"),
+}
 
 
 @dataclass(frozen=True)
 class Family:
     """`defaults` has the keys that transformers' class for the family reads, with that class's defaults.
 
-    Other keys are ignored, as transformers ignores them.
+    `only` has keys with which the makers' own code can switch on something that the decoder lacks, and the values that
+    leave it off. Other keys are ignored, as transformers ignores them.
     """
 
     defaults: Mapping[str, Any]  # which extend or override the common ones
@@ -43,12 +47,17 @@ class Family:
     mlp: Callable[[Settings, int], MlpConfig] = dense
     style: LayerStyle = LayerStyle()  # noqa: RUF009
     scaled_embedding: bool = False  # by the root of the hidden size
+    per_layer_inputs: Callable[[Settings], PerLayerInputsConfig | None] = lambda settings: None
+    only: Mapping[str, Collection[Any]] = field(default_factory=dict)
 
     def settings(self, raw: Mapping[str, Any]) -> Settings:
-        if raw.get("use_bidirectional_attention") or raw.get("is_causal") is False:
+        if raw.get("use_bidirectional_attention") not in (None, False, "vision") or raw.get("is_causal") is False:
             raise NotFused("its attention is bidirectional")
-        if raw.get("per_layer_config"):
+        if raw.get("per_layer_config") and "per_layer_config" not in self.defaults:
             raise NotFused("its layers have settings of their own")
+        for key, allowed in self.only.items():
+            if raw.get(key) is not None and raw[key] not in allowed:
+                raise NotFused(f"its {key} is {raw[key]!r}")
         stated = {key: value for key, value in raw.items() if value is not None or key in _NULLABLE}
         defaults = {**_COMMON_DEFAULTS, **self.defaults}
         settings = Settings({key: stated.get(key, default) for key, default in defaults.items()})
@@ -61,12 +70,31 @@ class Wrapper(NamedTuple):
     """A vision-language model whose logits on text are just its text model's."""
 
     text_type: str  # unless its `text_config` names another
+    tied: bool = False  # its default for `tie_word_embeddings`
+    heeds_text_tie: bool = False  # the text model's `tie_word_embeddings` can overrule its own false
+    flat: bool = False  # the text model's keys may stand beside its own
+    caps_logits: bool = True  # if the text model asks for that
 
     def text_config(self, raw: Mapping[str, Any]) -> Mapping[str, Any]:
-        if not raw.get("text_config"):
+        if not (text := raw.get("text_config") or (self.flat and raw)):
             return raw
-        text = {"model_type": self.text_type, **raw["text_config"]}
-        if text.get("final_logit_softcapping"):
+        if text.get("final_logit_softcapping") and not self.caps_logits:
             raise NotFused("its text model caps the logits, and its wrapper does not")
-        tied = raw.get("tie_word_embeddings") is not False or text.get("tie_word_embeddings")
-        return text | {"tie_word_embeddings": tied}
+        own, texts = raw.get("tie_word_embeddings"), text.get("tie_word_embeddings")
+        tied = (self.tied or texts) if own is None else (own or (texts and self.heeds_text_tie))
+        text_type = self.text_type if text.get("model_type") in (None, raw["model_type"]) else text["model_type"]
+        return {**text, "model_type": text_type, "tie_word_embeddings": bool(tied)}
+
+
+def sizes(
+    vocabulary: int, hidden: int, intermediate: int | None, layers: int, heads: int, kv_heads: int | None
+) -> dict[str, Any]:
+    """Defaults for the main sizes. Some versions of transformers leave those out of a `text_config`."""
+    return {
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+    }

@@ -78,7 +78,9 @@ def dense(settings: Settings, layer: int, units: int | None = None) -> DenseConf
 
 def expert_count(settings: Settings) -> int:
     """A family's entry gives a default to its own key, and None to the aliases that transformers also takes."""
-    return int(settings.get("num_local_experts") or settings.get("num_experts") or 0)
+    return int(
+        settings.get("num_local_experts") or settings.get("num_experts") or settings.get("n_routed_experts") or 0
+    )
 
 
 def experts(settings: Settings, layer: int, **routing: Any) -> ExpertsConfig:

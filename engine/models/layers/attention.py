@@ -12,30 +12,66 @@ from infer.kernels.interface import HeadNorm
 class Attention:
     def __init__(self, config: AttentionConfig, layer: Loader, cache: int) -> None:
         load, size = layer.at("self_attn"), config.head_size
-        self._kernels, self._heads, self._scale, self._cache = load.kernels, config.spec, config.scale, cache
+        self._kernels, self._heads, self._scale = load.kernels, config.spec, config.scale
+        self._cache, self._shares_kv = cache, config.shares_kv
         self._rotation = load.rotations.add(config.rotary, size)
-        weights = _projections(config, load, "weight", load.hidden)
-        bias = torch.cat(_projections(config, load, "bias")) if config.qkv_bias else None
-        self._qkv = Linear(load.kernels, torch.cat(weights), bias)
+        qkv, gate = _projections(config, load, "weight", load.hidden)
+        qkv_bias, gate_bias = _projections(config, load, "bias") if config.qkv_bias else (None, None)
+        self._qkv = Linear(load.kernels, qkv, qkv_bias)
+        self._gate = None if gate is None else Linear(load.kernels, gate, gate_bias)
+        self._joint_norm = JointNorm(config, load) if config.joint_norm else None
         self._head_norm = None
         if config.head_norm:
-            self._head_norm = HeadNorm(torch.stack([load.gain(f"{of}_norm", size) for of in "qk"]), load.norm_eps)
+            gains = [load.gain(name, size) for name in ("q_norm", "q_norm" if config.shares_kv else "k_norm")]
+            self._head_norm = HeadNorm(torch.stack(gains), load.norm_eps, config.value_norm)
+        self._sinks = load.floats("sinks", config.query_heads) if config.sinks else None
         self._out = load.output("o_proj", config.query_heads.times(size), config.out_bias)
 
     def write(self, x: Tensor, step: Step) -> Tensor:
-        heads, rotation, cache = self._heads, step.rotations[self._rotation], step.caches[self._cache]
-        slots = step.slot_mappings[heads]
-        return self._kernels.rotate_and_store(self._qkv(x), rotation, slots, cache, heads, self._head_norm)
+        qkv, heads, rotation = self._qkv(x), self._heads, step.rotations[self._rotation]
+        if self._joint_norm:
+            self._joint_norm(qkv)
+        if self._shares_kv:
+            return self._kernels.rotate(qkv, rotation, heads, self._head_norm)
+        slots, cache = step.slot_mappings[heads], step.caches[self._cache]
+        return self._kernels.rotate_and_store(qkv, rotation, slots, cache, heads, self._head_norm)
 
     def read(self, queries: Tensor, x: Tensor, step: Step) -> Tensor:
-        heads = self._heads
-        attended = self._kernels.attention(queries, step.caches[self._cache], step.plans[heads], heads, self._scale)
+        heads, cache = self._heads, step.caches[self._cache]
+        attended = self._kernels.attention(queries, cache, step.plans[heads], heads, self._scale, self._sinks)
+        if self._gate:
+            attended = self._kernels.gate(self._gate(x), attended, "sigmoid")
         return self._out(attended)
 
 
-def _projections(config: AttentionConfig, load: Loader, kind: str, *inputs: int) -> list[Tensor]:
-    """The weights or the biases of the queries, keys and values. Phi-3 stores them joined."""
-    rows = [heads.times(config.head_size) for heads in (config.query_heads, config.kv_heads, config.kv_heads)]
-    if load.find("{}.weight", "q_proj", "qkv_proj") == "qkv_proj":
-        return load.take_joined(f"qkv_proj.{kind}", rows, *inputs)
-    return [load.take(f"{of}_proj.{kind}", span, *inputs) for of, span in zip("qkv", rows, strict=True)]
+class JointNorm:
+    """An RMSNorm of all of a token's query heads as one, and another of its key heads. The ranks add their squares."""
+
+    def __init__(self, config: AttentionConfig, load: Loader) -> None:
+        self._kernels, self._all_reduce, self._eps = load.kernels, load.all_reduce, load.norm_eps
+        queries, keys = (heads.times(config.head_size) for heads in (config.query_heads, config.kv_heads))
+        self._columns = slice(queries.length), slice(queries.length, queries.length + keys.length)
+        self._gains = load.gain("q_norm", queries), load.gain("k_norm", keys)
+        # A key head that several ranks hold is in the sum several times, so it is counted as often.
+        ranks = queries.whole // queries.length
+        self._counts = load.on_device(torch.tensor([queries.length * ranks, keys.length * ranks]))
+
+    def __call__(self, qkv: Tensor) -> None:
+        """In place."""
+        squares = torch.cat([self._kernels.sum_of_squares(qkv[:, own]) for own in self._columns], dim=1)
+        squares = self._all_reduce(squares) if self._all_reduce else squares
+        factors = squares.div_(self._counts).add_(self._eps).rsqrt_().chunk(2, dim=1)
+        for own, factor, gain in zip(self._columns, factors, self._gains, strict=True):
+            qkv[:, own].mul_(factor).mul_(gain)
+
+
+def _projections(config: AttentionConfig, load: Loader, kind: str, *inputs: int) -> tuple[Tensor, Tensor | None]:
+    """The weights or the biases: those of the queries, keys and values end to end, and those of any gate."""
+    queries, kv = (heads.times(config.head_size) for heads in (config.query_heads, config.kv_heads))
+    if load.find("{}.weight", "q_proj", "qkv_proj") == "qkv_proj":  # as Phi-3 stores them
+        return torch.cat(load.take_joined(f"qkv_proj.{kind}", [queries, kv, kv], *inputs)), None
+    query, gate = load.take(f"q_proj.{kind}", queries.times(2) if config.gated else queries, *inputs), None
+    if config.gated:  # each head's gate follows its query
+        query, gate = (half.flatten(0, 1) for half in query.reshape(-1, 2, config.head_size, *inputs).unbind(1))
+    names = () if config.shares_kv else ("k_proj", "k_proj" if config.keys_as_values else "v_proj")
+    return torch.cat([query, *(load.take(f"{name}.{kind}", kv, *inputs) for name in names)]), gate

@@ -32,6 +32,6 @@ class Dense:
         self._gated = load.kernels.pack_gated(gate, up)
         self._down = load.output("down_proj", units, self._biased)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         x = functional.pad(x, (0, ALIGNED), value=1) if self._biased else x
         return self._down(self._kernels.gated_linear(x, self._gated, self._activation))

@@ -1,5 +1,6 @@
 """Finds an expert's matrices in any of the layouts that checkpoints have."""
 
+import torch
 from torch import Tensor
 
 from infer.engine.models.configs.mlps import ExpertsConfig
@@ -16,12 +17,19 @@ class ExpertWeights:
         self._config, self._load = config, load
         self._gate, self._up, self._down = _NAMES[load.find("0.{}.weight", *_NAMES)]
         self._stacked = f"0.{self._gate}.weight" not in load and "gate_up_proj" in load
+        # Qwen3-VL's stacks come either way round. At most one of the two is square, so together they tell which.
+        count, units, hidden = config.experts, config.units.whole, load.hidden
+        shapes = load.shape_of("gate_up_proj"), load.shape_of("down_proj")
+        self._transposed = config.interleaved or shapes == ((count, hidden, 2 * units), (count, units, hidden))
 
     def gated(self, expert: int) -> list[Tensor]:
         """The gate and the up projection."""
         load, units = self._load, self._config.units
         if not self._stacked:
             return [load.take(f"{expert}.{name}.weight", units, load.hidden) for name in (self._gate, self._up)]
+        if self._config.interleaved:
+            both = self._from_stack("gate_up_proj", expert, units.times(2), load.hidden)
+            return [both[0::2], both[1::2]]
         return [self._from_stack("gate_up_proj", expert, rows, load.hidden) for rows in end_to_end([units, units])]
 
     def down(self, expert: int) -> Tensor:
@@ -30,5 +38,17 @@ class ExpertWeights:
             return load.take(f"{expert}.{self._down}.weight", load.hidden, units)
         return self._from_stack("down_proj", expert, load.hidden, units)
 
+    def biases(self) -> tuple[Tensor | None, Tensor | None]:
+        """gpt-oss's, for `expert_linear`. The ranks' results are summed, so only one has the down projection's."""
+        if not self._config.biases:
+            return None, None
+        load, count, units = self._load, self._config.experts, self._config.units
+        both = load.take("gate_up_proj_bias", count, units.times(2))
+        down = load.floats("down_proj_bias", count, load.hidden)
+        return load.on_device(torch.cat([both[:, 0::2], both[:, 1::2]], dim=1)), None if units.start else down
+
     def _from_stack(self, name: str, expert: int, outputs: int | Span, inputs: int | Span) -> Tensor:
-        return self._load.take(name, Span(expert, expert + 1, self._config.experts), outputs, inputs)[0]
+        one = Span(expert, expert + 1, self._config.experts)
+        if self._transposed:
+            return self._load.take(name, one, inputs, outputs)[0].T.contiguous()
+        return self._load.take(name, one, outputs, inputs)[0]

@@ -15,10 +15,12 @@ class Step(NamedTuple):
     slot_mappings: Mapping[AttentionSpec, Tensor]
     plans: Mapping[AttentionSpec | DeltaSpec, Any]
     rotations: Sequence[Tensor]  # [tokens, width], from each rotation table
+    per_layer_inputs: Tensor | None  # [tokens, layers * size]
 
     def only(self, tokens: Tensor, plans: Mapping[Any, Any]) -> Self:
         """The rest of the step for some of its tokens, once nothing more is to be written to the cache."""
-        return self._replace(plans=plans, rotations=[rows[tokens] for rows in self.rotations])
+        inputs = None if self.per_layer_inputs is None else self.per_layer_inputs[tokens]
+        return self._replace(plans=plans, rotations=[rows[tokens] for rows in self.rotations], per_layer_inputs=inputs)
 
 
 class Mixer(Protocol):
@@ -32,5 +34,5 @@ class Mixer(Protocol):
 
 
 class Mlp(Protocol):
-    def __call__(self, x: Tensor) -> Tensor:
-        """[tokens, hidden] to the update of the residual stream."""
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+        """The update of the residual stream, of which x is the norm. All are [tokens, hidden]."""

@@ -56,8 +56,15 @@ class Loader:
     def at(self, module: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{module}.")
 
+    def unreduced(self) -> Self:
+        """For parts whose results are added before the ranks' are."""
+        return replace(self, all_reduce=None)
+
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.weights
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self.weights.shape_of(self.prefix + name)
 
     def find(self, pattern: str, *choices: str) -> str:
         """For what checkpoints name differently: the first choice for which the pattern names a tensor."""

@@ -12,7 +12,7 @@ from infer.engine.core.errors import Refusal
 from infer.engine.model_choice import read_config
 from infer.engine.models.configs.rotary import ROTARY_TYPES
 from infer.engine.models.decoder_config import parse_config
-from infer.engine.models.families import FAMILIES
+from infer.engine.models.families import FAMILIES, WRAPPERS
 from infer.engine.models.families.settings import NotFused
 from infer.engine.models.layers.rotary import SCALINGS, rotation_table
 from infer.engine.runner.backend import choose_dtype
@@ -26,9 +26,13 @@ BARE = {
     "num_hidden_layers": 30,
     "num_attention_heads": 64,
 }
+NO_DEFAULT = {"deepseek_v2": {"num_experts_per_tok": 6}}
+TYPES = {family: {"model_type": family} | NO_DEFAULT.get(family, {}) for family in FAMILIES if family != "kimi_k2"}
+SIZED_BY_DEFAULT = [name for name in WRAPPERS if name not in ("mistral3", "glm4v_moe")]
 SPARSE = {
-    **{family: BARE | {"model_type": family} for family in FAMILIES},
-    **{f"{family}, sliding": BARE | {"model_type": family, "use_sliding_window": True} for family in FAMILIES},
+    **{f"{family}, bare": BARE | keys for family, keys in TYPES.items()},
+    **{f"{family}, sliding": BARE | keys | {"use_sliding_window": True} for family, keys in TYPES.items()},
+    **{f"{name}, nothing": {"model_type": name, "text_config": {"use_cache": True}} for name in SIZED_BY_DEFAULT},
     **{f"{family}, no window": BARE | {"model_type": family, "sliding_window": None} for family in ("mistral", "phi3")},
     "gemma2, nothing": {"model_type": "gemma2"},
     "gemma3, as published": {
@@ -58,7 +62,7 @@ def test_keys_that_are_left_out_or_old_mean_what_transformers_writes_for_them(na
 def test_a_null_window_is_none_and_a_missing_one_is_the_default(tmp_path):
     windows = []
     for stated in ({"sliding_window": None}, {}, {"sliding_window": 10**6}):
-        (tmp_path / "config.json").write_text(json.dumps(SPARSE["mistral"] | stated))
+        (tmp_path / "config.json").write_text(json.dumps(SPARSE["mistral, bare"] | stated))
         windows += {heads.window for heads in read_config(tmp_path).cached}
     assert windows == [None, 4096, None]
 

@@ -37,7 +37,10 @@ def assert_agrees(model, max_tokens=40, **options):
     return engine.scheduler.counters
 
 
-@pytest.mark.parametrize("name", slow_but_for(FAMILIES, CONFIGS))
+QUICK = [*list(FAMILIES)[:10], "qwen3_5_moe_text", "gemma4 with everything", "gpt_oss", "deepseek_v3"]
+
+
+@pytest.mark.parametrize("name", slow_but_for(QUICK, CONFIGS))
 def test_a_family_agrees_under_chunking_sharing_and_swapping(model_of, name):
     counters = assert_agrees(model_of(name), kernels="cpu", overlap=len(name) % 2)
     assert counters.swap_outs > 0

@@ -113,7 +113,7 @@ def test_a_window_is_read_from_the_mask_however_long_it_is(tmp_path):
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma4", "qwen3_5_moe", "deepseek_v3"])
 def test_a_model_of_full_size_is_accepted_without_its_weights(tmp_path, family):
     transformers.CONFIG_MAPPING[family]().save_pretrained(tmp_path)
-    assert read_config(tmp_path).parameters > 10**9
+    assert read_config(tmp_path, "transformers").parameters > 10**9
 
 
 def test_only_modules_that_do_just_what_a_kernel_does_are_replaced(tiny):

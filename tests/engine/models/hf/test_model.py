@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -14,13 +15,15 @@ from infer.engine.models.hf.matrices import PackedWeight
 from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.engine.weights import hub
 from infer.kernels.reference import ReferenceKernels
-from support import gpus, oracle
-from support.agreement import assert_agrees, crowd, judge_of, largest_error
-from support.engines import complete, make_engine, request
+from support import agreement, engines, gpus, oracle
+from support.agreement import crowd, judge_of, largest_error
+from support.engines import complete, request
 from support.models import TOKENIZER, random_model, token
 from support.shrinking import save_random, tiny_config
 
 slow = pytest.mark.slow
+make_engine = partial(engines.make_engine, impl="transformers")
+assert_agrees = partial(agreement.assert_agrees, impl="transformers")
 GEMMA_4 = {"global_head_dim": 32, "num_kv_shared_layers": 2, "attention_k_eq_v": True, "final_logit_softcapping": 3.0}
 GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64, "factor": 8.0}
@@ -60,7 +63,7 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize("family", [name if name in QUICK else pytest.param(name, marks=slow) for name in FAMILIES])
 def test_a_family_agrees_through_chunks_sharing_and_swaps(model, family):
-    assert isinstance(read_config(model(family)), HFConfig)
+    assert isinstance(read_config(model(family), "transformers"), HFConfig)
     engine = assert_agrees(model(family), overlap=True)
     assert engine.scheduler.counters.computed_prompt_tokens < sum(len(each.prompt) for each in crowd())
 
@@ -72,7 +75,7 @@ def test_it_agrees_through_recomputes_on_the_reference_kernels(model, family):
 
 
 def test_layers_that_share_keys_and_values_cache_them_once_and_each_at_its_own_size(model):
-    model_spec = read_config(model("gemma4_text")).model_spec
+    model_spec = read_config(model("gemma4_text"), "transformers").model_spec
     assert [(size, window) for _, _, size, window, *_ in model_spec.cached] == [(16, 24), (32, None)]
     assert [(call.layer, call.stores) for call in model_spec.calls] == [(0, True), (1, True), (0, False), (1, False)]
 
@@ -143,7 +146,7 @@ def test_a_long_row_takes_the_long_frequencies_and_its_neighbours_do_not(tmp_pat
 def test_llama_can_run_on_the_transformers_back_end(tiny):
     assert isinstance(read_config(tiny, "transformers"), HFConfig)
     requests = crowd(8)
-    completions = complete(make_engine(tiny, impl="transformers"), requests)
+    completions = complete(make_engine(tiny), requests)
     assert largest_error(judge_of(tiny), requests, completions) < oracle.TOLERANCE
 
 
@@ -171,7 +174,7 @@ def test_a_tied_head_is_held_once_unless_the_checkpoint_has_two_that_differ(tmp_
     (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
     dropped = {"model.embed_tokens.weight", "lm_head.weight"} - set(stored) if stored else set()
     save_file({key: weights[key] for key in weights.keys() - dropped}, folder / "model.safetensors", {"format": "pt"})
-    engine, requests = make_engine(folder, impl="transformers"), crowd(2)
+    engine, requests = make_engine(folder), crowd(2)
     network = engine.runner._model._network
     assert (network.lm_head.weight is network.model.embed_tokens.weight) == bool(stored)
     assert largest_error(judge_of(folder), requests, complete(engine, requests)) < oracle.TOLERANCE
@@ -185,7 +188,7 @@ def test_weights_that_do_not_fit_the_configuration_are_refused(tmp_path, changes
     path = random_model(tmp_path) / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(Refusal, match=message):
-        make_engine(tmp_path, impl="transformers")
+        make_engine(tmp_path)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -214,7 +217,7 @@ def test_a_matmul_written_as_in_falcon_makes_no_copy_of_the_weight(monkeypatch):
 def test_on_a_gpu_it_agrees_and_never_waits(gpu, model, family, recorded):
     with gpus.on_the_host():
         folder = model(family)
-        read_config(folder)
+        read_config(folder, "transformers")
     limits = {
         "max_num_batched_tokens": 4,
         "max_num_seqs": 4,
