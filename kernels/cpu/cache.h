@@ -29,3 +29,26 @@ INLINE float *keys_of(const Cache *cache, int64_t block, int64_t head) {
 INLINE float *values_of(const Cache *cache, int64_t block, int64_t head) {
     return keys_of(cache, block, head) + BLOCK * cache->width;
 }
+
+typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+INLINE Quad interleave_low(Quad a, Quad b) { return (Quad){a[0], b[0], a[1], b[1]}; }
+INLINE Quad interleave_high(Quad a, Quad b) { return (Quad){a[2], b[2], a[3], b[3]}; }
+
+// From [size][BLOCK] to [BLOCK][width], in squares of four.
+static inline void transpose_block(float *to, const float *from, int64_t size, int64_t width) {
+    int64_t i = 0;
+    for (; i + 4 <= size; i += 4)
+        UNROLLED for (int p = 0; p < BLOCK; p += 4) {
+            Quad x[4];
+            UNROLLED for (int j = 0; j < 4; j++) x[j] = *(const Quad *)(from + (i + j) * BLOCK + p);
+            Quad low[2] = {interleave_low(x[0], x[2]), interleave_low(x[1], x[3])};
+            Quad high[2] = {interleave_high(x[0], x[2]), interleave_high(x[1], x[3])};
+            *(Quad *)(to + p * width + i) = interleave_low(low[0], low[1]);
+            *(Quad *)(to + (p + 1) * width + i) = interleave_high(low[0], low[1]);
+            *(Quad *)(to + (p + 2) * width + i) = interleave_low(high[0], high[1]);
+            *(Quad *)(to + (p + 3) * width + i) = interleave_high(high[0], high[1]);
+        }
+    for (; i < size; i++)
+        for (int p = 0; p < BLOCK; p++) to[p * width + i] = from[i * BLOCK + p];
+}
