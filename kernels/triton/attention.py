@@ -112,6 +112,8 @@ def _attention_kernel(
         first_member = table + _HEADER + tl.load(task + _FIRST_ROW) // GROUP * _MEMBER
         seen_until = tl.minimum(tl.load(first_member + _POSITION) + 1, stop_key)
         seen_from = tl.max(query_positions) + 1 - window if WINDOWED else 0
+        if WINDOWED:  # what lies before every row's window may be another sequence's by now
+            kept_from = tl.min(tl.where(in_task[:, None], query_positions, stop_key + window)) + 1 - window
 
         # Online softmax: the highest score so far, and the sums of weights and of weighted values relative to it.
         highest = tl.full([ROWS], _LOWEST, tl.float32)
@@ -131,11 +133,13 @@ def _attention_kernel(
         # A fully masked tile leaves a row's state unchanged to the bit, so the other rows in its task do not affect it.
         for first_block in range(first_key // BLOCK_SIZE, tl.cdiv(stop_key, BLOCK_SIZE), KEYS // BLOCK_SIZE):
             start = first_block * BLOCK_SIZE
-            written = along < stop_key - start
-            block = tl.load(blocks + first_block + along // BLOCK_SIZE, mask=written, other=0)
+            # Slots that no row sees are never loaded: a weight of 0 would not cancel a NaN.
+            live = along < stop_key - start
+            if WINDOWED:
+                live &= along >= kept_from - start
+            block = tl.load(blocks + first_block + along // BLOCK_SIZE, mask=live, other=0)
             keys = in_block + (block.to(tl.uint32).to(tl.int64) * block_stride)[:, None]
-            # Unwritten slots are never loaded: a weight of 0 would not cancel a NaN.
-            readable = written[:, None] & (columns < SIZE)
+            readable = live[:, None] & (columns < SIZE)
             key = tl.load(keys, mask=readable, other=0.0)
             value = tl.load(keys + BLOCK_SIZE * KV_HEADS * SIZE, mask=readable, other=0.0)
 

@@ -76,7 +76,7 @@ class Planner:
         counts = np.diff(batch.query_starts)
         decodes, prefills = np.flatnonzero(counts == 1), np.flatnonzero(counts > 1)
         starts, lengths = batch.block_starts.astype(np.int64), batch.lengths.astype(np.int64)
-        order, levels = find_levels(batch.blocks, starts[decodes], lengths[decodes], self._unit)
+        order, levels = find_levels(batch.blocks, starts[decodes], lengths[decodes], self._unit, self._heads.window)
         sequences = np.append(decodes[order], prefills)
         owners, within = _spread(counts[sequences])
         owners = sequences[owners]

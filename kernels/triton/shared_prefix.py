@@ -20,7 +20,9 @@ class Level(NamedTuple):
     depths: Ints  # [runs], the positions that all of a run share, or 0 for a sequence by itself
 
 
-def find_levels(blocks: NDArray[np.int32], starts: Ints, lengths: Ints, unit: int) -> tuple[Ints, list[Level]]:
+def find_levels(
+    blocks: NDArray[np.int32], starts: Ints, lengths: Ints, unit: int, window: int | None
+) -> tuple[Ints, list[Level]]:
     """Returns an order in which sequences that share a prefix are neighbours, and up to LEVELS levels, outermost first.
 
     Depths are multiples of `unit` positions, and never include a sequence's last position.
@@ -34,6 +36,9 @@ def find_levels(blocks: NDArray[np.int32], starts: Ints, lengths: Ints, unit: in
     tables = [raw[start:end] for start, end in bounds]
     order = np.array(sorted(range(len(tables)), key=tables.__getitem__))
     common = np.append(0, _common_units(blocks, starts[order], units[order], stride))
+    if window:
+        _end_at_first_difference(common, [tables[each] for each in order.tolist()], size * stride)
+        order, common = _within_windows(order, common, np.maximum(lengths[order] - window, 0) // unit)
 
     levels, beyond = [], common.max() + 1
     for least in _best_depths(common):
@@ -44,7 +49,10 @@ def find_levels(blocks: NDArray[np.int32], starts: Ints, lengths: Ints, unit: in
 
 
 def _common_units(blocks: NDArray[np.int32], starts: Ints, units: Ints, stride: int) -> Ints:
-    """How many units each sequence shares with the next. A shared block implies all before it, so this can bisect."""
+    """How many units each sequence shares with the next, by bisection, since a shared block implies all before it.
+
+    Under a window it does not, and this is only an upper bound.
+    """
     limits, ones, others = np.minimum(units[:-1], units[1:]), starts[:-1] - 1, starts[1:] - 1
     common = np.zeros_like(limits)
     for bit in reversed(range(int(limits.max()).bit_length())):
@@ -52,6 +60,28 @@ def _common_units(blocks: NDArray[np.int32], starts: Ints, units: Ints, stride: 
         end = trial * stride
         common = np.where(blocks[ones + end] == blocks[others + end], trial, common)
     return common
+
+
+def _end_at_first_difference(common: Ints, tables: list[bytes], unit_bytes: int) -> None:
+    """Lowers, in place, the bounds that a block which was given back has made too high. Few are."""
+    for at, end in enumerate((common * unit_bytes).tolist()):
+        if end and not tables[at].startswith(before := tables[at - 1][:end]):
+            differs = np.frombuffer(before, np.uint8) != np.frombuffer(tables[at], np.uint8, end)
+            common[at] = differs.argmax() // unit_bytes
+
+
+def _within_windows(order: Ints, common: Ints, passed: Ints) -> tuple[Ints, Ints]:
+    """Keeps only the prefixes that reach into both neighbours' windows. passed: the units before each one's window.
+
+    Any other saves no reads, and may be no prefix at all, but one sequence's old blocks in the hands of another.
+    Sequences that are left with none go last, so that they do not part those that have one.
+    """
+    gains = np.maximum(common, np.append(common[1:], 0)) > passed
+    kept, joined = np.flatnonzero(gains), np.zeros_like(common)
+    if len(kept) > 1:
+        between = np.minimum.reduceat(common[: kept[-1] + 1], kept[:-1] + 1)
+        joined[1 : len(kept)] = np.where(between > np.maximum(passed[kept[:-1]], passed[kept[1:]]), between, 0)
+    return np.append(order[gains], order[~gains]), joined
 
 
 def _best_depths(common: Ints) -> list[int]:

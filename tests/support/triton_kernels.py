@@ -1,5 +1,7 @@
 """The triton kernels for tests: on a GPU where there is one, and otherwise under the interpreter."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -63,6 +65,29 @@ def random_batch(rng, counts, longest):
     return PagedBatch.of(counts, lengths, [scattered[table] for table in tables])
 
 
-def slots_of(batch, sequence):
-    positions = np.arange(batch.lengths[sequence])
+def first_seen(batch, sequence, window):
+    first_query = batch.lengths[sequence] - np.diff(batch.query_starts)[sequence]
+    return max(0, first_query + 1 - window) if window else 0
+
+
+def with_stale_blocks(rng, batch, window):
+    """Blocks that lie before all their sequences' windows get numbers that the batch has elsewhere, or 0.
+
+    Sharers keep the same ones. Often it is the number that another sequence has at the same place.
+    """
+    tables = np.split(batch.blocks, batch.block_starts[1:])
+    live = {block for i, table in enumerate(tables) for block in table[first_seen(batch, i, window) // BLOCK_SIZE :]}
+    stale = {}
+    for table in tables:
+        other = tables[rng.integers(len(tables))]
+        for place, block in enumerate(table):
+            if block not in live:
+                alike = place < len(other) and rng.random() < 0.8
+                stale.setdefault(block, other[place] if alike else rng.choice([0, rng.choice(batch.blocks)]))
+    return replace(batch, blocks=np.array([stale.get(block, block) for block in batch.blocks], np.int32))
+
+
+def slots_of(batch, sequence, window=None):
+    """Those that any of its queries sees."""
+    positions = np.arange(first_seen(batch, sequence, window), batch.lengths[sequence])
     return batch.blocks[batch.block_starts[sequence] + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE

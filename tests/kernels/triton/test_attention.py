@@ -23,6 +23,7 @@ from support.triton_kernels import (
     sum_rows_alike,
     triton_kernels,
     wide,
+    with_stale_blocks,
 )
 
 pytest.importorskip("triton")
@@ -42,9 +43,10 @@ both_ways = pytest.mark.parametrize("carried", [False, True], ids=["merged", "ca
 
 
 def filled(rng, kernels, heads, batch):
-    """Queries, and the middle layer of a cache that holds NaN wherever no sequence has a position."""
+    """Queries, and the middle layer of a cache that holds NaN in every slot that no query sees."""
     cache = layer_cache(kernels, int(batch.blocks.max()) + 1, heads)
-    slots = torch.from_numpy(np.unique(np.hstack([slots_of(batch, i) for i in range(len(batch.lengths))]))).long()
+    seen = [slots_of(batch, sequence, heads.window) for sequence in range(len(batch.lengths))]
+    slots = torch.from_numpy(np.unique(np.hstack(seen))).long()
     cache[slots // BLOCK_SIZE, :, slots % BLOCK_SIZE] = normal(
         rng, len(slots), 2, heads.kv, heads.size, dtype=kernels.dtype
     )
@@ -98,10 +100,30 @@ def test_attention_agrees_where_shared_and_own_ranges_are_both_split(poisoned, a
 
 @both_ways
 @pytest.mark.parametrize("window", [1, 16, 100, 300])
-def test_a_sliding_window_agrees(poisoned, window, carried):
+def test_a_sliding_window_agrees_whatever_lies_before_it(poisoned, window, carried):
     rng = np.random.default_rng([window, carried])
-    batch = random_batch(rng, [1, 1, 90, 1, 1, 2, 1, 1], 500)
+    batch = with_stale_blocks(rng, random_batch(rng, [1, 1, 90, 1, 1, 2, 1, 1], 500), window)
     assert_attends_as_reference(rng, triton_kernels(torch.float32, carried), AttentionSpec(3, 1, 16, window), batch)
+
+
+@both_ways
+def test_a_sequence_is_not_spoilt_by_the_one_that_took_over_its_blocks(poisoned, carried):
+    kernels, heads = triton_kernels(torch.float32, carried), AttentionSpec(2, 1, 16, window=40)
+    batch = PagedBatch.of([1, 1], [200, 70], [range(1, 14), range(1, 6)])
+    queries, cache = filled(np.random.default_rng(0), kernels, heads, batch)
+    cache[1:6, 1] = torch.inf
+    expected = attend(REFERENCE, wide(queries), wide(cache), batch, heads)
+    assert_close(attend(kernels, queries, cache, batch, heads)[0], expected[0], torch.float32)
+
+
+def test_carried_attention_has_the_same_bits_whatever_lies_before_the_window(poisoned, monkeypatch):
+    sum_rows_alike(monkeypatch)
+    rng, kernels = np.random.default_rng(0), triton_kernels(torch.bfloat16, deterministic=True)
+    heads, trunk = AttentionSpec(3, 1, 16, window=90), list(range(1, 13))
+    batch = PagedBatch.of([1, 1, 20], [200, 215, 150], [[*trunk, 13], [*trunk, 14, 15], range(16, 26)])
+    queries, cache = filled(rng, kernels, heads, batch)
+    expected = attend(kernels, queries, cache.nan_to_num(3.0), batch, heads)
+    assert torch.equal(attend(kernels, queries, cache, with_stale_blocks(rng, batch, 90), heads), expected)
 
 
 def test_the_references_window_is_a_sequence_cut_short():

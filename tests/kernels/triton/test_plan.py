@@ -1,5 +1,7 @@
 """Attention's plan, read as the kernel reads it, on far more batches than the interpreter could run."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from infer.kernels.staging import StaticBuffer, StaticBufferTooSmall
 from infer.kernels.triton import plan as layout
 from infer.kernels.triton.launch_config import Chip, LaunchConfig
 from infer.kernels.triton.plan import Planner
-from support.triton_kernels import CPU, random_batch, slots_of
+from support.triton_kernels import CPU, random_batch, slots_of, with_stale_blocks
 
 H100, LLAMA = Chip(90, 132), AttentionSpec(32, 8, 128)
 
@@ -68,6 +70,7 @@ def test_each_query_reads_each_of_its_keys_once(carried):
         heads, chip = AttentionSpec(kv * rng.choice([1, 3, 20]), kv, 128, window), rng.choice([86, 90])
         counts = rng.choice([1, 1, 1, 1, 1, 1, 2, 9], rng.choice([1, 4, 30]))
         batch = random_batch(rng, counts, rng.choice([200, 3000, 20_000]))
+        batch = with_stale_blocks(rng, batch, window) if window else batch
         plan = planned(batch, heads, Chip(chip, rng.choice([2, 132])), carried, static if seed % 2 else None)
         assert_each_query_reads_its_keys_once(plan, batch, heads)
 
@@ -92,8 +95,25 @@ def test_a_static_plan_has_parts_only_for_as_many_decodes_as_its_buffer_allows(c
         planned(random_batch(rng, [1] * 9 + [199], 3000), chip=chip, carried=carried, static=static)
 
 
-def keys_read(batch):
-    return sum(task[layout.STOP_KEY] - task[layout.FIRST_KEY] for _, task in tasks_of(planned(batch)))
+def keys_read(batch, heads=LLAMA):
+    return sum(task[layout.STOP_KEY] - task[layout.FIRST_KEY] for _, task in tasks_of(planned(batch, heads)))
+
+
+def decodes_of(tables):
+    return PagedBatch.of([1] * len(tables), [len(table) * BLOCK_SIZE for table in tables], tables)
+
+
+def test_under_a_window_a_prefix_is_read_once_by_those_that_still_see_it():
+    """Every other sequence has gone so far that its window holds none of the prefix."""
+    tables = [[*range(128), *range(1000 * n, 1000 * n + (4 if n % 2 else 80))] for n in range(1, 17)]
+    assert keys_read(decodes_of(tables), replace(LLAMA, window=1024)) == 960 + 8 * 64 + 8 * 1024
+
+
+def test_under_a_window_tables_that_agree_late_are_not_taken_to_agree_before():
+    """The second has given back its block at place 22, which the first still sees."""
+    first, heads = list(range(100, 133)), replace(LLAMA, window=200)
+    batch = decodes_of([first, [*first[:22], 0, *first[23:32], *range(200, 208)]])
+    assert_each_query_reads_its_keys_once(planned(batch, heads), batch, heads)
 
 
 def test_nested_prefixes_are_read_once_a_tile_in_any_order_and_despite_strays():
@@ -102,7 +122,7 @@ def test_nested_prefixes_are_read_once_a_tile_in_any_order_and_despite_strays():
     tables = [[*branch, 1000 + 16 * b + sample] for b, branch in enumerate(branches) for sample in range(16)]
     strays = [[*trunk[:4], 2000], [*trunk[:8], 2001], [*trunk[:60], 2002]]
     tables = [(tables + strays)[i] for i in np.random.default_rng(0).permutation(163)]
-    batch = PagedBatch.of([1] * 163, [len(table) * BLOCK_SIZE for table in tables], tables)
+    batch = decodes_of(tables)
     # Sixteen decodes fill a tile.
     assert keys_read(batch) == 10 * 2048 + 10 * 512 + 160 * 16 + sum(map(len, strays)) * BLOCK_SIZE
 
