@@ -79,16 +79,14 @@ class TritonKernels(TorchOperations):
     def new_cache(self, blocks: int, layers: Sequence[AttentionSpec], *, host: bool = False) -> Tensor:
         """Layer-major only on the device, and if all layers are of one size. It is then [blocks, layers, elements]."""
         cache = super().new_cache(blocks, layers, host=host)
-        if self.config.cache_layout == "block_major" or len({heads.kv * heads.size for heads in layers}) > 1:
+        if self.config.cache_layout == "block_major" or len({each.stored_heads * each.size for each in layers}) != 1:
             return cache
         by_block = torch.unflatten(cache, 1, (len(layers), -1))
         return by_block if host else cache.view(len(layers), blocks, by_block.shape[2]).transpose(0, 1)
 
     def copy_blocks(self, source: Tensor, target: Tensor, moves: Moves) -> None:
-        if source.dim() == 2:
-            super().copy_blocks(source, target, moves)
-        elif moves:
-            kv_copy.copy_blocks(source, target, moves, self.chip)
+        if moves:
+            kv_copy.copy_blocks(source, target, moves)
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return matmul.matmul(x, weight, self.chip) if self.batch_invariant else super().linear(x, weight)
@@ -144,6 +142,9 @@ class TritonKernels(TorchOperations):
     ) -> Tensor:
         return kv_store.rotate_and_store(qkv, rotation, slots, cache, heads, norm, self.chip)
 
+    def rotate(self, queries: Tensor, rotation: Tensor, heads: AttentionSpec, norm: HeadNorm | None = None) -> Tensor:
+        return kv_store.rotate_and_store(queries, rotation, None, None, heads, norm, self.chip)
+
     def plan_attention(
         self, batch: PagedBatch, heads: AttentionSpec, static: StaticBuffer | None = None
     ) -> AttentionPlan:
@@ -185,8 +186,9 @@ class TritonKernels(TorchOperations):
             self.recordable = False
         if operation == "delta_rule":
             self.plan_delta_rule, self.recordable = reference.plan_delta_rule, False  # type: ignore[method-assign]
-        if operation == "attention":  # its check covers the KV store too, so the fault may lie there
+        if operation == "attention":  # its check covers the KV store and the copy too, so the fault may lie there
             self.fall_back("rotate_and_store")
+            self.fall_back("copy_blocks")
             self.plan_attention, self.recordable = reference.plan_attention, False  # type: ignore[assignment,method-assign]
 
 

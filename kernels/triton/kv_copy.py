@@ -1,7 +1,7 @@
-"""Copies blocks of a layer-major KV cache in one launch.
+"""Copies any number of the cache's blocks in one launch, bit for bit.
 
-Such a block is strewn over the whole cache. torch would cut each copy into pieces that 32-bit offsets can reach, and
-launch a kernel for every piece.
+torch would launch a kernel for each block. It would also cut a layer-major block, which is strewn over the whole cache,
+into pieces that 32-bit offsets can reach, and launch one for every piece.
 """
 
 import numpy as np
@@ -12,25 +12,28 @@ from torch import Tensor
 from infer.kernels.interface import Moves
 from infer.kernels.staging import upload
 from infer.kernels.triton import launch
-from infer.kernels.triton.launch_config import Chip, elements_per_program, padded
+
+_TILE = 8192  # elements. Even one block of a few MB then has a program for each processor
 
 
-def copy_blocks(source: Tensor, target: Tensor, moves: Moves, chip: Chip) -> None:
-    """Both are [blocks, layers, elements], with any strides between blocks and between layers."""
+def copy_blocks(source: Tensor, target: Tensor, moves: Moves) -> None:
+    """Both are [blocks, elements] or [blocks, layers, elements], with any strides between blocks and between layers."""
+    if source.dim() == 2:
+        source, target = source[:, None], target[:, None]
     _, layers, elements = source.shape
     launch.start(
         _copy_kernel,
-        len(moves) * layers,
+        len(moves) * layers * -(-elements // _TILE),
         source=source,
         target=target,
         moves=upload(source.device, np.array(moves, np.int64).ravel())[0],
         layers=layers,
+        elements=elements,
         source_block_stride=source.stride(0),
         source_layer_stride=source.stride(1),
         target_block_stride=target.stride(0),
         target_layer_stride=target.stride(1),
-        ELEMENTS=elements,
-        TILE=min(padded(elements), elements_per_program(chip)),
+        TILE=_TILE,
     )
 
 
@@ -40,17 +43,17 @@ def _copy_kernel(
     target: tl.tensor,
     moves: tl.tensor,  # [moves, 2] int64
     layers: tl.int32,
+    elements: tl.int32,
     source_block_stride: tl.int64,
     source_layer_stride: tl.int64,
     target_block_stride: tl.int64,
     target_layer_stride: tl.int64,
-    ELEMENTS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A program takes one layer of one block."""
-    move, layer = moves + 2 * (tl.program_id(0) // layers), (tl.program_id(0) % layers).to(tl.int64)
+    """A program takes one tile of one layer of one block."""
+    tiles = tl.cdiv(elements, TILE)
+    piece, along = tl.program_id(0) // tiles, tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    move, layer = moves + 2 * (piece // layers), (piece % layers).to(tl.int64)
     source += tl.load(move) * source_block_stride + layer * source_layer_stride
     target += tl.load(move + 1) * target_block_stride + layer * target_layer_stride
-    for start in range(0, ELEMENTS, TILE):
-        along = start + tl.arange(0, TILE)
-        tl.store(target + along, tl.load(source + along, mask=along < ELEMENTS), mask=along < ELEMENTS)
+    tl.store(target + along, tl.load(source + along, mask=along < elements), mask=along < elements)
