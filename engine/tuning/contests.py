@@ -17,7 +17,8 @@ from infer.kernels.triton.launch_config import (
     Setting,
     Tile,
     TileKind,
-    head_width,
+    attention_kinds,
+    tile_width,
 )
 from infer.kernels.triton.tuned import TunedTable
 
@@ -34,13 +35,15 @@ _EXPERT_LOADS = {128: (160, 512), 32: (40, 96), 0: (4, 20)}
 _WIDE = [(64, 32, 4, 3), (64, 32, 4, 5), (64, 64, 4, 3), (64, 64, 4, 5), (64, 128, 4, 3), (128, 32, 4, 5)]
 _WIDE += [(128, 32, 8, 5), (128, 64, 4, 5), (128, 64, 8, 3), (128, 64, 8, 5), (128, 128, 8, 3), (128, 128, 8, 5)]
 _NARROW = [(16, 32, 2, 5), (16, 32, 4, 5), (16, 64, 4, 3), (16, 64, 4, 5), (16, 128, 4, 3), (16, 128, 8, 5)]
+_WIDE_LATENT = [(32, 32, 8, 3), (32, 32, 8, 5), (32, 64, 8, 3), (32, 64, 8, 5), (64, 32, 8, 3), (64, 64, 8, 3)]
+_NARROW_LATENT = [(16, 16, 4, 5), (16, 32, 4, 3), (16, 32, 4, 5), (16, 32, 8, 5), (16, 64, 8, 3), (16, 64, 8, 5)]
 _EXPERTS = [(16, 64, 4, 4, 128), (16, 128, 4, 3, 128), (32, 128, 4, 4, 64), (64, 128, 4, 3, 64)]
 _EXPERTS += [(64, 128, 4, 5, 64), (64, 256, 8, 4, 64), (128, 128, 8, 3, 64), (128, 256, 8, 4, 64)]
 
 
 class Tunable(NamedTuple):
     check: Case  # which a candidate must pass before it is timed
-    tiles: Sequence[tuple[int, ...]]  # for heads of up to 128, on a card with tensor cores
+    tiles: Sequence[tuple[int, ...]]  # for heads of up to 128 or latents of 512, on a card with tensor cores
     work: Callable[..., Iterator[Work]]
     sizes: Mapping[int, tuple[Any, ...]]  # for each of its STEP_SIZES, what `work` is given
     bars: Callable[..., Iterator[Work]] | None = None  # shown beside its largest steps
@@ -50,6 +53,9 @@ _attend = Workbench.attention
 TUNABLES: dict[TileKind, Tunable] = {
     "wide": Tunable(checks.attention, _WIDE, _attend, {1024: _LARGE_STEPS, 0: _SMALL_STEPS}, Workbench.attention_bars),
     "narrow": Tunable(checks.attention, _NARROW, _attend, {0: _DECODE_STEPS}),
+    # The wide latent tile also takes the decodes of a model with many heads.
+    "wide latent": Tunable(checks.attention, _WIDE_LATENT, _attend, {1024: _LARGE_STEPS, 0: (*_SMALL_STEPS, _DECODES)}),
+    "narrow latent": Tunable(checks.attention, _NARROW_LATENT, _attend, {0: _DECODE_STEPS}),
     "experts": Tunable(checks.expert_linear, _EXPERTS, Workbench.experts, _EXPERT_LOADS, Workbench.matmul_bars),
 }
 _LAYOUT = Tunable(checks.attention, (), _attend, {0: (_DECODES, _SAMPLES, _SHORT)})
@@ -108,14 +114,15 @@ class Contest(NamedTuple):
 
 
 def contests_for(models: Sequence[Shapes]) -> list[Contest]:
-    """The layout comes first, since the tiles are timed in it. Heads of one width share their tiles."""
+    """The layout comes first, since the tiles are timed in it. Heads of one width and kind share their tiles."""
     found: dict[object, Contest] = {}
     for model in models:
-        for width in dict.fromkeys(head_width(heads.size) for heads in model.heads):
-            shapes = model._replace(heads=tuple(heads for heads in model.heads if head_width(heads.size) == width))
+        tiles = {heads: (tile_width(heads), attention_kinds(heads)) for heads in model.heads}
+        for width, kinds in dict.fromkeys(tiles.values()):
+            shapes = model._replace(heads=tuple(heads for heads in tiles if tiles[heads] == (width, kinds)))
             found.setdefault("cache layout", Contest("cache layout", shapes))
             for kind, tunable in TUNABLES.items():
-                if tunable.check in checks.cases_for(shapes):
+                if kind in kinds if tunable.check is checks.attention else tunable.check in checks.cases_for(shapes):
                     for least in tunable.sizes:
                         setting = Setting(kind, width if tunable.check is checks.attention else 0, least)
                         found.setdefault(setting, Contest(setting, shapes))
@@ -125,7 +132,10 @@ def contests_for(models: Sequence[Shapes]) -> list[Contest]:
 def _fitted(tile: Tile, setting: Setting, chip: Chip) -> Tile:
     """Larger heads and smaller cards get smaller tiles, since one that is far too large takes minutes to compile."""
     rows, columns, warps, stages, depth = tile
-    rows, columns = rows // max(1, setting.width // 256), columns // max(1, setting.width // 128)
+    if not setting.kind.endswith("latent"):
+        rows, columns = rows // max(1, setting.width // 256), columns // max(1, setting.width // 128)
+    elif chip.family == "sm_75":
+        return Tile(8, 16, warps, 1)  # no larger one fits
     if chip.family == "sm_75":
         rows, columns, depth = rows // 2, columns // 2, depth // 4
     if chip.family in ("sm_75", "cdna", "rdna"):  # they have no asynchronous copies for deep pipelines

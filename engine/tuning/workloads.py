@@ -24,7 +24,7 @@ from infer.kernels.triton.backend import TritonKernels
 
 _LAYERS = 32
 _PASS_FLOPS = 2e12  # a pass goes through fewer layers if all would take more
-_CHECKED_ROWS = 24
+_CHECKED_ROWS, _CHECKED_HEADS = 24, 8
 _PLAN_BYTES = 4 * 2**20
 
 _typical_step = cache(typical_step)
@@ -54,13 +54,13 @@ class Workbench:
         """
         heads, depth = replace(shapes.heads[0], window=None), max(2, _LAYERS // self._shrink)
         sinks = torch.zeros(heads.query, device=kernels.device) if shapes.sinks else None
-        token_bytes = 2 * heads.kv * heads.size * kernels.dtype.itemsize
+        token_bytes = heads.stored_heads * heads.size * kernels.dtype.itemsize
         blocks = self._cache_bytes // (depth * BLOCK_SIZE * token_bytes)
-        key = heads.kv, heads.size, kernels.config.cache_layout
+        key = heads.kv, heads.stored_heads, heads.size, kernels.config.cache_layout
         whole = self._keep(key, lambda: _filled(kernels, blocks, [heads] * depth))
         for job in jobs:
             step = _typical_step(job if self._shrink == 1 else job.shrunk(self._shrink), blocks)
-            flops = 4 * heads.query * heads.size * scores_in(step.paged)
+            flops = 2 * heads.query * (heads.size + heads.value_size) * scores_in(step.paged)
             layers = kernels.layer_caches(whole, [heads] * depth)[: max(1, int(_PASS_FLOPS / flops))]
             read = len(np.unique(step.paged.blocks)) * BLOCK_SIZE * token_bytes
             run, error = _attention_pass(kernels, heads, sinks, step, layers)
@@ -146,13 +146,21 @@ def _attention_pass(
         return result
 
     def error() -> float:
-        """The reference takes each sampled query as a decode at its position."""
+        """The reference takes each sampled query as a decode at its position.
+
+        It copies the keys for each query head, so it is given only a few of each group at a time.
+        """
         rows, paged, reference = _sample_of(tokens), step.paged, ReferenceKernels(kernels.device, kernels.dtype)
         owners = np.searchsorted(paged.query_starts, rows, side="right") - 1
         lengths = (paged.lengths[owners] - paged.query_starts[owners + 1] + rows + 1).astype(np.int32)
         alone = PagedBatch(np.arange(len(rows) + 1, dtype=np.int32), lengths, paged.blocks, paged.block_starts[owners])
-        result, own_plan = run()[rows], reference.plan_attention(alone, heads)
-        return relative_error(result, reference.attention(queries[rows], layers[-1], own_plan, heads, scale, sinks))
+        own_plan, group, expected = reference.plan_attention(alone, heads), heads.query // heads.kv, []
+        for some in torch.split(queries[rows].view(len(rows), heads.kv, group, -1), _CHECKED_HEADS, dim=2):
+            few = replace(heads, query=heads.kv * some.shape[2])
+            its_sinks = None if sinks is None else sinks[: few.query]  # all are 0
+            attended = reference.attention(some.flatten(1), layers[-1], own_plan, few, scale, its_sinks)
+            expected.append(attended.view(len(rows), heads.kv, -1))
+        return relative_error(run()[rows], torch.cat(expected, dim=2).flatten(1))
 
     return run, error
 

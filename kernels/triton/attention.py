@@ -30,16 +30,16 @@ def attend(
     sinks: Tensor | None,
     chip: Chip,
 ) -> Tensor:
-    """queries and the result: [tokens, query * size]. cache: [blocks, key or value, position, kv head, size]."""
-    result, width = torch.empty_like(queries), padded(heads.size)
+    """Shapes are those of `Kernels.attention`. cache: [blocks, key or value, position, kv head, size]."""
+    result, width = queries.new_empty(len(queries), heads.query * heads.value_size), padded(heads.value_size)
     shared = {
         "result": result,
         "table": plan.table,
-        "part_values": queries.new_empty(max(1, plan.parts), heads.query, heads.size, dtype=torch.float32),
+        "part_values": queries.new_empty(max(1, plan.parts), heads.query, heads.value_size, dtype=torch.float32),
         "part_weights": queries.new_empty(max(1, plan.parts), heads.query, 2, dtype=torch.float32),
         "sinks": sinks,
         "HEADS": heads.query,
-        "SIZE": heads.size,
+        "SIZE": heads.value_size,
         "WIDTH": width,
     }
     for number, tile, programs in plan.passes:
@@ -54,6 +54,9 @@ def attend(
             window=heads.window or 0,
             scale=scale * math.log2(math.e),  # the hardware's exponential is to base 2
             KV_HEADS=heads.kv,
+            LATENT=bool(heads.latent),
+            LEAD=heads.size - heads.value_size,
+            LEAD_WIDTH=padded(heads.size - heads.value_size),
             WINDOWED=bool(heads.window),
             SOFT_CAP=float(heads.soft_cap or 0),
             BLOCK_SIZE=BLOCK_SIZE,
@@ -76,8 +79,8 @@ def _attention_kernel(
     part_values: tl.tensor,  # [parts, HEADS, SIZE] float32: the weighted values of a running softmax
     part_weights: tl.tensor,  # [parts, HEADS, 2] float32: its highest score, and its total weight
     sinks: tl.tensor,  # [HEADS] float32, or None
-    queries: tl.tensor,  # [tokens, HEADS, SIZE]
-    cache: tl.tensor,  # [blocks, 2, BLOCK_SIZE, KV_HEADS, SIZE], with blocks `block_stride` apart
+    queries: tl.tensor,  # [tokens, HEADS, LEAD + SIZE]
+    cache: tl.tensor,  # [blocks, key or value, BLOCK_SIZE, KV_HEADS, LEAD + SIZE], with blocks `block_stride` apart
     block_stride: int,
     pass_number: tl.int32,
     window: tl.int32,
@@ -86,6 +89,9 @@ def _attention_kernel(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    LATENT: tl.constexpr,
+    LEAD: tl.constexpr,
+    LEAD_WIDTH: tl.constexpr,
     WINDOWED: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -93,7 +99,12 @@ def _attention_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Each iteration of the outer loop is one task for one KV head, and reads its keys and values once for all rows."""
+    """Each iteration of the outer loop is one task for one KV head, and reads its keys and values once for all rows.
+
+    A latent key is read in two parts: its LEAD, which has the rotated elements, and the rest, which is also its value.
+    So DeepSeek's 576 elements are tiles of 64 and 512, and not one of 1,024.
+    """
+    KEY_SIZE: tl.constexpr = LEAD + SIZE
     GROUP: tl.constexpr = HEADS // KV_HEADS
     factor = SOFT_CAP * _LOG2_E if SOFT_CAP > 0 else scale
     tasks, task_count = table + tl.load(table + 2 * pass_number), tl.load(table + 2 * pass_number + 1)
@@ -103,9 +114,11 @@ def _attention_kernel(
         blocks, columns = table + tl.load(task + _BLOCKS), tl.arange(0, WIDTH)[None, :]
         member, head, in_task = _rows(table, task, kv_head, GROUP, ROWS)
         own_row = (tl.load(member + _TOKEN, mask=in_task, other=0) * HEADS + head).to(tl.int64)
-        query = tl.load(
-            queries + own_row[:, None] * SIZE + columns, mask=in_task[:, None] & (columns < SIZE), other=0.0
-        )
+        own_query = queries + own_row[:, None] * KEY_SIZE
+        query = tl.load(own_query + LEAD + columns, mask=in_task[:, None] & (columns < SIZE), other=0.0)
+        if LEAD:
+            lead = tl.arange(0, LEAD_WIDTH)[None, :]
+            query_lead = tl.load(own_query + lead, mask=in_task[:, None] & (lead < LEAD), other=0.0)
         query_positions = tl.load(member + _POSITION, mask=in_task, other=0)[:, None]
         # Every row sees the keys from `seen_from` up to `seen_until`, so whole tiles of those need no mask.
         # A prefill's first row sees the fewest, and decodes see to the end of their tasks.
@@ -129,7 +142,10 @@ def _attention_kernel(
 
         # Key ranges begin at a block's start, so a key's place in its block is the same in every tile.
         along = tl.arange(0, KEYS)
-        in_block = cache + ((along % BLOCK_SIZE * KV_HEADS + kv_head) * SIZE)[:, None] + columns
+        in_block = cache + ((along % BLOCK_SIZE * KV_HEADS + kv_head) * KEY_SIZE)[:, None]
+        if LEAD:
+            lead_in_block = in_block + lead
+        in_block = in_block + LEAD + columns
         # A fully masked tile leaves a row's state unchanged to the bit, so the other rows in its task do not affect it.
         for first_block in range(first_key // BLOCK_SIZE, tl.cdiv(stop_key, BLOCK_SIZE), KEYS // BLOCK_SIZE):
             start = first_block * BLOCK_SIZE
@@ -138,12 +154,16 @@ def _attention_kernel(
             if WINDOWED:
                 live &= along >= kept_from - start
             block = tl.load(blocks + first_block + along // BLOCK_SIZE, mask=live, other=0)
-            keys = in_block + (block.to(tl.uint32).to(tl.int64) * block_stride)[:, None]
+            offset = (block.to(tl.uint32).to(tl.int64) * block_stride)[:, None]
+            keys = in_block + offset
             readable = live[:, None] & (columns < SIZE)
             key = tl.load(keys, mask=readable, other=0.0)
-            value = tl.load(keys + BLOCK_SIZE * KV_HEADS * SIZE, mask=readable, other=0.0)
+            value = key if LATENT else tl.load(keys + BLOCK_SIZE * KV_HEADS * SIZE, mask=readable, other=0.0)
 
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+            if LEAD:
+                key_lead = tl.load(lead_in_block + offset, mask=live[:, None] & (lead < LEAD), other=0.0)
+                scores = tl.dot(query_lead, tl.trans(key_lead), scores, input_precision="ieee")
             if SOFT_CAP > 0:  # tanh x = 1 - 2 / (1 + e^2x)
                 scores = 1 - 2 / (1 + tl.exp2(scores * (scale * (2 / SOFT_CAP))))
             on_edge, masked = (start + KEYS > seen_until) | (start < seen_from), scores

@@ -12,10 +12,10 @@ from typing import Literal, NamedTuple
 import torch
 
 from infer.kernels.interface import KernelsUnavailable
-from infer.kernels.specs import DeltaSpec
+from infer.kernels.specs import AttentionSpec, DeltaSpec
 
 _LARGEST_HEAD = 512
-_SMALLEST_DOT = 16  # tl.dot takes no shorter side
+_SMALLEST_DOT = 16  # tl.dot sums no fewer products, and tensor cores take no fewer rows
 
 
 class Chip(NamedTuple):
@@ -50,10 +50,19 @@ class Tile(NamedTuple):
     depth: int = 64  # the inputs of one loop iteration. Attention takes a whole head, and ignores this
 
 
-TileKind = Literal["narrow", "wide", "experts"]
-"""Attention's narrow tile is for the heads of one decode, and its wide tile for a prefill or a shared prefix."""
+TileKind = Literal["narrow", "wide", "narrow latent", "wide latent", "experts"]
+"""Attention's narrow tile is for the heads of one decode, and its wide tile for a prefill or a shared prefix.
 
-STEP_SIZES: dict[TileKind, tuple[int, ...]] = {"narrow": (0,), "wide": (0, 1024), "experts": (0, 32, 128)}
+Latent attention has tiles of its own, since it keeps half as much in shared memory for each key.
+"""
+
+STEP_SIZES: dict[TileKind, tuple[int, ...]] = {
+    "narrow": (0,),
+    "wide": (0, 1024),
+    "narrow latent": (0,),
+    "wide latent": (0, 1024),
+    "experts": (0, 32, 128),
+}
 """From each of these sizes a kind has another tile: tokens in the step, or the mean rows of an expert."""
 
 CacheLayout = Literal["block_major", "layer_major"]
@@ -127,6 +136,17 @@ _TALL_ATTENTION = {
     ("cdna", 128): (1024, Tile(128, 32, 4, 2)),
 }
 
+# For latents of up to 512, with 64 more elements in a key. At 64 rows the sums fill the registers, and sm_90 spills.
+_LATENT_ATTENTION: dict[str, dict[TileKind, Tile]] = {
+    "sm_75": {"narrow latent": Tile(8, 16, 8, 1), "wide latent": Tile(8, 16, 8, 1)},  # 16 rows need 68 KiB
+    "sm_80": {"narrow latent": Tile(16, 32, 4, 3), "wide latent": Tile(32, 64, 8, 3)},
+    "sm_86": {"narrow latent": Tile(16, 32, 4, 5), "wide latent": Tile(32, 32, 8, 3)},
+    "sm_90": {"narrow latent": Tile(16, 32, 4, 5), "wide latent": Tile(32, 64, 8, 5)},
+    "sm_100": {"narrow latent": Tile(16, 32, 4, 5), "wide latent": Tile(32, 64, 8, 5)},
+    "cdna": {"narrow latent": Tile(16, 16, 4, 1), "wide latent": Tile(32, 32, 4, 1)},
+    "rdna": {"narrow latent": Tile(16, 16, 16, 1), "wide latent": Tile(16, 16, 16, 1)},  # even this spills
+}
+
 # For each of the experts' STEP_SIZES. --deterministic always takes the middle one.
 _EXPERTS = {
     "sm_75": (Tile(16, 64, 4, 2, 16), Tile(32, 64, 4, 2, 16), Tile(64, 128, 8, 2, 16)),
@@ -152,6 +172,10 @@ class LaunchConfig:
 
     def attention_tile(self, kind: TileKind, head_size: int, tokens: int) -> Tile:
         return self.tile(self._setting(kind, head_width(head_size), tokens))
+
+    def attention_tiles(self, heads: AttentionSpec, tokens: int) -> list[Tile]:
+        """For a decode's own keys, and then for a prefill or a shared prefix."""
+        return [self.attention_tile(kind, tile_width(heads), tokens) for kind in attention_kinds(heads)]
 
     def expert_tile(self, rows: int, experts: int) -> Tile:
         return self.tile(self._setting("experts", 0, rows // experts))
@@ -183,7 +207,9 @@ class LaunchConfig:
                 return matmul_tile(self.chip, 0, self.dtype)
             return _EXPERTS[family][1 if self.deterministic else STEP_SIZES[kind].index(least)]
         if self.chip == INTERPRETER:
-            return Tile(128 if kind == "wide" else 16, 64, 4, 1)
+            return Tile(128 if kind.startswith("wide") else 16, 64, 4, 1)
+        if kind in _LATENT_ATTENTION[family] and (self.dtype != torch.float32 or family == "sm_75"):
+            return _LATENT_ATTENTION[family][kind]
         if self.dtype == torch.float32:  # without tensor cores, the operands of a matmul take up registers
             return Tile(16, 32 if width <= 64 else 16, 4, 2)
         if kind == "wide" and not self.deterministic and (family, width) in _TALL_ATTENTION:
@@ -205,6 +231,18 @@ def head_width(head_size: int) -> int:
             "Use --kernels reference."
         )
     return max(HEAD_WIDTHS[0], padded(head_size))
+
+
+def tile_width(heads: AttentionSpec) -> int:
+    """A latent key is read in two parts, and the larger one decides."""
+    return head_width(max(heads.value_size, heads.size - heads.value_size))
+
+
+def attention_kinds(heads: AttentionSpec) -> tuple[TileKind, TileKind]:
+    """Of `attention_tiles`. A latent decode with more heads than a narrow tile has rows takes the wide one."""
+    if not heads.latent:
+        return "narrow", "wide"
+    return "narrow latent" if heads.query // heads.kv <= _SMALLEST_DOT else "wide latent", "wide latent"
 
 
 def matmul_tile(chip: Chip, outputs: int, dtype: torch.dtype) -> Tile:

@@ -67,8 +67,11 @@ class Planner:
         self._heads = heads
         self._carried = config.deterministic
         self._group = heads.query // heads.kv
-        self._wide = config.attention_tile("wide", heads.size, tokens)
-        self._narrow = config.attention_tile("narrow", heads.size, tokens)
+        narrow, self._wide = config.attention_tiles(heads, tokens)
+        self._own = self._wide if self._carried else narrow  # for a decode's own blocks
+        self._own_tiles = -(-self._group // self._own.rows)
+        # Where one decode's heads fill whole wide tiles, as DeepSeek's do, sharing a tile would save no reads.
+        self._levels = 0 if heads.latent and self._own_tiles * self._wide.rows == self._group else LEVELS
         self._unit = self._wide.columns  # key ranges begin at its multiples, so a key is always in the same tile
         self._enough_tasks = -(-_TASKS_PER_PROCESSOR * chip.processors // heads.kv)
 
@@ -76,8 +79,11 @@ class Planner:
         counts = np.diff(batch.query_starts)
         decodes, prefills = np.flatnonzero(counts == 1), np.flatnonzero(counts > 1)
         starts, lengths = batch.block_starts.astype(np.int64), batch.lengths.astype(np.int64)
-        order, levels = find_levels(batch.blocks, starts[decodes], lengths[decodes], self._unit, self._heads.window)
-        sequences = np.append(decodes[order], prefills)
+        levels: list[Level] = []
+        if self._levels:
+            order, levels = find_levels(batch.blocks, starts[decodes], lengths[decodes], self._unit, self._heads.window)
+            decodes = decodes[order]
+        sequences = np.append(decodes, prefills)
         owners, within = _spread(counts[sequences])
         owners = sequences[owners]
         members = np.zeros((MEMBER, len(owners)), np.int64)
@@ -89,10 +95,10 @@ class Planner:
         parts = members[PART_COUNT].clip(max=1) if self._carried else members[PART_COUNT]
         members[FIRST_PART] = parts.cumsum() - parts
         if self._carried:
-            unused = [whole[:, :0]] * (LEVELS - len(shared))
+            unused = [whole[:, :0]] * (self._levels - len(shared))
             passes = [(self._wide, tasks) for tasks in (*unused, *shared, np.hstack([own, whole]))]
         else:
-            passes = [(self._wide, np.hstack([*shared, whole])), (self._narrow, own)]
+            passes = [(self._wide, np.hstack([*shared, whole])), (self._own, own)]
 
         header = np.zeros(HEADER, np.int64)
         sections: list[NDArray[Any]] = [members.T.ravel(), batch.blocks]
@@ -116,10 +122,12 @@ class Planner:
         likely = (tokens + self._enough_tasks) * self._heads.kv
         passes = [Pass(n, tile, min(likely, self._chip.processors * 256 // tile.rows)) for n, tile in enumerate(tiles)]
         if self._carried:
-            return AttentionPlan(table, passes, decodes, 0, True)
-        # A level gives a member one part, and splitting adds fewer than `_enough_tasks` tiles' worth.
-        from_splits = self._enough_tasks * -(-self._wide.rows // self._group)
-        return AttentionPlan(table, passes, (LEVELS + 1) * (decodes + from_splits), decodes, False)
+            return AttentionPlan(table, passes, decodes if self._levels else 0, 0, True)
+        # A level gives a member one part, and splitting it adds fewer than `_enough_tasks` tiles' worth.
+        shared = self._levels * (decodes + -(-self._enough_tasks * self._wide.rows // self._group))
+        from_splits = -(-self._enough_tasks // self._own_tiles)
+        merged = decodes if self._levels else min(decodes, from_splits)  # without levels, only those that are split
+        return AttentionPlan(table, passes, shared + merged + from_splits, decodes, False)
 
     def _decode_tasks(self, members: Ints, levels: list[Level]) -> list[Ints]:
         """The tasks for each level of shared prefix, and last for the members' own blocks. Fills in PART_COUNT."""
@@ -128,7 +136,7 @@ class Planner:
         own = Level(np.arange(count), positions + 1)
         for level in (*levels, own):
             firsts, sizes = level.firsts, np.diff(level.firsts, append=count)
-            tile = self._narrow if level is own and not self._carried else self._wide
+            tile = self._own if level is own else self._wide
             begins = reached[firsts]
             if self._heads.window and count:
                 begins = np.maximum(begins, self._first_key(np.minimum.reduceat(positions, firsts)))
@@ -148,6 +156,9 @@ class Planner:
             by_level.append(_in_tiles(tasks, tile.rows))
             parts += np.repeat(splits, sizes)
             reached = np.maximum(reached, np.repeat(level.depths, sizes))
+        if self._heads.latent:  # a part may be as large as 200 keys, so a member that would have one has none
+            alone = parts == 1
+            by_level[-1][PART, alone[by_level[-1][FIRST_ROW] // self._group]], parts[alone] = WHOLE, 0
         return by_level
 
     def _split_size(self, keys: Ints, tiles: Ints) -> Ints:

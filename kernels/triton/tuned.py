@@ -19,7 +19,8 @@ FOLDER_VARIABLE = "INFER_TUNED_CONFIG_FOLDER"
 SHIPPED = Path(__file__).with_name("tuned")
 
 _SIDES = (16, 32, 64, 128, 256, 512)
-_ALLOWED = {"rows": _SIDES, "columns": _SIDES, "warps": (1, 2, 4, 8, 16), "stages": range(1, 10), "depth": _SIDES}
+_WARPS = (1, 2, 4, 8, 16)
+_ALLOWED = {"rows": (8, *_SIDES), "columns": _SIDES, "warps": _WARPS, "stages": range(1, 10), "depth": _SIDES}
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,14 @@ def test_a_candidate_that_is_wrong_is_not_timed(monkeypatch, kind, operation, on
     assert failure.startswith(operation) != only_at_full_size
 
 
+@pytest.mark.slow
+def test_latent_attention_is_checked_at_full_size_and_timed():
+    trials = Trials(EngineOptions(device="cpu", kernels="triton"), "auto")
+    contest = contests_for([Shapes((AttentionSpec(10, 1, 24, latent=16),), 0, 0, 0)])[-1]
+    timings, failure = trials.run(Trial(contest, contest.trying(Tile(16, 64, 4, 3), trials.card.config)))
+    assert (failure, len(timings)) == (None, 3)
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """A trial of the narrow tile for these heads, with nothing run. Gives the arguments of attention's launches."""

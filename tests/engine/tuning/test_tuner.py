@@ -15,7 +15,7 @@ from infer.engine.tuning.tuner import Tuner
 from infer.kernels.checks import Shapes
 from infer.kernels.specs import AttentionSpec
 from infer.kernels.triton import tuned
-from infer.kernels.triton.launch_config import SETTINGS, Chip, LaunchConfig, Setting, Tile
+from infer.kernels.triton.launch_config import HEAD_WIDTHS, SETTINGS, Chip, LaunchConfig, Setting, Tile
 from infer.kernels.triton.tuned import TunedTable, load_config
 
 H100 = Chip(90, 132)
@@ -77,7 +77,9 @@ def test_a_setting_in_use_that_fails_only_once_does_not_lose_to_a_slower_one():
 
 def test_tuning_again_clears_a_table_whose_bad_tiles_fail_each_others_contests(folder):
     bad = Tile(256, 256, 4, 9)
-    TunedTable({setting: bad for setting in SETTINGS if setting.width == 128}).write(folder / "sm_90.json")
+    TunedTable({setting: bad for setting in SETTINGS if setting[:2] in (PREFILL[:2], ("narrow", 128))}).write(
+        folder / "sm_90.json"
+    )
 
     class Launching(Scripted):
         def run(self, trial, seconds):
@@ -86,6 +88,17 @@ def test_tuning_again_clears_a_table_whose_bad_tiles_fail_each_others_contests(f
 
     tune(Launching({}))
     assert bad not in loaded().tuned.values()
+
+
+@pytest.mark.parametrize(("query", "kinds"), [(16, {"narrow latent", "wide latent"}), (128, {"wide latent"})])
+def test_latent_heads_are_tuned_apart_and_only_in_the_tiles_that_they_use(query, kinds):
+    plain, latent = AttentionSpec(8, 1, 512), AttentionSpec(query, 1, 576, latent=512)
+    contests = contests_for([Shapes((plain, latent), 0, 0, 0)])[1:]
+    assert {contest.setting.kind for contest in contests} == {"narrow", "wide", *kinds}
+    for contest in contests:
+        config, (own,) = contest.trying(RIVAL, BUILT_IN), contest.shapes.heads
+        assert RIVAL in config.attention_tiles(own, 1)
+        assert RIVAL not in config.attention_tiles(plain if own == latent else latent, 1)
 
 
 def test_a_rematch_that_the_deadline_cuts_short_decides_nothing(monkeypatch, folder):
@@ -149,7 +162,8 @@ def test_a_folder_that_cannot_be_written_is_refused_before_any_work(tmp_path, mo
 
 @pytest.mark.parametrize("architecture", [75, 86, 90, "gfx942"])
 def test_every_setting_has_a_contest_whose_candidates_a_table_can_hold(architecture, tmp_path):
-    contests = contests_for([*TUNED_SHAPES, Shapes((AttentionSpec(2, 1, 512),), 0, 0, 0)])
+    latents = [AttentionSpec(2, 1, width + 64, latent=width) for width in HEAD_WIDTHS]
+    contests = contests_for([*TUNED_SHAPES, Shapes((AttentionSpec(2, 1, 512), *latents), 0, 0, 0)])
     assert {contest.setting for contest in contests} == {"cache layout", *SETTINGS}
     for contest in contests:
         for candidate in contest.candidates(Chip(architecture, 100)):

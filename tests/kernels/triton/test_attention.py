@@ -48,7 +48,7 @@ def filled(rng, kernels, heads, batch):
     seen = [slots_of(batch, sequence, heads.window) for sequence in range(len(batch.lengths))]
     slots = torch.from_numpy(np.unique(np.hstack(seen))).long()
     cache[slots // BLOCK_SIZE, :, slots % BLOCK_SIZE] = normal(
-        rng, len(slots), 2, heads.kv, heads.size, dtype=kernels.dtype
+        rng, len(slots), cache.shape[1], heads.kv, heads.size, dtype=kernels.dtype
     )
     return normal(rng, batch.query_starts[-1], heads.query * heads.size, dtype=kernels.dtype), cache
 

@@ -15,6 +15,7 @@ from infer.kernels.triton.plan import Planner
 from support.triton_kernels import CPU, random_batch, slots_of, with_stale_blocks
 
 H100, LLAMA = Chip(90, 132), AttentionSpec(32, 8, 128)
+DEEPSEEK = AttentionSpec(128, 1, 576, latent=512)
 
 
 def planned(batch, heads=LLAMA, chip=H100, carried=False, static=None):
@@ -73,6 +74,38 @@ def test_each_query_reads_each_of_its_keys_once(carried):
         batch = with_stale_blocks(rng, batch, window) if window else batch
         plan = planned(batch, heads, Chip(chip, rng.choice([2, 132])), carried, static if seed % 2 else None)
         assert_each_query_reads_its_keys_once(plan, batch, heads)
+
+
+@pytest.mark.parametrize("carried", [False, True])
+def test_each_latent_query_reads_each_of_its_keys_once(carried):
+    static = StaticBuffer(CPU, 2**20)
+    for seed, query in enumerate([8, 20, 32, 128] * 4):
+        rng, heads = np.random.default_rng(seed), replace(DEEPSEEK, query=query)
+        batch = random_batch(rng, rng.choice([1, 1, 1, 1, 2], 5), rng.choice([200, 3000]))
+        plan = planned(batch, heads, Chip(rng.choice([75, 86, 90]), rng.choice([2, 132])), carried, static)
+        assert_each_query_reads_its_keys_once(plan, batch, heads)
+
+
+def test_a_static_plan_has_room_for_the_parts_of_decodes_that_are_split_the_most():
+    rng, static, fullest = np.random.default_rng(0), StaticBuffer(CPU, 2**22), 0
+    for _ in range(200):
+        heads = rng.choice([LLAMA, *(replace(DEEPSEEK, query=query) for query in (8, 20, 32, 128))])
+        chip, count = Chip(90, rng.choice([2, 20])), rng.integers(1, 40)
+        trunk, branch, own = rng.choice([0, 16, 20, 200], 3)
+        tables = [[*range(trunk), *[300 + i // 4] * branch, *[400 + i] * (own + 1)] for i in range(count)]
+        needed, room = (planned(decodes_of(tables), heads, chip, static=each).parts for each in (None, static))
+        fullest = max(fullest, needed / room)
+    assert 0.9 < fullest <= 1
+
+
+def test_deepseeks_decodes_read_their_keys_once_for_32_heads_and_need_little_scratch_memory():
+    batch = decodes_of([[*range(32), 100 + i] for i in range(512)])
+    assert keys_read(batch, DEEPSEEK) == 512 * 528 * 128 // 32
+    assert planned(batch, DEEPSEEK).parts == 0
+    assert keys_read(batch, replace(DEEPSEEK, query=16)) == 512 * 512 // 2 + 512 * 16
+    for query in (8, 16, 20, 32, 64, 128):
+        plan = planned(batch, replace(DEEPSEEK, query=query), static=StaticBuffer(CPU, 2**20))
+        assert plan.parts * query * DEEPSEEK.latent * 4 < 150 * 2**20
 
 
 @pytest.mark.parametrize("carried", [False, True])
