@@ -2,12 +2,14 @@
 
 import importlib
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from safetensors.torch import load_file
 
 from infer.engine.model_choice import read_config
 
@@ -27,6 +29,26 @@ def test_the_floor_is_what_a_plain_count_gives(load, tiny):
     undrawn = [layer + per_key * (position + 1) + keys_and_values for position in (0, 1)]
     drawn = [2 * (layer + per_key * (position + 1)) + head for position in (2, 2, 3, 4, 3, 4)]
     assert load("floor").floor_of(config, [([1, 2, 3], 2, 3), ([1, 2, 4], 1, 1)]) == (sum(undrawn + drawn), 4)
+
+
+@pytest.mark.slow
+def test_a_random_hybrid_is_timed_against_a_floor_that_counts_its_saved_weights(load, smollm, tmp_path):
+    model, narrow = tmp_path / "model", {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 4}
+    load("random_hybrid").save(model, **narrow)
+    sizes = {name: each.numel() for name, each in load_file(model / "model.safetensors").items() if each.dim() > 1}
+    recurrences, per_key = 3 * 6 * 16 * 128 * 128, 4 * 8 * 256
+    drawn = 2 * sum(sizes.values()) + recurrences + 2 * per_key
+    needed = [size for name, size in sizes.items() if re.search(r"layers\.[012]\.|[kv]_proj", name)]
+    assert load("floor").floor_of(read_config(model), [([1, 2], 1, 1)]) == (2 * sum(needed) + recurrences + drawn, 2)
+
+    (tmp_path / "one.jsonl").write_text(json.dumps({"prompt": "A few words", "max_tokens": 5, "ignore_eos": True}))
+    (tmp_path / "other" / "cli").mkdir(parents=True)
+    (tmp_path / "other" / "cli" / "__init__.py").touch()
+    (tmp_path / "other" / "cli" / "__main__.py").write_text("raise SystemExit('the other checkout')")
+    command = [sys.executable, BENCHMARKS / "compare.py", "one.jsonl", "--model", model, "--peer", "none"]
+    assert "| 1.000 |" in subprocess.check_output(command, cwd=tmp_path, text=True)
+    other = subprocess.run([*command, "--checkout", "other"], cwd=tmp_path, capture_output=True, text=True)
+    assert "the other checkout" in other.stderr
 
 
 @pytest.mark.slow
