@@ -60,7 +60,7 @@ class _ExpertsAndDense:
         return self.routed.parameters(hidden) + self.dense.parameters(hidden)
 
     def stored_parameters(self, hidden: int) -> int:
-        return self.routed.stored_parameters(hidden) + self.dense.parameters(hidden)
+        return self.parameters(hidden) - self.routed.parameters(hidden) + self.routed.stored_parameters(hidden)
 
     def split(self, rank: int, ranks: int) -> Self:
         return replace(self, routed=self.routed.split(rank, ranks), dense=self.dense.split(rank, ranks))
@@ -71,6 +71,9 @@ class SharedExpertConfig(_ExpertsAndDense):
     """Experts, plus a shared one on the same input."""
 
     gated: bool = False  # the shared one is weighted by a sigmoid of another projection
+
+    def parameters(self, hidden: int) -> int:
+        return super().parameters(hidden) + self.gated * hidden
 
 
 @dataclass(frozen=True)

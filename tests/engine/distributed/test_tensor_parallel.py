@@ -18,19 +18,21 @@ from infer.engine.core.options import EngineOptions
 from infer.engine.core.report import Loaded
 from infer.engine.distributed import leader, processes
 from infer.engine.distributed.parallel_decoder import Group, SplitDecoder
-from infer.engine.distributed.partition import splittable
+from infer.engine.distributed.partition import RankPartition, splittable, tensor_parallel_sizes
 from infer.engine.distributed.rank import Rank, RankConfig
 from infer.engine.loading import ModelLoader
 from infer.engine.model_choice import read_config
+from infer.engine.models.decoder import Decoder
+from infer.engine.models.decoder_config import parse_config
 from infer.engine.runner import backend, self_check
-from infer.engine.weights.loader import Weights
+from infer.engine.weights.loader import RandomWeights, Weights
 from infer.engine.weights.safetensors import Stored
 from infer.kernels.reference import ReferenceKernels
 from support.adapters import PROJECTIONS, random_adapter, resizing
 from support.agreement import CRAMPED, assert_agrees, crowd, judge_of, largest_error
 from support.engines import complete, make_engine, request
 from support.fake_runner import engine_limits
-from support.families import FAMILIES, judge_token_by_token, restack, save_family
+from support.families import CONFIGS, FAMILIES, judge_token_by_token, restack, save_family
 from support.models import random_model
 from support.oracle import TOLERANCE
 
@@ -88,8 +90,14 @@ def test_two_ranks_gather_logits_of_16_bits(tiny):
     assert largest_error(judge_of(tiny), crowd(6), complete(engine, crowd(6))) < 0.4  # among logits that span 10
 
 
+REPLICATED = ["qwen3_next with one key head", "minimax_m2 with one KV head", "gemma4 with everything"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*FAMILIES, "gemma3 in its wrapper", "stacked"])
+@pytest.mark.parametrize(
+    "family",
+    [*FAMILIES, *REPLICATED, "deepseek_v2, greedy and biased", "qwen3_vl_moe", "gemma3 in its wrapper", "stacked"],
+)
 def test_every_fused_family_agrees_on_two_ranks(tmp_path, family):
     model = save_family(tmp_path, "qwen3_moe" if family == "stacked" else family)
     judge = judge_token_by_token(model)
@@ -149,6 +157,32 @@ def test_a_rank_reads_only_its_slice_of_the_model(tmp_path, monkeypatch):
     SplitDecoder(read_config(model), weights, ReferenceKernels(torch.device("cpu"), torch.float32), 64, Group(1, 2))
     for key, shape in weights.shapes.items():
         assert counts[key] / math.prod(shape) == pytest.approx(1 if "norm" in key else 0.5, abs=0.01), key
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "gemma4 with everything", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_ranks_configuration_counts_the_matrices_that_it_loads(family, size, monkeypatch):
+    whole, kernels, packed = parse_config(CONFIGS[family], {}), ReferenceKernels(torch.device("cpu"), torch.float32), []
+    monkeypatch.setattr(kernels, "pack", lambda weight: packed.append(weight.numel()) or weight)
+    config = RankPartition.of(whole, size - 1, size).config
+    Decoder(config, RandomWeights(kernels.device), kernels, 64)
+    assert config.stored_parameters == sum(packed)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "sizes", "heads"),
+    [
+        ("qwen3_next", {}, [1, 2], "6 value heads and 2 key heads of linear attention"),
+        ("qwen3_next", {"linear_num_value_heads": 8}, [1, 2, 4], "8 value heads and 2 key heads"),
+        ("deepseek_v3", {"num_attention_heads": 20}, [1, 2, 4, 5, 10, 20], "20 query heads"),
+        ("gemma4 with experts", {"num_attention_heads": 12, "num_global_key_value_heads": 3}, [1, 6, 12], "2 KV heads"),
+    ],
+)
+def test_a_size_must_suit_every_kind_of_layer(family, changes, sizes, heads):
+    config = parse_config(CONFIGS[family] | changes, {})
+    assert tensor_parallel_sizes(config) == sizes
+    with pytest.raises(Refusal, match=heads):
+        splittable(config, 3)
 
 
 def test_the_least_roomy_rank_sets_each_size():
