@@ -29,6 +29,12 @@ class Rotary:
     parameters: dict[str, Any] = field(hash=False)  # transformers' rope_parameters
 
     @property
+    def turning_pairs(self) -> int:
+        """Under proportional scaling, the slower pairs stand still."""
+        share = self.parameters["partial_rotary_factor"] if self.scaling == "proportional" else 1
+        return int(share * self.width // 2)
+
+    @property
     def longest_context(self) -> int:
         """The longest sequence that the scaling allows. Many configurations still state the unscaled context."""
         if self.scaling not in ("linear", "yarn"):

@@ -22,7 +22,7 @@ def _linear(frequencies: Tensor, rotary: Rotary) -> tuple[Tensor, float]:
 
 def _proportional(frequencies: Tensor, rotary: Rotary) -> tuple[Tensor, float]:
     """Only the fastest waves turn."""
-    turning = torch.arange(len(frequencies)) < rotary.parameters["partial_rotary_factor"] * rotary.width // 2
+    turning = torch.arange(len(frequencies)) < rotary.turning_pairs
     return turning * frequencies / rotary.parameters.get("factor", 1.0), 1.0
 
 
@@ -77,11 +77,12 @@ SCALINGS: dict[str, Scaling] = {
 
 
 def rotation_table(rotary: Rotary, context: int, short_context: int | None) -> Tensor:
-    """[rows, width] float32: cosines, then sines, by position.
+    """[rows, 2 * pairs] float32: cosines, then sines, by position. Of the pairs that do not turn it has only the first.
 
     Under longrope, the first `short_context` rows are for short sequences, and those for long ones follow them.
     """
     plain = 1.0 / rotary.theta ** (torch.arange(0, rotary.width, 2).float() / rotary.width)
+    plain = plain[: rotary.turning_pairs + 1]
     short = SCALINGS[rotary.scaling](plain, rotary)
     if short_context is None or context <= short_context:
         return _rows(context, *short)
@@ -95,22 +96,34 @@ class RotationTables:
     def __init__(self, context: int, short_context: int | None, device: torch.device) -> None:
         self._context, self._short_context, self._device = context, short_context, device
         self._first_long_row = short_context or 0
-        self._tables: dict[tuple[Rotary | None, int], Tensor] = {}
+        self._tables: dict[tuple[Rotary | None, int], tuple[Tensor, Tensor | None]] = {}
 
     def add(self, rotary: Rotary | None, head_size: int) -> int:
-        """Returns its place in `look_up`'s result. Layers without RoPE get a table that takes up one row."""
+        """Returns its place in `look_up`'s result."""
         if (key := (rotary, head_size)) not in self._tables:
-            if rotary:
-                self._tables[key] = rotation_table(rotary, self._context, self._short_context).to(self._device)
-            else:
-                unturned = (torch.arange(head_size, device=self._device) < head_size // 2).float()
-                self._tables[key] = unturned.expand(self._first_long_row + self._context, head_size)
+            self._tables[key] = self._table(rotary) if rotary else (self._unturned(head_size), None)
         return list(self._tables).index(key)
 
     def look_up(self, positions: Tensor, long_rope: Tensor | None) -> list[Tensor]:
-        """Each table's rows for a step's tokens."""
+        """Each table's rows for a step's tokens: [tokens, width]."""
         rows = positions if long_rope is None else positions + long_rope * self._first_long_row
-        return [table[rows] for table in self._tables.values()]
+        return [
+            table[rows] if columns is None else table[rows[:, None], columns]
+            for table, columns in self._tables.values()
+        ]
+
+    def _table(self, rotary: Rotary) -> tuple[Tensor, Tensor | None]:
+        """A table, and if it leaves out some pairs, the column that stands for each. That saves Gemma 4 400 MB."""
+        table = rotation_table(rotary, self._context, self._short_context).to(self._device)
+        if (kept := table.shape[1] // 2) == rotary.width // 2:
+            return table, None
+        cosines = torch.arange(rotary.width // 2, device=self._device).clamp(max=kept - 1)
+        return table, torch.cat([cosines, cosines + kept])
+
+    def _unturned(self, width: int) -> Tensor:
+        """For layers without RoPE. It takes up one row."""
+        row = (torch.arange(width, device=self._device) < width // 2).float()
+        return row.expand(self._first_long_row + self._context, width)
 
 
 def _rows(count: int, frequencies: Tensor, amplitude: float) -> Tensor:
