@@ -17,6 +17,7 @@ from infer.engine.models.families.settings import NotFused
 from infer.engine.models.layers.rotary import SCALINGS, rotation_table
 from infer.engine.runner.backend import choose_dtype
 from support.families import CONFIGS, longrope
+from support.shrinking import maker_of
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 BARE = {
@@ -79,6 +80,23 @@ def test_a_null_window_is_none_and_a_missing_one_is_the_default(tmp_path):
         ("llama", {"is_causal": False}, "is bidirectional"),
         ("llama", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "settings of their own"),
         ("mistral in its wrapper", {"text_config": {"model_type": "ministral3"}}, "'ministral3'"),
+        ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 4}, "'sliding_attention'"),
+        ("qwen3_5_text", {"layer_types": ["linear_attention"] * 4}, "none of its layers has attention"),
+        ("qwen3_5_text", {"hidden_act": "gelu_new"}, "convolution's activation"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate is False"),
+        ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob is False"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "is bidirectional"),
+        ("gemma4_text", {"num_kv_shared_layers": 4}, "layer 0 shares keys and values"),
+        ("gemma4_text", {"per_layer_config": {"3": {"head_dim": 8}}}, "layer 3 shares keys and values"),
+        ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 8}}}, "a sliding_window of their own"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 300}, "no per-layer inputs"),
+        ("gpt_oss", {"swiglu_limit": 1.0}, "swiglu_limit is 1.0"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob is True"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq is 2"),
+        ("deepseek_v3", {"n_group": 12, "topk_group": 5}, "too few experts"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type is 'per_head'"),
+        ("minimax_m2", {"attn_type_list": [1, 0, 1, 1]}, "lightning attention"),
     ],
 )
 def test_what_it_lacks_is_named(name, changes, reason):
@@ -104,6 +122,11 @@ def test_what_it_lacks_is_named(name, changes, reason):
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("gemma2", {"query_pre_attn_scalar": -1}, "query_pre_attn_scalar"),
         ("gemma2", {"attn_logit_softcapping": -1}, "attn_logit_softcapping"),
+        ("qwen3_next", {"linear_num_key_heads": 4}, "linear_num_key_heads"),
+        ("gemma4 with experts", {"top_k_experts": None}, "top_k_experts"),
+        ("gemma4 with experts", {"num_experts": None}, "of 0 experts"),
+        ("deepseek_v3", {"n_group": 5}, "n_group"),
+        ("deepseek_v3", {"kv_lora_rank": 0}, "kv_lora_rank"),
     ],
 )
 def test_a_malformed_key_is_named_before_any_weight_is_read(tmp_path, name, changes, named):
@@ -162,3 +185,12 @@ def test_only_a_tokens_own_experts_count_as_its_parameters():
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
     config = parse_config({"model_type": "mixtral", "vocab_size": 32000} | sizes, {})
     assert config.parameters + 2 * 32000 * 4096 == pytest.approx(12.9e9, rel=0.005)  # as published for 8x7B
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "gemma4_text", "deepseek_v3", "qwen3_vl", "qwen3_vl_moe"])
+def test_the_stored_parameters_are_transformers_own_matrices(name):
+    config = AutoConfig.for_model(**copy.deepcopy(CONFIGS[name]))
+    with torch.device("meta"):
+        parameters = maker_of(config).from_config(config).named_parameters()
+    matrices = [each for key, each in parameters if each.dim() > 1 and "visual" not in key and "conv1d" not in key]
+    assert parse_config(CONFIGS[name], {}).stored_parameters == sum(each.numel() for each in matrices)

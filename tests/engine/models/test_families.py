@@ -11,6 +11,7 @@ import torch
 
 from infer.engine.model_choice import read_config
 from infer.engine.models.decoder_config import DecoderConfig
+from infer.engine.models.layers.dense import Dense
 from infer.engine.runner.cuda_graphs import CudaGraphs
 from support import gpus
 from support.agreement import CRAMPED, crowd, judge_of, largest_error
@@ -19,6 +20,10 @@ from support.families import CONFIGS, FAMILIES, judge_token_by_token, restack, s
 from support.models import token
 
 TOLERANCE = 1e-4
+QUICK = [
+    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "phi3", "gemma2", "gemma3_text", "smollm3"),
+    *("qwen3_5_moe_text", "gemma4 with everything", "gpt_oss", "deepseek_v3"),
+]
 
 
 def slow_but_for(quick, names):
@@ -30,14 +35,19 @@ def model_of(tmp_path_factory):
     return cache(lambda name: save_family(tmp_path_factory.mktemp("family"), name))
 
 
+def two_layers(name):
+    """For Triton's interpreter, which is slow. Layers that share keys and values need two more before them."""
+    listed = CONFIGS[name].get("layer_types")
+    if CONFIGS[name].get("num_kv_shared_layers"):
+        return {}
+    return {"num_hidden_layers": 2} | ({"layer_types": listed[:2]} if listed else {})
+
+
 def assert_agrees(model, max_tokens=40, **options):
     assert isinstance(read_config(model), DecoderConfig)
     requests, engine = crowd(max_tokens), make_engine(model, **CRAMPED | options)
     assert largest_error(judge_token_by_token(model), requests, complete(engine, requests)) < TOLERANCE
     return engine.scheduler.counters
-
-
-QUICK = [*list(FAMILIES)[:10], "qwen3_5_moe_text", "gemma4 with everything", "gpt_oss", "deepseek_v3"]
 
 
 @pytest.mark.parametrize("name", slow_but_for(QUICK, CONFIGS))
@@ -58,6 +68,24 @@ def test_experts_may_be_stored_apart_or_stacked(tmp_path, name):
     assert_agrees(tmp_path, max_tokens=3)
 
 
+def test_layers_that_share_keys_and_values_take_only_the_tokens_that_are_sampled_from(model_of, monkeypatch):
+    rows, call = [], Dense.__call__
+    monkeypatch.setattr(Dense, "__call__", lambda self, x, residual: rows.append(len(x)) or call(self, x, residual))
+    engine = make_engine(model_of("gemma4 with everything"))
+    rows.clear()
+    complete(engine, [request(0, range(5, 45), max_tokens=1)])
+    assert rows == [40, 1, 1, 1]
+
+
+@pytest.mark.slow
+def test_a_delta_nets_gate_may_be_a_sigmoid(tmp_path):
+    """transformers has the means, but does not read the key."""
+    judge = judge_of(save_family(tmp_path, "qwen3_5_text", output_gate_type="sigmoid"))
+    for layer in judge.model.layers[::2]:
+        layer.linear_attn.norm.activation = "sigmoid"
+    assert largest_error(judge, crowd(3), complete(make_engine(tmp_path), crowd(3))) < TOLERANCE
+
+
 @pytest.mark.parametrize("scaling", ["yarn", "linear"])
 def test_a_scaled_model_agrees_past_its_context_where_its_window_begins_to_matter(tmp_path, scaling):
     changes = {"max_position_embeddings": 20, "rope_scaling": {"rope_type": scaling, "factor": 4.0}}
@@ -66,10 +94,10 @@ def test_a_scaled_model_agrees_past_its_context_where_its_window_begins_to_matte
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_moe", "gemma2", "phi3"])
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma2", "phi3", "qwen3_5_text", "gemma4_text", "deepseek_v3"])
 def test_a_family_agrees_on_a_gpu_from_graphs_and_never_makes_the_host_wait(tmp_path, name, request):
     """phi3 has longrope, and these rows cross its short context of 59 tokens."""
-    model, requests = save_family(tmp_path, name, num_hidden_layers=2), crowd(max_tokens=4)[2:4]
+    model, requests = save_family(tmp_path, name, **two_layers(name)), crowd(max_tokens=4)[2:4]
     gpu = request.getfixturevalue("gpu")  # only now, since transformers cannot make a model on the simulated one
     engine = make_engine(model, device="auto", kernels="triton", overlap=True, max_num_batched_tokens=32)
     assert engine.loaded.kernels == "triton"
@@ -81,10 +109,23 @@ def test_a_family_agrees_on_a_gpu_from_graphs_and_never_makes_the_host_wait(tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mixtral", "phi3", "gemma3_text", "smollm3"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mixtral",
+        "phi3",
+        "gemma3_text",
+        "smollm3",
+        "qwen3_next",
+        "gemma4 with experts",
+        "gpt_oss",
+        "deepseek_v2",
+        "minimax_m2",
+    ],
+)
 def test_a_family_agrees_on_the_triton_kernels(tmp_path, name):
     pytest.importorskip("triton")
-    model = save_family(tmp_path, name, num_hidden_layers=2)
+    model = save_family(tmp_path, name, **two_layers(name))
     assert_agrees(model, max_tokens=4, kernels="triton", device="auto", max_num_batched_tokens=64)
 
 

@@ -12,7 +12,7 @@ from infer.engine.weights import hub
 from infer.engine.weights.loader import Weights
 from support.adapters import PROJECTIONS, peft_logprobs, random_adapter, resizing
 from support.engines import complete, make_engine, request
-from support.families import restack
+from support.families import restack, save_family
 from support.models import SMOLLM, VOCABULARY, random_model
 from support.shrinking import save_random, tiny_config
 
@@ -104,6 +104,14 @@ def test_an_adapter_of_a_moe_agrees_with_peft(tmp_path, case):
     family, sizes, settings = MOE_CASES[case]
     model = save_random(tmp_path / "model", tiny_config(family, **sizes))
     assert_agrees_with_peft(model, random_adapter(tmp_path / "adapter", model, **settings))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_next", "gemma4 with everything", "deepseek_v3", "minimax_m2", "gpt_oss"])
+def test_an_adapter_reaches_every_part_of_a_fused_layer(tmp_path, family):
+    model = save_family(tmp_path / "model", family)
+    settings = {"target_modules": "all-linear", "target_parameters": STACKS}
+    assert_agrees_with_peft(model, random_adapter(tmp_path / "adapter", model, size=0.05, **settings))
 
 
 def test_an_adapter_of_experts_also_fits_a_checkpoint_that_stacks_them(tmp_path):
