@@ -269,7 +269,7 @@ def delta_tile(chip: Chip, spec: DeltaSpec, chunked: bool) -> Tile:
     if chunked:
         # From 64 rows Triton would use Blackwell's own matmul instructions. Before 3.8 it has a race there, in loops
         # that feed a matmul its own result.
-        return Tile(32, keys, 4, 2)
+        return Tile(32, keys, 4, 1 if chip.family == "cdna" else 2)  # there, Triton 3.6 cannot compile 2 stages
     # With one key to a thread, a fused multiply-add would round a sum differently in each of the threads that hold it.
     return Tile(8, max(128, keys), 1, 1)
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -18,8 +19,9 @@ from infer.engine.runner.builder import shapes_of
 from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.kernels import checks
 from infer.kernels.checks import ExpertShape, GateShape, RotaryShape, Shapes
-from infer.kernels.interface import PagedBatch
-from infer.kernels.specs import AttentionSpec, Routing
+from infer.kernels.interface import NEXT, DeltaWeights, LayerStates, PagedBatch, StateBatch
+from infer.kernels.specs import AttentionSpec, DeltaSpec, Routing
+from infer.kernels.staging import StaticBuffer
 from infer.kernels.triton import launch_config
 from infer.kernels.triton.backend import TritonKernels
 from infer.kernels.triton.launch_config import Chip
@@ -301,6 +303,53 @@ def test_strided_rows_have_one_binary_with_wide_loads(chip, shape, tmp_path):
         (binary,) = chip.compiled[name].values()
         assert loads_single_elements(binary) == (name == "gate" and shape.per_row)
         assert spilled_bytes(binary, tmp_path) == 0
+
+
+QWEN_DELTA = DeltaSpec(16, 32, 128, 128, 4)
+OTHER_DELTAS = [
+    (DeltaSpec(16, 16, 128, 128, 4), torch.bfloat16),
+    (DeltaSpec(16, 64, 128, 128, 4), torch.float16),
+    (DeltaSpec(2, 6, 128, 128, 4), torch.bfloat16),  # an eighth of 16 and 48
+    (DeltaSpec(2, 6, 21, 5, 3), torch.float16),
+    (QWEN_DELTA, torch.float32),
+]
+
+
+def launch_delta_rule(kernels, spec, counts, column=0, slot_stride=16, static=None):
+    """Nothing runs, so the states need no memory. The inputs are columns of one projection."""
+    slots, heads = np.arange(len(counts), dtype=np.int32).repeat(column + 1).reshape(len(counts), -1), spec.value_heads
+    batch = StateBatch(np.cumsum([0, *counts], dtype=np.int32), np.full(len(counts), NEXT, np.int32), slots, slots - 1)
+    projected = torch.empty(sum(counts), spec.channels + 2 * heads, dtype=kernels.dtype)
+    weights = DeltaWeights(spec, torch.empty(spec.taps, spec.channels), torch.empty(heads), torch.empty(heads))
+    states = LayerStates(torch.empty_strided((1, 1), (slot_stride, 1)), column)
+    plan = kernels.plan_delta_rule(batch, spec, static)
+    kernels.delta_rule(*projected.split([spec.channels, heads, heads], dim=1), weights, states, plan)
+
+
+@pytest.mark.parametrize(
+    ("chip", "spec", "dtype"),
+    [(chip, QWEN_DELTA, torch.bfloat16) for chip in SHARED_MEMORY]
+    + [(80, *each) for each in OTHER_DELTAS],  # which has the fewest registers to spare
+    indirect=["chip"],
+    ids=str,
+)
+def test_the_delta_rule_fits_the_chip_and_takes_prompts_on_tensor_cores_without_spills(chip, spec, dtype, tmp_path):
+    launch_delta_rule(kernels := chip.kernels(dtype, False), spec, [40, 1])
+    binaries = [each for found in chip.compiled.values() for each in found.values()]
+    chunked = dtype != torch.float32 and kernels.chip.family not in ("sm_75", "rdna")
+    assert (len(binaries), sum(map(uses_tensor_cores, binaries))) == ((5, 2) if chunked else (3, 0))
+    assert_all_fit(chip)
+    assert not any(spilled_bytes(each, tmp_path) for each in binaries)
+    assert not any("tcgen05" in each.asm.get("ptx", "") for each in binaries)  # `delta_tile` says why
+
+
+@on(90)
+def test_the_delta_rule_compiles_nothing_anew_for_another_step_layer_or_pool(chip):
+    launch_delta_rule(kernels := chip.kernels(torch.bfloat16, False), QWEN_DELTA, [40, 1])
+    for column, counts in enumerate([[1], [16], [1] * 17, [500, 3, 1, 8]]):
+        for static in (None, StaticBuffer(kernels.device, 2**16)):
+            launch_delta_rule(kernels, QWEN_DELTA, counts, column, 16 * 1000**column, static)
+    assert sum(map(len, chip.compiled.values())) == 5
 
 
 @pytest.mark.parametrize(("deterministic", "layout"), [(False, "block_major"), (False, "layer_major"), (True, None)])
