@@ -184,7 +184,7 @@ class TritonKernels(TorchOperations):
         self.name, self.batch_invariant = "triton and reference", False
         if operation == "expert_linear":  # the reference's syncs with the device
             self.recordable = False
-        if operation == "delta_rule":
+        if operation == "delta_rule":  # its states are laid out differently, but none exists yet
             self.plan_delta_rule, self.recordable = reference.plan_delta_rule, False  # type: ignore[method-assign]
         if operation == "attention":  # its check covers the KV store and the copy too, so the fault may lie there
             self.fall_back("rotate_and_store")

@@ -94,7 +94,9 @@ def advance(
     tile = min(padded(widest), elements_per_program(chip) // tap_rows)
     tiles = -(-widest // tile)
     programs = plan.programs(SEQUENCES, tiles)
-    launch.start(delta_conv.delta_finish_kernel, programs, **windowed, TAP_ROWS=tap_rows, TILE=tile, TILES=tiles, num_warps=8)
+    launch.start(
+        delta_conv.delta_finish_kernel, programs, **windowed, TAP_ROWS=tap_rows, TILE=tile, TILES=tiles, num_warps=8
+    )
     return result
 
 

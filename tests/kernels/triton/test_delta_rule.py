@@ -58,14 +58,12 @@ class Layer:
 
     def __init__(self, kernels, spec, rates=(0.01, 1.0)):
         self.kernels, self.spec, self.rng, self.seen = kernels, spec, np.random.default_rng(0), {}
-        taps, biases = (normal(self.rng, *shape, dtype=torch.float32) for shape in self._shapes())
+        taps = normal(self.rng, spec.taps, spec.channels, dtype=torch.float32)
+        biases = normal(self.rng, spec.value_heads, dtype=torch.float32)
         rates = torch.tensor(np.resize(rates, spec.value_heads), dtype=torch.float32, device=DEVICE)
         self.weights = DeltaWeights(spec, taps / 2, rates, biases)
         self.pool = torch.full((2 * SLOTS, 16 + spec.state_size), torch.nan, device=DEVICE)
         self.states = LayerStates(self.pool[:, 16:], 1)
-
-    def _shapes(self):
-        return (self.spec.taps, self.spec.channels), (self.spec.value_heads,)
 
     def tokens(self, count):
         return normal(self.rng, count, self.spec.channels + 2 * self.spec.value_heads, dtype=self.kernels.dtype)
@@ -148,9 +146,9 @@ def test_a_repeated_token_loses_no_digits_in_the_triangular_solve(dtype):
 @slow
 @every_dtype
 def test_decays_may_be_of_any_strength(dtype):
-    layer = Layer(triton_kernels(dtype), DeltaSpec(1, 4, 16, 16, 4), rates=[1e-6, 16, 200, 1e36])
+    layer = Layer(triton_kernels(dtype), DeltaSpec(1, 4, 16, 16, 4), rates=[1e-6, 16, 1e5, 1e36])
     tokens = layer.tokens(70)
-    tokens[:, -8:-4] -= 7
+    tokens[:, -8:-4] -= torch.tensor([7, 7, 17, 7], device=DEVICE)
     tokens[3:60:20, -8:-4] = 60000
     layer.check(Run(0, 67, FRESH), Run(1, 3, FRESH), tokens=tokens)
     layer.check(Run(0, 1), Run(1, 9))
