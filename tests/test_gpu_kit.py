@@ -19,7 +19,7 @@ from infer.engine.model_choice import read_config
 from infer.engine.models.decoder_config import parse_config
 from infer.engine.runner import self_check
 from infer.kernels.checks import Finding
-from infer.kernels.specs import AttentionSpec
+from infer.kernels.specs import AttentionSpec, DeltaSpec
 from infer.kernels.triton import tuned
 from infer.kernels.triton.launch_config import INTERPRETER
 from support import oracle
@@ -225,7 +225,13 @@ def test_the_part_right_runs_without_three_of_the_packages(make, tmp_path):
     path = path_with_sanitizer(tmp_path, 'while [ "${1#--}" != "$1" ]; do shift 2; done; exec "$@"')
     ended = subprocess.run(**make("right", PATH=path))
     assert ended.returncode == 0, ended.stdout
-    for text in ("Checks passed", "Finished 8 rows", "llguidance is not installed", "attention has run", "\n5 passed."):
+    for text in (
+        "Checks passed",
+        "Finished 8 rows",
+        "llguidance is not installed",
+        "delta_rule has run",
+        "\n5 passed.",
+    ):
         assert text in ended.stdout
     assert {line["what"] for line in lines(tmp_path / "the results", "left out")} > {"orjson", "xopen"}
     assert len(lines(tmp_path / "the results", "test")) == 3
@@ -244,7 +250,9 @@ def test_the_parts_tune_and_jobs_give_every_figure(make, tmp_path):
     timed = {(line["model"], line["workload"], line["variant"]): line for line in lines(folder, "job")}
     for name, model in MODELS.items():
         for workload in model.workloads:
-            for line in (timed[name, workload, variant] for variant in ("built-in", "tuned")):
+            for line in (
+                timed[name, workload, variant] for variant in ("built-in", "tuned")[: 2 - (model.tuned == "never")]
+            ):
                 assert sum(tokens for tokens, _, _ in line["steps"]) >= line["counters"]["computed_prompt_tokens"] > 0
     assert [line["experiment"] for line in lines(folder, "profile")] == [f"{name}, built-in" for name in MODELS]
     assert "| Llama-3.1-8B, vLLM | docqa |" in (folder / "report.md").read_text()
@@ -280,13 +288,13 @@ def test_gpu_tests_are_found_by_what_they_use_and_a_failure_is_printed_before_th
 @pytest.mark.parametrize(
     ("script", "status"),
     [
-        ("echo attention has run at every shape", "passed"),
-        ("echo attention has run at every shape; echo Invalid __global__ read; exit 1", "failed"),
+        ("echo the kernels have run at every shape", "passed"),
+        ("echo the kernels have run at every shape; echo Invalid __global__ read; exit 1", "failed"),
         ("echo Target application terminated before first instrumented API call", "failed"),
         ("echo Error: Device not supported; exit 1", "skipped"),
     ],
 )
-def test_the_sanitizer_passes_only_if_it_ran_attention_and_found_nothing(options, monkeypatch, script, status):
+def test_the_sanitizer_passes_only_if_it_ran_the_kernels_and_found_nothing(options, monkeypatch, script, status):
     monkeypatch.setenv("PATH", path_with_sanitizer(options.folder, script))
     runner.run_part("right", [Experiment("sanitizer", 1, ["-m", "gpu_kit.sanitizer"])], 1000, options)
     assert statuses(options.folder) == {"sanitizer": status}
@@ -356,9 +364,13 @@ def random_asks(seed):
     return [Ask(list(prompt), rng.randint(1, 6), rng.randint(1, 3)) for prompt in prompts]
 
 
-@pytest.mark.parametrize("window", [None, 1, 4])
-def test_the_cache_is_read_once_a_step_by_all_that_share_a_prefix(window):
-    config, heads = parse_config(MODELS["Llama-3.1-8B"].config(tiny=True), {}), AttentionSpec(2, 1, 16, window)
+def config_of(cached=(), recurrent=()):
+    return SimpleNamespace(parameters=1, vocabulary=1, hidden=1, cached=cached, recurrent=recurrent)
+
+
+@pytest.mark.parametrize(("window", "latent"), [(None, None), (1, None), (4, None), (None, 8)])
+def test_the_cache_is_read_once_a_step_by_all_that_share_a_prefix(window, latent):
+    config, position_bytes = config_of([AttentionSpec(2, 1, 16, window, latent=latent)] * 2), 32 if latent else 64
     for asks in map(random_asks, range(20)):
         written, read = set(), set()
         for ask in asks:
@@ -367,13 +379,27 @@ def test_the_cache_is_read_once_a_step_by_all_that_share_a_prefix(window):
                 written |= {tokens[:end] for end in range(1, len(tokens) + 1)}
                 for step, length in enumerate(range(len(ask.prompt), len(tokens))):
                     read |= {(step, tokens[: at + 1]) for at in range(length + 1) if length - at < (window or 99)}
-        assert roofline.work_of(config, 2, [heads] * 2, asks).cache_bytes == 2 * 64 * (len(written) + len(read))
+        assert roofline.work_of(config, 2, asks).cache_bytes == 2 * position_bytes * (len(written) + len(read))
+
+
+def test_a_prompt_counts_as_attending_to_expanded_heads_and_a_decode_to_latents():
+    config, asks = config_of([AttentionSpec(16, 1, 576, latent=512)] * 2), [Ask([1, 2, 3], 2)]
+    of_prompt, of_decode = (1 + 2 + 3) + 3, 2 * 4  # scores. In the last layer only the prompt's last token attends
+    expected = 2 * 16 * (of_prompt * (192 + 128) + of_decode * (576 + 512))
+    assert roofline.work_of(config, 2, asks, MODELS["DeepSeek-V2-Lite"].expanded_head).attention_flops == expected
+
+
+def test_a_state_costs_each_distinct_token_its_arithmetic_and_each_decode_a_read_and_a_write():
+    asks = [Ask([1, 2, 3], 5, 2), Ask([1, 2, 4], 1)]
+    work = roofline.work_of(config_of(recurrent=[DeltaSpec(16, 32, 128, 128, 4)] * 3), 4, asks)
+    assert work.attention_flops == 3 * (4 + 8) * 6 * 2**19
+    assert work.cache_bytes == 3 * 8 * 2 * (2**21 + 3 * 8192 * 2)
 
 
 def test_the_rooflines_arithmetic_is_the_cpu_floors_but_for_the_last_layers_keys_and_values():
     config = parse_config(MODELS["Llama-3.1-8B"].config(), {})
     asks = [*jobs.asks_of("samples", 1, config.vocabulary), *jobs.asks_of("docqa", 1, config.vocabulary)]
-    work = roofline.work_of(config, 32, jobs.cached_layers(config), asks)
+    work = roofline.work_of(config, 32, asks)
     floor = floor_of(config, [(ask.prompt, ask.n, ask.max_tokens) for ask in asks])
     keys_and_values = 4 * 4096 * 1024 * (floor.distinct_tokens - len(asks))
     assert work.matmul_flops + work.attention_flops + keys_and_values == pytest.approx(floor.flops, rel=1e-9)
@@ -389,18 +415,23 @@ def test_a_model_has_its_namesakes_size(name):
     with torch.device("meta"):
         network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**MODELS[name].config()))
     assert network.num_parameters() == pytest.approx(MODELS[name].parameters, rel=2e-3)
+    assert parse_config(MODELS[name].config(), {}).stored_parameters == pytest.approx(
+        network.num_parameters(), rel=2e-3
+    )
 
 
 def test_a_model_is_left_out_of_a_card_that_cannot_hold_it():
     def left_out(gib):
         return [name for name, model in MODELS.items() if jobs.why_too_large(model, gib * 2**30)]
 
-    assert (left_out(79), left_out(22)) == ([], ["Qwen3-30B-A3B"])
-    assert left_out(15) == ["Llama-3.1-8B", "Qwen3-30B-A3B", "Qwen3.5-9B"]
+    assert (left_out(79), left_out(47)) == ([], ["Qwen3-30B-A3B", "Gemma-4-26B-A4B"])
+    assert set(MODELS) - set(left_out(22)) == {"Llama-3.1-8B", "Qwen3-0.6B", "Qwen3.5-9B"}
+    assert set(MODELS) - set(left_out(15)) == {"Qwen3-0.6B"}
 
 
 @pytest.mark.slow
-def test_a_job_is_timed_and_profiled_through_graphs_without_a_sync(simulated_gpu, monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", ["Llama-3.1-8B", "Qwen3.5-9B"])
+def test_a_job_is_timed_and_profiled_through_graphs_without_a_sync(name, simulated_gpu, monkeypatch, tmp_path):
     from gpu_kit import card, experiment, jobs
 
     options, recorded = EngineOptions(kernels="triton", max_num_batched_tokens=8, max_num_seqs=4), {}
@@ -408,7 +439,7 @@ def test_a_job_is_timed_and_profiled_through_graphs_without_a_sync(simulated_gpu
     monkeypatch.setattr(card, "choose_place", lambda: torch.device("cpu"))
     monkeypatch.setattr(card, "measured", lambda: SimpleNamespace(dtype="bfloat16"))
     monkeypatch.setattr(experiment, "record", lambda kind, **fields: recorded.update({kind: fields}))
-    (tmp_path / "config.json").write_text(json.dumps(jobs.MODELS["Llama-3.1-8B"].config(tiny=True)))
+    (tmp_path / "config.json").write_text(json.dumps(jobs.MODELS[name].config(tiny=True)))
     engine, asks = jobs.Infer(read_config(tmp_path)), [jobs.Ask([5, 6, 7, token], 3) for token in (1, 2)]
     before = simulated_gpu.replays
     with simulated_gpu.forbidding_syncs():

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import peer
-import torch
 import workloads
 from peer import Answers, Ask
 from tokenizers import Tokenizer, models
@@ -32,11 +31,9 @@ from infer.engine.core.request import Request, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.engine import Engine
 from infer.engine.model_choice import read_config
-from infer.engine.models.hf.config import HFConfig
 from infer.engine.runner.builder import build_runner
 from infer.engine.tokenizer.detokenizer import Detokenizer
-from infer.engine.weights.loader import RandomWeights, Weights
-from infer.kernels.specs import AttentionSpec
+from infer.engine.weights.loader import RandomWeights
 
 _ROOM = 3 * 2**30  # bytes, beside the weights, for a step and a cache that is worth timing
 _USABLE = 0.9  # of the card's memory, by default
@@ -44,25 +41,11 @@ _PROFILE_SECONDS = 8  # that are kept for it
 _PROFILED_STEPS = 10
 
 
-class RandomCheckpoint(RandomWeights, Weights):
-    """For the transformers back end, which asks a checkpoint what tensors it has."""
-
-    def __init__(self, place: torch.device, config: HFConfig) -> None:
-        from infer.engine.models.hf.checkpoint import tied_groups, to_be_loaded
-        from infer.engine.models.hf.network import build
-
-        super().__init__(place)
-        network = build(config.code, torch.bfloat16, "eager")
-        tied = tied_groups(network)
-        self.shapes = {name: (*each.shape,) for name, each in to_be_loaded(network).items() if name == tied[name][0]}
-
-
 class Infer:
     def __init__(self, config: ModelConfig) -> None:
         self._place = place = card.choose_place()
-        weights = RandomCheckpoint(place, config) if isinstance(config, HFConfig) else RandomWeights(place)
         options = EngineOptions(device=str(place), kernels="auto" if place.type == "cuda" else "reference")
-        runner, self._loaded = build_runner(config, weights, card.measured().dtype, CONTEXT, options)
+        runner, self._loaded = build_runner(config, RandomWeights(place), card.measured().dtype, CONTEXT, options)
         self._runner = TimedRunner(runner, place)
         limits, warnings = self._loaded.limits, self._loaded.warnings
         sizes = {
@@ -124,12 +107,6 @@ def asks_of(workload: str, scale: int, vocabulary: int) -> Iterator[Ask]:
         yield Ask([zlib.crc32(word.encode()) % vocabulary for word in words], **row)
 
 
-def cached_layers(config: Any) -> list[AttentionSpec]:
-    if isinstance(config, HFConfig):
-        return [AttentionSpec(*fields) for fields in config.model_spec.cached]
-    return list(config.cached)
-
-
 def why_too_large(model: Model, memory: int) -> str:
     needed, usable = 2 * model.parameters + _ROOM, _USABLE * memory
     return f"it needs {needed / 2**30:.0f} GiB, and a job may use {usable / 2**30:.0f} here" if needed > usable else ""
@@ -145,7 +122,7 @@ def main(name: str, variant: str) -> None:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(sizes))
     try:
-        config = read_config(folder)
+        config = read_config(folder, "fused")
         engine = Vllm(folder) if variant == "vLLM" else Infer(config)
     except Refusal as refusal:
         experiment.fail(str(refusal))
@@ -167,7 +144,7 @@ def main(name: str, variant: str) -> None:
         lengths = [list(map(len, each)) for each in answers]
         if lengths != [[ask.max_tokens] * ask.n for ask in asks]:
             experiment.fail(f"the answers to {workload} are not as long as was asked. Were the logits NaN?")
-        work = roofline.work_of(config, sizes["num_hidden_layers"], cached_layers(config), asks)
+        work = roofline.work_of(config, sizes["num_hidden_layers"], asks, model.expanded_head)
         figures |= {"tokens": sum(map(sum, lengths)), "roofline": work.seconds(measured.sustained)}
         experiment.record("job", model=name, variant=variant, workload=workload, **figures, work=work._asdict())
         longest, first = max(longest, figures["seconds"]), first or (asks, len(figures.get("steps", ())))

@@ -44,9 +44,9 @@ _CARD = Experiment("card", 50, _module("card"), needed=True)
 
 def right(options: Options) -> Iterator[Experiment]:
     yield _CARD
-    yield Experiment("doctor", 100, ["-m", "infer.cli", "doctor", "--device", "auto" if options.tiny else "cuda"])
+    yield Experiment("doctor", 130, ["-m", "infer.cli", "doctor", "--device", "auto" if options.tiny else "cuda"])
     yield Experiment("infer run", 60, _module("real_run"))
-    yield Experiment("tests", 150, _module("gpu_tests"))
+    yield Experiment("tests", 180, _module("gpu_tests"))
     yield Experiment("compute-sanitizer", 40, _module("sanitizer"))
 
 
@@ -66,13 +66,13 @@ def jobs(options: Options) -> Iterator[Experiment]:
         yield Experiment(f"{name}, built-in", model.share, _module("jobs", name, "built-in"))
         # It has no profile to take, and most of its kernels are compiled by then.
         tuned = Experiment(f"{name}, tuned", 0.7 * model.share, _module("jobs", name, "tuned"), True, untuned)
-        if model.bound_by_the_host:
+        if model.tuned == "last":
             if_time_is_left.append(tuned._replace(share=0, least_seconds=round(tuned.share)))
-        else:
+        elif model.tuned == "next":
             yield tuned
     yield from if_time_is_left
     first, absent = next(iter(MODELS)), "" if find_spec("vllm") else "vLLM is not installed"
     yield Experiment(f"{first}, vLLM", 0, _module("jobs", first, "vLLM"), skipped=absent, least_seconds=90)
 
 
-PARTS = {"right": Part(6, right), "tune": Part(8, tune), "jobs": Part(8, jobs)}
+PARTS = {"right": Part(7, right), "tune": Part(8, tune), "jobs": Part(14, jobs)}

@@ -1,4 +1,4 @@
-"""An experiment that runs attention's check under compute-sanitizer, which sees a read outside a tensor."""
+"""An experiment that runs attention and the delta rule under compute-sanitizer, which sees a read outside a tensor."""
 
 import faulthandler
 import os
@@ -7,11 +7,11 @@ import sys
 
 from gpu_kit import experiment
 
-_DONE = "attention has run at every shape"
+_DONE = "the kernels have run at every shape"
 
 
-def attend() -> None:
-    """At shapes that `infer doctor` has compiled for: Llama-3.1-8B's, and heads that need padding, with a window."""
+def run_kernels() -> None:
+    """At shapes that `infer doctor` has compiled for: Llama-3.1-8B's, padded heads with a window, latents, states."""
     # The sanitizer may have put it outside the process group that the kit kills.
     faulthandler.dump_traceback_later(max(0, experiment.seconds_left()) + 5, exit=True)
     import torch
@@ -19,17 +19,20 @@ def attend() -> None:
     from gpu_kit import card
     from infer.engine.runner import backend
     from infer.kernels import checks
-    from infer.kernels.specs import AttentionSpec
+    from infer.kernels.specs import AttentionSpec, DeltaSpec
 
-    place, real = card.choose_place(), [AttentionSpec(32, 8, 128), AttentionSpec(4, 4, 80, window=128)]
-    kernels, _ = backend.choose_kernels("triton", place, card.measured().dtype)
-    for heads in [AttentionSpec(1, 1, 16, window=20)] if experiment.setting().tiny else real:
-        shapes = checks.Shapes((heads,), 0, 0, 0, sinks=bool(heads.window))
+    tiny, real = experiment.setting().tiny, [AttentionSpec(32, 8, 128), AttentionSpec(4, 4, 80, window=128)]
+    kinds = [AttentionSpec(1, 1, 16, window=20)] if tiny else [*real, AttentionSpec(16, 1, 576, latent=512)]
+    delta = DeltaSpec(1, 1, 16, 16, 4) if tiny else DeltaSpec(2, 4, 128, 128, 4)
+    cases = [(checks.attention, checks.Shapes((heads,), 0, 0, 0, sinks=bool(heads.window))) for heads in kinds]
+    kernels, _ = backend.choose_kernels("triton", card.choose_place(), card.measured().dtype)
+    for case, shapes in [*cases, (checks.delta_rule, checks.Shapes((), 0, 0, 0, deltas=(delta,)))]:
         with torch.inference_mode():
-            results = [result for each in kernels.variants() for result in checks.attention(each, shapes)]
+            results = [result for each in checks.variants_for(case, kernels) for result in case(each, shapes)]
+        (spec,) = shapes.heads or shapes.deltas
         if not all(result.isfinite().all() for result in results):  # the cache is NaN wherever nothing was stored
-            experiment.fail(f"attention read a slot that was never written, at {heads}")
-        print(f"attention has run at {heads}")
+            experiment.fail(f"{case.__name__} read a slot that was never written, at {spec}")
+        print(f"{case.__name__} has run at {spec}")
     print(_DONE)
 
 
@@ -44,15 +47,15 @@ def main() -> None:
     # Or a read past a tensor would land in the rest of a block that torch holds, and be allowed.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     code, printed = experiment.run(
-        [program, *options, sys.executable, "-P", "-m", __spec__.name, "attend"], environment
+        [program, *options, sys.executable, "-P", "-m", __spec__.name, "kernels"], environment
     )
     if "Device not supported" in printed:
         experiment.skip("compute-sanitizer does not support this device")
     if code:
         experiment.fail(f"compute-sanitizer ended with exit code {code}. Its findings are in log.txt")
     if _DONE not in printed:  # it can exit with 0 without having started its program
-        experiment.fail("compute-sanitizer did not run attention to the end. What it printed is in log.txt")
+        experiment.fail("compute-sanitizer did not run the kernels to the end. What it printed is in log.txt")
 
 
 if __name__ == "__main__":
-    attend() if sys.argv[1:] else main()
+    run_kernels() if sys.argv[1:] else main()

@@ -22,7 +22,7 @@ from infer.kernels.reference import ReferenceKernels
 
 __all__ = [
     "TOLERANCE", "Case", "ExpertShape", "Finding", "GateShape", "GroupedShape", "RotaryShape", "Shapes", "attention",
-    "cases_for", "check", "check_kernels", "expert_linear", "relative_error", "variants_for",
+    "cases_for", "check", "check_kernels", "delta_rule", "expert_linear", "relative_error", "variants_for",
 ]  # fmt: skip
 
 Case = Callable[[Kernels[Any, Any], Shapes], list[Tensor]]
