@@ -20,6 +20,7 @@ from infer.engine.models.decoder import Decoder
 from infer.engine.models.decoder_config import DecoderConfig, parse_config
 from infer.engine.runner import backend, cuda_support, self_check
 from infer.engine.runner.builder import shapes_of
+from infer.engine.runner.cache_memory import CacheMemory
 from infer.engine.runner.device import Gpu
 from infer.engine.runner.gpu_share import GIB
 from infer.engine.runner.model_runner import ModelRunner
@@ -107,7 +108,8 @@ class Diagnostics:
             fused = self._config if isinstance(self._config, DecoderConfig) else _SMALL_MODEL
             kinds = tuple(dict.fromkeys(fused.kinds))
             config = replace(fused, kinds=kinds if len(kinds) > 1 else kinds * 2)
-            limits = EngineLimits(1024, 1024, 0, BLOCK_SIZE, 64, 160, 1)
+            groups = CacheMemory(config, kernels).layout.groups
+            limits = EngineLimits(1024, 1024, 0, BLOCK_SIZE, 64, 160, 1, groups)
             model = Decoder(config, RandomWeights(kernels.device), kernels, limits.context)
             runner = ModelRunner(model, kernels, self._device, limits)
             yield self_check.use_graphs(runner, self._device, limits, config.vocabulary)

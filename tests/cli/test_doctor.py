@@ -9,6 +9,7 @@ from infer.cli.main import main
 from infer.kernels.cpu.backend import CpuKernels
 from infer.kernels.triton.backend import TritonKernels
 from infer.kernels.triton.tuned import TunedTable
+from support.families import save_family
 
 
 def doctor(capsys, *options):
@@ -36,6 +37,16 @@ def test_on_a_gpu_it_checks_windows_determinism_swaps_and_graphs(capsys, gpu, ti
     assert code == 0, report
     for expected in ("triton, bfloat16", "a sliding window", "--deterministic", "ok      swaps", "ok      graphs"):
         assert expected in report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "deepseek_v3"])
+def test_it_replays_graphs_of_a_model_with_states_shared_caches_or_latents(capsys, gpu, monkeypatch, tmp_path, family):
+    monkeypatch.setattr("infer.engine.doctor.check_kernels", lambda *arguments: ())
+    monkeypatch.setattr("infer.engine.runner.cuda_graphs.bucket_sizes", lambda largest: [3])
+    code, report = doctor(capsys, "--kernels", "triton", "--model", save_family(tmp_path, family))
+    assert code == 0, report
+    assert "ok      graphs" in report
 
 
 def test_a_failed_capture_fails_it(capsys, simulated_gpu, monkeypatch, tiny):
