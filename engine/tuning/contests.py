@@ -122,7 +122,7 @@ def contests_for(models: Sequence[Shapes]) -> list[Contest]:
             shapes = model._replace(heads=tuple(heads for heads in tiles if tiles[heads] == (width, kinds)))
             found.setdefault("cache layout", Contest("cache layout", shapes))
             for kind, tunable in TUNABLES.items():
-                if kind in kinds if tunable.check is checks.attention else tunable.check in checks.cases_for(shapes):
+                if kind in kinds if tunable.check is checks.attention else shapes.experts:
                     for least in tunable.sizes:
                         setting = Setting(kind, width if tunable.check is checks.attention else 0, least)
                         found.setdefault(setting, Contest(setting, shapes))

@@ -12,7 +12,7 @@ from infer.engine.tuning import tuner
 from infer.engine.tuning.contests import TUNED_SHAPES, contests_for
 from infer.engine.tuning.trials import Card, Outcome, Timing
 from infer.engine.tuning.tuner import Tuner
-from infer.kernels.checks import Shapes
+from infer.kernels.checks import GroupedShape, Shapes
 from infer.kernels.specs import AttentionSpec
 from infer.kernels.triton import tuned
 from infer.kernels.triton.launch_config import HEAD_WIDTHS, SETTINGS, Chip, LaunchConfig, Setting, Tile
@@ -169,3 +169,9 @@ def test_every_setting_has_a_contest_whose_candidates_a_table_can_hold(architect
         for candidate in contest.candidates(Chip(architecture, 100)):
             (table := contest.entered(candidate, TunedTable())).write(tmp_path / "table")
             assert TunedTable.read(tmp_path / "table") == table
+
+
+def test_a_model_whose_only_grouped_matmuls_are_its_heads_has_no_experts_to_tune():
+    dense = Shapes((AttentionSpec(16, 1, 576, latent=512),), 2048, 0, 0, grouped=(GroupedShape(16, 512, 128),))
+    kinds = {contest.setting.kind for contest in contests_for([dense]) if isinstance(contest.setting, Setting)}
+    assert kinds == {"narrow latent", "wide latent"}
