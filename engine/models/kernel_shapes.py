@@ -82,7 +82,8 @@ def _of_mlp(mlp: MlpConfig, hidden: int) -> _Calls:
             yield "mlps", mlp.units.length
         case ExpertsConfig():
             yield "activation", mlp.activation
-            yield "experts", ExpertShape(mlp.experts, mlp.routing, mlp.units.length, mlp.routing_bias, mlp.biases)
+            biases = mlp.biases, mlp.biases and not mlp.units.start  # only the first rank adds the second
+            yield "experts", ExpertShape(mlp.experts, mlp.routing, mlp.units.length, mlp.routing_bias, biases)
         case SharedExpertConfig() | DenseBesideExpertsConfig():
             yield from _of_mlp(mlp.dense, hidden)
             yield from _of_mlp(mlp.routed, hidden)

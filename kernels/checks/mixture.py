@@ -58,8 +58,8 @@ def _through_experts(kernels: Kernels[Any, Any], shapes: Shapes, mixture: Expert
     gate, up = (weight(kernels, seed, intermediate, x.shape[1]) for seed in (0, 1))
     gated = kernels.pack_experts((kernels.pack_gated(gate.roll(e, 1), up.roll(e, 1)) for e in range(count)), count)
     first, second = (
-        normal(kernels, 4, count, width, scale=5).float() if mixture.biases else None
-        for width in (2 * intermediate, outputs)
+        normal(kernels, 4, count, width, scale=5).float() if biased else None
+        for width, biased in zip((2 * intermediate, outputs), mixture.biases, strict=True)
     )
     return [
         kernels.expert_linear(x, gated, starts, sources, shapes.activation, first),

@@ -22,7 +22,7 @@ class ExpertShape(NamedTuple):
     routing: Routing
     intermediate: int
     routing_bias: bool = False  # `route` is given a bias
-    biases: bool = False  # both of the experts' matmuls are
+    biases: tuple[bool, bool] = (False, False)  # the experts' gated matmul is, and their second one
 
 
 class GroupedShape(NamedTuple):

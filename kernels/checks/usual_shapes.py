@@ -16,7 +16,7 @@ USUAL_SHAPES = [
         1000,
         sinks=True,
         activation="clamped_swiglu",
-        experts=ExpertShape(12, Routing(4), 192, biases=True),
+        experts=ExpertShape(12, Routing(4), 192, biases=(True, True)),
     ),
     Shapes(
         (_ODD,),

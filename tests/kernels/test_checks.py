@@ -25,7 +25,7 @@ SHAPES = Shapes(
         RotaryShape(LATENT, 8),
     ),
     activation="clamped_swiglu",
-    experts=ExpertShape(16, Routing(3, True, "sigmoid", 4, 2, 2.5), 16, routing_bias=True, biases=True),
+    experts=ExpertShape(16, Routing(3, True, "sigmoid", 4, 2, 2.5), 16, routing_bias=True, biases=(True, True)),
     deltas=(DeltaSpec(1, 2, 16, 16, 4),),
     gates=(GateShape(16, "sigmoid"), GateShape(16, "sigmoid", per_row=True)),
     grouped=(GroupedShape(2, 16, 8),),

@@ -1,20 +1,37 @@
 """In every family, a job launches only the binaries that start-up checks. Nothing is compiled or run here."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from infer.engine.core.options import EngineLimits
+from infer.engine.distributed.partition import RankPartition, tensor_parallel_sizes
+from infer.engine.engine import Engine
 from infer.engine.model_choice import read_config
+from infer.engine.models.decoder import Decoder
+from infer.engine.models.decoder_config import parse_config
 from infer.engine.runner import backend
 from infer.engine.runner.builder import shapes_of
+from infer.engine.runner.cache_memory import CacheMemory
+from infer.engine.runner.cuda_graphs import CudaGraphs
+from infer.engine.runner.model_runner import ModelRunner
+from infer.engine.tokenizer.detokenizer import Detokenizer
+from infer.engine.weights.loader import RandomWeights
 from infer.kernels import checks
+from infer.kernels.specs import BLOCK_SIZE
 from infer.kernels.triton.backend import TritonKernels
 from infer.kernels.triton.launch_config import Chip
 from support.engines import complete, make_engine, request
-from support.families import FAMILIES, save_family
+from support.families import CONFIGS, FAMILIES, save_family
+from support.models import TOKENIZER
 
 pytest.importorskip("triton")
 
 from infer.kernels.triton import launch
+
+slow = pytest.mark.slow
 
 
 def binary_of(kernel, arguments):
@@ -56,16 +73,40 @@ def check_all(shapes, deterministic):
 
 
 @pytest.mark.parametrize(
-    ("family", "impl"),
-    [("qwen3_moe", "fused")]
-    + [pytest.param(family, "fused", marks=pytest.mark.slow) for family in FAMILIES if family != "qwen3_moe"]
-    + [pytest.param("qwen3_moe", "transformers", marks=pytest.mark.slow)],
+    ("family", "impl", "deterministic"),
+    [("qwen3_moe", "fused", True)]
+    + [pytest.param(family, "fused", True, marks=slow) for family in FAMILIES if family != "qwen3_moe"]
+    + [pytest.param(family, "fused", False, marks=slow) for family in FAMILIES]
+    + [pytest.param("qwen3_moe", "transformers", False, marks=slow)],
 )
-def test_a_job_launches_what_was_checked(family, impl, launched, tmp_path, monkeypatch):
-    model, deterministic = save_family(tmp_path, family, vocab_size=321), impl == "fused"
+def test_a_job_launches_what_was_checked(family, impl, deterministic, launched, tmp_path, monkeypatch):
+    """Its steps are eager and then padded as for a graph, with long chunks, single tokens, forks and a cache hit."""
+    model = save_family(tmp_path, family, vocab_size=321, vocab_size_per_layer_input=321)
     kernels = check_all(shapes_of(read_config(model, impl)), deterministic)
     checked = set(launched)
     monkeypatch.setitem(backend.BACK_ENDS, "triton", lambda *arguments: kernels)
     engine = make_engine(model, kernels="triton", dtype="bfloat16", impl=impl)
-    complete(engine, [request(0, [5] * 40, max_tokens=2, n=2, temperature=1, presence_penalty=1)])
+    uncaptured = SimpleNamespace(place=kernels.device, recorder=lambda: lambda work: work)
+    for graphs in (False, True):
+        if graphs:
+            limits = replace(engine.loaded.limits, step_tokens=4)
+            engine.runner.through_model = CudaGraphs(engine.runner.eager, uncaptured, limits)
+        settings = {"max_tokens": 2, "n": 2, "temperature": 1, "presence_penalty": 1}
+        complete(engine, [request(n, [5 + graphs] * length, **settings) for n, length in enumerate((40, 32, 1))])
+    assert launched - checked == set()
+
+
+@slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_last_rank_launches_what_it_checked(family, launched):
+    whole = parse_config(CONFIGS[family], {})
+    ranks = tensor_parallel_sizes(whole)[1]
+    config = RankPartition.of(whole, ranks - 1, ranks).config
+    kernels = check_all(shapes_of(config), deterministic=True)
+    checked = set(launched)
+    model = Decoder(config, RandomWeights(kernels.device), kernels, 64, all_reduce=lambda x: x)
+    limits = EngineLimits(64, 64, 0, BLOCK_SIZE, 4, 64, 1, CacheMemory(config, kernels).layout.groups)
+    runner = ModelRunner(model, kernels, backend.choose_device("cpu"), limits)
+    engine = Engine(runner, limits, Detokenizer(TOKENIZER), frozenset(), False)
+    complete(engine, [request(0, [5] * 40, max_tokens=2)])
     assert launched - checked == set()

@@ -250,7 +250,9 @@ def test_the_families_own_kernels_fit_the_chip_without_spills(chip, shapes, tmp_
     assert not any(spilled_bytes(each, tmp_path) for binaries in chip.compiled.values() for each in binaries.values())
 
 
-GPT_OSS = Shapes((), 2880, 0, 0, activation="clamped_swiglu", experts=ExpertShape(32, Routing(4), 2880, biases=True))
+GPT_OSS = Shapes(
+    (), 2880, 0, 0, activation="clamped_swiglu", experts=ExpertShape(32, Routing(4), 2880, biases=(True, True))
+)
 
 
 @on(*SHARED_MEMORY)
