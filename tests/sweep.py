@@ -83,7 +83,7 @@ def outcome_of(family, folder):
     if unbuilt:
         return "untried", unbuilt
     error, _ = run_crowd(folder)
-    path = "hybrid" if config.recurrent else "transformers" if isinstance(config, HFConfig) else "fused"
+    path = "fused" if not isinstance(config, HFConfig) else "hybrid" if config.recurrent else "transformers"
     return path if error < TOLERANCE else "WRONG", f"largest error in a logprob {error:.1g}"
 
 
