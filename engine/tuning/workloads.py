@@ -154,13 +154,14 @@ def _attention_pass(
         owners = np.searchsorted(paged.query_starts, rows, side="right") - 1
         lengths = (paged.lengths[owners] - paged.query_starts[owners + 1] + rows + 1).astype(np.int32)
         alone = PagedBatch(np.arange(len(rows) + 1, dtype=np.int32), lengths, paged.blocks, paged.block_starts[owners])
+        result = run()[rows]  # first, since it stores the keys that the reference reads
         own_plan, group, expected = reference.plan_attention(alone, heads), heads.query // heads.kv, []
         for some in torch.split(queries[rows].view(len(rows), heads.kv, group, -1), _CHECKED_HEADS, dim=2):
             few = replace(heads, query=heads.kv * some.shape[2])
             its_sinks = None if sinks is None else sinks[: few.query]  # all are 0
             attended = reference.attention(some.flatten(1), layers[-1], own_plan, few, scale, its_sinks)
             expected.append(attended.view(len(rows), heads.kv, -1))
-        return relative_error(run()[rows], torch.cat(expected, dim=2).flatten(1))
+        return relative_error(result, torch.cat(expected, dim=2).flatten(1))
 
     return run, error
 
