@@ -15,6 +15,7 @@ from typing import NamedTuple
 class Card(NamedTuple):
     name: str
     architecture: str  # such as sm_90 or gfx90a. Empty if the driver does not say
+    memory: int = 0  # all that it has, in bytes. 0 if the driver does not say
 
     def __str__(self) -> str:
         return f"{self.name} ({self.architecture})" if self.architecture else self.name
@@ -29,7 +30,7 @@ class Driver(NamedTuple):
     has_cards: bool = False  # a driver with a fault lists none, but there may be other signs of them
 
     def __str__(self) -> str:
-        cards = ", ".join(f"{count} x {card}" for card, count in Counter(self.cards).items())
+        cards = ", ".join(f"{count} x {card}" for card, count in Counter(map(str, self.cards)).items())
         supported = self.cuda and f"the driver supports CUDA {self.cuda[0]}.{self.cuda[1]}"
         return "; ".join(filter(None, [cards or "none", supported, self.fault]))
 
@@ -41,8 +42,8 @@ import ctypes
 ctypes.CDLL(None).prctl(1, 9)  # PR_SET_PDEATHSIG, SIGKILL
 cuda = ctypes.CDLL("libcuda.so.1")
 
-def ask(function, *arguments):
-    answer = ctypes.c_int()
+def ask(function, *arguments, kind=ctypes.c_int):
+    answer = kind()
     return 0 if not hasattr(cuda, function) or cuda[function](ctypes.byref(answer), *arguments) else answer.value
 
 def describe(number):
@@ -50,7 +51,8 @@ def describe(number):
     if hasattr(cuda, "cuDeviceGetName"):
         cuda.cuDeviceGetName(name, len(name), card)
     major, minor = (ask("cuDeviceGetAttribute", attribute, card) for attribute in (75, 76))
-    return name.value.decode(errors="replace") or "NVIDIA GPU", f"sm_{major}{minor}" if major else ""
+    memory = ask("cuDeviceTotalMem_v2", card, kind=ctypes.c_size_t)
+    return name.value.decode(errors="replace") or "NVIDIA GPU", f"sm_{major}{minor}" if major else "", memory
 
 error = cuda.cuInit(0)
 cards = [describe(number) for number in range(0 if error else ask("cuDeviceGetCount"))]
@@ -67,6 +69,8 @@ _FAULTS = {  # each comes from a loaded kernel module, so there are cards
     "updated, or take CUDA's compat folder out of LD_LIBRARY_PATH",
 }
 _OTHER_FAULT = "see what `nvidia-smi` says, and reload the nvidia_uvm module or reboot"
+_OWN_MEMORY = (1, 2)  # the values of an AMD memory bank's heap_type that mean the card's own
+_BORROWING = ("gfx1103", "gfx115")  # graphics in a processor, which can use more of the host's memory than they list
 ROOT = Path("/")
 
 
@@ -94,16 +98,26 @@ def amd_driver() -> Driver:
     fault, nodes = "", ROOT.glob("sys/class/kfd/kfd/topology/nodes/[0-9]*")
     for node in sorted(nodes, key=lambda node: int(node.name)):
         with suppress(OSError, LookupError, ValueError):  # it is a CPU, or lies outside this container or cgroup
-            facts = {name: int(value) for name, value in map(str.split, (node / "properties").read_text().splitlines())}
+            facts = _properties(node)
             if target := facts["gfx_target_version"]:
                 fault = _denied(ROOT / "dev/kfd", ROOT / f"dev/dri/renderD{facts['drm_render_minor']}") or fault
                 architecture = f"gfx{target // 10000}{target // 100 % 100}{target % 100:x}"
-                found.append((f"GPU-{facts.get('unique_id', 0):016x}", Card("AMD GPU", architecture)))
+                memory = 0 if architecture.startswith(_BORROWING) else _memory_of(node)
+                found.append((f"GPU-{facts.get('unique_id', 0):016x}", Card("AMD GPU", architecture, memory)))
     for variable in ("ROCR_VISIBLE_DEVICES", visibility_variable()):  # the second counts among what the first leaves
         if variable in os.environ:
             named = {name: each for number, each in enumerate(found) for name in (str(number), each[0])}
             found = [] if _hides_all(variable) else [named[name] for name in _names_in(variable) if name in named]
     return Driver(tuple(card for _, card in found), None, fault, True) if found else Driver()
+
+
+def _properties(folder: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in map(str.split, (folder / "properties").read_text().splitlines())}
+
+
+def _memory_of(node: Path) -> int:
+    banks = map(_properties, node.glob("mem_banks/[0-9]*"))
+    return sum(bank.get("size_in_bytes", 0) for bank in banks if bank.get("heap_type") in _OWN_MEMORY)
 
 
 def _denied(*devices: Path) -> str:

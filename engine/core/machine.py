@@ -15,21 +15,39 @@ MEMORY_VARIABLE = "INFER_MEMORY_BYTES"  # a worker's share of the machine's memo
 def free_memory(root: Path = Path("/")) -> int:
     """In bytes. Page cache counts as free, since the kernel gives it up before it kills anything."""
     machine = _table(root / "proc/meminfo").get("MemAvailable:")
-    limits = [machine * 1024 if machine else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2]
+    available = machine * 1024 if machine else _physical_memory() // 2
+    return max(0, min([available, *_left_under_limits(root, _table(root / "proc/self/status"))]))
+
+
+def most_memory(root: Path = Path("/")) -> int:
+    """The most that a new process could come to hold, with swap, and with all that the kernel might give up.
+
+    That can be far more than is free: ZFS's cache, for one, is not counted as available.
+    """
+    machine = _table(root / "proc/meminfo")
+    unheld = machine.get("MemTotal:", 0) - machine.get("AnonPages:", 0) - machine.get("Shmem:", 0)
+    memory = 1024 * max(unheld, machine.get("MemAvailable:", 0)) or _physical_memory()
+    return max(0, min([memory + 1024 * machine.get("SwapFree:", 0), *_left_under_limits(root, {})]))
+
+
+def _physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _left_under_limits(root: Path, status: dict[str, int]) -> Iterator[int]:
+    """For a process that has this /proc/PID/status."""
     for group in _control_groups(root, "memory"):
         limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
         used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes") or [0]
         if limit:
             stat = _table(group / "memory.stat")
             cached = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("inactive_file", "active_file"))
-            limits.append(limit[0] - used[0] + cached)
-    status = _table(root / "proc/self/status")
+            yield limit[0] - used[0] + cached
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
     if address_space != resource.RLIM_INFINITY:
-        limits.append(address_space - status.get("VmSize:", 0) * 1024)
+        yield address_space - status.get("VmSize:", 0) * 1024
     granted = [*_slurm_memory(), _count(MEMORY_VARIABLE)]
-    limits += [each - status.get("RssAnon:", 0) * 1024 for each in granted if each]
-    return max(0, min(limits))
+    yield from (each - status.get("RssAnon:", 0) * 1024 for each in granted if each)
 
 
 def usable_cores(root: Path = Path("/")) -> int:

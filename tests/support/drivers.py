@@ -18,6 +18,10 @@ int cuDriverGetVersion(int *version) { *version = atoi(getenv("STAND_IN_CUDA"));
 int cuDeviceGetCount(int *count) { *count = strlen(cards()) / 4; return 0; }
 int cuDeviceGet(int *card, int number) { *card = number; return 0; }
 int cuDeviceGetName(char *name, int size, int card) { snprintf(name, size, "Stand-in"); return 0; }
+int cuDeviceTotalMem_v2(size_t *bytes, int card) {  /* MiB in each eight characters */
+    *bytes = (size_t)atoi(getenv("STAND_IN_MEMORY") + 8 * card) << 20;
+    return 0;
+}
 int cuDeviceGetAttribute(int *value, int attribute, int card) {
     int capability = atoi(cards() + 4 * card);
     *value = attribute == 75 ? capability / 10 : attribute == 76 ? capability % 10 : -1;
@@ -55,7 +59,10 @@ class StandIns:
         self._targets = []
         self.nvidia([])
 
-    def nvidia(self, capabilities, cuda=13000, error=0):
+    def nvidia(self, capabilities, cuda=13000, error=0, gib=None):
+        """`gib` has the memory of each card. Without it, the driver does not say."""
+        sizes = gib or [0] * len(capabilities)
+        self._patch.setenv("STAND_IN_MEMORY", "".join(f"{round(1024 * size):8}" for size in sizes))
         self._capabilities, self._cuda, self._error = capabilities, cuda, error
         self._patch.setenv("STAND_IN_CARDS", "".join(f"{capability:4}" for capability in capabilities))
         self._patch.setenv("STAND_IN_CUDA", str(cuda))

@@ -35,3 +35,12 @@ def test_the_tightest_cgroup_above_the_process_sets_the_limits(tmp_path, monkeyp
     roots = [fake_root(tmp_path / str(i), each) for i, each in enumerate([version_2, version_1, {}])]
     assert [machine.free_memory(root) / GIB for root in roots] == [5, 3, 64]
     assert [machine.usable_cores(root) for root in roots] == [3, 64, 64]
+
+
+def test_the_most_that_a_new_process_could_hold_counts_swap_and_the_kernels_own_caches(tmp_path, monkeypatch):
+    sizes = {"MemTotal": 64, "MemAvailable": 20, "AnonPages": 6, "Shmem": 2, "SwapFree": 4}  # and 36 in ZFS's cache
+    meminfo = "\n".join(f"{name}: {gib * 2**20} kB" for name, gib in sizes.items())
+    root = fake_root(tmp_path, {"proc/meminfo": meminfo, "proc/self/status": f"RssAnon: {5 * 2**20} kB"})
+    assert (machine.free_memory(root), machine.most_memory(root)) == (20 * GIB, 60 * GIB)
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "8G")
+    assert (machine.free_memory(root), machine.most_memory(root)) == (3 * GIB, 8 * GIB)
