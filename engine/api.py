@@ -6,8 +6,9 @@ It imports no torch, so the job's process can ask about a model that it will nev
 from tokenizers import Tokenizer
 
 from infer.engine.core.sampling_params import SamplingParams
-from infer.engine.distributed.partition import splittable
+from infer.engine.distributed.partition import splittable, tensor_parallel_sizes
 from infer.engine.engine import Engine
+from infer.engine.footprint import Footprint
 from infer.engine.kv_cache.radix_tree import distinct_tokens
 from infer.engine.loading import ModelLoader
 from infer.engine.model_choice import read_config
@@ -16,6 +17,7 @@ from infer.engine.sampling.label_trie import Path, log_of_sum, questions_for
 
 __all__ = [
     "Engine",
+    "Footprint",
     "HFConfig",
     "ModelLoader",
     "Path",
@@ -26,6 +28,7 @@ __all__ = [
     "questions_for",
     "read_config",
     "splittable",
+    "tensor_parallel_sizes",
 ]
 
 

@@ -37,7 +37,7 @@ class ModelLoader:
         from infer.engine.runner.builder import build_runner
 
         on_capture = self.on_capture or (lambda: None)
-        if self.options.tensor_parallel_size > 1:
+        if self.options.ranks > 1:
             from infer.engine.distributed.leader import Leader
 
             open_model = replace(self, on_capture=None).open  # it is pickled for the other ranks

@@ -9,6 +9,8 @@ from typing import Any
 from infer.engine.core.cache_groups import CacheGroup, FullAttention, RecurrentState
 from infer.engine.core.settings import FLAG, Kind, number, one_of, setting, whole
 
+SMALL_STEP = 1024  # tokens. Every model's CUDA graphs reach this far
+
 
 def _device(value: Any) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value)):
@@ -22,7 +24,9 @@ class EngineOptions:
         "auto", Kind(_device, str, "DEVICE"), "cpu, cuda or cuda:N. auto takes a CUDA device if there is one."
     )
     kernels: str = setting("auto", one_of("auto", "reference", "cpu", "triton"), "The kernel back end.")
-    tensor_parallel_size: int = setting(1, whole(1, 1024), "Split a model that is too large for one GPU over N.")
+    tensor_parallel_size: int | None = setting(
+        None, whole(1, 1024), "Split the model over N GPUs. By default, over the fewest that hold it."
+    )
     max_num_seqs: int | None = setting(None, whole(1), "The most sequences that run at once.")
     max_num_batched_tokens: int | None = setting(None, whole(1), "The most tokens in one step.")
     gpu_memory_utilization: float | None = setting(
@@ -36,6 +40,15 @@ class EngineOptions:
     deterministic: bool = setting(
         False, FLAG, "On a GPU, give a row the same bits in any company, at some cost in speed. A CPU always does."
     )
+
+    @property
+    def ranks(self) -> int:
+        """The processes of one engine. It is the job that chooses a size where none was given."""
+        return self.tensor_parallel_size or 1
+
+    @property
+    def gpu_share(self) -> float:
+        return self.gpu_memory_utilization or 0.9
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,7 @@ class EngineLimits:
     @property
     def device_blocks(self) -> int:
         """With a few more, so that even the longest sequence can copy those of its prefix that are not whole."""
-        return self._cache_blocks + sum(group.blocks_for(1) for group in self.cache_groups)
+        return self.cache_blocks + sum(group.blocks_for(1) for group in self.cache_groups)
 
     @property
     def host_blocks(self) -> int:
@@ -84,13 +97,13 @@ class EngineLimits:
         if self.cache_tokens >= self.context or all(type(group) is FullAttention for group in groups):
             return self.cache_tokens
         lengths = range(1, self.context + 1)
-        return bisect_right(lengths, self._cache_blocks, key=lambda n: sum(group.most_held(n) for group in groups))
+        return bisect_right(lengths, self.cache_blocks, key=lambda n: sum(group.most_held(n) for group in groups))
 
     def tokens_in(self, blocks: int) -> int:
         """What so many blocks count as, where the cache's use is shown beside `cache_tokens`."""
-        return blocks * self.cache_tokens // self._cache_blocks if len(self.groups) > 1 else blocks * self.block_size
+        return blocks * self.cache_tokens // self.cache_blocks if len(self.groups) > 1 else blocks * self.block_size
 
     @property
-    def _cache_blocks(self) -> int:
+    def cache_blocks(self) -> int:
         attention = (g.blocks_for(self.cache_tokens) for g in self.cache_groups if isinstance(g, FullAttention))
         return sum(attention) + self.cache_states * self.state_blocks

@@ -35,7 +35,7 @@ class Leader:
         progress: Progress,
         on_capture: OnCapture,
     ) -> None:
-        size = options.tensor_parallel_size
+        size = options.ranks
         devices = _devices(options.device, size)
         threads, memory = max(1, torch.get_num_threads() // size), max(1, machine.free_memory() // size)
         self._followers = followers = Followers(size - 1)

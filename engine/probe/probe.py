@@ -49,12 +49,14 @@ def probe_model(code: Code) -> ModelSpec:
 
 def _probe_model(code: Code) -> ModelSpec:
     kernels = FakeKernels(torch.device("cpu"), torch.float32)
-    network = thin(build(code, torch.float32, PAGED))
+    network = build(code, torch.float32, PAGED)
+    parameters = dict(network.named_parameters(remove_duplicate=False))
+    thin(network)
     if not any(_knows_the_interface(kind) for kind in {type(module) for module in network.modules()}):
         raise Unsupported(tracing.OWN_ATTENTION)
     install(network, fake_weights(network), kernels)
     adapt(network)
-    model_spec = tracing.trace(network)
+    model_spec = tracing.trace(network, parameters)
     for name, tensor in network.state_dict(keep_vars=True).items():
         if not tensor.dtype.is_floating_point and not within(name, model_spec.unused):
             raise Unsupported(f"its weights include whole numbers ({name}), and only floats are read")

@@ -6,7 +6,7 @@ cache object. All of them are watched here, so a few tokens reveal what would ot
 
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import astuple
 from functools import cache, partial
@@ -49,7 +49,8 @@ _KNOWN_OPTIONS = {
 _SYNCING_OPS = ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "equal", "lift_fresh")
 
 
-def trace(network: Network) -> ModelSpec:
+def trace(network: Network, parameters: Mapping[str, Tensor]) -> ModelSpec:
+    """`parameters` are the network's as it was built, before any were stubbed out or fused."""
     forward_context, context = ForwardContext(network), _context_of(network)
     tokens, positions = torch.arange(_TOKENS)[None] + 7, torch.arange(_TOKENS)[None]
     forward_context.long_rows = positions[0] < 0
@@ -82,6 +83,8 @@ def trace(network: Network) -> ModelSpec:
     backwards = run_body(input_ids=tokens.flip(1), position_ids=positions.flip(1)).last_hidden_state[0]
     if relative_error(backwards.flip(0), hidden) > _REORDERED_ROUNDING:
         raise Unsupported("a token's result depends on its place in the batch, and not only on its row and position")
+    unused = usage.unused()
+    loaded = {id(tensor): tensor.numel() for name, tensor in parameters.items() if not within(name, unused)}
     return ModelSpec(
         vocabulary=logits.shape[-1],
         hidden=hidden.shape[-1],
@@ -89,8 +92,9 @@ def trace(network: Network) -> ModelSpec:
         context=context,
         short_context=short_context(network),
         parameters=usage.parameters(body),
+        stored_parameters=sum(loaded.values()),
         body=body,
-        unused=usage.unused(),
+        unused=unused,
         cached=tuple(map(astuple, tracer.cached)),
         calls=tuple(tracer.calls),
         experts=usage.expert_shape(),

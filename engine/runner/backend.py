@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from infer.engine.core import machine
+from infer.engine.core.dtypes import chosen_dtype
 from infer.engine.core.errors import Refusal
 from infer.engine.core.model_config import ModelConfig
 from infer.engine.core.torch_builds import checked_driver
@@ -48,13 +49,7 @@ def device_warnings(name: str, device: Device) -> tuple[str, ...]:
 
 
 def choose_dtype(name: str, config: ModelConfig, device: torch.device) -> str:
-    if name != "auto":
-        return name
-    if device.type == "cpu":
-        return "float32"
-    if not cuda_support.has_bfloat16(device):
-        return "float32" if config.overflows_float16 else "float16"
-    return "float16" if config.dtype == "float16" and not config.overflows_float16 else "bfloat16"
+    return chosen_dtype(name, config, None if device.type == "cpu" else cuda_support.architecture_of(device))
 
 
 def _reference(device: torch.device, dtype: torch.dtype, deterministic: bool) -> Kernels[Any, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from infer.engine.core import machine
 from infer.engine.core.errors import CaptureFailed
 from infer.engine.core.model_config import ModelConfig
 from infer.engine.core.options import EngineLimits, EngineOptions
@@ -17,10 +18,12 @@ from infer.engine.models.hf.config import HFConfig
 from infer.engine.models.interface import Model
 from infer.engine.models.kernel_shapes import decoder_shapes
 from infer.engine.runner import backend, memory_profile, self_check
+from infer.engine.runner.cache_memory import CacheMemory
 from infer.engine.runner.cuda_graphs import CudaGraphs, graph_tokens
 from infer.engine.runner.device import Device, Gpu
 from infer.engine.runner.gpu_share import GpuShare
 from infer.engine.runner.model_runner import ModelRunner
+from infer.engine.runner.profile_run import profile
 from infer.engine.weights.loader import Tensors, Weights
 from infer.kernels.checks import ExpertShape, Shapes
 from infer.kernels.interface import Kernels
@@ -57,13 +60,14 @@ class RunnerBuilder:
                 self._warnings += self_check.vet_kernels(kernels, device, shapes_of(config))
             self.model = model = load_model(kernels)
             recordable = not options.enforce_eager and kernels.recordable and model.config.recordable
-            if share:
+            sizes = model.config, CacheMemory(model.config, kernels).layout, context, options, machine.free_memory()
+            if share and isinstance(device, Gpu):
                 layers = len(model.config.cached) + len(model.config.recurrent)
-                graphs = recordable * graph_tokens(model.config.parameters, layers, share.gpu.flops)
-                self.limits = memory_profile.on_gpu(model, context, options, kernels, share, self._trial, graphs)
+                graphs = recordable * graph_tokens(model.config.parameters, layers, device.flops)
+                self.limits = memory_profile.on_gpu(*sizes, share, partial(profile, self._trial, share), graphs)
                 self._warnings += share.warnings
             else:
-                self.limits = memory_profile.on_cpu(model, context, options, kernels)
+                self.limits = memory_profile.on_cpu(*sizes)
 
     @property
     def loaded(self) -> Loaded:

@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from infer.engine.core.batch import Chunks
-from infer.engine.core.options import EngineLimits
+from infer.engine.core.options import SMALL_STEP, EngineLimits
 from infer.engine.runner.batch_layout import BatchLayout, Sampled, TokenColumns
 from infer.engine.runner.device import Gpu, Work
 from infer.engine.runner.forward import Forward, StaticInputs
 from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, DeltaSpec
 from infer.kernels.staging import StaticBuffer, upload
 
-SMALL_STEP = 1024  # tokens. Every model's graphs reach this far
 _LARGEST_GRAPH = 16384  # tokens, which bounds the number of graphs at 64
 _HOST_SECONDS = 300e-6  # for each layer of an eager step: 200 µs of launches, and a share of the scheduling
 _PLAN_BYTES = 32 * 2**20  # half is for block tables, of 67 million positions. A step with more hides its launches

@@ -4,6 +4,7 @@ import re
 
 import torch
 
+from infer.engine.core import dtypes
 from infer.engine.core.gpu_driver import Card, Driver, chosen_gpus, nvidia_driver, visibility_variable
 from infer.engine.core.torch_builds import Build, checked_driver, cure, driver_for, has_code_for, refusal, why_unusable
 
@@ -71,5 +72,4 @@ def architecture_of(device: torch.device | int) -> str:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """NVIDIA's GPUs have it from Ampere on, and AMD's from the MI100 and RDNA 3."""
-    return not re.fullmatch(r"sm_[1-7]\d|gfx(8..|90[^8a]|10..)", architecture_of(device))
+    return dtypes.has_bfloat16(architecture_of(device))

@@ -5,13 +5,12 @@ torch. What other processes hold does not count against it.
 """
 
 import time
+from typing import Protocol
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
-from infer.engine.runner.device import Gpu
 
 GIB = 2**30
-_USUAL_SHARE = 0.9
 _PATIENCE = 10.0  # seconds
 # These three are shares of the card too.
 _LEFT_FOR_OTHERS = 0.05  # when no share is asked for, since a desktop's needs grow
@@ -22,21 +21,34 @@ _CONTEXT_SHARE, _LARGEST_CONTEXT = 0.02, 640 * 2**20
 _LIBRARIES, _LIBRARIES_WITH_NCCL = 2, 6  # the most that they are taken to need, in contexts
 
 
+class GpuMemory(Protocol):
+    """What a share asks of a `Gpu`. An estimate answers with arithmetic."""
+
+    def memory(self) -> tuple[int, int]: ...
+
+    def reserved(self) -> int: ...
+
+    def release_unused_memory(self) -> None: ...
+
+
+def context_bytes(total: int) -> int:
+    """What CUDA itself takes of a card with this much memory."""
+    return min(_LARGEST_CONTEXT, int(_CONTEXT_SHARE * total))
+
+
 class GpuShare:
     """Make it before anything is put on the GPU."""
 
-    def __init__(self, gpu: Gpu, options: EngineOptions) -> None:
+    def __init__(self, gpu: GpuMemory, options: EngineOptions) -> None:
         self.gpu = gpu
         self.warnings: tuple[str, ...] = ()  # about the room that was last found
-        self._asked = options.gpu_memory_utilization
+        self._asked, self._share = options.gpu_memory_utilization, options.gpu_share
         gpu.release_unused_memory()
         free, self._total = gpu.memory()
         self._reserved_before = gpu.reserved()
         self._outside_torch_before = self._total - free - self._reserved_before
-        self._context = min(_LARGEST_CONTEXT, _CONTEXT_SHARE * self._total)
-        self._most_for_libraries = self._context * (
-            _LIBRARIES_WITH_NCCL if options.tensor_parallel_size > 1 else _LIBRARIES
-        )
+        self._context = context_bytes(self._total)
+        self.most_for_libraries = self._context * (_LIBRARIES_WITH_NCCL if options.ranks > 1 else _LIBRARIES)
         self._overridden = bool(options.kv_cache_tokens)
 
     def require_it_free(self) -> None:
@@ -55,7 +67,7 @@ class GpuShare:
         """The bytes that the engine may still take, or minus its excess. Refuses an asked share that is not free."""
         free, total = self.gpu.memory()[0], self._total
         held = self._held(free)
-        room = (self._asked or _USUAL_SHARE) * total - held
+        room = self._share * total - held
         if self._asked and not self._overridden:
             if room > free + _FORGIVEN * total:
                 raise self._not_free(self._asked, free + held)
@@ -73,7 +85,7 @@ class GpuShare:
         """
         reserved = self.gpu.reserved()
         growth = self._total - free - reserved - self._outside_torch_before
-        libraries = growth if 0 <= growth <= self._most_for_libraries else self._most_for_libraries
+        libraries = growth if 0 <= growth <= self.most_for_libraries else self.most_for_libraries
         return reserved - self._reserved_before + self._context + libraries
 
     def _of_others(self, available: float) -> str:

@@ -1,22 +1,18 @@
 """Sizes the KV cache, the swap space and the steps from the model and the memory that is free.
 
 On a GPU this takes a profile run, as in vLLM, and the cache gets what that leaves of the engine's share. Where that is
-little, the steps shrink to leave more.
+little, the steps shrink to leave more. It needs no torch, since `footprint.py` asks it what an engine would choose.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-from infer.engine.core import machine
 from infer.engine.core.errors import Refusal
-from infer.engine.core.options import EngineLimits, EngineOptions
+from infer.engine.core.model_config import ModelConfig
+from infer.engine.core.options import SMALL_STEP, EngineLimits, EngineOptions
 from infer.engine.kv_cache.layout import CacheLayout
-from infer.engine.models.interface import Model
-from infer.engine.runner.cache_memory import CacheMemory
-from infer.engine.runner.cuda_graphs import SMALL_STEP
 from infer.engine.runner.gpu_share import GIB, GpuShare
-from infer.engine.runner.profile_run import NewRunner, Profile, profile
-from infer.kernels.interface import Kernels
 from infer.kernels.specs import BLOCK_SIZE
 
 _HOST_SHARE = 0.6  # of the free memory, for the cache and the host pool together
@@ -30,13 +26,31 @@ _SHORT_SEQUENCE = 128  # tokens. A useful cache holds this many for each of the 
 _WORTH_SHRINKING = 0.1  # the share by which halving the steps must enlarge the cache
 
 
-def on_cpu(model: Model, context: int, options: EngineOptions, kernels: Kernels[Any, Any]) -> EngineLimits:
-    """Call it once the weights are loaded."""
-    config, free, layout = model.config, machine.free_memory(), CacheMemory(model.config, kernels).layout
+class Profile(NamedTuple):
+    """What a step of these limits took, in bytes."""
+
+    limits: EngineLimits
+    forward: int  # this follows the step's tokens
+    sampling: int  # and this its sequences
+    room: float  # what was then left of the share, beside next to no cache
+
+
+def forward_bytes(config: ModelConfig, tokens: int, element_bytes: int) -> int:
+    """Roughly, for where there is no profile run."""
+    return element_bytes * tokens * (8 * config.hidden + 4 * config.intermediate)
+
+
+def sampling_bytes(config: ModelConfig, sequences: int) -> int:
+    """Likewise. It is four copies of the logits, in float32."""
+    return 4 * 4 * sequences * config.vocabulary
+
+
+def on_cpu(config: ModelConfig, layout: CacheLayout, context: int, options: EngineOptions, free: int) -> EngineLimits:
+    """`free` is the host's memory once the weights are loaded."""
     token_bytes = layout.token_bytes
-    swap_tokens = _swap_tokens(options, free * _HOST_SHARE / 4, token_bytes)
+    swap_tokens = _swap_tokens(options, free, _HOST_SHARE / 4, token_bytes)
     sequences, tokens = options.max_num_seqs or 256, options.max_num_batched_tokens or 256
-    step_bytes = 4 * (tokens * (8 * config.hidden + 4 * config.intermediate) + 4 * sequences * config.vocabulary)
+    step_bytes = forward_bytes(config, tokens, 4) + sampling_bytes(config, sequences)
     usual_bytes = max((free - step_bytes) * _HOST_SHARE - swap_tokens * token_bytes, free / 8)
     steps = EngineLimits(context, 0, swap_tokens, BLOCK_SIZE, sequences, tokens, cheap_step_tokens=48)
     steps = replace(steps, short_context=config.short_context, graph_tokens=0)
@@ -47,19 +61,19 @@ def on_cpu(model: Model, context: int, options: EngineOptions, kernels: Kernels[
 
 
 def on_gpu(
-    model: Model,
+    config: ModelConfig,
+    layout: CacheLayout,
     context: int,
     options: EngineOptions,
-    kernels: Kernels[Any, Any],
+    host_free: int,
     share: GpuShare,
-    new_runner: NewRunner,
+    profile: Callable[[EngineLimits], Profile],
     graph_tokens: int,
 ) -> EngineLimits:
-    """Call it once the weights are loaded. `graph_tokens` is as in the limits, which `new_runner` must heed."""
-    config, layout = model.config, CacheMemory(model.config, kernels).layout
+    """Call it once the weights are loaded. `graph_tokens` is as in the limits, which `profile` must heed."""
     token_bytes = layout.token_bytes
     swap_pays = config.parameters >= _SWAP_PAYS_FROM * token_bytes
-    swap_tokens = _swap_tokens(options, machine.free_memory() * _HOST_SHARE if swap_pays else 0, token_bytes)
+    swap_tokens = _swap_tokens(options, host_free, _HOST_SHARE if swap_pays else 0, token_bytes)
     share.gpu.release_unused_memory()
     before_steps = share.room()
 
@@ -75,10 +89,10 @@ def on_gpu(
         steps, state_bytes = limits_for(*wanted, graph_tokens if is_roomy else min(graph_tokens, SMALL_STEP))
         return _with_asked_cache(steps, options.kv_cache_tokens, free - state_bytes, token_bytes)
     # The first run has no graphs: they are slow to capture, and only a new process recovers from a failed capture.
-    measured = profile(new_runner, share, limits_for(*wanted, 0)[0])
+    measured = profile(limits_for(*wanted, 0)[0])
     chosen = _shrunk(measured, options, token_bytes)
     if graph_tokens or chosen != (measured.limits.max_sequences, measured.limits.step_tokens):
-        measured = profile(new_runner, share, limits_for(*chosen, graph_tokens)[0])
+        measured = profile(limits_for(*chosen, graph_tokens)[0])
     advice = "End the other processes on the GPU" if share.warnings else "Raise --gpu-memory-utilization"
     advice += ", split the model over more GPUs with --tensor-parallel-size"
     return _with_cache(measured.limits, measured.room, share.gpu.memory()[0], token_bytes, advice)
@@ -106,9 +120,9 @@ def _shrunk(measured: Profile, options: EngineOptions, token_bytes: int) -> tupl
     return sequences, tokens
 
 
-def _swap_tokens(options: EngineOptions, spare_bytes: float, token_bytes: int) -> int:
-    swap_bytes = min(_USUAL_SWAP, spare_bytes) if options.swap_space is None else options.swap_space * GIB
-    if swap_bytes > (free := machine.free_memory()):
+def _swap_tokens(options: EngineOptions, free: int, most_share: float, token_bytes: int) -> int:
+    swap_bytes = min(_USUAL_SWAP, most_share * free) if options.swap_space is None else options.swap_space * GIB
+    if swap_bytes > free:
         raise Refusal(f"--swap-space is {swap_bytes / GIB:g} GiB, but only {free / GIB:.1f} GiB are free")
     return int(swap_bytes / token_bytes) // BLOCK_SIZE * BLOCK_SIZE
 

@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
@@ -21,21 +20,13 @@ from infer.engine.core.options import EngineLimits
 from infer.engine.core.request import tokens_of
 from infer.engine.core.sampling_params import MOST_LOGPROBS, SamplingParams
 from infer.engine.runner.gpu_share import GpuShare
+from infer.engine.runner.memory_profile import Profile
 
 _HUNGRIEST = SamplingParams(
     temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1, logprobs=MOST_LOGPROBS
 )
 
 NewRunner = Callable[[EngineLimits], Runner]
-
-
-class Profile(NamedTuple):
-    """What a step of these limits took, in bytes."""
-
-    limits: EngineLimits
-    forward: int  # this follows the step's tokens
-    sampling: int  # and this its sequences
-    room: float  # what was then left of the share, beside next to no cache
 
 
 def profile(new_runner: NewRunner, share: GpuShare, wanted: EngineLimits) -> Profile:

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from infer.engine.core.options import SMALL_STEP
 from infer.engine.runner.batch_layout import GroupLayout
-from infer.engine.runner.cuda_graphs import SMALL_STEP
 from infer.engine.runner.device import Device, Gpu
 from infer.engine.tuning.steps import Job, scores_in, typical_step
 from infer.kernels.checks import Shapes, relative_error

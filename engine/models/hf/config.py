@@ -30,6 +30,7 @@ class ModelSpec(NamedTuple):
     context: int
     short_context: int | None
     parameters: int
+    stored_parameters: int
     body: str  # the name of the module that maps tokens to hidden states
     unused: tuple[str, ...]  # modules that text never enters, such as a vision tower
     cached: tuple[tuple[Any, ...], ...]  # the fields of `AttentionSpec`, for each layer of the KV cache
@@ -63,6 +64,10 @@ class HFConfig(ModelConfig):
     @property
     def parameters(self) -> int:
         return self.model_spec.parameters
+
+    @property
+    def stored_parameters(self) -> int:
+        return self.model_spec.stored_parameters
 
     @property
     def cached(self) -> tuple[AttentionSpec, ...]:

@@ -1,16 +1,18 @@
 """The KV cache, the swap space and the steps are sized to the memory that is free."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from infer.engine.core import machine
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.engine.model_choice import read_config
 from infer.engine.runner import cuda_graphs, memory_profile
+from infer.engine.runner.cache_memory import CacheMemory
 from infer.engine.runner.gpu_share import GpuShare
+from infer.engine.runner.profile_run import profile
 from infer.kernels.reference import ReferenceKernels
 from infer.kernels.specs import AttentionSpec, DeltaSpec
 from support.engines import make_engine
@@ -19,13 +21,14 @@ from support.models import VOCABULARY
 GIB = 2**30
 
 
-def test_the_cache_and_the_host_pool_follow_free_memory(smollm, monkeypatch):
+def layout_of(config, dtype):
+    return CacheMemory(config, ReferenceKernels(torch.device("cpu"), dtype)).layout
+
+
+def test_the_cache_and_the_host_pool_follow_free_memory(smollm):
     def engine_limits(free, **options):
-        monkeypatch.setattr(machine, "free_memory", lambda: free)
-        model = SimpleNamespace(config=read_config(smollm), cached=[AttentionSpec(9, 3, 64)] * 30)
-        return memory_profile.on_cpu(
-            model, 8192, EngineOptions(**options), ReferenceKernels(torch.device("cpu"), torch.float32)
-        )
+        config = read_config(smollm)
+        return memory_profile.on_cpu(config, layout_of(config, torch.float32), 8192, EngineOptions(**options), free)
 
     for free in (GIB // 2, 4 * GIB, 64 * GIB):
         sizes = engine_limits(free)
@@ -78,9 +81,8 @@ class Card:
         config = SimpleNamespace(
             parameters=7e9, short_context=None, cached=[AttentionSpec(32, 8, 128)] * 32, recurrent=recurrent
         )
-        model = SimpleNamespace(config=config)
-        kernels = ReferenceKernels(torch.device("cpu"), torch.bfloat16)
-        self.limits = memory_profile.on_gpu(model, 2**17, options, kernels, share, self._new_runner, 1024)
+        sizes = config, layout_of(config, torch.bfloat16), 2**17, options, 0
+        self.limits = memory_profile.on_gpu(*sizes, share, partial(profile, self._new_runner, share), 1024)
         self.steps = self.limits.max_sequences, self.limits.step_tokens
         self.peak = self.reserved() + self.limits.cache_tokens * self.TOKEN_BYTES
 
@@ -138,18 +140,14 @@ def test_steps_states_and_cache_stay_within_the_share_on_any_card(recurrent):
         assert card.limits.cache_tokens > 2000
 
 
-def test_a_hybrids_states_and_positions_together_stay_within_a_cpus_share(monkeypatch):
+def test_a_hybrids_states_and_positions_together_stay_within_a_cpus_share():
     """The sizes are those of a hybrid of 0.8 billion parameters."""
     sizes = {"hidden": 1024, "intermediate": 6144, "vocabulary": 248_320, "short_context": None}
     layers = {"cached": [AttentionSpec(8, 2, 256)] * 6, "recurrent": [DeltaSpec(16, 16, 128, 128, 4)] * 18}
-    model, kernels = (
-        SimpleNamespace(config=SimpleNamespace(**sizes, **layers)),
-        ReferenceKernels(torch.device("cpu"), torch.float32),
-    )
+    config = SimpleNamespace(**sizes, **layers)
     block_bytes = 3 * 16 * 24_576  # the least whole number of 16 positions that holds one layer's state
     for free, fewest in ((2 * GIB, 4), (8 * GIB, 32), (64 * GIB, 256)):
-        monkeypatch.setattr(machine, "free_memory", lambda free=free: free)
-        limits = memory_profile.on_cpu(model, 8192, EngineOptions(), kernels)
+        limits = memory_profile.on_cpu(config, layout_of(config, torch.float32), 8192, EngineOptions(), free)
         assert (limits.device_blocks + limits.host_blocks) * block_bytes < 0.7 * free
         assert limits.cache_states >= fewest
         assert min(limits.swap_states, limits.swap_tokens) > 0

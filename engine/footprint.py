@@ -1,0 +1,123 @@
+"""Estimates from a model's configuration alone what it takes of a device, and what cache that leaves. No torch.
+
+Only the inputs are estimated. They go through the engine's own sizing, in `runner/memory_profile.py`.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+from infer.engine.core import dtypes
+from infer.engine.core.errors import Refusal
+from infer.engine.core.gpu_driver import Card
+from infer.engine.core.model_config import ModelConfig
+from infer.engine.core.options import EngineLimits, EngineOptions
+from infer.engine.distributed.partition import RankPartition
+from infer.engine.kv_cache.layout import CacheLayout
+from infer.engine.loading import ModelLoader
+from infer.engine.runner import gpu_share, memory_profile
+from infer.engine.runner.gpu_share import GIB, GpuShare
+from infer.engine.runner.memory_profile import Profile
+from infer.engine.weights.quantization import read_quantization
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec
+
+_PROCESS, _LEAST_PROCESS = 200 * 2**20, 100 * 2**20  # bytes of an engine's process without a model. torch is most of it
+_EXACT_IN_BFLOAT16 = ("mxfp4", "mxfp8")  # their scales are powers of two
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model takes of one device. Under tensor parallelism, that is one rank's part."""
+
+    config: ModelConfig
+    context: int
+    options: EngineOptions
+    card: Card | None  # None for a CPU
+    dtype: str
+    weights: int  # bytes, once they are loaded
+    layout: CacheLayout
+    at_least: bool
+
+    @classmethod
+    def of(cls, config: ModelConfig, loader: ModelLoader, card: Card | None, *, at_least: bool = False) -> Self:
+        """`at_least` settles every doubt in the model's favour, so that what does not fit then cannot fit."""
+        options = loader.options
+        dtype = dtypes.chosen_dtype(loader.dtype, config, card.architecture if card else None)
+        if options.ranks > 1:
+            config = RankPartition.of(config, 0, options.ranks).config
+        on_cpu_kernels = not card and options.kernels in ("auto", "cpu")
+        weight_size = dtypes.BYTES[dtype]
+        if on_cpu_kernels:  # they store a matrix in 16 bits wherever bfloat16 holds it exactly
+            weight_size = 2 if at_least or dtype == "bfloat16" or _likely_exact_in_bfloat16(config, loader) else 4
+        may_fall_back = at_least and options.kernels == "auto"  # to the reference kernels, whose cache is no larger
+        bytes_of = _on_cpu_kernels if on_cpu_kernels and not may_fall_back else partial(_of_type, dtype)
+        layout = CacheLayout.of(config.cached, config.recurrent, bytes_of)
+        return cls(
+            config, loader.context, options, card, dtype, weight_size * config.stored_parameters, layout, at_least
+        )
+
+    def limits(self, host_memory: int) -> EngineLimits | None:
+        """What the engine would choose, or None if it would refuse. Its card, if it has one, is taken to be idle."""
+        process = _LEAST_PROCESS if self.at_least else _PROCESS
+        free = max(0, host_memory - process - (0 if self.card else self.weights))
+        options = self.options
+        if options.swap_space:  # too much of that is no fault of the model's
+            options = replace(options, swap_space=min(options.swap_space, free / GIB))
+        sizes = self.config, self.layout, self.context, options, free
+        try:
+            if not self.card:
+                return memory_profile.on_cpu(*sizes)
+            share = GpuShare(gpu := _IdleGpu(self.card.memory), options)
+            gpu.load(self.weights, 0 if self.at_least else share.most_for_libraries // 2)
+            return memory_profile.on_gpu(*sizes, share, partial(self._profile, share), graph_tokens=0)
+        except Refusal:
+            return None
+
+    def cache_bytes(self, limits: EngineLimits) -> int:
+        return limits.cache_blocks * self.layout.block_bytes
+
+    def _profile(self, share: GpuShare, limits: EngineLimits) -> Profile:
+        """In place of a profile run."""
+        forward = sampling = 0
+        if not self.at_least:
+            forward = memory_profile.forward_bytes(self.config, limits.step_tokens, dtypes.BYTES[self.dtype])
+            sampling = memory_profile.sampling_bytes(self.config, limits.max_sequences)
+            sampling *= self.options.ranks  # the leader samples from every rank's part of the vocabulary
+        states = (limits.cache_states + 1) * self.layout.sequence_bytes
+        return Profile(limits, forward, sampling, share.room() - forward - sampling - states)
+
+
+class _IdleGpu:
+    """A card's memory as CUDA and torch would report it to an engine that had the card to itself."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._weights, self._outside_torch = total, 0, gpu_share.context_bytes(total)
+
+    def load(self, weights: int, libraries: int) -> None:
+        self._weights = weights
+        self._outside_torch += libraries
+
+    def memory(self) -> tuple[int, int]:
+        return self._total - self._weights - self._outside_torch, self._total
+
+    def reserved(self) -> int:
+        return self._weights
+
+    def release_unused_memory(self) -> None:
+        pass
+
+
+def _likely_exact_in_bfloat16(config: ModelConfig, loader: ModelLoader) -> bool:
+    """Only the weights themselves can tell for sure. An adapter is taken to change every matrix."""
+    quantization = read_quantization(loader.folder)
+    is_exact = quantization.method in _EXACT_IN_BFLOAT16 if quantization else config.dtype == "bfloat16"
+    return is_exact and not loader.adapter
+
+
+def _on_cpu_kernels(heads: AttentionSpec) -> int:
+    """The bytes of a layer's block. These kernels cache float32 at any --dtype, and pad a head to whole cache lines."""
+    return 4 * BLOCK_SIZE * heads.stored_heads * (heads.size + -heads.size % 16)
+
+
+def _of_type(dtype: str, heads: AttentionSpec) -> int:
+    return dtypes.BYTES[dtype] * BLOCK_SIZE * heads.stored_heads * heads.size

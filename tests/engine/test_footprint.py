@@ -1,0 +1,120 @@
+"""The estimate of a model's memory, made from its configuration, against what an engine really holds and chooses."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from infer.engine.core import machine
+from infer.engine.core.errors import Refusal
+from infer.engine.core.gpu_driver import Card
+from infer.engine.core.options import EngineOptions
+from infer.engine.footprint import _PROCESS, Footprint
+from infer.engine.loading import ModelLoader
+from infer.engine.model_choice import read_config
+from infer.engine.runner import gpu_share
+from infer.engine.runner.backend import choose_kernels
+from infer.engine.runner.cache_memory import CacheMemory
+from infer.kernels.cpu.memory import Arena
+from support.families import CONFIGS, save_family
+from support.models import change_config, random_model
+from support.shrinking import save_random, tiny_config
+
+MIB = 2**20
+WIDE = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "head_dim": 64}
+
+
+def loader_of(folder, dtype="auto", implementation="auto", **options):
+    context = read_config(folder, implementation).context
+    return ModelLoader(folder, dtype, context, EngineOptions(**options), implementation=implementation)
+
+
+def footprint_of(loader, card=None, **how):
+    return Footprint.of(read_config(loader.folder, loader.implementation), loader, card, **how)
+
+
+def limits_of(loader):
+    """The real engine's, or None if it refuses."""
+    try:
+        return loader(lambda done, total: None)[1].limits
+    except Refusal:
+        return None
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Its 18 MiB of matrices dwarf its norms, and the kernels pad them little."""
+    return random_model(tmp_path_factory.mktemp("wide"), **WIDE)
+
+
+@pytest.mark.parametrize(("stored", "dtype"), [("bfloat16", "auto"), ("float32", "auto"), ("float32", "bfloat16")])
+def test_the_weights_are_what_the_cpu_kernels_allocate(wide, tmp_path, monkeypatch, stored, dtype):
+    shutil.copytree(wide, tmp_path, dirs_exist_ok=True)
+    weights = load_file(wide / "model.safetensors")
+    save_file({name: x.to(getattr(torch, stored)) for name, x in weights.items()}, tmp_path / "model.safetensors")
+    change_config(tmp_path, dtype=stored)
+    taken, take = [], Arena.take
+    monkeypatch.setattr(Arena, "take", lambda arena, size: (taken.append(size), take(arena, size))[1])
+    assert limits_of(loader := loader_of(tmp_path, dtype, device="cpu", kv_cache_tokens=16, swap_space=0))
+    assert footprint_of(loader).weights == pytest.approx(sum(taken), rel=0.02)
+    assert footprint_of(loader, at_least=True).weights <= sum(taken)
+
+
+def test_a_quantized_checkpoint_counts_as_it_is_once_dequantized(wide, tmp_path):
+    shutil.copy(wide / "config.json", tmp_path)
+    whole = footprint_of(loader_of(wide)).weights  # of float32
+    for method, on_the_cpu in (("fp8", whole), ("mxfp4", whole // 2)):
+        change_config(tmp_path, dtype="bfloat16", quantization_config={"quant_method": method})
+        assert footprint_of(loader_of(tmp_path)).weights == on_the_cpu
+        assert footprint_of(loader_of(tmp_path), Card("", "sm_90")).weights == whole // 2
+
+
+@pytest.mark.parametrize("family", ["gpt2", "olmoe"])
+def test_the_probe_counts_every_expert_and_a_tied_pair_once(tmp_path, family):
+    stored = load_file(save_random(tmp_path, tiny_config(family)) / "model.safetensors")
+    assert read_config(tmp_path).stored_parameters == sum(tensor.numel() for tensor in stored.values())
+
+
+def test_the_probe_leaves_out_a_vision_tower(tmp_path):
+    stored = load_file(save_family(tmp_path, "gemma3 in its wrapper") / "model.safetensors")
+    text = sum(tensor.numel() for name, tensor in stored.items() if "language_model" in name)
+    assert read_config(tmp_path, "transformers").stored_parameters == text < sum(x.numel() for x in stored.values())
+
+
+@pytest.mark.parametrize(
+    ("kernels", "dtype"), [("cpu", "bfloat16"), ("reference", "float16"), ("reference", "float32")]
+)
+def test_the_caches_layout_is_the_kernels_own_in_every_family(tmp_path, kernels, dtype):
+    real, _ = choose_kernels(kernels, torch.device("cpu"), dtype)
+    for settings in CONFIGS.values():
+        (tmp_path / "config.json").write_text("{}")
+        change_config(tmp_path, **settings)
+        footprint = footprint_of(loader_of(tmp_path, dtype, kernels=kernels))
+        assert footprint.layout == CacheMemory(footprint.config, real).layout
+
+
+@pytest.mark.parametrize("options", [{}, {"max_num_seqs": 3}, {"kv_cache_tokens": 5000, "swap_space": 0}])
+def test_on_a_cpu_the_limits_are_the_engines_own(tiny, monkeypatch, options):
+    loader = loader_of(tiny, device="cpu", **options)
+    footprint, outcomes = footprint_of(loader), []
+    for left in (MIB // 2, 64 * MIB):  # once the weights are loaded
+        monkeypatch.setattr(machine, "free_memory", lambda left=left: left)
+        outcomes.append(limits_of(loader))
+        assert footprint.limits(_PROCESS + footprint.weights + left) == outcomes[-1]
+    assert [bool(each) for each in outcomes] == [False, True]
+
+
+@pytest.mark.parametrize("options", [{}, {"gpu_memory_utilization": 0.5}, {"kv_cache_tokens": 4000}])
+def test_on_a_gpu_what_the_estimate_rules_out_the_engine_refuses_and_the_cache_is_near(wide, simulated_gpu, options):
+    small_steps = {"kernels": "reference", "max_num_seqs": 16, "max_num_batched_tokens": 2, "swap_space": 0}
+    loader = loader_of(wide, "float32", **small_steps | options)
+    least = footprint_of(loader).weights / (1 if "kv_cache_tokens" in options else loader.options.gpu_share)
+    least += 2048 * options.get("kv_cache_tokens", 0)
+    for total, fits in ((int(least), False), (int(2 * least), True)):
+        simulated_gpu.total_memory, simulated_gpu.outside_torch = total, gpu_share.context_bytes(total)
+        card, real = Card("simulated", "sm_90", total), limits_of(loader)
+        likely, most = (footprint_of(loader, card, at_least=each).limits(2**30) for each in (False, True))
+        assert bool(real) == bool(likely) == bool(most) == fits
+    assert likely.cache_tokens == pytest.approx(real.cache_tokens, rel=0.15)
+    assert real.cache_tokens <= most.cache_tokens
