@@ -141,3 +141,19 @@ def test_the_data_jobs_benchmark_checks_a_real_models_answers(load, smollm, tmp_
 @pytest.mark.parametrize(("command", "lines"), [("admission.py 50 500 --prefix 40", 6), ("tokenizing.py --rows 40", 7)])
 def test_the_admission_and_tokenizing_benchmarks_run(smollm, command, lines):
     assert subprocess.check_output([sys.executable, *command.split()], cwd=BENCHMARKS, text=True).count("\n") == lines
+
+
+def test_each_configuration_in_a_folder_gets_its_path_and_memory_or_a_reason(load, tmp_path, monkeypatch, capsys):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+    sizes |= {"vocab_size": 32000, "num_key_value_heads": 8, "max_position_embeddings": 32768, "sliding_window": 4096}
+    mistral = json.dumps(sizes | {"model_type": "mistral"})
+    files = {"a/b/config.json": mistral, "fp4_config.json": mistral, "fp4_hf_quant_config.json": "{}", "torn.json": "{"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(sys, "argv", ["model_memory.py", str(tmp_path)])
+    load("model_memory").main()
+    fused, quantized, torn = capsys.readouterr().out.splitlines()[2:]
+    assert fused == "| a/b | fused | 13.5 | 32,768 | 514 | 4,096 | 12.5% |"  # a window, and one block more
+    assert quantized.startswith("| fp4 | refused: it is quantized with modelopt")
+    assert torn.startswith("| torn | refused: cannot read config.json")
