@@ -192,20 +192,23 @@ def export(
 def check(
     context: typer.Context, inputs: InputFiles, model: ModelName, output: NewOutput = None, **values: Any
 ) -> None:
-    """Show what `run` would make of the rows, without loading weights."""
+    """Show what `run` would make of the rows, and whether the model fits, without its weights."""
     from infer.cli import findings
     from infer.jobs.check import check_job
 
     with _reporting(values) as shown:
         options = RunOptions(**given(values, RunOptions))
-        given(values, EngineOptions)  # they go unused, but a bad one is refused as `run` would refuse it
+        engine = EngineOptions(**given(values, EngineOptions))
         spec = JobSpec(inputs, model, given(values, *PINNED_GROUPS))
         path = invocations.checked_output(output) if output else None
-        found = check_job(spec, path, options, shown, context.obj.interrupts)
+        found = check_job(spec, path, options, engine, shown, context.obj.interrupts)
         report = list(findings.lines(found))
         bad = found.unread_files or too_many_errors(options.max_errors, found.error_codes.total(), found.rows)
     for line in report:  # once the live display has left the terminal
         typer.echo(line)
+    if found.refusal:
+        with _reporting(values):
+            raise Refusal(found.refusal)
     raise typer.Exit(exit_codes.TOO_MANY_ERRORS if bad else exit_codes.FINISHED)
 
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
-from infer.cli.display.phrases import printable
+from infer.cli.display.phrases import plural, printable
 from infer.jobs.check import Findings
+from infer.jobs.runtime.forecast import Forecast
+from infer.jobs.runtime.misfit import in_units
 
 _LONGEST_PROMPT_SHOWN = 4000
 _LONGEST_SETTING_SHOWN = 200
@@ -44,3 +46,21 @@ def _lines(findings: Findings) -> Iterator[str]:
     if findings.truncated_rows:
         yield f"Truncated: {findings.truncated_rows:,} of the rows, by {findings.truncated_tokens:,} tokens in all"
     yield f"Completion tokens: at most {findings.most_completion_tokens:,}"
+    if findings.memory:
+        yield from ("", *_memory(findings.memory))
+
+
+def _memory(memory: Forecast) -> Iterator[str]:
+    each = f", for each of {memory.ranks} ranks" * (memory.ranks > 1)
+    yield f"Memory, in {memory.dtype} on {memory.device}{each}:"
+    yield f"  Weights: {in_units(memory.weights)}"
+    if row := memory.row:
+        samples = f" in each of {row.samples:,} samples" * (row.samples > 1)
+        tokens = f"{plural(row.prompt, 'token')} and an answer of up to {row.answer:,}{samples}"
+        yield f"  A usual row: {in_units(memory.row_bytes)}, for a prompt of {tokens}"
+    if not memory.workers:
+        return
+    yield f"  KV cache: about {in_units(max(worker.cache for worker in memory.workers))}"
+    if row:
+        together = f", in {len(memory.workers)} workers together" * (len(memory.workers) > 1)
+        yield f"  Rows at once: about {sum(worker.rows for worker in memory.workers):,}{together}"

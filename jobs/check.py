@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from infer.engine.api import distinct_tokens
+from infer.engine.core.options import EngineOptions
 from infer.engine.core.report import Progress
 from infer.engine.core.request import Tokens
 from infer.engine.tokenizer.token_bytes import TokenBytes
@@ -25,6 +26,7 @@ from infer.jobs.inputs.listing import list_inputs
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.tokenized_row import RowTokenizer, TokenizedRow
 from infer.jobs.runtime import notices, window
+from infer.jobs.runtime.forecast import Forecast, RowShapes, forecast
 
 _MOST_LISTED = 50
 
@@ -47,10 +49,18 @@ class Findings:
     truncated_rows: int = 0
     truncated_tokens: int = 0
     unread_files: list[str] = field(default_factory=list)
+    shapes: RowShapes = field(default_factory=RowShapes)
+    memory: Forecast | None = None
+    refusal: str | None = None  # of the model under these options, on this machine. The rows are checked all the same
 
 
 def check_job(
-    spec: JobSpec, output: Path | None, options: RunOptions, observer: Observer, interrupts: Interrupts
+    spec: JobSpec,
+    output: Path | None,
+    options: RunOptions,
+    engine: EngineOptions,
+    observer: Observer,
+    interrupts: Interrupts,
 ) -> Findings:
     manifest = Manifest(JobConfig.of(spec))
     monitor = Monitor.without_checkpoint(spec.model, observer, interrupts, options.stall_timeout)
@@ -59,10 +69,12 @@ def check_job(
     inputs.name_files(listing)
     with tempfile.TemporaryDirectory(prefix="infer-") as scratch, monitor.attending():
         inputs.copy_pipes(listing, Path(scratch), monitor)
-        return _check(manifest, inputs, options, monitor)
+        return _check(manifest, inputs, options, engine, monitor)
 
 
-def _check(manifest: Manifest, inputs: Inputs, options: RunOptions, monitor: Monitor) -> Findings:
+def _check(
+    manifest: Manifest, inputs: Inputs, options: RunOptions, engine: EngineOptions, monitor: Monitor
+) -> Findings:
     observer = monitor.observer
     inputs.adopt(monitor.run("counting rows", "rows", partial(inputs.scan, options.limit, observer)))
     if inputs.awaited:
@@ -97,6 +109,9 @@ def _check(manifest: Manifest, inputs: Inputs, options: RunOptions, monitor: Mon
             progress(findings.rows, todo.total)
 
     monitor.run("checking rows", "rows", look_at_rows)
+    findings.memory, findings.refusal = monitor.run(
+        "finding the devices", "", lambda _: forecast(model, options, engine, findings.shapes, observer)
+    )
     return findings
 
 
@@ -120,7 +135,9 @@ def _count(findings: Findings, row: TokenizedRow, tokenizer: JobTokenizer, token
     for length in map(len, row.prompts):
         findings.prompt_tokens += length
         findings.longest_prompt = max(findings.longest_prompt, length)
-        findings.most_completion_tokens += row.sampling.n * min(most_tokens, findings.context - length)
+        answer = min(most_tokens, findings.context - length)
+        findings.most_completion_tokens += row.sampling.n * answer
+        findings.shapes.add(length, answer, row.sampling.n)
 
 
 def _settings(model: JobModel) -> list[tuple[str, Any, str]]:

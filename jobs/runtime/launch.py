@@ -21,10 +21,12 @@ from infer.jobs.core.options import Retry, RunOptions
 from infer.jobs.outputs.samples import SampleMaker
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.tokenized_row import RowTokenizer
+from infer.jobs.runtime.fit import Arrangement
+from infer.jobs.runtime.misfit import misfit
 from infer.jobs.runtime.notices import RowWarnings, describe_job
 from infer.jobs.workers.coordinator import Coordinator, Watch
 from infer.jobs.workers.messages import Loader, Post, Setup, Start, Worker
-from infer.jobs.workers.placement import Placement, local_placements
+from infer.jobs.workers.placement import Gpus, Placement, usable_gpus
 from infer.jobs.workers.process import ProcessWorker
 from infer.jobs.workers.ray.client import Cluster, Connect
 
@@ -73,16 +75,18 @@ class Launch:
 
     def find_model(self, job: JobConfig, retries: Sequence[Retry]) -> JobModel:
         """Whatever the devices or the model's configuration rule out is refused here, before any long download."""
-        self._starts = self._place_workers()
+        gpus = self._find_devices()
         model = self._monitor.run("finding the model", "bytes", partial(JobModel, job, retries))
-        if self._options.tensor_parallel_size > 1:
-            splittable(model.config, self._options.tensor_parallel_size)
+        if self._options.ranks > 1:
+            splittable(model.config, self._options.ranks)
         if isinstance(model.config, HFConfig):
             if self._options.deterministic:
                 raise Refusal(f"{_THROUGH_TRANSFORMERS}, which round by the batch. Drop --deterministic")
             self._observer.notice(_THROUGH_TRANSFORMERS)
         for warning in model.warnings():  # once a job has begun, its model is as meant
             self._observer.warning(warning) if job.is_draft else self._observer.notice(warning)
+        if not self._run.ray:
+            self._place_workers(Arrangement.of(model, self._run.workers, self._options, gpus))
         return model
 
     def start(self, model: JobModel) -> Engines:
@@ -129,22 +133,34 @@ class Launch:
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
 
-    def _place_workers(self) -> list[Start]:
+    def _find_devices(self) -> Gpus:
+        """This machine's. A cluster's workers are placed at once instead, since their memory cannot be seen."""
         run, options = self._run, self._options
-        wanted = run.workers, options.device, options.tensor_parallel_size
         if not run.ray:
-            placements = self._monitor.run("finding the devices", "", lambda _: local_placements(*wanted))
-            if len(placements) > (cores := machine.usable_cores()) and not placements[0].gpus:
-                self._observer.notice(
-                    f"--workers is {len(placements)}, and this job has cores for {cores}. Each loads the whole "
-                    "model and answers many rows at once, so fewer will be quicker"
-                )
-            return [partial(self._machinery.worker, placement) for placement in placements]
-        self._cluster = cluster = Cluster(Connect(run.ray, *wanted), self._log.with_stem(f"{self._log.stem}-ray"))
+            return self._monitor.run("finding the devices", "", lambda _: usable_gpus(options.device))
+        wanted = Connect(run.ray, run.workers, options.device, options.ranks)
+        self._cluster = cluster = Cluster(wanted, self._log.with_stem(f"{self._log.stem}-ray"))
         workers, room = self._monitor.run("connecting to Ray", "", lambda _: cluster.opened.result())
         if room < workers:
             self._observer.notice(f"the cluster has room for {room} of {workers} workers. The others wait for nodes")
-        return [cluster.start] * workers
+        self._starts = [cluster.start] * workers
+        return {}
+
+    def _place_workers(self, arrangement: Arrangement) -> None:
+        observer = self._observer
+        if not (placements := [seat.placement for seat in arrangement.seats if seat.may_fit]):
+            raise Refusal(misfit(arrangement))
+        if not arrangement.should_fit:  # once a job has begun, it has been seen to fit somewhere
+            (observer.warning if arrangement.model.job.is_draft else observer.notice)(misfit(arrangement))
+        for notice in arrangement.notices():
+            observer.notice(notice)
+        if len(placements) > (cores := machine.usable_cores()) and not placements[0].gpus:
+            observer.notice(
+                f"--workers is {len(placements)}, and this job has cores for {cores}. Each loads the whole "
+                "model and answers many rows at once, so fewer will be quicker"
+            )
+        self._options = arrangement.options
+        self._starts = [partial(self._machinery.worker, placement) for placement in placements]
 
     def _await_loading(self, coordinator: Coordinator) -> Loaded:
         """Waits for the first engine, and as long again for the rest. A later one steals work from them."""

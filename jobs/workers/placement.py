@@ -8,8 +8,11 @@ from typing import NamedTuple
 
 from infer.engine.core import machine
 from infer.engine.core.errors import Refusal
-from infer.engine.core.gpu_driver import chosen_gpus, visibility_variable
+from infer.engine.core.gpu_driver import Card, chosen_gpus, visibility_variable
 from infer.engine.core.torch_builds import checked_driver, installed_build
+
+Gpus = dict[str, Card]
+"""In CUDA's order, by the names that CUDA_VISIBLE_DEVICES takes."""
 
 
 class Placement(NamedTuple):
@@ -42,23 +45,24 @@ class Placement(NamedTuple):
         return {name: str(value) for name, value in values.items() if value}
 
 
-def local_placements(workers: int | None, device: str, gpus_each: int) -> list[Placement]:
-    """One for each worker on this machine. By default there are as many workers as the GPUs allow, or else one."""
+def local_placements(workers: int | None, device: str, gpus_each: int, found: Gpus | None = None) -> list[Placement]:
+    """One for each worker on this machine. By default there are as many workers as the GPUs allow, or else one.
+
+    `found` is from `usable_gpus`, for a caller that has already asked the driver.
+    """
     if ":" in device and (workers or 1) > 1:
         raise Refusal(
             f"--device {device} is one GPU, and --workers is {workers}. Leave --device out, and choose the GPUs "
             "with CUDA_VISIBLE_DEVICES"
         )
-    gpus = _usable_gpus(device)
-    if workers == 1 or ":" in device:
-        return [Placement()]
+    gpus = list(usable_gpus(device) if found is None else found)
     if 0 < len(gpus) < gpus_each:
         raise Refusal(
             f"--tensor-parallel-size {gpus_each} needs {gpus_each} GPUs, and CUDA sees {len(gpus)}. Lower it, or "
             "check CUDA_VISIBLE_DEVICES"
         )
     count = workers or len(gpus) // gpus_each
-    if count <= 1:
+    if count <= 1 or ":" in device:
         return [Placement()]
     if (gpus or device == "cuda") and count * gpus_each > len(gpus):
         raise Refusal(
@@ -132,13 +136,18 @@ def _ranges(numbers: tuple[int, ...]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _usable_gpus(device: str) -> list[str]:
-    """Their names, as CUDA_VISIBLE_DEVICES takes them. If torch cannot use them, the job is refused here, once."""
+def usable_gpus(device: str) -> Gpus:
+    """If torch cannot use them, the job is refused here, once."""
     build = installed_build()
     if device == "cpu" or (device == "auto" and not build.is_for_gpus):  # in the second case the engine warns
-        return []
-    count = len(checked_driver(build).cards)
-    if not (count and (names := chosen_gpus())):
-        return [str(gpu) for gpu in range(count)]
-    # The driver shows one process only one of a GPU's MIG instances, but each worker is a process.
-    return names if all(name.startswith("MIG-") for name in names) else names[:count]
+        return {}
+    cards = checked_driver(build).cards
+    if not (cards and (names := chosen_gpus())):
+        return {str(number): card for number, card in enumerate(cards)}
+    if all(map(is_mig, names)):  # the driver shows one process only the first instance, but each worker is a process
+        return dict.fromkeys(names, cards[0]._replace(memory=0)) | {names[0]: cards[0]}
+    return dict(zip(names, cards, strict=False))
+
+
+def is_mig(gpu: str) -> bool:
+    return gpu.startswith("MIG-")

@@ -1,0 +1,140 @@
+"""What `check` says of memory: the weights, a usual row, and how many such rows would run at once on this machine."""
+
+from collections import Counter
+from itertools import accumulate
+from typing import NamedTuple
+
+from infer.engine.api import Footprint, splittable
+from infer.engine.core.errors import Refusal
+from infer.engine.core.options import EngineOptions
+from infer.jobs.core.options import RunOptions
+from infer.jobs.core.status import Observer
+from infer.jobs.requests.job_model import JobModel
+from infer.jobs.runtime.fit import UNKNOWN_CARD, Arrangement, Seat
+from infer.jobs.runtime.misfit import in_units, misfit
+from infer.jobs.workers.placement import usable_gpus
+
+_ELSEWHERE = "That holds for this machine alone"
+
+
+class RowShape(NamedTuple):
+    prompt: int
+    answer: int  # the most tokens that it may have
+    samples: int
+
+    def bytes_in(self, footprint: Footprint) -> int:
+        """Its samples share the prompt."""
+        layout = footprint.layout
+        return layout.row_bytes(self.prompt + self.answer) + (self.samples - 1) * layout.row_bytes(self.answer)
+
+
+class RowShapes:
+    """Of all of a job's rows, in memory that does not grow with their number."""
+
+    def __init__(self) -> None:
+        self._counts: list[Counter[int]] = [Counter() for _ in RowShape._fields]
+
+    def add(self, *shape: int) -> None:
+        for counts, value in zip(self._counts, shape, strict=True):
+            counts[value] += 1
+
+    @property
+    def usual(self) -> RowShape | None:
+        return RowShape(*map(_median, self._counts)) if self._counts[0] else None
+
+    @property
+    def longest_prompt(self) -> int:
+        return max(self._counts[0], default=0)
+
+
+class WorkerForecast(NamedTuple):
+    cache: int
+    rows: int  # usual ones, at once
+
+
+class Forecast(NamedTuple):
+    """Sizes are in bytes, on one device."""
+
+    device: str
+    dtype: str
+    ranks: int
+    weights: int
+    row: RowShape | None  # None if no row is good
+    row_bytes: int
+    workers: list[WorkerForecast]  # those that are known to have room
+
+
+def forecast(
+    model: JobModel, run: RunOptions, options: EngineOptions, shapes: RowShapes, observer: Observer
+) -> tuple[Forecast | None, str | None]:
+    """Also gives the refusal that `run` would meet for want of memory, or of a way to split the model."""
+    try:
+        if options.ranks > 1:
+            splittable(model.config, options.ranks)
+    except Refusal as refusal:
+        return None, str(refusal)
+    if not (arrangement := _on_this_machine(model, run, options, observer)):
+        card = None if options.device == "cpu" else UNKNOWN_CARD
+        footprint = Arrangement.of(model, 1, options, {}).footprint_on(card)
+        return _forecast(f"a {'GPU' if card else 'CPU'} elsewhere", footprint, shapes.usual, []), None
+
+    seats = [seat for seat in arrangement.seats if seat.limits]
+    shown = max(arrangement.seats, key=lambda seat: seat.memory or 0)
+    found = _forecast(_device_of(shown), shown.footprint, shapes.usual, seats)
+    if not arrangement.may_fit:
+        for_gpus = "" if shown.footprint.card else ": to check a job for GPUs elsewhere, add --device cuda"
+        return found, f"{misfit(arrangement)}. {_ELSEWHERE}{for_gpus}"
+    if not arrangement.should_fit:
+        observer.warning(f"{misfit(arrangement)}. {_ELSEWHERE}")
+    for notice in arrangement.notices():
+        observer.notice(notice)
+    longest = min((seat.limits.longest_row for seat in seats if seat.limits), default=model.context)
+    if shapes.longest_prompt >= longest:
+        observer.warning(
+            f"the longest prompt has {shapes.longest_prompt:,} tokens, and the KV cache would hold a row of about "
+            f"{longest:,}. Longer rows would be errors"
+        )
+    return found, None
+
+
+def _on_this_machine(
+    model: JobModel, run: RunOptions, options: EngineOptions, observer: Observer
+) -> Arrangement | None:
+    """None if the options are for other devices than it has, as on a login node."""
+    if run.ray:
+        return None
+    try:
+        gpus = usable_gpus(options.device)
+        if options.device.startswith("cuda") and not gpus:
+            return None
+        arrangement = Arrangement.of(model, run.workers, options, gpus)
+        return arrangement if arrangement.seats else None
+    except Refusal as refusal:
+        observer.warning(f"the job would be refused on this machine: {refusal}")
+        return None
+
+
+def _forecast(device: str, footprint: Footprint, row: RowShape | None, seats: list[Seat]) -> Forecast:
+    workers = [WorkerForecast(seat.cache_bytes, _rows_at_once(seat, row) if row else 0) for seat in seats]
+    row_bytes = row.bytes_in(footprint) if row else 0
+    return Forecast(device, footprint.dtype, footprint.options.ranks, footprint.weights, row, row_bytes, workers)
+
+
+def _rows_at_once(seat: Seat, row: RowShape) -> int:
+    """A row whose samples cannot all run together still runs, if its prompt fits."""
+    assert seat.limits
+    fitting = min(seat.cache_bytes // row.bytes_in(seat.footprint), seat.limits.max_sequences // row.samples)
+    return max(fitting, int(row.prompt < seat.limits.longest_row))
+
+
+def _device_of(seat: Seat) -> str:
+    if not (card := seat.footprint.card):
+        return f"the CPU, with {in_units(seat.memory or 0)} free for each engine"
+    return f"{card.name}, with {in_units(card.memory)}" if card.memory else f"{card.name}, whose size is not known"
+
+
+def _median(counts: Counter[int]) -> int:
+    values = sorted(counts)
+    reached = zip(values, accumulate(counts[value] for value in values), strict=True)
+    half = counts.total() / 2
+    return next(value for value, so_far in reached if so_far >= half)
