@@ -51,6 +51,7 @@ class Family:
     only: Mapping[str, Collection[Any]] = field(default_factory=dict)
 
     def settings(self, raw: Mapping[str, Any]) -> Settings:
+        # Under "vision" only an image's tokens see those that follow them.
         if raw.get("use_bidirectional_attention") not in (None, False, "vision") or raw.get("is_causal") is False:
             raise NotFused("its attention is bidirectional")
         if raw.get("per_layer_config") and "per_layer_config" not in self.defaults:

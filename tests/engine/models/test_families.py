@@ -12,6 +12,7 @@ import torch
 from infer.engine.model_choice import read_config
 from infer.engine.models.decoder_config import DecoderConfig
 from infer.engine.models.layers.dense import Dense
+from infer.engine.runner import cuda_graphs, memory_profile
 from infer.engine.runner.cuda_graphs import CudaGraphs
 from support import gpus
 from support.agreement import CRAMPED, crowd, judge_of, largest_error
@@ -33,14 +34,6 @@ def slow_but_for(quick, names):
 @pytest.fixture(scope="module")
 def model_of(tmp_path_factory):
     return cache(lambda name: save_family(tmp_path_factory.mktemp("family"), name))
-
-
-def two_layers(name):
-    """For Triton's interpreter, which is slow. Layers that share keys and values need two more before them."""
-    listed = CONFIGS[name].get("layer_types")
-    if CONFIGS[name].get("num_kv_shared_layers"):
-        return {}
-    return {"num_hidden_layers": 2} | ({"layer_types": listed[:2]} if listed else {})
 
 
 def assert_agrees(model, max_tokens=40, **options):
@@ -94,10 +87,10 @@ def test_a_scaled_model_agrees_past_its_context_where_its_window_begins_to_matte
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_moe", "gemma2", "phi3", "qwen3_5_text", "gemma4_text", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma2", "phi3"])
 def test_a_family_agrees_on_a_gpu_from_graphs_and_never_makes_the_host_wait(tmp_path, name, request):
     """phi3 has longrope, and these rows cross its short context of 59 tokens."""
-    model, requests = save_family(tmp_path, name, **two_layers(name)), crowd(max_tokens=4)[2:4]
+    model, requests = save_family(tmp_path, name, num_hidden_layers=2), crowd(max_tokens=4)[2:4]
     gpu = request.getfixturevalue("gpu")  # only now, since transformers cannot make a model on the simulated one
     engine = make_engine(model, device="auto", kernels="triton", overlap=True, max_num_batched_tokens=32)
     assert engine.loaded.kernels == "triton"
@@ -108,24 +101,40 @@ def test_a_family_agrees_on_a_gpu_from_graphs_and_never_makes_the_host_wait(tmp_
         assert largest_error(judge_token_by_token(model), requests, completions) < TOLERANCE
 
 
+SHALLOW = {
+    "qwen3_next": {"num_hidden_layers": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    "gemma4 with everything": {"sliding_window": 5},
+    "gpt_oss": {"num_hidden_layers": 2, "sliding_window": 5},
+    "deepseek_v2": {"num_hidden_layers": 2},
+    "deepseek_v3": {"num_hidden_layers": 2},
+    "glm4_moe": {"num_hidden_layers": 2},
+    "minimax_m2": {"num_hidden_layers": 1},
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        "mixtral",
-        "phi3",
-        "gemma3_text",
-        "smollm3",
-        "qwen3_next",
-        "gemma4 with experts",
-        "gpt_oss",
-        "deepseek_v2",
-        "minimax_m2",
-    ],
-)
+@pytest.mark.parametrize("name", SHALLOW)
+def test_each_part_agrees_when_it_is_replayed_from_a_small_graph_and_a_large_one(tmp_path, name, request, monkeypatch):
+    """It is little work, since Triton's interpreter is slow. In the large graph, only the sampled tokens go on."""
+    model, gpu = save_family(tmp_path, name, **SHALLOW[name]), request.getfixturevalue("gpu")
+    monkeypatch.setattr(cuda_graphs, "SMALL_STEP", 4)
+    monkeypatch.setattr(cuda_graphs, "bucket_sizes", lambda largest: [2, largest])
+    monkeypatch.setattr(memory_profile, "_ROOM_FOR_LARGE_GRAPHS", 0)
+    limits = {"max_num_batched_tokens": 12, "max_num_seqs": 2, "kv_cache_tokens": 128}
+    engine = make_engine(model, device="auto", kernels="triton", overlap=True, **limits)
+    assert (engine.loaded.kernels, engine.runner.through_model.sizes) == ("triton", [2, 12])
+    requests = [each._replace(prompt=each.prompt[-10:]) for each in crowd(max_tokens=2)[0:3:2]]
+    with gpu.forbidding_syncs():
+        completions = complete(engine, requests)
+    with gpus.on_the_host():
+        assert largest_error(judge_of(model), requests, completions) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mixtral", "phi3", "gemma3_text", "smollm3"])
 def test_a_family_agrees_on_the_triton_kernels(tmp_path, name):
     pytest.importorskip("triton")
-    model = save_family(tmp_path, name, **two_layers(name))
+    model = save_family(tmp_path, name, num_hidden_layers=2)
     assert_agrees(model, max_tokens=4, kernels="triton", device="auto", max_num_batched_tokens=64)
 
 
