@@ -24,6 +24,7 @@ _SCALAR_TYPES = {"int64_t": ctypes.c_int64, "float": ctypes.c_float, "void": Non
 _FLAGS = (
     *("-O3", "-std=gnu11", "-fno-math-errno", "-fvisibility=hidden", "-pthread", "-fPIC", "-shared"),
     "-ffp-contract=off",  # vector.h says why
+    "-falign-functions=64",  # or a change to one kernel shifts the others' loops, and their speed with them
     "-fno-schedule-insns",  # on Arm, gcc's early scheduler hoists loads until a tile no longer fits the registers
 )
 _NATIVE = ("-march=native",) if platform.machine().lower() in ("x86_64", "amd64") else ("-mcpu=native",)
