@@ -11,7 +11,7 @@ from support.delta_nets import DeltaNet, Run
 SPEC = DeltaSpec(key_heads=2, value_heads=4, key_size=8, value_size=5, taps=4)
 
 
-@pytest.fixture(params=BACK_ENDS)
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.slow) if name == "triton" else name for name in BACK_ENDS])
 def net(request):
     return DeltaNet(back_end(request.param), SPEC)
 

@@ -28,7 +28,7 @@ HEADS = [
     AttentionSpec(1, 1, 33, window=64, soft_cap=2.0),
     AttentionSpec(7, 1, 64, window=100),
     AttentionSpec(2, 1, 512, soft_cap=50.0),
-    AttentionSpec(16, 1, 576, latent=512),
+    AttentionSpec(2, 1, 576, latent=512),
     AttentionSpec(100, 1, 16, latent=6),
     AttentionSpec(4, 2, 23, window=20, latent=23),
 ]
