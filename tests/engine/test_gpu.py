@@ -14,7 +14,9 @@ from infer.engine.runner.cuda_graphs import CudaGraphs, bucket_sizes
 from infer.kernels.triton import tuned
 from infer.kernels.triton.tuned import TunedTable
 from support import gpus, oracle
+from support.agreement import judge_of, largest_error
 from support.engines import complete, make_engine, request
+from support.families import save_family
 from support.models import VOCABULARY, random_model, token
 from support.triton_kernels import sum_rows_alike, triton_kernels
 
@@ -65,6 +67,33 @@ def test_a_job_with_shared_prefixes_and_swaps_agrees_with_transformers_and_never
             oracle.assert_greedy(model, each.prompt, completions[each.request_id, 0].tokens)
     assert engine.scheduler.counters.swap_outs > 0
     assert engine.scheduler.counters.computed_prompt_tokens < sum(len(each.prompt) for each in requests) - 140
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "cache_tokens", "changes"),
+    [
+        ("deepseek_v3", 128, {}),
+        ("gemma4 with experts", 112, {"layer_types": ["sliding_attention", "full_attention"]}),
+        ("gpt_oss", 112, {}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_latents_and_windows_agree_with_transformers_from_graphs_as_their_blocks_change_hands(
+    tmp_path, family, cache_tokens, changes, request
+):
+    model = save_family(tmp_path, family, num_hidden_layers=2, **changes)
+    gpu = request.getfixturevalue("gpu")  # only now, since transformers cannot make a model on the simulated one
+    engine = gpu_engine(model, kv_cache_tokens=cache_tokens, max_num_batched_tokens=16, swap_space=2**-12)
+    assert engine.loaded.kernels == "triton"
+    assert isinstance(engine.runner.through_model, CudaGraphs)
+    asked = sharing_requests(66, 4, 12, temperature=1.0, logprobs=2)
+    with gpu.forbidding_syncs():
+        completions = complete(engine, asked)
+    with gpus.on_the_host():
+        assert largest_error(judge_of(model), asked, completions) < 1e-4
+    assert engine.scheduler.counters.swap_outs > 0
+    assert engine.scheduler.counters.computed_prompt_tokens < sum(len(each.prompt) for each in asked) - 60
 
 
 @pytest.mark.slow

@@ -154,7 +154,7 @@ def assert_all_fit(chip):
 def test_attention_fits_the_chip_and_uses_tensor_cores_without_spills(chip, heads, dtype, tmp_path):
     for deterministic in (True, False):
         launch_all(checks.attention, kernels := chip.kernels(dtype, deterministic), Shapes((heads,), 0, 0, 0))
-    assert set(chip.compiled) == {"rotary", "attention", "merge"}
+    assert set(chip.compiled) == {"rotary", "copy", "attention", "merge"}
     tiles = {kernels.config.attention_tile(kind, heads.size, step) for kind in ("narrow", "wide") for step in (1, 8192)}
     assert len(chip.compiled["attention"]) == len(tiles) + 1  # and a wide one, carried
     assert_all_fit(chip)
@@ -168,6 +168,63 @@ def test_those_chips_and_heads_reach_every_row_of_the_table():
     families = {Chip(architecture, 1).family for architecture in SHARED_MEMORY}
     widths = {launch_config.head_width(heads.size) for heads, _ in EACH_WIDTH}
     assert set(launch_config._ATTENTION) == {(family, width) for family in families for width in widths}
+    assert set(launch_config._LATENT_ATTENTION) == families
+
+
+def one_kind(heads, rotated, *norms, sinks=False):
+    return Shapes((heads,), 0, 0, 0, sinks, rotaries=(RotaryShape(heads, rotated, *norms),))
+
+
+def latent(query):
+    return one_kind(AttentionSpec(query, 1, 576, latent=512), 64)
+
+
+RECENT_HEADS = {
+    "deepseek-v2-lite": latent(16),
+    "deepseek-v3": latent(128),
+    "glm-4.7-flash": latent(20),
+    "gemma-4 windowed": one_kind(AttentionSpec(16, 8, 256, window=1024), 256, True, True),
+    "gemma-4 global": one_kind(AttentionSpec(16, 2, 512), 512, True, True),
+    "qwen3.5": one_kind(AttentionSpec(24, 4, 256), 64, True),
+    "gpt-oss": one_kind(AttentionSpec(64, 8, 64, window=128), 64, sinks=True),
+}
+
+
+@pytest.mark.parametrize(
+    ("chip", "name"),
+    [(chip, name) for chip in SHARED_MEMORY for name in list(RECENT_HEADS)[: None if chip in (86, 90) else 1]],
+    indirect=["chip"],
+)
+def test_recent_families_attention_fits_the_chip_without_spills(chip, name, tmp_path):
+    """The first has every latent tile. The others' tiles are compiled for every chip with EACH_WIDTH."""
+    for deterministic in (True, False):
+        launch_all(checks.attention, kernels := chip.kernels(torch.bfloat16, deterministic), RECENT_HEADS[name])
+    assert_all_fit(chip)
+    assert set(map(uses_tensor_cores, chip.compiled["attention"].values())) == {kernels.dtype in chip.tensor_core_types}
+    for kernel, binaries in chip.compiled.items():
+        spills = {spilled_bytes(binary, tmp_path) > 0 for binary in binaries.values()}
+        assert spills == {(kernels.chip.family, kernel) == ("rdna", "attention")}, kernel
+
+
+@on(90)
+def test_a_latent_key_is_loaded_once_and_not_padded(chip, tmp_path):
+    kernels, (heads,) = chip.kernels(torch.bfloat16, False), RECENT_HEADS["deepseek-v3"].heads
+    loop = loop_over_keys(prefill_binary(chip, kernels, heads, 64), tmp_path)
+    _, tile = kernels.config.attention_tiles(heads, 64)
+    assert count(loop, r"LDGSTS\S*\.128") * 16 * 32 * tile.warps == tile.columns * heads.size * 2
+
+
+@on(90)
+def test_the_stores_and_the_copy_move_whole_vectors_in_a_view_of_a_pool(chip):
+    kernels, (heads,) = chip.kernels(torch.bfloat16, False), RECENT_HEADS["deepseek-v3"].heads
+    pool, slots = torch.empty(4, 16 * 576 + 48, dtype=kernels.dtype), torch.arange(3)
+    (cache,), keys = kernels.layer_caches(pool[:, : 16 * 576], [heads]), pool.new_empty(3, 576)
+    kernels.store(keys, keys, slots, cache, heads)
+    kernels.copy_blocks(pool, pool, [(0, 1)])
+    kernels.rotate(pool.new_empty(3, 8 * 512), torch.empty(3, 512), AttentionSpec(8, 1, 512))
+    for name in ("store", "copy", "rotary"):
+        (binary,) = chip.compiled[name].values()
+        assert set(re.findall(r"st\.global\.(\S+)", binary.asm["ptx"])) == {"v4.b32"}, name
 
 
 def prefill_binary(chip, kernels, heads, tokens):
@@ -245,7 +302,7 @@ def test_the_families_own_kernels_fit_the_chip_without_spills(chip, shapes, tmp_
     for operation in (checks.rotate_and_store, checks.gated_linear, checks.store):
         operation(chip.kernels(torch.bfloat16, True), shapes)
     launch_all(checks.attention, chip.kernels(torch.bfloat16, False), shapes)
-    assert set(chip.compiled) == {"rotary", "matmul", "gate", "store", "attention", "merge"}
+    assert set(chip.compiled) == {"rotary", "matmul", "gate", "store", "copy", "attention", "merge"}
     assert_all_fit(chip)
     assert not any(spilled_bytes(each, tmp_path) for binaries in chip.compiled.values() for each in binaries.values())
 
