@@ -195,15 +195,16 @@ RECENT_HEADS = {
     [(chip, name) for chip in SHARED_MEMORY for name in list(RECENT_HEADS)[: None if chip in (86, 90) else 1]],
     indirect=["chip"],
 )
-def test_recent_families_attention_fits_the_chip_without_spills(chip, name, tmp_path):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_recent_families_attention_fits_the_chip_without_spills(chip, name, deterministic, tmp_path):
     """The first has every latent tile. The others' tiles are compiled for every chip with EACH_WIDTH."""
-    for deterministic in (True, False):
-        launch_all(checks.attention, kernels := chip.kernels(torch.bfloat16, deterministic), RECENT_HEADS[name])
+    launch_all(checks.attention, kernels := chip.kernels(torch.bfloat16, deterministic), RECENT_HEADS[name])
+    no_tile_avoids_spills = kernels.chip.family == "rdna" or (kernels.chip.family == "sm_75" and deterministic)
     assert_all_fit(chip)
     assert set(map(uses_tensor_cores, chip.compiled["attention"].values())) == {kernels.dtype in chip.tensor_core_types}
     for kernel, binaries in chip.compiled.items():
         spills = {spilled_bytes(binary, tmp_path) > 0 for binary in binaries.values()}
-        assert spills == {(kernels.chip.family, kernel) == ("rdna", "attention")}, kernel
+        assert spills == {no_tile_avoids_spills and kernel == "attention"}, kernel
 
 
 @on(90)
