@@ -16,7 +16,7 @@ from infer.engine.core.options import EngineLimits, EngineOptions
 from infer.jobs.requests.job_model import JobModel
 from infer.jobs.workers.placement import Gpus, Placement, is_mig, local_placements
 
-_USEFUL_ROWS, _USEFUL_LENGTH = 16, 1024  # a useful cache holds this many rows of this length
+_USEFUL_ROWS, _USEFUL_LENGTH = 8, 1024  # a useful cache holds this many rows of this length
 UNKNOWN_CARD = Card("GPU", "")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import combinations, product
+from itertools import combinations, product, takewhile
 from typing import Any
 
 from infer.engine.api import tensor_parallel_sizes
@@ -17,6 +17,7 @@ Changes = dict[str, Any]  # to options, by their names. None leaves one out
 _LARGE_SHARE = 0.95  # of a GPU
 _MOST_CHANGES = 3  # in one cure
 _MOST_WORKERS_TRIED = 16
+_MOST_GPUS = 8  # that one machine is likely to have
 
 
 def misfit(arrangement: Arrangement) -> str:
@@ -109,7 +110,7 @@ def _has(arrangement: Arrangement, seat: Seat) -> str:
 def _other_hardware(arrangement: Arrangement, seat: Seat) -> str:
     if not (card := seat.footprint.card):
         return "Use a smaller model, or give the job more memory"
-    for size in tensor_parallel_sizes(arrangement.model.config):
+    for size in takewhile(lambda size: size <= _MOST_GPUS, tensor_parallel_sizes(arrangement.model.config)):
         options = replace(arrangement.given, device="cuda", tensor_parallel_size=size)
         if replace(arrangement, gpus={str(gpu): card for gpu in range(size)}, workers=1, given=options).is_useful:
             return f"Use a smaller model, or a machine with {size} such GPUs"
