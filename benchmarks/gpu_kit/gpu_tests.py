@@ -21,7 +21,7 @@ from gpu_kit import experiment
 _ASKS_FOR_A_GPU = re.compile(r"""getfixturevalue\("gpu"\)|device="(auto|cuda)"|"device": "(auto|cuda)\"""")
 _MAY_HAVE_SUCH_TESTS = re.compile(rf"[(\s]gpu[,)]|triton_kernels\(|{_ASKS_FOR_A_GPU.pattern}")
 _MISSING = re.compile(r"(?m)^(?:E\s+)?ModuleNotFoundError: No module named '(?!infer|support)(\w+)")
-_TINY = "beyond_32_bit or blocks_arrive_whole or scores_and_masks"
+_TINY = "reached_beyond_32_bit or blocks_arrive_whole or scores_and_masks"
 _MOST_WORKERS = 16  # they mostly compile
 _WORKER_BYTES = 4 * 2**30  # of the card's memory
 

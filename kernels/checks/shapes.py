@@ -28,7 +28,7 @@ class ExpertShape(NamedTuple):
 class GroupedShape(NamedTuple):
     """A call of `expert_linear` outside a mixture, such as latent attention's with a matrix for each head."""
 
-    count: int
+    matrices: int
     outputs: int
     inputs: int
     gathered: bool = True  # it is given `sources`
