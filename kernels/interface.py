@@ -185,6 +185,9 @@ class Kernels(Protocol[Matrix, Plan]):
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """[tokens, inputs] to [tokens, outputs]."""
 
+    def wide_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        """`linear`, with its sums left in float32. It is for few outputs, such as a router's logits."""
+
     def gated_linear(self, x: Tensor, weights: Matrix, activation: Activation = "silu") -> Tensor:
         """`gate` of x gateᵀ and x upᵀ: [tokens, inputs] to [tokens, outputs]."""
 
@@ -195,7 +198,7 @@ class Kernels(Protocol[Matrix, Plan]):
         """Top-k routing: from [tokens, experts] logits to each token's experts (int64) and their weights (float32).
 
         Both are [tokens, chosen], best first, and ties go to the lowest index. A row with a NaN still gets valid
-        experts. bias: [experts] float32, which comes only with sigmoid scores.
+        experts. The logits are of type `dtype` or float32. bias: [experts] float32, only with sigmoid scores.
         """
 
     def group(self, choices: Tensor, experts: int) -> Groups:

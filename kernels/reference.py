@@ -77,6 +77,9 @@ class TorchOperations:
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return functional.linear(x, weight)
 
+    def wide_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return functional.linear(x.float(), weight.float())
+
     def gated_linear(self, x: Tensor, weights: Tensor, activation: Activation = "silu") -> Tensor:
         gates, up = functional.linear(x, weights).chunk(2, dim=-1)
         return self.gate(gates, up, activation)

@@ -83,7 +83,8 @@ def _of_mlp(mlp: MlpConfig, hidden: int) -> _Calls:
         case ExpertsConfig():
             yield "activation", mlp.activation
             biases = mlp.biases, mlp.biases and not mlp.units.start  # only the first rank adds the second
-            yield "experts", ExpertShape(mlp.experts, mlp.routing, mlp.units.length, mlp.routing_bias, biases)
+            mixture = ExpertShape(mlp.experts, mlp.routing, mlp.units.length, mlp.routing_bias, biases, mlp.wide_logits)
+            yield "experts", mixture
         case SharedExpertConfig() | DenseBesideExpertsConfig():
             yield from _of_mlp(mlp.dense, hidden)
             yield from _of_mlp(mlp.routed, hidden)

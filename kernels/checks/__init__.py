@@ -13,7 +13,7 @@ from torch import Tensor
 from infer.kernels.checks.dense import add_rms_norm, gate, gated_linear, linear, sum_of_squares
 from infer.kernels.checks.findings import TOLERANCE, Finding, relative_error
 from infer.kernels.checks.logits import sample, soft_cap
-from infer.kernels.checks.mixture import expert_linear, group, mix, route
+from infer.kernels.checks.mixture import expert_linear, group, mix, route, wide_linear
 from infer.kernels.checks.paged import attention, rotate, rotate_and_store, store
 from infer.kernels.checks.recurrent import delta_rule
 from infer.kernels.checks.shapes import ExpertShape, GateShape, GroupedShape, RotaryShape, Shapes
@@ -34,6 +34,7 @@ def cases_for(shapes: Shapes) -> list[Case]:
         linear: True,
         gated_linear: True,
         gate: shapes.gates,
+        wide_linear: shapes.experts and shapes.experts.wide_logits,
         route: shapes.experts,
         group: shapes.experts,
         expert_linear: shapes.experts or shapes.grouped,
@@ -63,7 +64,8 @@ def check(case: Case, kernels: Kernels[Any, Any], shapes: Shapes) -> Finding:
         pairs = (pair for result in results for pair in zip(result, expected, strict=True))
         return float(np.max([relative_error(*pair) for pair in pairs]))
 
-    return Finding.of(case.__name__, error, 0 if case in (group, sample) else TOLERANCE[kernels.dtype])
+    tolerance = TOLERANCE[torch.float32 if case is wide_linear else kernels.dtype]
+    return Finding.of(case.__name__, error, 0 if case in (group, sample) else tolerance)
 
 
 def variants_for(case: Case, kernels: Kernels[Any, Any]) -> Sequence[Kernels[Any, Any]]:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from infer.kernels.checks.inputs import ROWS, inputs_for, normal, weight
+from infer.kernels.checks.inputs import ROWS, inputs_for, normal, weight, with_floor
 from infer.kernels.checks.shapes import ExpertShape, GroupedShape, Shapes
 from infer.kernels.interface import Groups, Kernels
 from infer.kernels.reference import ReferenceKernels
@@ -17,6 +17,12 @@ _CLEAR_GAP = 1e-4  # between two ranks: hundreds of times the error of a GPU's s
 _HOST = ReferenceKernels(torch.device("cpu"), torch.float32)
 
 
+def wide_linear(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
+    assert shapes.experts
+    x = normal(kernels, 0, ROWS, inputs_for(shapes.hidden))
+    return [with_floor(kernels.wide_linear(x, kernels.pack(weight(kernels, 1, shapes.experts.experts, x.shape[1]))))]
+
+
 def route(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
     """Softmax ranks by the logits, which are exact. Under sigmoid, rows that rounding could decide are left out."""
     assert shapes.experts
@@ -25,8 +31,8 @@ def route(kernels: Kernels[Any, Any], shapes: Shapes) -> list[Tensor]:
     bias = normal(_HOST, 1, experts, scale=0.2) - 1 if shapes.experts.routing_bias else None
     if routing.scoring == "sigmoid":
         logits = logits[_clearly_ranked(logits, routing, bias)]
-    logits, bias = logits.to(kernels.device, kernels.dtype), None if bias is None else bias.to(kernels.device)
-    choices, weights = kernels.route(logits, routing, bias)
+    logits = logits.to(kernels.device, torch.float32 if shapes.experts.wide_logits else kernels.dtype)
+    choices, weights = kernels.route(logits, routing, None if bias is None else bias.to(kernels.device))
     return [choices[:, :, None] == torch.arange(experts, device=kernels.device), weights]
 
 

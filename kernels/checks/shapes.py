@@ -23,6 +23,7 @@ class ExpertShape(NamedTuple):
     intermediate: int
     routing_bias: bool = False  # `route` is given a bias
     biases: tuple[bool, bool] = (False, False)  # the experts' gated matmul is, and their second one
+    wide_logits: bool = False  # the router's come from `wide_linear`
 
 
 class GroupedShape(NamedTuple):

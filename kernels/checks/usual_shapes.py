@@ -44,7 +44,7 @@ USUAL_SHAPES = [
         64,
         1000,
         rotaries=(RotaryShape(_LATENT, 64),),
-        experts=ExpertShape(64, Routing(8, True, "sigmoid", 8, 4, 2.5), 32, routing_bias=True),
+        experts=ExpertShape(64, Routing(8, True, "sigmoid", 8, 4, 2.5), 32, routing_bias=True, wide_logits=True),
         grouped=(GroupedShape(16, 512, 128),),
     ),
 ]

@@ -63,6 +63,8 @@ class CpuKernels(AttentionOperations, DeltaOperations, ExpertOperations):
             raise ValueError("linear needs a matrix from pack, not from pack_gated")
         return self._matmul(x, weight)
 
+    wide_linear = linear
+
     def gated_linear(self, x: Tensor, weights: PackedMatrix, activation: Activation = "silu") -> Tensor:
         if not weights.gated:
             raise ValueError("gated_linear needs a matrix from pack_gated, not from pack")

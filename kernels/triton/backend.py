@@ -89,7 +89,11 @@ class TritonKernels(TorchOperations):
             kv_copy.copy_blocks(source, target, moves)
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        return matmul.matmul(x, weight, self.chip) if self.batch_invariant else super().linear(x, weight)
+        return matmul.matmul(x, weight, x.dtype, self.chip) if self.batch_invariant else super().linear(x, weight)
+
+    def wide_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """torch's would widen the operands first, and so do without tensor cores."""
+        return matmul.matmul(x, weight, torch.float32, self.chip)
 
     def gated_linear(self, x: Tensor, weights: Tensor, activation: Activation = "silu") -> Tensor:
         gates, up = self.linear(x, weights).chunk(2, dim=1)

@@ -1,5 +1,6 @@
 """A batch-invariant matmul, for --deterministic. cuBLAS chooses its order of summation by the batch size."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,10 +9,10 @@ from infer.kernels.triton import launch
 from infer.kernels.triton.launch_config import Chip, matmul_tile
 
 
-def matmul(x: Tensor, weight: Tensor, chip: Chip) -> Tensor:
-    """[tokens, inputs] and [outputs, inputs] to [tokens, outputs]."""
+def matmul(x: Tensor, weight: Tensor, dtype: torch.dtype, chip: Chip) -> Tensor:
+    """[tokens, inputs] and [outputs, inputs] to [tokens, outputs] of type `dtype`."""
     tokens, (outputs, inputs) = len(x), weight.shape
-    result, tile = x.new_empty(tokens, outputs), matmul_tile(chip, outputs, x.dtype)
+    result, tile = x.new_empty(tokens, outputs, dtype=dtype), matmul_tile(chip, outputs, x.dtype)
     launch.start(
         _matmul_kernel,
         -(-tokens // tile.rows) * -(-outputs // tile.columns),

@@ -32,6 +32,7 @@ class ExpertsConfig:
     activation: Activation
     routing: Routing
     routing_bias: bool = False  # the experts are ranked by their scores plus a learned bias
+    wide_logits: bool = False  # the router's stay in float32, since 16 bits would make ties of near ones
     biases: bool = False  # of the router's projection and the experts'
     interleaved: bool = False  # a stack of them is stored [inputs, outputs], with gate and up units alternating
 

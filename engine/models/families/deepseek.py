@@ -93,7 +93,7 @@ def grouped_experts(settings: Settings, layer: int, scoring: Literal["softmax", 
     groups, kept = _groups(settings, scoring)
     scale = settings.positive("routed_scaling_factor")
     routed = experts(settings, layer, scoring=scoring, groups=groups, kept_groups=kept, scale=scale)
-    routed = replace(routed, routing_bias=scoring == "sigmoid")
+    routed = replace(routed, routing_bias=scoring == "sigmoid", wide_logits=True)
     if not settings["n_shared_experts"]:
         return routed
     return SharedExpertConfig(routed, dense(settings, layer, routed.units.whole * settings.size("n_shared_experts")))

@@ -31,7 +31,8 @@ class Experts:
     def __init__(self, config: ExpertsConfig, layer: Loader) -> None:
         load = layer.at(layer.find("{}.gate.weight", "mlp", "block_sparse_moe"))
         self._kernels, self._routing, self._all_reduce = load.kernels, config.routing, load.all_reduce
-        self._router = load.linear(load.find("{}.weight", "gate", "router"), config.experts, config.biases)
+        router = load.find("{}.weight", "gate", "router")
+        self._router = load.linear(router, config.experts, config.biases, config.wide_logits)
         bias = load.find("{}", "gate.e_score_correction_bias", "e_score_correction_bias")
         self._routing_bias = load.floats(bias, config.experts) if config.routing_bias else None
         self._experts = ExpertBank(config, load.at("experts"))

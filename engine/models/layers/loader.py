@@ -19,13 +19,19 @@ AllReduce = Callable[[Tensor], Tensor]
 
 class Linear:
     def __init__(
-        self, kernels: Kernels[Any, Any], weight: Tensor, bias: Tensor | None, all_reduce: AllReduce | None = None
+        self,
+        kernels: Kernels[Any, Any],
+        weight: Tensor,
+        bias: Tensor | None,
+        all_reduce: AllReduce | None = None,
+        wide: bool = False,
     ) -> None:
-        self._kernels, self._weight, self._all_reduce = kernels, kernels.pack(weight), all_reduce
+        """The result of a `wide` one is float32."""
+        self._kernels, self._weight, self._all_reduce, self._wide = kernels, kernels.pack(weight), all_reduce, wide
         self._bias = None if bias is None else bias.to(kernels.device, kernels.dtype, copy=True)
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = self._kernels.linear(x, self._weight)
+        y = (self._kernels.wide_linear if self._wide else self._kernels.linear)(x, self._weight)
         if self._bias is not None:
             y += self._bias
         return self._all_reduce(y) if self._all_reduce else y
@@ -94,10 +100,10 @@ class Loader:
     def norm(self, name: str, size: int | None = None, eps: float | None = None) -> Norm:
         return Norm(self.kernels, self.gain(name, size or self.hidden), eps or self.norm_eps)
 
-    def linear(self, name: str, outputs: int | Span, biased: bool = False) -> Linear:
+    def linear(self, name: str, outputs: int | Span, biased: bool = False, wide: bool = False) -> Linear:
         """A projection of the hidden state. With a span it is column-parallel."""
         bias = self.take(f"{name}.bias", outputs) if biased else None
-        return Linear(self.kernels, self.take(f"{name}.weight", outputs, self.hidden), bias)
+        return Linear(self.kernels, self.take(f"{name}.weight", outputs, self.hidden), bias, wide=wide)
 
     def output(self, name: str, inputs: Span, biased: bool = False) -> Linear:
         """A row-parallel projection back to the hidden state. The ranks' results are summed, so one has the bias."""

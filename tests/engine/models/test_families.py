@@ -8,12 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from infer.engine.model_choice import read_config
+from infer.engine.models.decoder import Decoder
 from infer.engine.models.decoder_config import DecoderConfig
 from infer.engine.models.layers.dense import Dense
 from infer.engine.runner import cuda_graphs, memory_profile
 from infer.engine.runner.cuda_graphs import CudaGraphs
+from infer.engine.weights.loader import Weights
+from infer.kernels.reference import ReferenceKernels
 from support import gpus
 from support.agreement import CRAMPED, crowd, judge_of, largest_error
 from support.engines import complete, make_engine, request
@@ -68,6 +72,23 @@ def test_layers_that_share_keys_and_values_take_only_the_tokens_that_are_sampled
     rows.clear()
     complete(engine, [request(0, range(5, 45), max_tokens=1)])
     assert rows == [40, 1, 1, 1]
+
+
+@pytest.mark.parametrize("name", slow_but_for(["glm4_moe"], ["deepseek_v2", "deepseek_v3", "glm4_moe"]))
+def test_logits_that_bfloat16_would_tie_choose_transformers_experts(tmp_path, name):
+    """The router's rows differ by little beside what they have in common."""
+    stored = load_file(path := save_family(tmp_path, name) / "model.safetensors")
+    router = stored["model.layers.1.mlp.gate.weight"]
+    router.mul_(2**-9)[:, 0] = 1
+    stored.get("model.layers.1.mlp.gate.e_score_correction_bias", torch.empty(0)).zero_()
+    save_file({key: each.bfloat16() for key, each in stored.items()}, path)
+    kernels, chosen = ReferenceKernels(torch.device("cpu"), torch.bfloat16), []
+    kernels.group = lambda choices, experts, group=kernels.group: chosen.append(choices) or group(choices, experts)
+    x = torch.randn(30, router.shape[1], generator=torch.Generator().manual_seed(0)).bfloat16()
+    x[:, 0] = 1
+    Decoder(read_config(tmp_path), Weights(tmp_path, lambda *_: None), kernels, 16).layers[1].mlp(x, x)
+    *_, expected = judge_of(tmp_path).model.layers[1].mlp.gate(x)
+    assert torch.equal(chosen[0].sort().values, expected.sort().values)
 
 
 @pytest.mark.slow

@@ -112,7 +112,7 @@ FEATURES = Shapes(
     gates=(GateShape(16, "sigmoid", per_row=True),),
     squares=(16,),
     activation="gelu_tanh",
-    experts=ExpertShape(6, Routing(2, True, "sigmoid", 3, 2), 16, routing_bias=True, biases=(True, True)),
+    experts=ExpertShape(6, Routing(2, True, "sigmoid", 3, 2), 16, True, (True, True), wide_logits=True),
 )
 
 

@@ -331,12 +331,14 @@ def test_experts_fit_the_chip_without_spills_at_each_size_of_step(chip, shapes, 
 def test_the_routers_compile_without_spills(chip, tmp_path):
     for mixture in (
         ExpertShape(512, Routing(10), 0),
-        ExpertShape(384, Routing(8, True, "sigmoid", scale=2.827), 0, routing_bias=True),
-        ExpertShape(256, Routing(8, True, "sigmoid", 8, 4, 2.5), 0, routing_bias=True),
-        ExpertShape(160, Routing(6, False, "softmax", 8, 3, 16.0), 0),
+        ExpertShape(384, Routing(8, True, "sigmoid", scale=2.827), 0, routing_bias=True, wide_logits=True),
+        ExpertShape(256, Routing(8, True, "sigmoid", 8, 4, 2.5), 0, routing_bias=True, wide_logits=True),
+        ExpertShape(160, Routing(6, False, "softmax", 8, 3, 16.0), 0, wide_logits=True),
     ):
         checks.route(chip.kernels(torch.bfloat16, False), Shapes((), 0, 0, 0, experts=mixture))
+    checks.wide_linear(chip.kernels(torch.bfloat16, False), Shapes((), 5120, 0, 0, experts=mixture))
     assert [spilled_bytes(each, tmp_path) for each in chip.compiled["route"].values()] == [0] * 4
+    assert [spilled_bytes(each, tmp_path) for each in chip.compiled["matmul"].values()] == [0]
     assert_all_fit(chip)
 
 
