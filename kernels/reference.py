@@ -22,7 +22,7 @@ from infer.kernels.interface import (
     StateBatch,
     copy_one_by_one,
 )
-from infer.kernels.specs import BLOCK_SIZE, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, AttentionSpec, DeltaSpec, Routing
+from infer.kernels.specs import BLOCK_SIZE, Activation, AttentionSpec, DeltaSpec, Routing
 from infer.kernels.staging import StaticBuffer, upload
 
 _SAMPLED_AT_ONCE = 1 << 22  # logits; the sort and the noise each take several times their memory
@@ -85,10 +85,11 @@ class TorchOperations:
         return self.gate(gates, up, activation)
 
     def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
-        if activation != "clamped_swiglu":
+        if isinstance(activation, str):
             return (ACTIVATIONS[activation](gates) * x).contiguous()
-        gates = gates.clamp(max=SWIGLU_LIMIT)
-        return (gates * torch.sigmoid(SWIGLU_ALPHA * gates) * (x.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)).contiguous()
+        alpha, limit = activation
+        gates = gates.clamp(max=limit)
+        return (gates * torch.sigmoid(alpha * gates) * (x.clamp(-limit, limit) + 1)).contiguous()
 
     def pack_experts(self, matrices: Iterable[Tensor], count: int) -> Tensor:
         """[experts, outputs, inputs]."""

@@ -6,13 +6,16 @@ from typing import Literal, NamedTuple
 BLOCK_SIZE = 16
 """Positions in one block of the KV cache."""
 
-Activation = Literal["silu", "gelu_tanh", "sigmoid", "clamped_swiglu"]
-"""How a gate g acts on a value x. The first three give activation(g) * x, and gelu_tanh is GELU's tanh approximation.
 
-The last is gpt-oss's: with g at most 7 and x within ±7, it gives g * sigmoid(1.702 g) * (x + 1).
-"""
+class ClampedSwiglu(NamedTuple):
+    """gpt-oss's activation: with g at most the limit and x within ±limit, it gives g * sigmoid(alpha g) * (x + 1)."""
 
-SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+    alpha: float = 1.702
+    limit: float = 7.0
+
+
+Activation = Literal["silu", "gelu_tanh", "sigmoid"] | ClampedSwiglu
+"""How a gate g acts on a value x. A name gives activation(g) * x, and gelu_tanh is GELU's tanh approximation."""
 
 
 @dataclass(frozen=True)

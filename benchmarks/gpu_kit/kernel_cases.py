@@ -26,7 +26,7 @@ from infer.kernels.interface import (
     SamplingBatch,
     StateBatch,
 )
-from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, DeltaSpec, Routing
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, ClampedSwiglu, DeltaSpec, Routing
 
 # Llama-3.1-8B's sizes. The experts are Qwen3-30B-A3B's, and the delta rule is Qwen3.5-9B's.
 HEADS, LAYERS, HIDDEN, INTERMEDIATE, VOCABULARY = AttentionSpec(32, 8, 128), 32, 4096, 14336, 128256
@@ -92,7 +92,7 @@ def attention(bench: Bench, *sizes: int, heads: AttentionSpec = HEADS) -> Case:
 def experts(bench: Bench, tokens: int, sizes: tuple[int, ...] = (128, 8, 2048, 768), clamped: bool = False) -> Case:
     """A whole layer: routing, grouping, both grouped matmuls and the weighted sum. Clamped experts have biases too."""
     kernels, (count, chosen, hidden, width) = bench.kernels, map(bench.size, sizes, (4, 2, 16, 16))
-    tokens, activation = bench.size(tokens), "clamped_swiglu" if clamped else "silu"
+    tokens, activation = bench.size(tokens), ClampedSwiglu() if clamped else "silu"
     first, second = (bench.normal(count, outputs).float() if clamped else None for outputs in (2 * width, hidden))
     gate, up = (bench.normal(width, hidden) * hidden**-0.5 for _ in range(2))
     gated = kernels.pack_experts((kernels.pack_gated(gate, up) for _ in range(count)), count)

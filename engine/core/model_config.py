@@ -20,7 +20,7 @@ SMALL_FILES = (
     *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja"),
 )
 
-_OVERFLOWING_FLOAT16 = ("gemma2", "gemma3")  # how their values of model_type begin
+_OVERFLOWING_FLOAT16 = ("gemma2", "gemma3", "gpt_oss")  # how their values of model_type begin
 
 
 @dataclass(frozen=True)

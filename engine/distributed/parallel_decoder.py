@@ -20,6 +20,7 @@ from infer.engine.distributed.partition import RankPartition
 from infer.engine.models.decoder import Decoder
 from infer.engine.models.decoder_config import DecoderConfig
 from infer.engine.models.interface import LayerCaches, ModelInput
+from infer.engine.models.layers.embedding import token_map
 from infer.engine.weights.loader import Tensors
 from infer.kernels.interface import Kernels
 
@@ -115,14 +116,15 @@ class SplitDecoder:
         self._decoder = Decoder(partition.config, weights, kernels, context, all_reduce)
         self._group = group
         self._tokens = [each.tokens for each in partitions]
+        own, rows = partition.tokens, token_map(whole.stand_ins, whole.vocabulary, kernels.device)
+        rows -= own.start
+        self._rows = torch.where((rows >= 0) & (rows < own.length), rows, own.length)  # which is a row of zeros
         self.config = replace(partition.config, vocabulary=whole.vocabulary)
         self.sampled_kinds = self._decoder.sampled_kinds
 
     def hidden(self, step: ModelInput, caches: LayerCaches) -> Tensor:
         """The tokens are the leader's, since only its device knows those that were just sampled."""
-        own = self._tokens[self._group.rank]
-        rows = self._group.broadcast(step.tokens) - own.start
-        rows = torch.where((rows >= 0) & (rows < own.length), rows, own.length)  # which is a row of zeros
+        rows = self._rows[self._group.broadcast(step.tokens)]
         return self._decoder.hidden(step._replace(tokens=rows), caches)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ class RankPartition(NamedTuple):
             intermediate=widest(kinds, config.hidden, config.per_layer_inputs),
             vocabulary=(most_tokens // ALIGNED + 1) * ALIGNED,  # equal for all ranks, with a row to spare
             own_tokens=tokens,
+            stand_ins=(),  # they are put in before the tokens are split
         )
         return cls(narrow, tokens)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from infer.engine.models.configs.span import Span
 from infer.engine.models.decoder_config import DecoderConfig
 from infer.engine.models.interface import LayerCaches, ModelInput
-from infer.engine.models.layers.embedding import Embedding, embedding_and_head
+from infer.engine.models.layers.embedding import Embedding, embedding_and_head, token_map
 from infer.engine.models.layers.interface import Step
 from infer.engine.models.layers.layer import Layer
 from infer.engine.models.layers.loader import AllReduce, Loader
@@ -38,6 +38,7 @@ class Decoder:
         load = Loader(weights, kernels, self._rotations, all_reduce, config.hidden, config.norm_eps, style.zero_centred)
         table, self._head = embedding_and_head(load, tokens, config.vocabulary, config.tied_head)
         self._embedding = Embedding(load, table, config.hidden**0.5 if config.scaled_embedding else None)
+        self._token_map = token_map(config.stand_ins, config.vocabulary, kernels.device) if config.stand_ins else None
         per_layer = config.per_layer_inputs
         self._per_layer_inputs = per_layer and PerLayerInputs(per_layer, load, config.layers, tokens, config.vocabulary)
         stack = load.at(load.find("{}.0.input_layernorm.weight", "layers", "blocks"))  # transformers saves Kimi's so
@@ -50,10 +51,11 @@ class Decoder:
 
     def hidden(self, inputs: ModelInput, caches: LayerCaches) -> Tensor:
         """Write the step's keys, values and states to the cache, and return the head's input: [sampled, hidden]."""
+        tokens = inputs.tokens if self._token_map is None else self._token_map[inputs.tokens]
         # An update is added to the residual stream by the next norm, which saves a pass over memory.
-        residual, update = self._embedding(inputs.tokens), None
+        residual, update = self._embedding(tokens), None
         rotations = self._rotations.look_up(inputs.rotary_positions, inputs.long_rope)
-        per_layer = self._per_layer_inputs(inputs.tokens, residual) if self._per_layer_inputs else None
+        per_layer = self._per_layer_inputs(tokens, residual) if self._per_layer_inputs else None
         step = Step(caches.attention, caches.states, inputs.slot_mappings, inputs.plans, rotations, per_layer)
         for layer in self.layers:
             inputs.on_layer()

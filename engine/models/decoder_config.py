@@ -26,6 +26,7 @@ class DecoderConfig(ModelConfig):
     per_layer_inputs: PerLayerInputsConfig | None
     tied_head: bool
     logit_cap: float | None
+    stand_ins: tuple[tuple[int, int], ...]  # pairs of a token, and another that is embedded in its place
     own_tokens: Span | None = None  # those of a rank, whose tables have rows of zeros after them, up to `vocabulary`
 
     @property
@@ -116,6 +117,7 @@ def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> DecoderConf
         per_layer_inputs=per_layer_inputs,
         tied_head=bool(settings["tie_word_embeddings"]),
         logit_cap=settings.positive("final_logit_softcapping"),
+        stand_ins=wrapper.stand_ins(raw, settings.size("vocab_size")) if wrapper else (),
         **common_fields(raw, generation),
     )
 

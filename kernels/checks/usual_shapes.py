@@ -1,7 +1,7 @@
 """The shapes that `infer doctor` checks when it is given no model. Between them they have every feature."""
 
 from infer.kernels.checks.shapes import ExpertShape, GateShape, GroupedShape, RotaryShape, Shapes
-from infer.kernels.specs import AttentionSpec, DeltaSpec, Routing
+from infer.kernels.specs import AttentionSpec, ClampedSwiglu, DeltaSpec, Routing
 
 _ODD = AttentionSpec(7, 1, 96)
 _CAPPED = AttentionSpec(4, 2, 256, soft_cap=50.0)
@@ -15,7 +15,7 @@ USUAL_SHAPES = [
         864,
         1000,
         sinks=True,
-        activation="clamped_swiglu",
+        activation=ClampedSwiglu(),
         experts=ExpertShape(12, Routing(4), 192, biases=(True, True)),
     ),
     Shapes(

@@ -3,10 +3,11 @@
 
 #include "vector.h"
 
-typedef enum { SILU, GELU_TANH, SIGMOID, CLAMPED_SWIGLU } Activation;  // in the order of specs.py's Activation
-
-#define SWIGLU_ALPHA 1.702f
-#define SWIGLU_LIMIT 7
+// calls.py has its twin.
+typedef struct {
+    enum { SILU, GELU_TANH, SIGMOID, CLAMPED_SWIGLU } kind;
+    float alpha, limit;  // of the last
+} Activation;
 
 INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
@@ -17,10 +18,11 @@ INLINE Floats times_sigmoid(Floats x, Floats argument) {
 INLINE Floats at_most(Floats x, float limit) { return -larger(splat(-limit), -x); }
 
 // Each activation has a sigmoid in it: GELU's (1 + tanh y) / 2 is the sigmoid of 2y.
-INLINE Floats apply_gate(Floats g, Floats x, Activation activation) {
-    if (activation == SILU) return times_sigmoid(g, g) * x;
-    if (activation == GELU_TANH) return times_sigmoid(g, g * (1.59576912f + 0.0713548163f * g * g)) * x;
-    if (activation == SIGMOID) return times_sigmoid(x, g);
-    g = at_most(g, SWIGLU_LIMIT);
-    return times_sigmoid(g, SWIGLU_ALPHA * g) * (larger(splat(-SWIGLU_LIMIT), at_most(x, SWIGLU_LIMIT)) + 1);
+INLINE Floats apply_gate(Floats g, Floats x, const Activation *activation) {
+    if (activation->kind == SILU) return times_sigmoid(g, g) * x;
+    if (activation->kind == GELU_TANH) return times_sigmoid(g, g * (1.59576912f + 0.0713548163f * g * g)) * x;
+    if (activation->kind == SIGMOID) return times_sigmoid(x, g);
+    float limit = activation->limit;
+    g = at_most(g, limit);
+    return times_sigmoid(g, activation->alpha * g) * (larger(splat(-limit), at_most(x, limit)) + 1);
 }

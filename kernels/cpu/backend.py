@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from infer.kernels.cpu.attention import AttentionOperations
-from infer.kernels.cpu.calls import ACTIVATIONS, address, strided
+from infer.kernels.cpu.calls import address, described, strided
 from infer.kernels.cpu.delta_rule import DeltaOperations
 from infer.kernels.cpu.matrix import PackedMatrix
 from infer.kernels.cpu.memory import Arena
@@ -68,13 +68,14 @@ class CpuKernels(AttentionOperations, DeltaOperations, ExpertOperations):
     def gated_linear(self, x: Tensor, weights: PackedMatrix, activation: Activation = "silu") -> Tensor:
         if not weights.gated:
             raise ValueError("gated_linear needs a matrix from pack_gated, not from pack")
-        return self._matmul(x, weights, ACTIVATIONS.index(activation))
+        return self._matmul(x, weights, activation)
 
-    def _matmul(self, x: Tensor, matrix: PackedMatrix, activation: int = 0) -> Tensor:
+    def _matmul(self, x: Tensor, matrix: PackedMatrix, activation: Activation = "silu") -> Tensor:
         rows = x.shape[0]
         source, result = address("x", x, (rows, matrix.inputs)), self._results.empty(rows, matrix.outputs)
         if rows:
-            self._c.matmul(matrix.address, source, rows, activation, None, result.data_ptr(), torch.get_num_threads())
+            threads = torch.get_num_threads()
+            self._c.matmul(matrix.address, source, rows, described(activation), None, result.data_ptr(), threads)
         return result
 
     def gate(self, gates: Tensor, x: Tensor, activation: Activation) -> Tensor:
@@ -86,7 +87,7 @@ class CpuKernels(AttentionOperations, DeltaOperations, ExpertOperations):
             *strided("x", x, (rows, columns)),
             rows,
             columns,
-            ACTIVATIONS.index(activation),
+            described(activation),
             result.data_ptr(),
             torch.get_num_threads(),
         )

@@ -1,7 +1,8 @@
 """What all the calls into C have in common: the library, memory for results, and the checks on tensors."""
 
+import ctypes
 from collections.abc import Sequence
-from typing import get_args
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,7 +11,11 @@ from infer.kernels.cpu.build import load_kernels
 from infer.kernels.cpu.memory import ResultPool
 from infer.kernels.specs import Activation
 
-ACTIVATIONS = get_args(Activation)  # C knows each by its index
+_NAMED = ("silu", "gelu_tanh", "sigmoid")  # in activation.h's order
+
+
+class _Activation(ctypes.Structure):
+    _fields_ = (("kind", ctypes.c_int), ("alpha", ctypes.c_float), ("limit", ctypes.c_float))
 
 
 class Caller:
@@ -19,6 +24,13 @@ class Caller:
     def __init__(self, target: Sequence[str] | None) -> None:
         self._c = load_kernels(target)
         self._results = ResultPool()
+
+
+@cache
+def described(activation: Activation) -> object:
+    """A pointer to it as activation.h's struct."""
+    fields = (_NAMED.index(activation),) if isinstance(activation, str) else (len(_NAMED), *activation)
+    return ctypes.pointer(_Activation(*fields))
 
 
 def address(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:

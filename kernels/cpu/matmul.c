@@ -18,7 +18,7 @@ typedef struct {
     const float *x, *bias;
     float *result;
     int64_t rows, bands, slab_depth;
-    Activation activation;
+    const Activation *activation;
 } Matmul;
 
 typedef Floats Sums[2];  // one row's, over one panel
@@ -34,7 +34,7 @@ typedef struct {
     float *result;
     int64_t result_stride, columns_left;
     bool gated;
-    Activation activation;
+    const Activation *activation;
     const char *ahead;  // weights to prefetch meanwhile
     int64_t ahead_step;
 } Pass;
@@ -212,8 +212,8 @@ static int64_t count_bands(int64_t rows, int64_t row_floats, int64_t panels, int
     return best;
 }
 
-EXPORT void matmul(const Matrix *m, const float *x, int64_t rows, int64_t activation, const float *bias, float *result,
-                   int64_t threads) {
+EXPORT void matmul(const Matrix *m, const float *x, int64_t rows, const Activation *activation, const float *bias,
+                   float *result, int64_t threads) {
     int64_t depth = depth_of(m), slabs = divide_up(depth * staged_per_word(m->format), SLAB_INPUTS);
     int64_t slab_depth = round_up(divide_up(depth, slabs), STRIP);
     int64_t bands = count_bands(rows, slab_depth * staged_per_word(m->format), panels_of(m), threads);

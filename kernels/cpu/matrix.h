@@ -5,6 +5,7 @@
 // vector belongs to the gate and its second to the up projection, so the two meet in registers.
 #pragma once
 
+#include "activation.h"
 #include "vector.h"
 
 #define PANEL (2 * LANES)
@@ -33,5 +34,5 @@ INLINE uint32_t *panel_at(const Matrix *m, int64_t panel, int64_t depth) {
 
 // matmul.c. x: [rows, inputs]. result: [rows, outputs]. The activation is for a gated matrix.
 // bias: [outputs], or for a gated matrix the gate's and then the up projection's, or NULL.
-EXPORT void matmul(const Matrix *m, const float *x, int64_t rows, int64_t activation, const float *bias, float *result,
-                   int64_t threads);
+EXPORT void matmul(const Matrix *m, const float *x, int64_t rows, const Activation *activation, const float *bias,
+                   float *result, int64_t threads);

@@ -86,7 +86,8 @@ EXPORT int64_t group(const int64_t *choices, int64_t tokens, int64_t chosen, int
 // x: [rows, inputs], in order of expert. result: [rows, outputs]. biases: `matmul`'s for each expert, or NULL.
 // Returns an expert whose rows do not follow on from the last one's, or -1 once the work is done.
 EXPORT int64_t grouped_matmul(const Matrix *const *matrices, int64_t experts, const int64_t *starts, const float *x,
-                              int64_t rows, int64_t activation, const float *biases, float *result, int64_t threads) {
+                              int64_t rows, const Activation *activation, const float *biases, float *result,
+                              int64_t threads) {
     for (int64_t e = 0; e < experts; e++)
         if (starts[0] || starts[e] > starts[e + 1] || starts[experts] != rows) return e;
     for (int64_t e = 0; e < experts; e++) {

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from infer.kernels.cpu.calls import ACTIVATIONS, Caller, address
+from infer.kernels.cpu.calls import Caller, address, described
 from infer.kernels.cpu.matrix import PackedExperts, PackedMatrix
 from infer.kernels.interface import Groups
 from infer.kernels.specs import Activation, Routing
@@ -63,7 +63,7 @@ class ExpertOperations(Caller):
             address("starts", starts, (count + 1,), torch.int64),
             address("x", x, (rows, experts.inputs)),
             rows,
-            ACTIVATIONS.index(activation or "silu"),
+            described(activation or "silu"),
             None if biases is None else address("biases", biases, (count, (1 + experts.gated) * experts.outputs)),
             result.data_ptr(),
             torch.get_num_threads(),

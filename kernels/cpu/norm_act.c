@@ -44,7 +44,7 @@ typedef struct {
     float *result;
     int64_t gate_stride, x_stride, columns;
     bool one_gate;
-    Activation activation;
+    const Activation *activation;
 } Gating;
 
 static void gate_rows(void *job, int64_t first, int64_t last) {
@@ -61,7 +61,7 @@ static void gate_rows(void *job, int64_t first, int64_t last) {
 
 // gates: [rows, columns], or with `one_gate` [rows, 1]. x and result: [rows, columns].
 EXPORT void gate(const float *gates, int64_t gate_stride, int64_t one_gate, const float *x, int64_t x_stride,
-                 int64_t rows, int64_t columns, int64_t activation, float *result, int64_t threads) {
+                 int64_t rows, int64_t columns, const Activation *activation, float *result, int64_t threads) {
     Gating job = {gates, x, result, gate_stride, x_stride, columns, one_gate, activation};
     in_parallel(gate_rows, &job, rows, threads_for(rows * columns, threads));
 }

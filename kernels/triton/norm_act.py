@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from infer.kernels.specs import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
+from infer.kernels.specs import Activation
 from infer.kernels.triton import launch
 from infer.kernels.triton.launch_config import Chip, elements_per_program, padded, warps_for
 
@@ -54,6 +54,7 @@ def sum_of_squares(x: Tensor, chip: Chip) -> Tensor:
 def gate(gates: Tensor, x: Tensor, activation: Activation, chip: Chip) -> Tensor:
     (tokens, columns), tile, result = x.shape, elements_per_program(chip), x.new_empty(x.shape)
     (gates, gate_unit), (x, unit) = _aligned(gates), _aligned(x)
+    name, alpha, limit = (activation, None, None) if isinstance(activation, str) else ("clamped_swiglu", *activation)
     launch.start(
         _gate_kernel,
         -(-tokens * columns // tile),
@@ -64,11 +65,11 @@ def gate(gates: Tensor, x: Tensor, activation: Activation, chip: Chip) -> Tensor
         stride=x.stride(0) // unit,
         tokens=tokens,
         COLUMNS=columns,
-        ACTIVATION=activation,
+        ACTIVATION=name,
         PER_ROW=gates.shape[1] < columns,
         UNIT=unit,
-        ALPHA=SWIGLU_ALPHA,
-        LIMIT=SWIGLU_LIMIT,
+        ALPHA=alpha,
+        LIMIT=limit,
         TILE=tile,
     )
     return result

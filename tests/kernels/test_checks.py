@@ -10,7 +10,7 @@ from infer.kernels import checks
 from infer.kernels.checks import ExpertShape, GateShape, GroupedShape, RotaryShape, Shapes
 from infer.kernels.interface import FRESH, NEXT, NO_SLOT, REPEAT
 from infer.kernels.reference import ReferenceKernels
-from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, DeltaSpec, Routing
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, ClampedSwiglu, DeltaSpec, Routing
 
 CPU = torch.device("cpu")
 WINDOWED, LATENT = AttentionSpec(2, 1, 16, window=1024), AttentionSpec(2, 1, 24, latent=16)
@@ -24,7 +24,7 @@ SHAPES = Shapes(
         RotaryShape(WINDOWED, 8, True, stores=False),
         RotaryShape(LATENT, 8),
     ),
-    activation="clamped_swiglu",
+    activation=ClampedSwiglu(),
     experts=ExpertShape(16, Routing(3, True, "sigmoid", 4, 2, 2.5), 16, True, (True, True), wide_logits=True),
     deltas=(DeltaSpec(1, 2, 16, 16, 4),),
     gates=(GateShape(16, "sigmoid"), GateShape(16, "sigmoid", per_row=True)),

@@ -12,7 +12,7 @@ from infer.engine.weights.loader import RandomWeights
 from infer.kernels.checks import ExpertShape, RotaryShape, Shapes, check_kernels
 from infer.kernels.cpu.backend import CpuKernels
 from infer.kernels.interface import HeadNorm, PagedBatch
-from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, Routing
+from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, ClampedSwiglu, Routing
 from support.back_ends import BACK_ENDS, REFERENCE, assert_near, back_end, exact, given, strided
 from support.caches import layer_cache
 from support.triton_kernels import normal, sum_rows_alike, triton_kernels
@@ -45,11 +45,12 @@ MOE = {
     "intermediate_size": 20,
     "num_local_experts": 4,
 } | {"num_hidden_layers": 1, "num_attention_heads": 8}
+CLAMPED = ClampedSwiglu(alpha=1.5, limit=6.0)
 ACTIVATIONS = {
     "silu": lambda g, x: g / (1 + (-g).exp()) * x,
     "gelu_tanh": lambda g, x: g / 2 * (1 + (math.sqrt(2 / math.pi) * (g + 0.044715 * g**3)).tanh()) * x,
     "sigmoid": lambda g, x: x / (1 + (-g).exp()),
-    "clamped_swiglu": lambda g, x: g.clip(max=7) / (1 + (-1.702 * g.clip(max=7)).exp()) * (x.clip(-7, 7) + 1),
+    CLAMPED: lambda g, x: g.clip(max=6) / (1 + (-1.5 * g.clip(max=6)).exp()) * (x.clip(-6, 6) + 1),
 }
 ROUTINGS = {
     "mixtral": Routing(2),
@@ -143,7 +144,7 @@ def test_queries_are_normalised_and_rotated_alike_with_and_without_a_store_and_v
     assert_near(kernels, kernels.attention(queries, cache, plan, heads, 1.0), by_head[3].repeat(1, 2))
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_a_gate_acts_on_its_element_or_on_its_row(kernels, activation):
     gates, x = 8 * exact(2, 5, 37)
     gates[0, :2] = torch.tensor([-1024, 1024])
@@ -159,7 +160,7 @@ def test_squares_are_summed_in_float32(kernels):
     torch.testing.assert_close(result.cpu(), torch.einsum("tc,tc->t", x, x)[:, None])
 
 
-@pytest.mark.parametrize("activation", [None, "clamped_swiglu"])
+@pytest.mark.parametrize("activation", [None, CLAMPED])
 def test_each_expert_adds_its_own_biases_before_any_activation(kernels, activation):
     """Small whole numbers, so that no type rounds the sums."""
     x, weights, biases = (torch.randint(-3, 4, shape).float() for shape in ((6, 5), (3, 42, 5), (3, 42)))

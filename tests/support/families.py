@@ -148,9 +148,11 @@ VARIANTS = {
         "layer_types": ["full_attention", "sliding_attention", "sliding_attention", "sliding_attention"],
     },
     "gemma4_unified_text": GEMMA_4_LARGE | {"model_type": "gemma4_unified_text", "num_kv_shared_layers": 1},
+    "gpt_oss with its own clamp": FAMILIES["gpt_oss"]
+    | {"model_type": "gpt_oss", "swiglu_alpha": 1.3, "swiglu_limit": 0.8},
     "deepseek_v2, greedy and biased": LATENT
     | GROUPED
-    | {"model_type": "deepseek_v2", "attention_bias": True, "mlp_bias": True},
+    | {"model_type": "deepseek_v2", "attention_bias": True, "mlp_bias": True, "norm_topk_prob": True},
     "deepseek_v3 with plain pairs": LATENT
     | GROUPED
     | {"model_type": "deepseek_v3", "rope_interleave": False, "norm_topk_prob": False},
@@ -174,6 +176,7 @@ QWEN_EYES = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads"
 QWEN_3_EYES = QWEN_EYES | {"num_position_embeddings": 4, "deepstack_visual_indexes": []}
 QWEN_2_VL = SIZES | LATER_LAYERS | {"rope_scaling": {"type": "mrope", "mrope_section": [2, 2, 2]}}
 QWEN_3_VL = SIZES | {"head_dim": 16, "rope_scaling": {"rope_type": "default", "mrope_section": [4, 2, 2]}}
+PLACEHOLDERS = {"image_token_id": 9, "video_token_id": 221}  # which `crowd` has in its prompts
 KIMI_EYES = EYES | {"pos_emb_height": 2, "pos_emb_width": 2}
 
 
@@ -190,15 +193,16 @@ WRAPPED = {
     "qwen3_vl": wrapped("qwen3_vl", QWEN_3_VL, QWEN_3_EYES, tie_word_embeddings=True),
     "qwen3_vl_moe": wrapped("qwen3_vl_moe", QWEN_3_VL | SHARED | {"moe_intermediate_size": 24}, QWEN_3_EYES),
     "qwen3_5": wrapped("qwen3_5", CONFIGS["qwen3_5_text"], QWEN_3_EYES, tie_word_embeddings=True),
-    "qwen3_5_moe": wrapped("qwen3_5_moe", CONFIGS["qwen3_5_moe_text"], QWEN_3_EYES),
-    "gemma4": wrapped("gemma4", CONFIGS["gemma4_text"]),
-    "gemma4_unified": wrapped("gemma4_unified", CONFIGS["gemma4_unified_text"]),
+    "qwen3_5_moe": wrapped("qwen3_5_moe", CONFIGS["qwen3_5_moe_text"] | {"norm_topk_prob": False}, QWEN_3_EYES),
+    "gemma4": wrapped("gemma4", CONFIGS["gemma4_text"], **PLACEHOLDERS, audio_token_id=44),
+    "gemma4_unified": wrapped("gemma4_unified", CONFIGS["gemma4_unified_text"] | {"pad_token_id": 200}, **PLACEHOLDERS),
     "kimi_k25": wrapped(
         "kimi_k25",
         CONFIGS["deepseek_v3"] | {"model_type": "kimi_k2"},
         KIMI_EYES,
         projection_hidden_size=16,
         tie_word_embeddings=False,
+        **PLACEHOLDERS,
     ),
     "glm4v_moe": wrapped(
         "glm4v_moe",

@@ -1,5 +1,7 @@
 """The model families that the fused decoder runs, by `model_type`. To add one, write its `Family` and list it here."""
 
+from functools import partial
+
 from infer.engine.models.families import deepseek, gemma, gemma4, glm, gpt_oss, llama, minimax, qwen, qwen_hybrid
 from infer.engine.models.families.family import Wrapper
 
@@ -33,6 +35,9 @@ FAMILIES = {
     "minimax_m2": minimax.MINIMAX_M2,
 }
 
+_GEMMA_4_PLACEHOLDERS = {"image_token_id": 258_880, "audio_token_id": 258_881, "video_token_id": 258_884}
+_gemma_4 = partial(Wrapper, tied=True, placeholders=_GEMMA_4_PLACEHOLDERS, padded_by="pad_token_id")
+
 WRAPPERS = {
     "mistral3": Wrapper("mistral", tied=True, heeds_text_tie=True, caps_logits=False),
     "qwen2_vl": Wrapper("qwen2_vl_text", heeds_text_tie=True, flat=True),
@@ -42,8 +47,8 @@ WRAPPERS = {
     "qwen3_5": Wrapper("qwen3_5_text"),
     "qwen3_5_moe": Wrapper("qwen3_5_moe_text"),
     "gemma3": Wrapper("gemma3_text", tied=True, heeds_text_tie=True, caps_logits=False),
-    "gemma4": Wrapper("gemma4_text", tied=True),
-    "gemma4_unified": Wrapper("gemma4_unified_text", tied=True),
-    "kimi_k25": Wrapper("deepseek_v3", tied=True),
+    "gemma4": _gemma_4("gemma4_text"),
+    "gemma4_unified": _gemma_4("gemma4_unified_text"),
+    "kimi_k25": Wrapper("deepseek_v3", tied=True, placeholders={"image_token_id": 163_605, "video_token_id": 163_840}),
     "glm4v_moe": Wrapper("glm4v_moe_text", heeds_text_tie=True),
 }

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal
 
 from infer.engine.models.configs.mixers import LatentAttentionConfig
@@ -31,7 +30,6 @@ _V2 = LATENT | {
     "n_shared_experts": 2,
     "num_experts_per_tok": None,
     "moe_intermediate_size": 1407,
-    "norm_topk_prob": False,
     "routed_scaling_factor": 1.0,
     "topk_method": "greedy",
     "n_group": None,
@@ -61,7 +59,6 @@ _V2_ONLY: dict[str, list[Any]] = {
     "scoring_func": ["softmax"],
     "topk_method": ["greedy", "group_limited_greedy"],
     "moe_layer_freq": [1],
-    "norm_topk_prob": [False],
 }
 
 
@@ -113,5 +110,10 @@ def _groups(settings: Settings, scoring: str) -> tuple[int, int]:
     return groups, kept
 
 
-DEEPSEEK_V2 = Family(_V2, latent_attention, partial(grouped_experts, scoring="softmax"), only=_V2_ONLY)
+def _v2_mlp(settings: Settings, layer: int) -> MlpConfig:
+    """transformers leaves its weights unnormalised, whatever `norm_topk_prob` says."""
+    return grouped_experts(Settings(settings, norm_topk_prob=False), layer, "softmax")
+
+
+DEEPSEEK_V2 = Family(_V2, latent_attention, _v2_mlp, only=_V2_ONLY)
 DEEPSEEK_V3 = Family(_V3, latent_attention, grouped_experts, only=V3_ONLY)

@@ -75,6 +75,8 @@ class Wrapper(NamedTuple):
     heeds_text_tie: bool = False  # the text model's `tie_word_embeddings` can overrule its own false
     flat: bool = False  # the text model's keys may stand beside its own
     caps_logits: bool = True  # if the text model asks for that
+    placeholders: Mapping[str, int] = {}  # the keys and defaults of tokens that stand for an image or the like
+    padded_by: str | None = None  # the text model's key for the token that is read in their place, unless that is 0
 
     def text_config(self, raw: Mapping[str, Any]) -> Mapping[str, Any]:
         if not (text := raw.get("text_config") or (self.flat and raw)):
@@ -85,6 +87,14 @@ class Wrapper(NamedTuple):
         tied = (self.tied or texts) if own is None else (own or (texts and self.heeds_text_tie))
         text_type = self.text_type if text.get("model_type") in (None, raw["model_type"]) else text["model_type"]
         return {**text, "model_type": text_type, "tie_word_embeddings": bool(tied)}
+
+    def stand_ins(self, raw: Mapping[str, Any], vocabulary: int) -> tuple[tuple[int, int], ...]:
+        """Each placeholder, with the token that is read in its place when there is no image."""
+        padding = int(self.text_config(raw).get(self.padded_by or "") or 0)
+        tokens = (raw.get(key, default) for key, default in self.placeholders.items())
+        return tuple(
+            (token, padding) for token in tokens if token in range(vocabulary) and padding in range(vocabulary)
+        )
 
 
 def sizes(

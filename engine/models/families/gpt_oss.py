@@ -7,7 +7,7 @@ from infer.engine.models.configs.mlps import ExpertsConfig
 from infer.engine.models.families.family import Family, sizes
 from infer.engine.models.families.parts import alternating, attention, experts
 from infer.engine.models.families.settings import Settings
-from infer.kernels.specs import SWIGLU_ALPHA, SWIGLU_LIMIT
+from infer.kernels.specs import ClampedSwiglu
 
 _GPT_OSS = sizes(201_088, 2880, 2880, 36, 64, 8) | {
     "head_dim": 64,
@@ -26,18 +26,16 @@ _GPT_OSS = sizes(201_088, 2880, 2880, 36, 64, 8) | {
     "num_experts": 128,
     "num_local_experts": None,
     "num_experts_per_tok": 4,
+    "swiglu_alpha": 1.702,
+    "swiglu_limit": 7.0,
 }
 
 
 def _experts(settings: Settings, layer: int) -> ExpertsConfig:
     """Its activation is its own, whatever `hidden_act` says."""
     plain = experts(Settings(settings, hidden_act="silu"), layer)
-    return replace(plain, activation="clamped_swiglu", biases=True, interleaved=True)
+    swiglu = ClampedSwiglu(float(settings["swiglu_alpha"]), float(settings["swiglu_limit"]))
+    return replace(plain, activation=swiglu, biases=True, interleaved=True)
 
 
-GPT_OSS = Family(
-    _GPT_OSS,
-    partial(attention, has_window=alternating, sinks=True),
-    _experts,
-    only={"swiglu_alpha": [SWIGLU_ALPHA], "swiglu_limit": [SWIGLU_LIMIT]},
-)
+GPT_OSS = Family(_GPT_OSS, partial(attention, has_window=alternating, sinks=True), _experts)

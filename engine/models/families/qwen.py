@@ -62,6 +62,4 @@ QWEN_2_VL = Family(
     _QWEN_2_VL, partial(attention, has_window=_in_later_layers, qkv_bias=True, old_rotary_names={"mrope": "default"})
 )
 QWEN_3_VL = Family(_QWEN_3_VL, partial(attention, head_norm=True))
-QWEN_3_VL_MOE = Family(
-    _QWEN_3_VL_MOE, partial(attention, head_norm=True), _experts_or_dense, only={"norm_topk_prob": [True]}
-)
+QWEN_3_VL_MOE = Family(_QWEN_3_VL_MOE, partial(attention, head_norm=True), _experts_or_dense)

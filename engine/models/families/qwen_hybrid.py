@@ -82,4 +82,4 @@ def _mlp(settings: Settings, layer: int) -> MlpConfig:
 _hybrid = partial(Family, mixer=_mixer, mlp=_mlp, style=LayerStyle(zero_centred=True), only=_ONLY)
 QWEN_3_NEXT = _hybrid(_QWEN_3_NEXT)
 QWEN_3_5 = _hybrid(_QWEN_3_5)
-QWEN_3_5_MOE = _hybrid(_QWEN_3_5_MOE, only=_ONLY | {"norm_topk_prob": [True]})
+QWEN_3_5_MOE = _hybrid(_QWEN_3_5_MOE)

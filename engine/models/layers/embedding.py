@@ -1,5 +1,6 @@
 """The tables with a row for each token: the embedding and the head. Ranks split them by token."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,14 @@ class Embedding:
         rows = self._kernels.embed(tokens, self._table)
         rows = self._all_reduce(rows) if self._all_reduce else rows
         return rows.mul_(self._scale) if self._scale else rows
+
+
+def token_map(stand_ins: Sequence[tuple[int, int]], vocabulary: int, device: torch.device) -> Tensor:
+    """For each token, the one that is embedded in its place. That is usually itself."""
+    tokens = torch.arange(vocabulary)
+    for token, stand_in in stand_ins:
+        tokens[token] = stand_in
+    return tokens.to(device)
 
 
 def take_table(load: Loader, name: str, tokens: Span, rows: int, columns: int) -> Tensor:

@@ -96,7 +96,7 @@ REPLICATED = ["qwen3_next with one key head", "minimax_m2 with one KV head", "ge
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
-    [*FAMILIES, *REPLICATED, "deepseek_v2, greedy and biased", "qwen3_vl_moe", "gemma3 in its wrapper", "stacked"],
+    [*FAMILIES, *REPLICATED, "deepseek_v2, greedy and biased", "qwen3_vl_moe", "gemma4_unified", "stacked"],
 )
 def test_every_fused_family_agrees_on_two_ranks(tmp_path, family):
     model = save_family(tmp_path, "qwen3_moe" if family == "stacked" else family)

@@ -84,14 +84,11 @@ def test_a_null_window_is_none_and_a_missing_one_is_the_default(tmp_path):
         ("qwen3_5_text", {"layer_types": ["linear_attention"] * 4}, "none of its layers has attention"),
         ("qwen3_5_text", {"hidden_act": "gelu_new"}, "convolution's activation"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate is False"),
-        ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob is False"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "is bidirectional"),
         ("gemma4_text", {"num_kv_shared_layers": 4}, "layer 0 shares keys and values"),
         ("gemma4_text", {"per_layer_config": {"3": {"head_dim": 8}}}, "layer 3 shares keys and values"),
         ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 8}}}, "a sliding_window of their own"),
         ("gemma4_text", {"vocab_size_per_layer_input": 300}, "no per-layer inputs"),
-        ("gpt_oss", {"swiglu_limit": 1.0}, "swiglu_limit is 1.0"),
-        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob is True"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
         ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq is 2"),
         ("deepseek_v3", {"n_group": 12, "topk_group": 5}, "too few experts"),
@@ -159,12 +156,13 @@ def test_a_linear_or_yarn_scaling_reaches_past_the_context(name, scaling, longes
         ("llama", "float16", (9, 0), "float16"),
         ("llama", "float32", (8, 0), "bfloat16"),
         ("llama", "bfloat16", (7, 5), "float16"),
+        ("gpt_oss", "bfloat16", (7, 0), "float32"),
         ("gemma2", "float16", (9, 0), "bfloat16"),
         ("gemma3_text", "bfloat16", (7, 5), "float32"),
         ("gemma3 in its wrapper", "float16", (7, 0), "float32"),
     ],
 )
-def test_gemma_gets_float16_only_if_that_is_asked_for(monkeypatch, name, stored, capability, chosen):
+def test_a_family_that_overflows_gets_float16_only_if_that_is_asked_for(monkeypatch, name, stored, capability, chosen):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     config, gpu = parse_config(CONFIGS[name] | {"dtype": stored}, {}), torch.device("cuda")
     assert [choose_dtype(asked, config, gpu) for asked in ("auto", "float16")] == [chosen, "float16"]

@@ -1,7 +1,6 @@
 """The cpu kernels agree with the reference, and give a row the same bits in any batch."""
 
 from dataclasses import replace
-from typing import get_args
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import torch
 from infer.kernels.cpu.backend import CpuKernels
 from infer.kernels.cpu.matrix import Format
 from infer.kernels.interface import KernelsUnavailable, PagedBatch, SamplingBatch
-from infer.kernels.specs import Activation, AttentionSpec, Routing
+from infer.kernels.specs import AttentionSpec, ClampedSwiglu, Routing
 from support.back_ends import REFERENCE, assert_same_bits
 from support.caches import layer_cache
 
@@ -116,8 +115,9 @@ def test_the_norm_matches_the_reference_and_ignores_other_rows(kernels, hidden, 
 
 def test_gates_sums_and_routes_give_a_row_the_same_bits_in_any_batch(kernels):
     x, bias = torch.randn(300, 74), torch.randn(74)
+    activations = "silu", "gelu_tanh", "sigmoid", ClampedSwiglu()
     for operation in (
-        *(lambda x, name=name: kernels.gate(x[:, :37], x[:, 37:], name) for name in get_args(Activation)),
+        *(lambda x, name=name: kernels.gate(x[:, :37], x[:, 37:], name) for name in activations),
         kernels.sum_of_squares,
         lambda x: kernels.route(x, Routing(3, True, "sigmoid", groups=2), bias)[1],
     ):
@@ -136,7 +136,7 @@ def test_a_nan_fills_its_own_row_and_no_other(target, precision):
     for result in (
         kernels.linear(x, kernels.pack(weight)),
         kernels.gated_linear(x, kernels.pack_gated(weight, weight)),
-        kernels.gated_linear(x, kernels.pack_gated(weight, weight), "clamped_swiglu"),
+        kernels.gated_linear(x, kernels.pack_gated(weight, weight), ClampedSwiglu()),
         kernels.add_rms_norm(x.clone(), None, torch.ones(37), 1e-5),
     ):
         assert torch.equal(result.isnan(), x.isnan().any(dim=1, keepdim=True).expand_as(result))

@@ -20,7 +20,7 @@ from infer.engine.runner.cuda_graphs import CudaGraphs
 from infer.kernels import checks
 from infer.kernels.checks import ExpertShape, GateShape, RotaryShape, Shapes
 from infer.kernels.interface import NEXT, DeltaWeights, LayerStates, PagedBatch, StateBatch
-from infer.kernels.specs import AttentionSpec, DeltaSpec, Routing
+from infer.kernels.specs import AttentionSpec, ClampedSwiglu, DeltaSpec, Routing
 from infer.kernels.staging import StaticBuffer
 from infer.kernels.triton import launch_config
 from infer.kernels.triton.backend import TritonKernels
@@ -309,7 +309,7 @@ def test_the_families_own_kernels_fit_the_chip_without_spills(chip, shapes, tmp_
 
 
 GPT_OSS = Shapes(
-    (), 2880, 0, 0, activation="clamped_swiglu", experts=ExpertShape(32, Routing(4), 2880, biases=(True, True))
+    (), 2880, 0, 0, activation=ClampedSwiglu(), experts=ExpertShape(32, Routing(4), 2880, biases=(True, True))
 )
 
 
@@ -350,7 +350,7 @@ def loads_single_elements(binary):
 @on(*SHARED_MEMORY)
 @pytest.mark.parametrize(
     "shape",
-    [GateShape(4096, "silu"), GateShape(2048, "sigmoid", per_row=True), GateShape(360, "clamped_swiglu")],
+    [GateShape(4096, "silu"), GateShape(2048, "sigmoid", per_row=True), GateShape(360, ClampedSwiglu())],
     ids=str,
 )
 def test_strided_rows_have_one_binary_with_wide_loads(chip, shape, tmp_path):

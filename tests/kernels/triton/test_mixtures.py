@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from infer.kernels.checks.inputs import strided
-from infer.kernels.specs import Routing
+from infer.kernels.specs import ClampedSwiglu, Routing
 from support.triton_kernels import CPU, DEVICE, assert_close, every_dtype, normal, sum_rows_alike, triton_kernels
 
 pytest.importorskip("triton")
@@ -79,16 +79,17 @@ def test_sigmoids_that_are_all_zero_give_weights_of_zero():
     assert triton_kernels(torch.float32).route(logits, Routing(2, True, "sigmoid"))[1].tolist() == [[0, 0]]
 
 
+CLAMPED = ClampedSwiglu(alpha=1.5, limit=6.0)
 ACTIVATIONS = {
     "silu": lambda g, x: g * sigmoid(g) * x,
     "gelu_tanh": lambda g, x: g / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (g + 0.044715 * g**3))) * x,
     "sigmoid": lambda g, x: sigmoid(g) * x,
-    "clamped_swiglu": lambda g, x: np.minimum(g, 7) * sigmoid(1.702 * np.minimum(g, 7)) * (x.clip(-7, 7) + 1),
+    CLAMPED: lambda g, x: np.minimum(g, 6) * sigmoid(1.5 * np.minimum(g, 6)) * (x.clip(-6, 6) + 1),
 }
 
 
 @every_dtype
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_a_gate_acts_on_its_element_or_its_row_at_any_stride(activation, dtype):
     rng, kernels = np.random.default_rng(0), triton_kernels(dtype, False, 90)
     for columns, gate_columns, aligned in ((100, 100, False), (64, 64, True), (100, 1, True), (1, 1, False)):
@@ -102,7 +103,7 @@ def test_a_gate_acts_on_its_element_or_its_row_at_any_stride(activation, dtype):
 
 def test_the_clamp_does_not_hide_what_is_not_a_number():
     gates = torch.tensor([[torch.nan, 1.0]], device=DEVICE)
-    assert triton_kernels(torch.float32).gate(gates, gates.flip(1), "clamped_swiglu").isnan().all()
+    assert triton_kernels(torch.float32).gate(gates, gates.flip(1), CLAMPED).isnan().all()
 
 
 @every_dtype
@@ -127,10 +128,10 @@ def test_each_expert_adds_its_own_biases_before_the_activation(dtype, monkeypatc
     projected = kernels.expert_linear(x, stack, starts, sources, None, biases)
     assert_close(projected, torch.from_numpy(expected).float(), dtype)
 
-    gated = kernels.expert_linear(x, stack, starts, sources, "clamped_swiglu", biases)
-    expected = ACTIVATIONS["clamped_swiglu"](*np.split(exact(projected), 2, axis=1))
+    gated = kernels.expert_linear(x, stack, starts, sources, CLAMPED, biases)
+    expected = ACTIVATIONS[CLAMPED](*np.split(exact(projected), 2, axis=1))
     assert_close(gated, torch.from_numpy(expected).float(), dtype)
-    assert torch.equal(kernels.expert_linear(x[7:8], stack, starts // 9, None, "clamped_swiglu", biases), gated[8:])
+    assert torch.equal(kernels.expert_linear(x[7:8], stack, starts // 9, None, CLAMPED, biases), gated[8:])
 
 
 @pytest.mark.parametrize(
