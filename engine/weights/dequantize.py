@@ -13,6 +13,7 @@ from infer.engine.weights.quantization import Quantization
 from infer.engine.weights.safetensors import Part, Shape, TensorSource
 
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_FP4_PAIRS = torch.cartesian_prod(_FP4, _FP4).flip(1).bfloat16().view(torch.int32)[:, 0]  # a byte's two, as one word
 _COMPANIONS = (  # tensors stored beside a weight, or for activations and the KV cache, which we never quantize
     *("weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx", "weight_global_scale", "weight_format"),
     *("activation_scale", "input_scale", "input_zero_point", "input_global_scale", "output_scale"),
@@ -26,6 +27,15 @@ class Recipe(NamedTuple):
     key: str  # of the weight that it makes
     shape: Shape
     make: Callable[[], Tensor]
+    replaces: tuple[str, ...]
+
+
+class SlicedRecipe(NamedTuple):
+    """The same for the formats of the largest models. It makes only the slice asked for: one expert, or a rank's."""
+
+    key: str
+    shape: Shape
+    make: Callable[[Part], Tensor]  # given a slice for every dimension
     replaces: tuple[str, ...]
 
 
@@ -53,6 +63,8 @@ class Dequantized:
             return self._stored.read(key, part)
         recipe = self._recipes[key]
         try:
+            if isinstance(recipe, SlicedRecipe):
+                return recipe.make(part + (slice(None),) * (len(recipe.shape) - len(part)))
             if key not in self._last_made:
                 self._last_made.clear()
                 self._last_made[key] = recipe.make().view(recipe.shape)
@@ -65,33 +77,36 @@ def _malformed(what: str, error: Exception) -> Refusal:
     return Refusal(f"{what} is not quantized as config.json says ({error!r}). Use the unquantized model")
 
 
-def _fp8(stored: TensorSource, key: str, quantization: Quantization) -> Recipe | None:
+def _fp8(stored: TensorSource, key: str, quantization: Quantization) -> SlicedRecipe | None:
     """FP8 with a scale for each block. The scale multiplies, even under the name `weight_scale_inv`."""
     if not key.endswith(("_scale_inv", ".weight_scale")):
         return None
     weight = key.rpartition("_scale")[0]
 
-    def make() -> Tensor:
-        shape = stored.shapes[weight]
-        return stored.read(weight).float() * _expand(_scales(stored.read(key)), shape, quantization)
+    def make(part: Part) -> Tensor:
+        scales = _expand(_scales(stored.read(key)), stored.shapes[weight], quantization, part)
+        return _widened(stored.read(weight, part)).mul_(scales)
 
-    return Recipe(weight, stored.shapes[weight], make, (key,))
+    return SlicedRecipe(weight, stored.shapes[weight], make, (key,))
 
 
-def _mxfp4(stored: TensorSource, key: str, quantization: Quantization) -> Recipe | None:
+def _mxfp4(stored: TensorSource, key: str, quantization: Quantization) -> SlicedRecipe | None:
     """gpt-oss's experts: [experts, outputs, groups, 16] bytes become [experts, inputs, outputs]."""
     if (weight := key.removesuffix("_blocks")) == key:
         return None
     experts, outputs, groups, size = stored.shapes[key]
     shape = experts, 2 * groups * size, outputs
 
-    def make() -> Tensor:
-        result = torch.empty(shape, dtype=torch.bfloat16)  # which holds every such number exactly
-        for expert, blocks, scales in zip(result, stored.read(key), stored.read(f"{weight}_scales"), strict=True):
-            expert.copy_((_FP4[_unpacked(blocks, 4).int()] * _scales(scales)[..., None]).flatten(1).T)
-        return result
+    def make(part: Part) -> Tensor:
+        """In bfloat16, which holds every such number exactly. The result is a transposed view."""
+        first, stop, _ = part[1].indices(shape[1])
+        (first_group, skipped), stop_group = divmod(first, 2 * size), math.ceil(stop / (2 * size))
+        own = part[0], part[2], slice(first_group, stop_group)
+        blocks, scales = stored.read(key, own), _scales(stored.read(f"{weight}_scales", own))
+        values = _looked_up(_FP4_PAIRS, blocks).view(torch.bfloat16)
+        return values.mul_(scales.bfloat16()[..., None]).flatten(2).narrow(2, skipped, stop - first).mT
 
-    return Recipe(weight, shape, make, (key, f"{weight}_scales"))
+    return SlicedRecipe(weight, shape, make, (key, f"{weight}_scales"))
 
 
 def _compressed_tensors(stored: TensorSource, key: str, quantization: Quantization) -> Recipe | None:
@@ -113,7 +128,7 @@ def _compressed_tensors(stored: TensorSource, key: str, quantization: Quantizati
     def make() -> Tensor:
         scales, zeros, packed = stored.read(key), companion("zero_point"), companion("packed")
         if packed is None:
-            values = stored.read(weight).float()
+            values = _widened(stored.read(weight))
         elif packed.dtype == torch.uint8:
             values = _FP4[_unpacked(packed, 4).int()]
         else:
@@ -173,7 +188,7 @@ def _metal(stored: TensorSource, key: str, quantization: Quantization) -> Recipe
     return Recipe(f"{module}.weight", shape, make, (key,))
 
 
-FORMATS: dict[str, Callable[[TensorSource, str, Quantization], Recipe | None]] = {
+FORMATS: dict[str, Callable[[TensorSource, str, Quantization], Recipe | SlicedRecipe | None]] = {
     "fp8": _fp8,
     "mxfp8": _fp8,
     "mxfp4": _mxfp4,
@@ -190,22 +205,35 @@ def _unpacked(words: Tensor, bits: int) -> Tensor:
     return fields.view(*words.shape[:-1], -1)
 
 
+def _looked_up(table: Tensor, codes: Tensor) -> Tensor:
+    return table.index_select(0, codes.int().flatten()).view(codes.shape)
+
+
+def _widened(stored: Tensor) -> Tensor:
+    """A float32 copy. A table converts bytes several times as fast as torch's FP8 arithmetic does."""
+    if stored.element_size() > 1:
+        return stored.to(torch.float32, copy=True)
+    return _looked_up(torch.arange(256, dtype=torch.uint8).view(stored.dtype).float(), stored.view(torch.uint8))
+
+
 def _scales(stored: Tensor) -> Tensor:
     """Scales as floats. One that is stored as a byte is E8M0: a biased exponent of two."""
     return (stored.float() - 127).exp2() if stored.dtype == torch.uint8 else stored.float()
 
 
-def _expand(grid: Tensor, shape: Shape, quantization: Quantization) -> Tensor:
-    """Expands per-block values so that they broadcast to `shape`. Blocks at the edges may be partial."""
+def _expand(grid: Tensor, shape: Shape, quantization: Quantization, part: Part = ()) -> Tensor:
+    """Expands per-block values so that they broadcast to `shape`, or a part of it. The last blocks may be partial."""
     if grid.numel() == 1:
         return grid.reshape(())
     if grid.dim() != len(shape):
         raise ValueError(f"scales of {list(grid.shape)} do not fit {list(shape)}")
-    for dim in (-2, -1):
+    wanted = [torch.arange(length)[part[dim] if part else slice(None)] for dim, length in enumerate(shape)]
+    for dim in (*range(-len(shape), -2), -1, -2):  # columns are slow to gather, so they go while the grid is small
         length, count = shape[dim], grid.shape[dim]
-        if count not in (1, length):
-            declared = [block[dim] for block in quantization.blocks if math.ceil(length / block[dim]) == count]
-            if not declared and length % count:
-                raise ValueError(f"scales of {list(grid.shape)} do not fit {list(shape)}")
-            grid = grid.repeat_interleave(declared[0] if declared else length // count, dim).narrow(dim, 0, length)
+        blocks = quantization.blocks if dim >= -2 and count != length else ()
+        declared = [block[dim] for block in blocks if math.ceil(length / block[dim]) == count]
+        if not declared and length % count:
+            raise ValueError(f"{count} scales do not fit {length} of {list(shape)}")
+        if count > 1:
+            grid = grid.index_select(dim, wanted[dim] // (declared[0] if declared else length // count))
     return grid

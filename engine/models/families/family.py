@@ -92,9 +92,7 @@ class Wrapper(NamedTuple):
         """Each placeholder, with the token that is read in its place when there is no image."""
         padding = int(self.text_config(raw).get(self.padded_by or "") or 0)
         tokens = (raw.get(key, default) for key, default in self.placeholders.items())
-        return tuple(
-            (token, padding) for token in tokens if token in range(vocabulary) and padding in range(vocabulary)
-        )
+        return tuple((token, padding) for token in tokens if token is not None and max(token, padding) < vocabulary)
 
 
 def sizes(

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from infer.engine.core.errors import Refusal
 from infer.engine.model_choice import read_config
 from infer.engine.weights.loader import Weights
+from infer.engine.weights.safetensors import Stored
 from support.agreement import assert_agrees
 from support.engines import complete, make_engine, request
 from support.models import change_config, random_model
@@ -69,6 +70,20 @@ def test_a_block_at_the_edge_may_be_cut_short(tmp_path):
     tensors = {"a.weight": torch.ones(6, 4).to(torch.float8_e4m3fn), "a.weight_scale_inv": torch.tensor([[2.0], [3.0]])}
     weights = checkpoint(tmp_path, {"quant_method": "fp8", "weight_block_size": [4, 4]}, tensors)
     assert weights.take("a.weight", 6, 4)[:, 0].tolist() == [2, 2, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+def test_a_slice_of_a_stack_is_made_from_its_own_bytes_alone(tmp_path, method, monkeypatch):
+    """It begins and ends within blocks, as a rank's may."""
+    codes = torch.randint(120, (3, 10, 4, 16), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    fp8 = {"w": codes.view(3, 128, 5).view(torch.float8_e4m3fn), "w_scale_inv": codes[:, :4, 0, :3].float()}
+    tensors = fp8 if method == "fp8" else {"w_blocks": codes, "w_scales": codes[..., 0] % 9 + 120}
+    weights = checkpoint(tmp_path, {"quant_method": method, "weight_block_size": [32, 2]}, tensors)
+    part = slice(1, 2), slice(40, 70), slice(1, 4)
+    whole, sizes, read = weights.take("w", *weights.shapes["w"]), [], Stored.read
+    monkeypatch.setattr(Stored, "read", lambda *given: sizes.append(read(*given).numel()) or read(*given))
+    assert torch.equal(weights.take("w", *whole.shape, part=part), whole[part])
+    assert 0 < max(sizes) < codes.numel() / 10
 
 
 def test_an_fp8_scale_may_go_by_the_name_that_vllm_reads(tmp_path):
