@@ -12,7 +12,8 @@ from infer.kernels.specs import AttentionSpec, DeltaSpec
 
 INDEX = "model.safetensors.index.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # in order of preference
-TEKKEN = "tekken.json"  # Mistral's. It is read only in a folder with none of those
+TEKKEN, TIKTOKEN = "tekken.json", "tiktoken.model"  # Mistral's and Moonshot's
+FALLBACK_VOCABULARIES = (TEKKEN, TIKTOKEN)  # one is part of a model only if it has no other vocabulary
 PROCESSOR_TEMPLATE = "chat_template.json"
 SMALL_FILES = (
     *("config.json", "generation_config.json", INDEX),
@@ -69,13 +70,13 @@ class ModelConfig:
 
 def vocabulary_file(names: Collection[str]) -> str | None:
     """Which of a model's files its tokenizer is made from."""
-    return next((name for name in (*VOCABULARIES, TEKKEN) if name in names), None)
+    return next((name for name in (*VOCABULARIES, *FALLBACK_VOCABULARIES) if name in names), None)
 
 
 def small_files(folder: Path) -> list[str]:
     """The configuration and tokenizer files that count. Stored jobs' fingerprints are of these, in this order."""
-    names = [name for name in (*SMALL_FILES, TEKKEN) if (folder / name).exists()]
-    return [name for name in names if name != TEKKEN or vocabulary_file(names) == TEKKEN]
+    names = [name for name in (*SMALL_FILES, *FALLBACK_VOCABULARIES) if (folder / name).exists()]
+    return [name for name in names if name in SMALL_FILES or name == vocabulary_file(names)]
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Has transformers load a folder's tokenizer, converting SentencePiece's or Mistral's file if there is no other."""
+"""Has transformers load a folder's tokenizer, converting SentencePiece's, Mistral's or Kimi's file if need be."""
 
 import json
 import tempfile
@@ -7,7 +7,8 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from infer.engine.core.model_config import PROCESSOR_TEMPLATE, TEKKEN, read_json, small_files, vocabulary_file
+from infer.engine.core.model_config import PROCESSOR_TEMPLATE, TEKKEN, TIKTOKEN, read_json, small_files, vocabulary_file
+from infer.engine.tokenizer import kimi
 
 _SENTENCEPIECE = "tokenizer.model"
 _PROBE = "A first line, with 2 words  apart.\n    Then café, 日本 and 1234"
@@ -21,16 +22,18 @@ _TEKKEN_NAMES = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", 
 
 
 def load(folder: Path) -> Any:
-    """transformers' tokenizer. The two files are not left to AutoTokenizer, whose Llama class ignores their rules."""
+    """transformers' tokenizer. Files to convert are not left to AutoTokenizer, which ignores their rules."""
     from transformers import AutoTokenizer, TokenizersBackend
 
     name, settings = vocabulary_file(small_files(folder)), _settings(folder)
+    if name == TIKTOKEN:
+        return _from_tiktoken(folder)
     if name == TEKKEN:
         loaded = _from_tekken(folder)
     elif name == _SENTENCEPIECE and "auto_map" not in settings:  # a tokenizer's own code may number tokens anew
         loaded = _from_sentencepiece(folder)
-    else:  # never as mistral_common's class, which has no backend
-        kind = TokenizersBackend if settings.get("tokenizer_class") == "MistralCommonBackend" else AutoTokenizer
+    else:
+        kind = AutoTokenizer if _suits_auto_tokenizer(folder) else TokenizersBackend
         return kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False, mistral_format=False)
     loaded.add_bos_token = settings.get("add_bos_token", True)  # as Llama, Gemma and Mistral were trained
     return loaded
@@ -51,8 +54,14 @@ def _is_bare_tekken(folder: Path) -> bool:
     return not any((folder / name).exists() for name in ("chat_template.jinja", PROCESSOR_TEMPLATE))
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    return read_json(path) if (path := folder / "tokenizer_config.json").exists() else {}
+def _suits_auto_tokenizer(folder: Path) -> bool:
+    """Mistral's class has no backend, Kimi's is remote code, and AutoTokenizer fails on Kimi K2's config.json."""
+    has_own_class = _settings(folder).get("tokenizer_class") in ("MistralCommonBackend", "TikTokenTokenizer")
+    return not has_own_class and _settings(folder, "config.json").get("model_type") != "kimi_k2"
+
+
+def _settings(folder: Path, name: str = "tokenizer_config.json") -> dict[str, Any]:
+    return read_json(path) if (path := folder / name).exists() else {}
 
 
 def _converted(folder: Path, vocabulary: Path) -> Any:
@@ -77,6 +86,14 @@ def _from_tekken(folder: Path) -> Any:
 
             loaded.chat_template = convert_tokenizer_to_chat_template(folder / TEKKEN)
     return loaded
+
+
+def _from_tiktoken(folder: Path) -> Any:
+    from transformers import TokenizersBackend
+
+    with tempfile.TemporaryDirectory() as scratch:
+        kimi.converted(folder / TIKTOKEN, _settings(folder)).save(path := str(Path(scratch, "tokenizer.json")))
+        return TokenizersBackend.from_pretrained(folder, tokenizer_file=path, local_files_only=True)
 
 
 def _from_sentencepiece(folder: Path) -> Any:

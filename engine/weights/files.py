@@ -61,7 +61,7 @@ def _index(folder: Path) -> dict[str, str]:
 
 
 def has_tokenizer(adapter: Path) -> bool:
-    """A tekken.json cannot hold added tokens, so an adapter's is only a copy of the model's."""
+    """A tekken.json or a tiktoken.model cannot hold added tokens, so an adapter's is only a copy of the model's."""
     return any((adapter / name).exists() for name in VOCABULARIES)
 
 

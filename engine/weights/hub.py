@@ -11,6 +11,7 @@ from typing import NamedTuple
 from infer.engine.core.backoff import Wait
 from infer.engine.core.errors import Refusal, Unavailable
 from infer.engine.core.model_config import (
+    FALLBACK_VOCABULARIES,
     INDEX,
     PROCESSOR_TEMPLATE,
     SMALL_FILES,
@@ -114,7 +115,7 @@ def _from_cache_or_hub(
         commit = downloads.resolve(name, revision)
         folder = downloads.download(name, commit, [*small, *_RARE])
         if kind == MODEL and vocabulary_file(small_files(folder)) is None:
-            downloads.download(name, commit, [TEKKEN])
+            downloads.download(name, commit, [*FALLBACK_VOCABULARIES])
         return commit, folder
 
     try:
@@ -133,8 +134,8 @@ def _has(source: ModelSource, patterns: tuple[str, ...]) -> bool:
     """Whether the cache has all the files that match. Without a listing, it judges by the tokenizer and the code."""
     if listed := downloads.cached_listing(source.name, source.folder.name):
         wanted = [name for name in listed if any(fnmatch(name, pattern) for pattern in patterns)]
-        if source.kind == MODEL and vocabulary_file(listed) == TEKKEN:
-            wanted.append(TEKKEN)
+        if source.kind == MODEL and (vocabulary := vocabulary_file(listed)):
+            wanted.append(vocabulary)
         return all((source.folder / name).exists() for name in wanted)
     vocabulary = vocabulary_file(present := set(source.names))
     has_tokenizer = vocabulary == TEKKEN or (vocabulary is not None and "tokenizer_config.json" in present)

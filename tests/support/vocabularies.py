@@ -13,6 +13,7 @@ from support.models import CONTROL_TOKENS, random_model
 
 TEKKEN_CONTROLS = 24
 TEKKEN_PIECES = [*(bytes([byte]) for byte in range(0xE8)), b"th", b"the", b" the"]
+KIMI_CONTROLS = {0: "[BOS]", 1: "[EOS]", 2: "<|im_end|>", 11: "<|tool_call_begin|>", 255: "[PAD]"}  # after the ranks
 _CORPUS = ["the theme of these two lines is that there are spaces in them", "a cat sat on a mat, 12 or 34 times. Hi"]
 
 
@@ -61,6 +62,23 @@ def tekken(controls=None):
     }
     listed = [{"rank": n, "token_str": name, "is_control": True} for n, name in enumerate(controls or ())]
     return json.dumps(content | {"special_tokens": listed} if controls else content)
+
+
+def with_tiktoken(folder, pieces=TEKKEN_PIECES, code="tokenization_kimi"):
+    """As Moonshot lays a model out."""
+    _without_a_tokenizer(folder, "llama")
+    (folder / "tiktoken.model").write_bytes(tiktoken(pieces))
+    added = {len(pieces) + n: {"content": name, "special": "tool" not in name} for n, name in KIMI_CONTROLS.items()}
+    settings = {"added_tokens_decoder": added, "bos_token": "[BOS]", "eos_token": "[EOS]", "pad_token": "[PAD]"}
+    settings |= {"tokenizer_class": "TikTokenTokenizer"}
+    settings |= {"auto_map": {"AutoTokenizer": [f"{code}.TikTokenTokenizer", None]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "tokenization_kimi.py").write_text("raise SystemExit('this code must not run')")
+    return folder
+
+
+def tiktoken(pieces=TEKKEN_PIECES):
+    return b"".join(b"%s %d\n" % (base64.b64encode(piece), rank) for rank, piece in enumerate(pieces))
 
 
 def _without_a_tokenizer(folder, family):

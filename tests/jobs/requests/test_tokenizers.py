@@ -90,16 +90,23 @@ def test_text_offsets_index_the_text_of_a_reply(job, tmp_path):
         assert text[offsets[-1] :] == tokens[-1]
 
 
-@pytest.mark.parametrize("name", ["tekken.json", "tokenizer.model"])
+LONE_FILES = {
+    "tekken.json": vocabularies.with_tekken,
+    "tiktoken.model": vocabularies.with_tiktoken,
+    "tokenizer.model": lambda folder: vocabularies.with_sentencepiece(folder, "bpe"),
+}
+
+
+@pytest.mark.parametrize("name", LONE_FILES)
 def test_a_lone_vocabulary_file_is_downloaded_pinned_and_sent_to_workers(job, tmp_path, monkeypatch, name):
-    folder = tmp_path / "model"
-    vocabularies.with_tekken(folder) if name == "tekken.json" else vocabularies.with_sentencepiece(folder, "bpe")
+    folder = LONE_FILES[name](tmp_path / "model")
     job.write([{"prompt": "the", "guided_regex": "the  theme"}])
     with serving_models(tmp_path / "hub", monkeypatch) as hub:
         hub.publish("org/tiny", folder)
         job.model = "org/tiny"
         log = job.run_inline().stderr
-        assert sorted(hub.downloads) == ["config.json", "model.safetensors", name]
+        settings = ["tokenizer_config.json"] if name == "tiktoken.model" else []
+        assert sorted(hub.downloads) == ["config.json", "model.safetensors", name, *settings]
         hub.requests.clear()
         job.infer_inline("check", job.input, "--model", job.model)
         assert not hub.requests
@@ -112,12 +119,13 @@ def test_a_lone_vocabulary_file_is_downloaded_pinned_and_sent_to_workers(job, tm
     assert files.fingerprint(folder) != before
 
 
-def test_a_tekken_file_beside_another_tokenizer_is_no_part_of_the_model(job, tmp_path, monkeypatch):
+def test_a_tekken_or_tiktoken_file_beside_another_tokenizer_is_no_part_of_the_model(job, tmp_path, monkeypatch):
     """So a job that was begun before such files were read goes on, and a cached model needs no network."""
     job.model = models.random_model(tmp_path / "model")
     job.write([{"prompt": "a"}])
     job.quick()
     (job.model / "tekken.json").write_text(vocabularies.tekken())
+    (job.model / "tiktoken.model").write_bytes(vocabularies.tiktoken())
     job.write([{"prompt": "b"}], "a")
     job.quick()
     assert job.answered() == ["a", "b"]
@@ -126,7 +134,7 @@ def test_a_tekken_file_beside_another_tokenizer_is_no_part_of_the_model(job, tmp
         job.infer_inline("fetch", "org/tiny")
         hub.requests.clear()
         job.infer_inline("check", job.input, "--model", "org/tiny")
-        assert (hub.requests, "tekken.json" in hub.downloads) == ([], False)
+        assert (hub.requests, {"tekken.json", "tiktoken.model"} & {*hub.downloads}) == ([], set())
 
 
 def test_mistral_commons_template_serves_only_jobs_that_begin_after_it_is_installed(job, tmp_path, monkeypatch):
