@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, models
 
+from infer.engine.tokenizer import kimi
 from infer.engine.tokenizer.turn_markers import any_of
 
 Stage = dict[str, Any]  # a normalizer or a pre-tokenizer, as in tokenizer.json
@@ -33,8 +34,8 @@ REPLACEMENTS = (  # those that stand for SentencePiece's treatment of spaces
     ({"Regex": r"\A +| +\z"}, ""),
 )
 
-# The branches of published split patterns: GPT-2's, Llama 3's, Qwen's, o200k, Tekken and DeepSeek-V3's. None looks
-# behind, and none takes or tests a separator after a letter or a digit, so there a separator is as good as the end.
+# The branches of published split patterns: GPT-2's, Llama 3's, Qwen's, o200k, Tekken, DeepSeek-V3's and Kimi's. None
+# looks behind, or takes or tests a separator after a letter or a digit, so there a separator is as good as the end.
 _CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 PUNCTUATION_BRANCHES = (
@@ -43,6 +44,7 @@ PUNCTUATION_BRANCHES = (
 )
 BRANCHES = (
     *PUNCTUATION_BRANCHES,
+    *kimi.BRANCHES,
     *(_CONTRACTION, "'(?i:[sdmt]|ll|ve|re)", "'s", "'t", "'re", "'ve", "'m", "'ll", "'d"),
     *(r" ?\p{L}+", _LEAD + r"\p{L}+", _LEAD + r"[\p{L}\p{M}]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"),
     *(f"{_LEAD}{_UPPER}{a}{_LOWER}{b}{end}" for a, b in ("*+", "+*") for end in ("", f"{_CONTRACTION}?")),

@@ -47,7 +47,8 @@ class Vocabulary:
 def load_vocabulary(folder: Path) -> Vocabulary:
     """Importing transformers takes seconds and hundreds of megabytes, so its result is cached on disk."""
     if vocabulary_file(small_files(folder)) is None:
-        raise Refusal(f"{folder} has no tokenizer.json, tokenizer.model or tekken.json. Save the tokenizer there too")
+        known = "tokenizer.json, tokenizer.model, tekken.json or tiktoken.model"
+        raise Refusal(f"{folder} has no {known}. Save the tokenizer there too")
     cache = cache_folder()
     if cache is None:
         return _load_with_transformers(folder)

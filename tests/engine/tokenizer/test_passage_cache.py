@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from tokenizers.normalizers import NFC, NFD, NFKC, Lowercase, Prepend, Replace, Strip
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Punctuation, Split, WhitespaceSplit
 
-from infer.engine.tokenizer import cut_points, passage_cache
+from infer.engine.tokenizer import cut_points, kimi, passage_cache
 from infer.engine.tokenizer.chat_template import ChatTemplate
 from infer.engine.tokenizer.passage_cache import PassageCache
 from infer.engine.tokenizer.prompt_encoder import Form, Prompt, PromptEncoder
@@ -61,6 +61,7 @@ FAMILIES = {
     "Qwen": ([NFC()], [*isolating(LLAMA_3.replace("{1,3}", "")), BYTES], "greedy"),
     "o200k": ([], [*isolating(O200K), BYTES], "greedy"),
     "DeepSeek": ([], [*isolating(*DEEPSEEK), BYTES], "greedy"),
+    "Kimi": ([], [*isolating("|".join(kimi.BRANCHES)), BYTES], "greedy"),
     "Llama 2": ([Prepend("\u2581"), SPACES], [], "by words"),
     "Mistral": ([], [Metaspace(prepend_scheme="first", split=False)], "by words"),
     "Gemma": ([SPACES], [Split(" ", "merged_with_previous")], "by words"),
