@@ -16,9 +16,11 @@ from infer.engine.runner.gpu_share import GIB, GpuShare
 from infer.kernels.specs import BLOCK_SIZE
 
 _HOST_SHARE = 0.6  # of the free memory, for the cache and the host pool together
-_STATES_SHARE = 0.6  # at most, of the cache's memory and of the host pool's, is counted in states and not in tokens
+_STATES_SHARE = 0.6  # at most, of what a cache of a given size leaves, goes to recurrent states
+_SHORTEST_SEQUENCE = 32  # tokens. Beside such a cache, there are states for as many of these as it holds
 _USUAL_SWAP = 4 * GIB
 _SWAP_PAYS_FROM = 15_000  # parameters for each byte that a token caches: below it, a GPU recomputes faster
+_SWAPPED_SEQUENCE = 2048  # tokens. Windows and states make those bytes depend on the length, and this one stands in
 _GPU_SEQUENCES, _GPU_STEP_TOKENS = 512, 8192
 _FEWEST_SEQUENCES, _FEWEST_STEP_TOKENS = 16, 512  # that shrinking leaves. Smaller steps would be bound by the weights
 _ROOM_FOR_LARGE_GRAPHS = 2 * GIB  # beside a cache of a given size, for which there is no profile run
@@ -45,19 +47,24 @@ def sampling_bytes(config: ModelConfig, sequences: int) -> int:
     return 4 * 4 * sequences * config.vocabulary
 
 
+def least_states_bytes(layout: CacheLayout) -> int:
+    """What even the smallest cache has beside its tokens: one sequence's recurrent states, and room for a copy."""
+    return 2 * layout.sequence_bytes
+
+
 def on_cpu(config: ModelConfig, layout: CacheLayout, context: int, options: EngineOptions, free: int) -> EngineLimits:
     """`free` is the host's memory once the weights are loaded."""
-    token_bytes = layout.token_bytes
-    swap_tokens = _swap_tokens(options, free, _HOST_SHARE / 4, token_bytes)
+    swap_tokens = _swap_tokens(options, free, _HOST_SHARE / 4, layout.token_bytes)
+    swap_bytes = swap_tokens * layout.token_bytes
     sequences, tokens = options.max_num_seqs or 256, options.max_num_batched_tokens or 256
     step_bytes = forward_bytes(config, tokens, 4) + sampling_bytes(config, sequences)
-    usual_bytes = max((free - step_bytes) * _HOST_SHARE - swap_tokens * token_bytes, free / 8)
     steps = EngineLimits(context, 0, swap_tokens, BLOCK_SIZE, sequences, tokens, cheap_step_tokens=48)
-    steps = replace(steps, short_context=config.short_context, graph_tokens=0)
-    steps, state_bytes = _with_groups(steps, layout, usual_bytes, options)
+    steps = replace(steps, groups=layout.groups, short_context=config.short_context, graph_tokens=0)
     if options.kv_cache_tokens:
-        return _with_asked_cache(steps, options.kv_cache_tokens, free - state_bytes, token_bytes)
-    return _with_cache(steps, usual_bytes - state_bytes, free - state_bytes, token_bytes, "Free some memory")
+        return _with_asked_cache(steps, layout, options.kv_cache_tokens, free - step_bytes - swap_bytes, free)
+    spare = free - least_states_bytes(layout)
+    room = max((spare - step_bytes) * _HOST_SHARE - swap_bytes, spare / 8)
+    return _with_cache(steps, layout, room, free, "Free some memory")
 
 
 def on_gpu(
@@ -71,43 +78,41 @@ def on_gpu(
     graph_tokens: int,
 ) -> EngineLimits:
     """Call it once the weights are loaded. `graph_tokens` is as in the limits, which `profile` must heed."""
-    token_bytes = layout.token_bytes
-    swap_pays = config.parameters >= _SWAP_PAYS_FROM * token_bytes
-    swap_tokens = _swap_tokens(options, host_free, _HOST_SHARE if swap_pays else 0, token_bytes)
+    swapped = min(_SWAPPED_SEQUENCE, context)
+    swap_pays = config.parameters * swapped >= _SWAP_PAYS_FROM * layout.row_bytes(swapped)
+    swap_tokens = _swap_tokens(options, host_free, _HOST_SHARE if swap_pays else 0, layout.token_bytes)
     share.gpu.release_unused_memory()
-    before_steps = share.room()
 
-    def limits_for(sequences: int, tokens: int, graph_tokens: int) -> tuple[EngineLimits, int]:
+    def limits_for(sequences: int, tokens: int, graph_tokens: int) -> EngineLimits:
         steps = EngineLimits(context, 0, swap_tokens, BLOCK_SIZE, sequences, tokens, cheap_step_tokens=256)
-        steps = replace(steps, short_context=config.short_context, graph_tokens=graph_tokens)
-        return _with_groups(steps, layout, before_steps, options)
+        return replace(steps, groups=layout.groups, short_context=config.short_context, graph_tokens=graph_tokens)
 
     wanted = options.max_num_seqs or _GPU_SEQUENCES, options.max_num_batched_tokens or _GPU_STEP_TOKENS
     if options.kv_cache_tokens:
         free = share.gpu.memory()[0]
-        is_roomy = free - options.kv_cache_tokens * token_bytes >= _ROOM_FOR_LARGE_GRAPHS
-        steps, state_bytes = limits_for(*wanted, graph_tokens if is_roomy else min(graph_tokens, SMALL_STEP))
-        return _with_asked_cache(steps, options.kv_cache_tokens, free - state_bytes, token_bytes)
+        asked = _with_asked_cache(limits_for(*wanted, 0), layout, options.kv_cache_tokens, share.room(), free)
+        is_roomy = free - asked.device_blocks * layout.block_bytes >= _ROOM_FOR_LARGE_GRAPHS
+        return replace(asked, graph_tokens=graph_tokens if is_roomy else min(graph_tokens, SMALL_STEP))
     # The first run has no graphs: they are slow to capture, and only a new process recovers from a failed capture.
-    measured = profile(limits_for(*wanted, 0)[0])
-    chosen = _shrunk(measured, options, token_bytes)
+    measured = profile(limits_for(*wanted, 0))
+    chosen = _shrunk(measured, options, layout)
     if graph_tokens or chosen != (measured.limits.max_sequences, measured.limits.step_tokens):
-        measured = profile(limits_for(*chosen, graph_tokens)[0])
+        measured = profile(limits_for(*chosen, graph_tokens))
     advice = "End the other processes on the GPU" if share.warnings else "Raise --gpu-memory-utilization"
     advice += ", split the model over more GPUs with --tensor-parallel-size"
-    return _with_cache(measured.limits, measured.room, share.gpu.memory()[0], token_bytes, advice)
+    return _with_cache(measured.limits, layout, measured.room, share.gpu.memory()[0], advice)
 
 
-def _shrunk(measured: Profile, options: EngineOptions, token_bytes: int) -> tuple[int, int]:
+def _shrunk(measured: Profile, options: EngineOptions, layout: CacheLayout) -> tuple[int, int]:
     """The sequences and tokens of a step, halved until the cache is useful or would gain little.
 
     What the user gave stays. So do sequences that the cache could hold, and tokens enough for a prompt beside them.
     """
     limits = measured.limits
-    sequences, tokens, cache = limits.max_sequences, limits.step_tokens, measured.room / token_bytes
-    per_sequence, per_token = measured.sampling / sequences / token_bytes, measured.forward / tokens / token_bytes
-    short = min(_SHORT_SEQUENCE, limits.context)
-    while cache < min(_GPU_SEQUENCES * _SHORT_SEQUENCE, sequences * limits.context):
+    sequences, tokens, cache = limits.max_sequences, limits.step_tokens, measured.room
+    per_sequence, per_token = measured.sampling / sequences, measured.forward / tokens
+    short, longest = (layout.row_bytes(min(length, limits.context)) for length in (_SHORT_SEQUENCE, limits.context))
+    while cache < min(_GPU_SEQUENCES * layout.row_bytes(_SHORT_SEQUENCE), sequences * longest):
         fewer, shorter = sequences, tokens
         if not options.max_num_seqs and sequences >= 2 * _FEWEST_SEQUENCES and cache < sequences * short:
             fewer //= 2
@@ -127,34 +132,30 @@ def _swap_tokens(options: EngineOptions, free: int, most_share: float, token_byt
     return int(swap_bytes / token_bytes) // BLOCK_SIZE * BLOCK_SIZE
 
 
-def _with_groups(
-    steps: EngineLimits, layout: CacheLayout, usual_bytes: float, options: EngineOptions
-) -> tuple[EngineLimits, int]:
-    """Adds memory for the states of the sequences that may run, and for snapshots. Also returns those bytes."""
-    steps = replace(steps, groups=layout.groups)
-    if not (state_bytes := layout.sequence_bytes):
-        return steps, 0
-    sequences = steps.max_sequences
-    if options.kv_cache_tokens:
-        sequences = min(sequences, -(-options.kv_cache_tokens // min(_SHORT_SEQUENCE, steps.context)))
-    states = max(1, min(sequences + max(2, sequences // 4), int(usual_bytes * _STATES_SHARE / state_bytes) - 1))
-    swap_states = int(steps.swap_tokens * layout.token_bytes * _STATES_SHARE / state_bytes)
-    swap_tokens = steps.swap_tokens - swap_states * state_bytes // layout.token_bytes
-    sizes = replace(steps, cache_states=states, swap_states=swap_states, swap_tokens=swap_tokens)
-    return sizes, (states + 1) * state_bytes
+def _states_for(sequences: int) -> int:
+    """With some for the snapshots of shared prefixes."""
+    return sequences + max(2, sequences // 4)
 
 
-def _with_asked_cache(steps: EngineLimits, tokens: int, free: int, token_bytes: int) -> EngineLimits:
-    if tokens * token_bytes > free:
+def _with_asked_cache(steps: EngineLimits, layout: CacheLayout, tokens: int, room: float, free: int) -> EngineLimits:
+    """The option counts positions alone, so recurrent states come on top, as far as `room` allows."""
+    needed = tokens * layout.token_bytes + least_states_bytes(layout)
+    if needed > free:
         raise Refusal(
-            f"--kv-cache-tokens {tokens} needs {tokens * token_bytes / GIB:.1f} GiB, and {free / GIB:.1f} GiB are "
-            "free. Lower it, or leave it out"
+            f"--kv-cache-tokens {tokens} needs {needed / GIB:.1f} GiB, and {free / GIB:.1f} GiB are free. Lower it, or "
+            "leave it out"
         )
-    return replace(steps, cache_tokens=tokens)
+    if not layout.sequence_bytes:
+        return replace(steps, cache_tokens=tokens)
+    wanted = _states_for(min(steps.max_sequences, -(-tokens // min(_SHORTEST_SEQUENCE, steps.context))))
+    more = int(max(0, room - needed) * _STATES_SHARE / layout.sequence_bytes)
+    return replace(steps, cache_tokens=tokens, cache_states=min(wanted, 1 + more))
 
 
-def _with_cache(steps: EngineLimits, room: float, free: int, token_bytes: int, advice: str) -> EngineLimits:
-    tokens = min(int(room / token_bytes), steps.max_sequences * steps.context)
+def _with_cache(steps: EngineLimits, layout: CacheLayout, room: float, free: int, advice: str) -> EngineLimits:
+    """`room` is beside the least states. It is counted in tokens, though any of it may come to hold more states."""
+    states = _states_for(steps.max_sequences) * layout.sequence_bytes // layout.token_bytes
+    tokens = min(int(room / layout.token_bytes), steps.max_sequences * steps.context + states)
     if tokens < min(steps.context, 256):
         raise Refusal(
             f"the model leaves no room for a KV cache: {free / GIB:.1f} GiB are free. {advice}, use a smaller model, "

@@ -85,6 +85,10 @@ class Card:
         self.limits = memory_profile.on_gpu(*sizes, share, partial(profile, self._new_runner, share), 1024)
         self.steps = self.limits.max_sequences, self.limits.step_tokens
         self.peak = self.reserved() + self.limits.cache_tokens * self.TOKEN_BYTES
+        self.layout = sizes[1]
+
+    def rows_of(self, length):
+        return self.limits.cache_blocks * self.layout.block_bytes // self.layout.row_bytes(length)
 
     def memory(self):
         return self._total - self.reserved(), self._total
@@ -104,9 +108,8 @@ class Card:
 
     def _new_runner(self, limits):
         self.rounds.append(limits)
-        self._taken = (
-            limits.cache_states + 1
-        ) * limits.state_blocks * 16 * self.TOKEN_BYTES + limits.graph_tokens * 2**17
+        states = (limits.cache_states + 1) * limits.state_blocks * 16 * self.TOKEN_BYTES
+        self._taken = states + limits.graph_tokens * 2**17
         return self
 
     def _take(self, size):
@@ -140,6 +143,36 @@ def test_steps_states_and_cache_stay_within_the_share_on_any_card(recurrent):
         assert card.limits.cache_tokens > 2000
 
 
+LARGE_STATES = [DeltaSpec(16, 30, 128, 128, 4)] * 64  # 128 MiB for each sequence
+
+
+def test_a_hybrids_steps_shrink_by_its_states_too_and_it_runs_while_one_row_fits():
+    assert Card(40).steps == (512, 8192)
+    assert Card(32, LARGE_STATES).steps[0] < Card(32).steps[0]
+    assert Card(17.8, LARGE_STATES).rows_of(256) in (1, 2)
+    with pytest.raises(Refusal, match="no room"):
+        Card(17.6, LARGE_STATES)
+
+
+def test_a_cache_of_a_given_size_has_states_for_the_short_rows_that_it_holds_or_for_those_that_fit():
+    assert 4096 // 32 <= Card(80, LARGE_STATES, kv_cache_tokens=4096).rows_of(32) < 2 * 4096 // 32
+    assert Card(24, LARGE_STATES, kv_cache_tokens=65536).limits.cache_states == 1  # the positions take 8 of 9 GiB
+
+
+def test_a_gpu_has_swap_space_if_a_row_is_quicker_to_copy_than_to_compute_again():
+    def has_swap_space(cached, recurrent=()):
+        config = SimpleNamespace(parameters=1.5e9, short_context=None, cached=cached, recurrent=recurrent)
+        card, options = Card(80), EngineOptions(kv_cache_tokens=16)
+        sizes = config, layout_of(config, torch.bfloat16), 2**17, options, 64 * GIB
+        return memory_profile.on_gpu(*sizes, GpuShare(card, options), None, 0).host_blocks > 0
+
+    full, windowed = AttentionSpec(32, 8, 128), AttentionSpec(32, 8, 128, window=512)
+    assert not has_swap_space([full] * 32)
+    assert has_swap_space([full, windowed, windowed, windowed] * 8)
+    assert has_swap_space([full] * 16)
+    assert not has_swap_space([full] * 16, LARGE_STATES)
+
+
 def test_a_hybrids_states_and_positions_together_stay_within_a_cpus_share():
     """The sizes are those of a hybrid of 0.8 billion parameters."""
     sizes = {"hidden": 1024, "intermediate": 6144, "vocabulary": 248_320, "short_context": None}
@@ -149,5 +182,6 @@ def test_a_hybrids_states_and_positions_together_stay_within_a_cpus_share():
     for free, fewest in ((2 * GIB, 4), (8 * GIB, 32), (64 * GIB, 256)):
         limits = memory_profile.on_cpu(config, layout_of(config, torch.float32), 8192, EngineOptions(), free)
         assert (limits.device_blocks + limits.host_blocks) * block_bytes < 0.7 * free
-        assert limits.cache_states >= fewest
-        assert min(limits.swap_states, limits.swap_tokens) > 0
+        row = sum(group.most_held(128) for group in limits.groups)
+        assert limits.cache_blocks // row >= fewest
+        assert limits.host_blocks >= row
