@@ -15,6 +15,7 @@ from infer.engine.core.options import EngineLimits, EngineOptions
 from infer.engine.distributed.partition import RankPartition
 from infer.engine.kv_cache.layout import CacheLayout
 from infer.engine.loading import ModelLoader
+from infer.engine.models.decoder_config import DecoderConfig
 from infer.engine.runner import gpu_share, memory_profile
 from infer.engine.runner.gpu_share import GIB, GpuShare
 from infer.engine.runner.memory_profile import Profile
@@ -56,10 +57,17 @@ class Footprint:
             config, loader.context, options, card, dtype, weight_size * config.stored_parameters, layout, at_least
         )
 
+    @property
+    def rotation_tables(self) -> int:
+        """In bytes. The fused decoder has a cosine and a sine for each position and each pair that turns."""
+        rotaries = self.config.rotaries if isinstance(self.config, DecoderConfig) else ()
+        return sum(4 * self.context * 2 * rotary.turning_pairs for rotary in rotaries)
+
     def limits(self, host_memory: int) -> EngineLimits | None:
         """What the engine would choose, or None if it would refuse. Its card, if it has one, is taken to be idle."""
         process = _LEAST_PROCESS if self.at_least else _PROCESS
-        free = max(0, host_memory - process - (0 if self.card else self.weights))
+        model = self.weights + self.rotation_tables
+        free = max(0, host_memory - process - (0 if self.card else model))
         options = self.options
         if options.swap_space:  # too much of that is no fault of the model's
             options = replace(options, swap_space=min(options.swap_space, free / GIB))
@@ -68,7 +76,7 @@ class Footprint:
             if not self.card:
                 return memory_profile.on_cpu(*sizes)
             share = GpuShare(gpu := _IdleGpu(self.card.memory), options)
-            gpu.load(self.weights, 0 if self.at_least else share.most_for_libraries // 2)
+            gpu.load(model, 0 if self.at_least else share.most_for_libraries // 2)
             return memory_profile.on_gpu(*sizes, share, partial(self._profile, share), graph_tokens=0)
         except Refusal:
             return None
@@ -83,7 +91,7 @@ class Footprint:
             forward = memory_profile.forward_bytes(self.config, limits.step_tokens, dtypes.BYTES[self.dtype])
             sampling = memory_profile.sampling_bytes(self.config, limits.max_sequences)
             sampling *= self.options.ranks  # the leader samples from every rank's part of the vocabulary
-        states = (limits.cache_states + 1) * self.layout.sequence_bytes
+        states = memory_profile.least_states_bytes(self.layout)
         return Profile(limits, forward, sampling, share.room() - forward - sampling - states)
 
 

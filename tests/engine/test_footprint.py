@@ -13,6 +13,7 @@ from infer.engine.core.options import EngineOptions
 from infer.engine.footprint import _PROCESS, Footprint
 from infer.engine.loading import ModelLoader
 from infer.engine.model_choice import read_config
+from infer.engine.models.layers.rotary import rotation_table
 from infer.engine.runner import gpu_share
 from infer.engine.runner.backend import choose_kernels
 from infer.engine.runner.cache_memory import CacheMemory
@@ -70,6 +71,14 @@ def test_a_quantized_checkpoint_counts_as_it_is_once_dequantized(wide, tmp_path)
         assert footprint_of(loader_of(tmp_path), Card("", "sm_90")).weights == whole // 2
 
 
+def test_the_rotation_tables_follow_the_context(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    change_config(tmp_path, **CONFIGS["gemma4_text"] | {"head_dim": 256, "global_head_dim": 512})
+    footprint = footprint_of(loader_of(tmp_path))
+    tables = [rotation_table(rotary, footprint.context, None) for rotary in footprint.config.rotaries]
+    assert footprint.rotation_tables == pytest.approx(sum(table.nbytes for table in tables), rel=0.01)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "olmoe"])
 def test_the_probe_counts_every_expert_and_a_tied_pair_once(tmp_path, family):
     stored = load_file(save_random(tmp_path, tiny_config(family)) / "model.safetensors")
@@ -101,7 +110,7 @@ def test_on_a_cpu_the_limits_are_the_engines_own(tiny, monkeypatch, options):
     for left in (MIB // 2, 64 * MIB):  # once the weights are loaded
         monkeypatch.setattr(machine, "free_memory", lambda left=left: left)
         outcomes.append(limits_of(loader))
-        assert footprint.limits(_PROCESS + footprint.weights + left) == outcomes[-1]
+        assert footprint.limits(_PROCESS + footprint.weights + footprint.rotation_tables + left) == outcomes[-1]
     assert [bool(each) for each in outcomes] == [False, True]
 
 
