@@ -206,9 +206,6 @@ def check(
         bad = found.unread_files or too_many_errors(options.max_errors, found.error_codes.total(), found.rows)
     for line in report:  # once the live display has left the terminal
         typer.echo(line)
-    if found.refusal:
-        with _reporting(values):
-            raise Refusal(found.refusal)
     raise typer.Exit(exit_codes.TOO_MANY_ERRORS if bad else exit_codes.FINISHED)
 
 

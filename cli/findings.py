@@ -58,6 +58,8 @@ def _memory(memory: Forecast) -> Iterator[str]:
         samples = f" in each of {row.samples:,} samples" * (row.samples > 1)
         tokens = f"{plural(row.prompt, 'token')} and an answer of up to {row.answer:,}{samples}"
         yield f"  A usual row: {in_units(memory.row_bytes)}, for a prompt of {tokens}"
+    if memory.workers == []:
+        yield "  Rows at once: none, as the model leaves no room for a KV cache"
     if not memory.workers:
         return
     yield f"  KV cache: about {in_units(max(worker.cache for worker in memory.workers))}"

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from infer.engine.api import distinct_tokens
+from infer.engine.api import distinct_tokens, splittable
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.report import Progress
 from infer.engine.core.request import Tokens
@@ -51,7 +51,6 @@ class Findings:
     unread_files: list[str] = field(default_factory=list)
     shapes: RowShapes = field(default_factory=RowShapes)
     memory: Forecast | None = None
-    refusal: str | None = None  # of the model under these options, on this machine. The rows are checked all the same
 
 
 def check_job(
@@ -80,6 +79,8 @@ def _check(
     if inputs.awaited:
         observer.warning(f"{inputs.awaited} is incomplete, and may still be being written")
     model = monitor.run("finding the model", "bytes", partial(JobModel, manifest.config, ()))
+    if engine.ranks > 1:
+        splittable(model.config, engine.ranks)
     for warning in model.warnings():
         observer.warning(warning)
     tokenizer = monitor.run("loading the tokenizer", "", lambda _: JobTokenizer(model))
@@ -109,7 +110,7 @@ def _check(
             progress(findings.rows, todo.total)
 
     monitor.run("checking rows", "rows", look_at_rows)
-    findings.memory, findings.refusal = monitor.run(
+    findings.memory = monitor.run(
         "finding the devices", "", lambda _: forecast(model, options, engine, findings.shapes, observer)
     )
     return findings

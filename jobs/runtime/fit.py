@@ -61,9 +61,9 @@ class Arrangement:
         given = self.given
         if given.tensor_parallel_size or self.workers or ":" in given.device or len(self.sizes) == 1:
             return given
-        tried = []
+        tried, gpus = [], _largest_first(self.gpus)
         for size in self.sizes:
-            tried.append(sized := replace(self, given=replace(given, tensor_parallel_size=size)))
+            tried.append(sized := replace(self, gpus=gpus, given=replace(given, tensor_parallel_size=size)))
             if sized.is_useful:
                 return sized.given
         return max(reversed(tried), key=lambda each: (each.cache_tokens, each.may_fit)).given
@@ -79,7 +79,11 @@ class Arrangement:
         """Raises Refusal if there are not the devices that the options ask for."""
         options = self.options
         gpus = {} if options.device == "cpu" else self.gpus
+        if options.ranks != self.given.ranks:
+            gpus = _largest_first(gpus)
         placements = local_placements(self.workers, options.device, options.ranks, gpus)
+        if len(placements) == 1 and gpus and list(gpus) != list(self.gpus):  # a lone worker would take the first ones
+            placements = [Placement(gpus=tuple(gpus)[: options.ranks])]
         cards = [self._smallest_card(placement, gpus) for placement in placements]
         judged = {card: self._seat(card, len(placements) * options.ranks) for card in set(cards)}
         return [judged[card]._replace(placement=each) for each, card in zip(placements, cards, strict=True)]
@@ -106,6 +110,8 @@ class Arrangement:
 
     def notices(self) -> Iterator[str]:
         """Of what was chosen for the user."""
+        if not self.may_fit:
+            return
         if (ranks := self.options.ranks) != self.given.ranks:
             yield (
                 f"the model and a useful KV cache are too large for one GPU, so each engine is split over {ranks}, "
@@ -139,3 +145,8 @@ class Arrangement:
             return False
         row = seat.footprint.layout.row_bytes(min(_USEFUL_LENGTH, limits.context))
         return seat.cache_bytes // row >= min(_USEFUL_ROWS, limits.max_sequences)
+
+
+def _largest_first(gpus: Gpus) -> Gpus:
+    """So that a small card holds no large one back. Cards of about one size keep their order, and their links."""
+    return dict(sorted(gpus.items(), key=lambda gpu: -round(gpu[1].memory / 2**30)))

@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import accumulate
 from typing import NamedTuple
 
-from infer.engine.api import Footprint, splittable
+from infer.engine.api import Footprint
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.jobs.core.options import RunOptions
@@ -14,7 +14,7 @@ from infer.jobs.runtime.fit import UNKNOWN_CARD, Arrangement, Seat
 from infer.jobs.runtime.misfit import in_units, misfit
 from infer.jobs.workers.placement import usable_gpus
 
-_ELSEWHERE = "That holds for this machine alone"
+_REFUSED = "the job would be refused on this machine"
 
 
 class RowShape(NamedTuple):
@@ -61,31 +61,25 @@ class Forecast(NamedTuple):
     weights: int
     row: RowShape | None  # None if no row is good
     row_bytes: int
-    workers: list[WorkerForecast]  # those that are known to have room
+    workers: list[WorkerForecast] | None  # those that have room. None if the devices' sizes are not known
 
 
 def forecast(
     model: JobModel, run: RunOptions, options: EngineOptions, shapes: RowShapes, observer: Observer
-) -> tuple[Forecast | None, str | None]:
-    """Also gives the refusal that `run` would meet for want of memory, or of a way to split the model."""
-    try:
-        if options.ranks > 1:
-            splittable(model.config, options.ranks)
-    except Refusal as refusal:
-        return None, str(refusal)
+) -> Forecast:
+    """What this machine rules out is only warned of, since a job is often checked on another than it runs on."""
     if not (arrangement := _on_this_machine(model, run, options, observer)):
         card = None if options.device == "cpu" else UNKNOWN_CARD
         footprint = Arrangement.of(model, 1, options, {}).footprint_on(card)
-        return _forecast(f"a {'GPU' if card else 'CPU'} elsewhere", footprint, shapes.usual, []), None
+        return _forecast(f"a {'GPU' if card else 'CPU'} elsewhere", footprint, shapes.usual, None)
 
     seats = [seat for seat in arrangement.seats if seat.limits]
     shown = max(arrangement.seats, key=lambda seat: seat.memory or 0)
-    found = _forecast(_device_of(shown), shown.footprint, shapes.usual, seats)
     if not arrangement.may_fit:
-        for_gpus = "" if shown.footprint.card else ": to check a job for GPUs elsewhere, add --device cuda"
-        return found, f"{misfit(arrangement)}. {_ELSEWHERE}{for_gpus}"
-    if not arrangement.should_fit:
-        observer.warning(f"{misfit(arrangement)}. {_ELSEWHERE}")
+        for_gpus = ". To check it for GPUs elsewhere, add --device cuda" * (not shown.footprint.card)
+        observer.warning(f"{_REFUSED}: {misfit(arrangement)}{for_gpus}")
+    elif not arrangement.should_fit:
+        observer.warning(misfit(arrangement))
     for notice in arrangement.notices():
         observer.notice(notice)
     longest = min((seat.limits.longest_row for seat in seats if seat.limits), default=model.context)
@@ -94,7 +88,8 @@ def forecast(
             f"the longest prompt has {shapes.longest_prompt:,} tokens, and the KV cache would hold a row of about "
             f"{longest:,}. Longer rows would be errors"
         )
-    return found, None
+    is_unknown = arrangement.should_fit and not seats
+    return _forecast(_device_of(shown), shown.footprint, shapes.usual, None if is_unknown else seats)
 
 
 def _on_this_machine(
@@ -110,19 +105,20 @@ def _on_this_machine(
         arrangement = Arrangement.of(model, run.workers, options, gpus)
         return arrangement if arrangement.seats else None
     except Refusal as refusal:
-        observer.warning(f"the job would be refused on this machine: {refusal}")
+        observer.warning(f"{_REFUSED}: {refusal}")
         return None
 
 
-def _forecast(device: str, footprint: Footprint, row: RowShape | None, seats: list[Seat]) -> Forecast:
-    workers = [WorkerForecast(seat.cache_bytes, _rows_at_once(seat, row) if row else 0) for seat in seats]
+def _forecast(device: str, footprint: Footprint, row: RowShape | None, seats: list[Seat] | None) -> Forecast:
+    workers = None if seats is None else [WorkerForecast(seat.cache_bytes, _rows_at_once(seat, row)) for seat in seats]
     row_bytes = row.bytes_in(footprint) if row else 0
     return Forecast(device, footprint.dtype, footprint.options.ranks, footprint.weights, row, row_bytes, workers)
 
 
-def _rows_at_once(seat: Seat, row: RowShape) -> int:
+def _rows_at_once(seat: Seat, row: RowShape | None) -> int:
     """A row whose samples cannot all run together still runs, if its prompt fits."""
-    assert seat.limits
+    if not (row and seat.limits):
+        return 0
     fitting = min(seat.cache_bytes // row.bytes_in(seat.footprint), seat.limits.max_sequences // row.samples)
     return max(fitting, int(row.prompt < seat.limits.longest_row))
 

@@ -53,7 +53,8 @@ def _alternatives(arrangement: Arrangement) -> Iterator[tuple[str, list[Any]]]:
     card = footprint.card
     for name in ("kv_cache_tokens", "max_num_seqs", "max_num_batched_tokens"):
         yield name, [None] if getattr(given, name) else []
-    yield "tensor_parallel_size", [size for size in arrangement.sizes if size != given.ranks]
+    sizes = [size for size in arrangement.sizes if size != given.ranks]
+    yield "tensor_parallel_size", [*sizes, None] if given.tensor_parallel_size else sizes
     yield "workers", list(range(min((arrangement.workers or 1) - 1, _MOST_WORKERS_TRIED), 0, -1))
     narrow = chosen_dtype("auto", model.config, card.architecture) if card else "bfloat16"
     yield "dtype", [narrow] if model.job.is_draft and narrow != footprint.dtype else []  # later it is pinned
@@ -94,7 +95,7 @@ def _needs(arrangement: Arrangement, seat: Seat) -> str:
     weights += f", on each of {ranks} {'GPUs' if footprint.card else 'ranks'}" * (ranks > 1)
     if tokens := arrangement.given.kv_cache_tokens:
         return f"{weights}, and --kv-cache-tokens {tokens} takes {in_units(tokens * footprint.layout.token_bytes)} more"
-    return f"{weights}, and the engine and its KV cache need more"
+    return f"{weights}, and the engine and its KV cache come on top"
 
 
 def _has(arrangement: Arrangement, seat: Seat) -> str:

@@ -94,14 +94,14 @@ def test_check_gives_the_weights_the_median_row_and_the_rows_at_once(computer, j
     assert "Longer rows would be errors" in computer.check("--kv-cache-tokens", 20_480).stderr
 
 
-def test_check_on_a_login_node_still_reports_on_the_rows_and_can_be_told_that_the_job_is_for_gpus(computer, job):
+def test_check_on_a_login_node_exits_by_the_rows_alone_and_can_be_told_that_the_job_is_for_gpus(computer, job):
     computer.has(LLAMA_70B, gib=16)
     job.write([{"prompt": "a"}, {"prompt": "b", "max_tokens": -1}])
-    refused = computer.check(expect=2)
-    assert "2 rows: 1 good, 1 bad" in refused.stdout
-    assert "Weights: 131.4 GiB" in refused.stdout
-    assert re.search(r"does not fit.* add --device cuda", " ".join(refused.stderr.split()))
+    assert "2 rows: 1 good, 1 bad" in computer.check(expect=3).stdout
     job.write([{"prompt": "a"}])
+    here = computer.check(expect=0)
+    assert re.search(r"(?s)Weights: 131.4 GiB.*Rows at once: none", here.stdout)
+    assert re.search(r"would be refused.*does not fit.* add --device cuda", " ".join(here.stderr.split()))
     for elsewhere in (["--device", "cuda", "--workers", 2], ["--ray", "127.0.0.1:1"]):
         report = computer.check(*elsewhere, "--tensor-parallel-size", 4).stdout
         assert "on a GPU elsewhere, for each of 4 ranks:\n  Weights: 32.9 GiB" in report
@@ -118,7 +118,7 @@ def test_what_cannot_fit_is_refused_before_any_weights_are_asked_for_and_can_sti
         job.model = "some/large"
         assert "The weights take 131.4 GiB" in " ".join(computer.run(expect=2).split())
         assert not job.output.exists()
-        computer.check(expect=2)
+        assert "does not fit" in " ".join(computer.check().stderr.split())
         with pytest.raises(Refusal, match="does not fit"):
             next(api.generate(["a"], model=job.model))
         with pytest.raises(Refusal, match="give the job more memory"):
@@ -164,6 +164,14 @@ def test_a_cache_that_is_too_large_is_named_and_so_is_the_machine_that_a_model_n
     computer.run("--overwrite")
 
 
+def test_a_given_size_that_pairs_large_cards_with_small_ones_is_better_left_out(computer):
+    computer.has(LLAMA_70B, gib=8, gpus=[80, 16, 80, 16])
+    log = " ".join(computer.run("--tensor-parallel-size", 2, expect=2).split())
+    assert log.endswith("It would fit without --tensor-parallel-size")
+    computer.run()
+    assert (computer.sizes, computer.started) == ({2}, ["0,2"])
+
+
 def test_a_model_that_might_fit_is_only_warned_of(computer):
     """float16 weights that bfloat16 holds exactly, as converted ones are, take half the memory."""
     computer.has(LLAMA_8B | {"dtype": "float16"}, gib=24)
@@ -176,6 +184,7 @@ def test_a_card_of_unknown_size_and_a_finished_job_are_never_refused(computer):
     computer.has(LLAMA_70B, gib=8, gpus=[0, 0])
     computer.run()
     assert (computer.started, computer.sizes) == (["0", "1"], {1})
+    assert "at once" not in computer.check().stdout
     computer.has(LLAMA_70B, gib=8)
     assert "already finished" in computer.run()
 
@@ -192,6 +201,8 @@ def test_a_card_of_unknown_size_and_a_finished_job_are_never_refused(computer):
         (LLAMA_70B, [48] * 8, "", 4, ["0,1,2,3", "4,5,6,7"]),
         (LLAMA_70B, [76] * 4, "", 4, [""]),  # two would hold the weights, and next to no cache
         (LLAMA_70B, [140] * 3, "", 2, [""]),
+        (LLAMA_70B, [16, 80, 80], "", 2, ["1,2"]),
+        (LLAMA_70B, [80, 48, 80, 48, 80, 80], "", 2, ["0,2", "4,5"]),
     ],
 )
 def test_a_model_is_split_over_the_fewest_gpus_that_leave_a_useful_cache(computer, model, gpus, options, size, started):
