@@ -112,6 +112,10 @@ def _shrunk(measured: Profile, options: EngineOptions, layout: CacheLayout) -> t
     sequences, tokens, cache = limits.max_sequences, limits.step_tokens, measured.room
     per_sequence, per_token = measured.sampling / sequences, measured.forward / tokens
     short, longest = (layout.row_bytes(min(length, limits.context)) for length in (_SHORT_SEQUENCE, limits.context))
+    at_best, state = cache + measured.sampling + measured.forward, layout.sequence_bytes
+    while not options.max_num_seqs and sequences >= 2 * _FEWEST_SEQUENCES and at_best < sequences // 2 * state:
+        sequences //= 2  # not even half of them could have their recurrent states
+        cache += sequences * per_sequence
     while cache < min(_GPU_SEQUENCES * layout.row_bytes(_SHORT_SEQUENCE), sequences * longest):
         fewer, shorter = sequences, tokens
         if not options.max_num_seqs and sequences >= 2 * _FEWEST_SEQUENCES and cache < sequences * short:

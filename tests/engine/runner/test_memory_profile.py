@@ -147,8 +147,10 @@ LARGE_STATES = [DeltaSpec(16, 30, 128, 128, 4)] * 64  # 128 MiB for each sequenc
 
 
 def test_a_hybrids_steps_shrink_by_its_states_too_and_it_runs_while_one_row_fits():
-    assert Card(40).steps == (512, 8192)
-    assert Card(32, LARGE_STATES).steps[0] < Card(32).steps[0]
+    for gib in (20, 24, 32, 48):
+        card = Card(gib, LARGE_STATES)
+        assert card.rows_of(1) / 2 < card.steps[0] < 3 * card.rows_of(1)
+    assert Card(22.5, LARGE_STATES, max_num_seqs=512, max_num_batched_tokens=8192).rows_of(256) >= 8
     assert Card(17.8, LARGE_STATES).rows_of(256) in (1, 2)
     with pytest.raises(Refusal, match="no room"):
         Card(17.6, LARGE_STATES)
