@@ -46,11 +46,12 @@ class Arrangement:
     gpus: Gpus
     workers: int | None
     dtype: str
+    max_model_len: int
     given: EngineOptions
 
     @classmethod
     def of(cls, model: JobModel, workers: int | None, options: EngineOptions, gpus: Gpus) -> Self:
-        return cls(model, gpus, workers, model.job.dtype or model.job.model_options.dtype, options)
+        return cls(model, gpus, workers, model.job.dtype or model.job.model_options.dtype, model.context, options)
 
     @cached_property
     def options(self) -> EngineOptions:
@@ -105,7 +106,7 @@ class Arrangement:
         return any(seat.memory is None or self._has_a_useful_cache(seat) for seat in self.seats)
 
     def footprint_on(self, card: Card | None, *, at_least: bool = False) -> Footprint:
-        loader = self.model.loader(ModelLoader, self.dtype, self.options)
+        loader = replace(self.model.loader(ModelLoader, self.dtype, self.options), context=self.max_model_len)
         return Footprint.of(self.model.config, loader, card, at_least=at_least)
 
     def notices(self) -> Iterator[str]:

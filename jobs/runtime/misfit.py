@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import combinations, product, takewhile
 from typing import Any
 
-from infer.engine.api import tensor_parallel_sizes
+from infer.engine.api import Footprint, tensor_parallel_sizes
 from infer.engine.core.dtypes import chosen_dtype
 from infer.engine.core.errors import Refusal
 from infer.engine.core.settings import option_name
@@ -15,6 +15,8 @@ from infer.jobs.runtime.fit import Arrangement, Seat
 Changes = dict[str, Any]  # to options, by their names. None leaves one out
 
 _LARGE_SHARE = 0.95  # of a GPU
+_SHORT_CONTEXT = 8192  # tokens
+_LARGE_TABLES = 0.05  # of the weights
 _MOST_CHANGES = 3  # in one cure
 _MOST_WORKERS_TRIED = 16
 _MOST_GPUS = 8  # that one machine is likely to have
@@ -58,6 +60,8 @@ def _alternatives(arrangement: Arrangement) -> Iterator[tuple[str, list[Any]]]:
     yield "workers", list(range(min((arrangement.workers or 1) - 1, _MOST_WORKERS_TRIED), 0, -1))
     narrow = chosen_dtype("auto", model.config, card.architecture) if card else "bfloat16"
     yield "dtype", [narrow] if model.job.is_draft and narrow != footprint.dtype else []  # later it is pinned
+    can_shorten = model.job.is_draft and model.context > _SHORT_CONTEXT and _has_large_tables(footprint)
+    yield "max_model_len", [_SHORT_CONTEXT] * can_shorten
     if not card:
         yield "kernels", ["cpu"] if given.kernels not in ("auto", "cpu") else []
         return
@@ -72,7 +76,7 @@ def _best_of(arrangement: Arrangement, tried: Iterator[Changes]) -> list[Changes
     """The first that leaves a useful cache, or else the first that fits, if any does."""
     fitting = []
     for changes in tried:
-        own = {name: changes[name] for name in changes.keys() & {"workers", "dtype"}}
+        own = {name: changes[name] for name in changes.keys() & {"workers", "dtype", "max_model_len"}}
         options = replace(arrangement.given, **{name: changes[name] for name in changes.keys() - own})
         other = replace(arrangement, given=options, **own)
         with suppress(Refusal):  # there are not the devices for it
@@ -81,6 +85,10 @@ def _best_of(arrangement: Arrangement, tried: Iterator[Changes]) -> list[Changes
                     return [changes]
                 fitting.append(changes)
     return fitting[:1]
+
+
+def _has_large_tables(footprint: Footprint) -> bool:
+    return footprint.rotation_tables > _LARGE_TABLES * footprint.weights
 
 
 def _as_typed(changes: Changes) -> str:
@@ -93,6 +101,10 @@ def _needs(arrangement: Arrangement, seat: Seat) -> str:
     footprint, ranks = seat.footprint, arrangement.options.ranks
     weights = f"The weights take {in_units(footprint.weights)} once loaded"
     weights += f", on each of {ranks} {'GPUs' if footprint.card else 'ranks'}" * (ranks > 1)
+    if _has_large_tables(footprint):
+        weights += (
+            f", with {in_units(footprint.rotation_tables)} of rotary tables for a context of {footprint.context:,}"
+        )
     if tokens := arrangement.given.kv_cache_tokens:
         return f"{weights}, and --kv-cache-tokens {tokens} takes {in_units(tokens * footprint.layout.token_bytes)} more"
     return f"{weights}, and the engine and its KV cache come on top"

@@ -133,6 +133,7 @@ def test_what_cannot_fit_is_refused_before_any_weights_are_asked_for_and_can_sti
     ("model", "hardware", "options", "cures"),
     [
         (LLAMA_8B, {"gib": 44}, "--workers 3", ["--workers 2"]),
+        (LLAMA_8B | {"max_position_embeddings": 2**24}, {"gib": 20}, "", ["--max-model-len 8192"]),
         (LLAMA_8B, {"gib": 24}, "--kernels reference", ["--dtype bfloat16", "--kernels cpu"]),
         (LLAMA_8B, {"gpus": [24], "gib": 8}, "--dtype float32", ["--dtype bfloat16"]),
         (LLAMA_8B, {"gpus": [24], "gib": 8, "capability": 75}, "--dtype float32", ["--dtype float16"]),
