@@ -39,6 +39,7 @@ class BlockManager:
         self._widest_window = max(window or 0 for window in self._windows)
         self._cheap_step_tokens, self._state_blocks = limits.cheap_step_tokens, limits.state_blocks
         self._starting: set[RadixNode] = set()  # prompts admitted in this step, whose other users wait or fork
+        self._promised = 0  # blocks, to the prefixes that those admitted in this step will keep
         self._swap_outs: list[tuple[int, int]] = []
         self._swap_ins: list[tuple[int, int]] = []
         self._copies: dict[int, int] = {}  # target to source, which is held until the step is scheduled
@@ -68,10 +69,11 @@ class BlockManager:
             for group, window in zip(self._groups, self._windows, strict=True)
         ]
         needed = sum(wanted) - sum(have)
-        spare += self.prefixes.blocks_for_snapshots(path, prefix.length)
-        if alone_but_for is None and not self.prefixes.free_unwanted(needed + spare):
+        promised = self._promised + self.prefixes.blocks_to_keep(path, prefix.length, sequence.length)
+        if alone_but_for is None and not self.prefixes.free_unwanted(needed + spare + promised):
             return Admission.NO_ROOM
 
+        self._promised = promised
         to_copy = [] if swapped else self._start_on(sequence, path, prefix, start)
         if alone_but_for is not None:
             self.reclaim(needed, [other for other in alone_but_for if other is not sequence])
@@ -88,14 +90,18 @@ class BlockManager:
         return Admission.DONE
 
     def grow(self, sequence: Sequence, length: int, *, alone_but_for: Collection[Sequence] | None = None) -> bool:
-        """Gives it blocks towards this length, while there are any. Says whether it has room for its next token."""
+        """Gives it blocks towards this length, while there are any. Says whether it has room for its next token.
+
+        When it runs alone, it evicts kept prefixes to fill a cheap step, and the preempted only for its next token.
+        """
         if self._widest_window:
             self.slide([sequence])
         tables = sequence.blocks.tables
         while (capacity := sequence.capacity) < length:
             full = [table for table, span in zip(tables, self._spans, strict=False) if len(table) * span == capacity]
-            if alone_but_for is not None and capacity == sequence.num_computed_tokens:
-                self.reclaim(len(full), alone_but_for)
+            chunk = capacity - sequence.num_computed_tokens
+            if alone_but_for is not None and chunk < self._cheap_step_tokens:
+                self.reclaim(len(full), () if chunk else alone_but_for)
             if not self.prefixes.free_unwanted(len(full)):
                 break
             for table in full:
@@ -175,6 +181,7 @@ class BlockManager:
         transfers = Transfers(tuple(self._swap_outs), tuple(self._swap_ins), copies)
         self.device.release(self._copies.values())
         self._swap_outs, self._swap_ins, self._copies, self._starting = [], [], {}, set()
+        self._promised = 0
         self.prefixes.end_step()
         return transfers
 

@@ -82,10 +82,20 @@ class PrefixCache:
                     if left:
                         self._passed[node] = None
 
-    def blocks_for_snapshots(self, path: list[RadixNode], start: int) -> int:
-        """What admission should leave free for a sequence that is to start there."""
-        wanted = self._state_blocks and any(node.end > start and _is_worth_a_snapshot(node) for node in path)
-        return self._state_blocks if wanted else 0
+    def blocks_to_keep(self, path: list[RadixNode], start: int, end: int) -> int:
+        """What the shared prefixes that a sequence passes from `start` to `end` will take, beside its own blocks."""
+        ahead = [node for node in path if node.end > start and node.users > 1]
+        if not ahead:
+            return 0
+        snapshots = sum(map(_is_worth_a_snapshot, ahead)) if self._state_blocks else 0
+        blocks = min(snapshots, self._most_kept) * self._state_blocks
+        for group in self._groups:
+            counted_from = group.first_needed(end)
+            for node in ahead if counted_from else ():
+                first = max(group.first_needed(node.end - 1), group.whole(start))
+                blocks += max(0, min(counted_from, group.blocks_for(node.end)) - first)
+                counted_from = min(counted_from, first)
+        return blocks
 
     def take_snapshots(self, sequence: Sequence, end: int) -> Iterator[tuple[int, "array[int]"]]:
         """Where its states are to be copied on its way to `end`, and to which blocks. Only free blocks are used."""

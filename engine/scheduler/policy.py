@@ -6,6 +6,7 @@ SGLang's depth-first policy, and those that are predicted to be long go first, s
 
 from collections.abc import Hashable, Iterable
 from heapq import nlargest, nsmallest
+from itertools import dropwhile
 from typing import NamedTuple
 
 from infer.engine.core.sequence import Sequence
@@ -142,11 +143,19 @@ def in_order(
         for group in groups if standing != _STRAGGLER else ():
             if group not in best or ranks[-1] < best[group]:
                 best[group] = ranks[-1]
-    for group, (age, _, *rest) in best.items():
-        if group.kept is not None or group.holder is not None:
-            best[group] = (age, _CACHED, *rest)
+    for group in _with_cached_prefixes(waiting) & best.keys():
+        age, _, *rest = best[group]
+        best[group] = (age, _CACHED, *rest)
     keys = [
         (rank,) if each.sequence in stragglers else (*map(best.__getitem__, each.groups), rank)
         for each, rank in zip(waiting, ranks, strict=True)
     ]
     return [waiting[place] for place in sorted(range(len(waiting)), key=keys.__getitem__)]
+
+
+def _with_cached_prefixes(waiting: list[Waiting]) -> set[RadixNode]:
+    """With the groups around them, since a window or a state may be kept for a prefix and not for a shorter one."""
+    cached: set[RadixNode] = set()
+    for groups in {each.groups for each in waiting}:
+        cached.update(dropwhile(lambda group: group.kept is None and group.holder is None, reversed(groups)))
+    return cached

@@ -128,6 +128,8 @@ class Scheduler:
                 self.counters.swap_outs += 1
             else:
                 manager.drop(youngest)
+        if len(self.running) == 1:  # or a window would crawl through its prompt, in the few blocks that are not kept
+            manager.grow(sequence, length, alone_but_for=self.preempted)
         return True
 
     def _start_waiting(self, counts: dict[Sequence, int], budget: int) -> None:

@@ -5,9 +5,11 @@ from collections import Counter
 
 import pytest
 
-from infer.engine.core.cache_groups import FullAttention, RecurrentState, SlidingWindow
+from infer.engine.core.cache_groups import NO_BLOCKS, FullAttention, RecurrentState, SlidingWindow
 from infer.engine.core.request import tokens_of
-from infer.engine.kv_cache.radix_tree import distinct_tokens
+from infer.engine.core.sequence import Sequence
+from infer.engine.kv_cache.radix_tree import RadixTree, distinct_tokens
+from infer.engine.scheduler.policy import Lineages, Waiting, in_order
 from support.engines import complete, request
 from support.fake_runner import engine_limits
 from support.groups_runner import engine_with_groups
@@ -27,7 +29,7 @@ HYBRID, WINDOWED = (FullAttention(48), RecurrentState(3)), (SlidingWindow(16, 32
 def random_groups(rng, mix):
     kinds = {
         "full": lambda: FullAttention(rng.choice([1, 4, 12])),
-        "window": lambda: SlidingWindow(rng.choice([1, 4, 8]), rng.choice([2, 5, 9, 24])),
+        "window": lambda: SlidingWindow(rng.choice([1, 4, 8]), rng.choice([2, 5, 9, 24, 300])),
         "state": lambda: RecurrentState(rng.choice([1, 3])),
     }
     return tuple(kinds[kind]() for kind in mix.split())
@@ -148,3 +150,35 @@ def test_a_prefix_that_proves_to_be_shared_only_later_is_computed_once_more(grou
     while engine.busy:
         engine.step()
     assert engine.scheduler.counters.computed_prompt_tokens == 2 * 151 + 20 * 21
+
+
+@pytest.mark.parametrize(("groups", "cache", "most_again"), [(HYBRID, 480, 0.15), ((SlidingWindow(4, 48),), 600, 0)])
+def test_a_prompt_waits_until_there_is_room_to_keep_all_its_shared_prefixes(groups, cache, most_again):
+    rng = random.Random(0)
+    texts = [[5 + number, *rng.choices(range(5, 90), k=200)] for number in range(6)]
+    turns = [text[:end] for text in texts for end in range(40, 201, 40)]
+    engine, _ = engine_with_groups(engine_limits(step_tokens=512, groups=groups, cache_tokens=cache, cache_states=16))
+    complete(engine, [request(i, prompt, max_tokens=12, ignore_eos=True) for i, prompt in enumerate(turns)])
+    assert engine.scheduler.counters.computed_prompt_tokens <= 6 * 200 * (1 + most_again)
+
+
+def test_a_group_goes_first_if_any_of_its_prefixes_is_kept_though_a_shorter_one_is_not():
+    limits, tree = engine_limits(), RadixTree()
+    prompts = [[7] * 40, [7] * 80, [7] * 90, [8] * 100, [8] * 110]
+    sequences = [Sequence(request(i, prompt), 0, limits, frozenset()) for i, prompt in enumerate(prompts)]
+    for sequence in sequences:
+        tree.insert(sequence)
+    tree.leaves[sequences[1]].kept = NO_BLOCKS
+    lineages = Lineages(tree.roots.values())
+    waiting = [Waiting(each, at, 1, lineages.of(tree.leaves[each])[0]) for at, each in enumerate(sequences)]
+    assert [each.arrival for each in in_order(waiting, 0, set(), set())] == [2, 1, 0, 4, 3]
+
+
+def test_a_long_prompt_that_runs_alone_does_not_crawl_between_kept_windows():
+    document = random.Random(0).choices(range(5, 90), k=1500)
+    prompts = [document, *([*document[:end], 4] for end in range(50, 600, 50))]
+    limits = engine_limits(cache_tokens=300, groups=(SlidingWindow(4, 32),), step_tokens=256, cheap_step_tokens=128)
+    engine, _ = engine_with_groups(limits)
+    complete(engine, [request(i, prompt, max_tokens=1) for i, prompt in enumerate(prompts)])
+    counters = engine.scheduler.counters
+    assert counters.computed_prompt_tokens / counters.steps > 100
