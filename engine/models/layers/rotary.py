@@ -8,6 +8,8 @@ from torch import Tensor
 
 from infer.engine.models.configs.rotary import Rotary
 
+_ROWS_AT_ONCE = 1024  # of a table, which in float64 would take several times its own memory
+
 Scaling = Callable[[Tensor, Rotary], tuple[Tensor, float]]
 """From the plain frequencies to the scaled ones, and an amplitude."""
 
@@ -127,6 +129,10 @@ class RotationTables:
 
 
 def _rows(count: int, frequencies: Tensor, amplitude: float) -> Tensor:
-    angles = torch.outer(torch.arange(count).float(), frequencies)
-    # The angles are rounded as in training. Their cosines are taken wide, so that no library's last bit shows.
-    return torch.cat([angles.double().cos().float(), angles.double().sin().float()], dim=1) * amplitude
+    table = torch.empty(count, 2, len(frequencies))
+    for first in range(0, count, _ROWS_AT_ONCE):
+        rows = table[first : first + _ROWS_AT_ONCE]
+        # The angles are rounded as in training. Their cosines are taken wide, so that no library's last bit shows.
+        angles = torch.outer(torch.arange(first, first + len(rows)).float(), frequencies).double()
+        rows[:, 0], rows[:, 1] = angles.cos(), angles.sin()
+    return table.flatten(1).mul_(amplitude)

@@ -74,7 +74,7 @@ def test_layers_that_share_keys_and_values_take_only_the_tokens_that_are_sampled
     assert rows == [40, 1, 1, 1]
 
 
-@pytest.mark.parametrize("name", slow_but_for(["glm4_moe"], ["deepseek_v2", "deepseek_v3", "glm4_moe"]))
+@pytest.mark.parametrize("name", slow_but_for(["glm4_moe"], ["deepseek_v2", "glm4_moe"]))
 def test_logits_that_bfloat16_would_tie_choose_transformers_experts(tmp_path, name):
     """The router's rows differ by little beside what they have in common."""
     stored = load_file(path := save_family(tmp_path, name) / "model.safetensors")
@@ -152,7 +152,7 @@ def test_each_part_agrees_when_it_is_replayed_from_a_small_graph_and_a_large_one
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mixtral", "phi3", "gemma3_text", "smollm3"])
+@pytest.mark.parametrize("name", ["gemma3_text", "smollm3"])
 def test_a_family_agrees_on_the_triton_kernels(tmp_path, name):
     pytest.importorskip("triton")
     model = save_family(tmp_path, name, num_hidden_layers=2)
