@@ -55,7 +55,7 @@ class EngineOptions:
 class EngineLimits:
     """What an engine has to work with, once the options, the model and the machine are all known.
 
-    The sizes of the cache and the swap space are in tokens and states, but the groups share those blocks by need.
+    The sizes of the cache and the swap space are counted in tokens and states, but the groups share those blocks by need.
     """
 
     context: int  # the most tokens in a sequence, prompt and answer together
@@ -67,7 +67,6 @@ class EngineLimits:
     cheap_step_tokens: int  # a step of fewer tokens takes about as long: it is bound by reading the weights
     groups: tuple[CacheGroup, ...] = ()  # of the cache, with any recurrent states last. By default, full attention
     cache_states: int = 1  # it has memory for this many sequences' recurrent states too
-    swap_states: int = 0
     short_context: int | None = None  # under longrope, as in `ModelConfig`
     graph_tokens: int = 1024  # CUDA graphs hold steps up to this size, or `max_sequences` if that is more. 0: no graphs
 
@@ -87,8 +86,7 @@ class EngineLimits:
 
     @property
     def host_blocks(self) -> int:
-        attention = (group.whole(self.swap_tokens) for group in self.cache_groups)
-        return sum(attention) + self.swap_states * self.state_blocks
+        return sum(group.whole(self.swap_tokens) for group in self.cache_groups)
 
     @cached_property
     def longest_row(self) -> int:

@@ -17,7 +17,6 @@ from infer.kernels.specs import BLOCK_SIZE
 
 _HOST_SHARE = 0.6  # of the free memory, for the cache and the host pool together
 _STATES_SHARE = 0.6  # at most, of what a cache of a given size leaves, goes to recurrent states
-_SHORTEST_SEQUENCE = 32  # tokens. Beside such a cache, there are states for as many of these as it holds
 _USUAL_SWAP = 4 * GIB
 _SWAP_PAYS_FROM = 15_000  # parameters for each byte that a token caches: below it, a GPU recomputes faster
 _SWAPPED_SEQUENCE = 2048  # tokens. Windows and states make those bytes depend on the length, and this one stands in
@@ -142,7 +141,7 @@ def _states_for(sequences: int) -> int:
 
 
 def _with_asked_cache(steps: EngineLimits, layout: CacheLayout, tokens: int, room: float, free: int) -> EngineLimits:
-    """The option counts positions alone, so recurrent states come on top, as far as `room` allows."""
+    """The option counts positions alone. So the states of the short sequences that it holds come on top, in `room`."""
     needed = tokens * layout.token_bytes + least_states_bytes(layout)
     if needed > free:
         raise Refusal(
@@ -151,7 +150,7 @@ def _with_asked_cache(steps: EngineLimits, layout: CacheLayout, tokens: int, roo
         )
     if not layout.sequence_bytes:
         return replace(steps, cache_tokens=tokens)
-    wanted = _states_for(min(steps.max_sequences, -(-tokens // min(_SHORTEST_SEQUENCE, steps.context))))
+    wanted = _states_for(min(steps.max_sequences, -(-tokens // min(_SHORT_SEQUENCE, steps.context))))
     more = int(max(0, room - needed) * _STATES_SHARE / layout.sequence_bytes)
     return replace(steps, cache_tokens=tokens, cache_states=min(wanted, 1 + more))
 

@@ -47,7 +47,6 @@ def drive(seed, mix):
         cheap_step_tokens=rng.choice([1, 16]),
         groups=random_groups(rng, mix),
         cache_states=rng.choice([1, 2, 16]),
-        swap_states=rng.choice([0, 1, 16]),
     )
     fits = rng.choice([10_000, 10_000, 10_000, 6])
     engine, runner = engine_with_groups(limits, seed % 4 > 0, out_of_memory=lambda step: len(step.chunks.tokens) > fits)

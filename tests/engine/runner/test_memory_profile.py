@@ -157,7 +157,7 @@ def test_a_hybrids_steps_shrink_by_its_states_too_and_it_runs_while_one_row_fits
 
 
 def test_a_cache_of_a_given_size_has_states_for_the_short_rows_that_it_holds_or_for_those_that_fit():
-    assert 4096 // 32 <= Card(80, LARGE_STATES, kv_cache_tokens=4096).rows_of(32) < 2 * 4096 // 32
+    assert 4096 // 128 <= Card(80, LARGE_STATES, kv_cache_tokens=4096).rows_of(128) < 1.5 * 4096 // 128
     assert Card(24, LARGE_STATES, kv_cache_tokens=65536).limits.cache_states == 1  # the positions take 8 of 9 GiB
 
 

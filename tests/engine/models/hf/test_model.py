@@ -213,20 +213,20 @@ def test_a_matmul_written_as_in_falcon_makes_no_copy_of_the_weight(monkeypatch):
 
 
 @slow
-@pytest.mark.parametrize(("family", "recorded"), [("gpt2", True), ("gpt_oss", True), ("qwen3_5_text", False)])
-def test_on_a_gpu_it_agrees_and_never_waits(gpu, model, family, recorded):
+@pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "qwen3_5_text"])
+def test_on_a_gpu_it_agrees_and_never_waits(gpu, model, family):
     with gpus.on_the_host():
         folder = model(family)
         read_config(folder, "transformers")
     limits = {
         "max_num_batched_tokens": 4,
         "max_num_seqs": 4,
-        "kv_cache_tokens": 32 if recorded else None,
+        "kv_cache_tokens": 32,
         "swap_space": 0.001,
     }
     engine = make_engine(folder, device="auto", kernels="triton", overlap=True, **limits)
     assert not [warning for warning in engine.loaded.warnings if "FAILED" in warning]
-    assert isinstance(engine.runner.through_model, CudaGraphs) == recorded
+    assert isinstance(engine.runner.through_model, CudaGraphs)
     requests = [request(i, range(9 + i, 23 + i), max_tokens=5, logprobs=1, ignore_eos=True) for i in range(2)]
     with gpu.forbidding_syncs():
         completions = complete(engine, requests)
