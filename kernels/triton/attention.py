@@ -114,8 +114,9 @@ def _attention_kernel(
         blocks, columns = table + tl.load(task + _BLOCKS), tl.arange(0, WIDTH)[None, :]
         member, head, in_task = _rows(table, task, kv_head, GROUP, ROWS)
         own_row = (tl.load(member + _TOKEN, mask=in_task, other=0) * HEADS + head).to(tl.int64)
+        inside = in_task[:, None] & (columns < SIZE)
         own_query = queries + own_row[:, None] * KEY_SIZE
-        query = tl.load(own_query + LEAD + columns, mask=in_task[:, None] & (columns < SIZE), other=0.0)
+        query = tl.load(own_query + LEAD + columns, mask=inside, other=0.0)
         if LEAD:
             lead = tl.arange(0, LEAD_WIDTH)[None, :]
             query_lead = tl.load(own_query + lead, mask=in_task[:, None] & (lead < LEAD), other=0.0)
