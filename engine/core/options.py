@@ -55,7 +55,7 @@ class EngineOptions:
 class EngineLimits:
     """What an engine has to work with, once the options, the model and the machine are all known.
 
-    The sizes of the cache and the swap space are counted in tokens and states, but the groups share those blocks by need.
+    The sizes of the cache and the swap space are in tokens and states, but the groups share those blocks by need.
     """
 
     context: int  # the most tokens in a sequence, prompt and answer together
