@@ -28,7 +28,7 @@ def test_a_sound_cpu_passes_every_check(capsys):
         assert expected in report
     for expected in ("experts, latents", "ok      delta_rule", "ok      gate ", "ok      rotate ", "ok      sum_of"):
         assert expected in report
-    assert "Checks passed: 53 of 53." in report
+    assert "Checks passed: 54 of 54." in report
 
 
 @pytest.mark.slow
