@@ -55,7 +55,7 @@ class CudaGraphs:
         self._place = place = gpu.place
         self._spare = len(forward.cache) - 1, forward.spans  # the block that takes the padding
         self._rows = limits.max_sequences
-        self._largest_small = max(SMALL_STEP, 2 * limits.max_sequences)  # no step has more decodes, even when padded
+        self._largest_small = max(SMALL_STEP, 2 * limits.max_sequences)  # and the most chunks in any graph's step
         kinds: list[AttentionSpec | DeltaSpec] = [*forward.kinds, *forward.recurrent_kinds]
         sampled_bytes = _PLAN_BYTES if largest > self._largest_small else 0
         self._static = StaticInputs(
@@ -73,7 +73,7 @@ class CudaGraphs:
     def __call__(self, layout: BatchLayout, sampled: NDArray[np.int64] | None) -> Tensor:
         """What `Forward` gives, which also takes the steps that no graph holds."""
         tokens = layout.num_tokens
-        if tokens > self.sizes[-1] or any(2 * group.paged.blocks.nbytes > _PLAN_BYTES for group in layout.groups):
+        if not self._holds(layout):
             return self.eagerly(layout, sampled)
         size = self.sizes[bisect_left(self.sizes, tokens)]
         if sampled is None:  # prompt logprobs need every position
@@ -98,6 +98,11 @@ class CudaGraphs:
     def replay(self, padded: Padded) -> Tensor:
         self._forward.stage(*padded, self._static)  # which is where the graph reads it
         return self._replays[padded.layout.num_tokens]()
+
+    def _holds(self, layout: BatchLayout) -> bool:
+        """Snapshots can cut a prompt into many chunks of one token, and each needs a decode's scratch space."""
+        tables_fit = all(2 * group.paged.blocks.nbytes <= _PLAN_BYTES for group in layout.groups)
+        return tables_fit and layout.num_tokens <= self.sizes[-1] and layout.num_chunks <= self._largest_small
 
 
 def bucket_sizes(largest: int) -> list[int]:

@@ -66,3 +66,12 @@ def test_deterministic_gives_the_same_bits_alone_and_with_sharing_and_graphs(sta
     alone = start(enforce_eager=True, max_num_batched_tokens=128, **options)
     for each in requests:
         assert complete(alone, [each]).items() <= completions.items()
+
+
+def test_a_prompt_that_snapshots_cut_into_more_single_tokens_than_a_graph_holds(model, start):
+    """Each prompt is the one before with a token more, so the longest leaves a snapshot after every token."""
+    engine = start(kv_cache_tokens=2048, max_num_batched_tokens=40, max_num_seqs=2)
+    requests = [request(n, [*range(30, 50 + n), 9], max_tokens=1, logprobs=1) for n in range(24, -1, -1)]
+    completions = complete(engine, requests)
+    with gpus.on_the_host():
+        assert largest_error(judge_of(model), requests, completions) < TOLERANCE
