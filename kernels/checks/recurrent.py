@@ -55,5 +55,7 @@ def _steps(kernels: Kernels[Any, Any], spec: DeltaSpec, aligned: bool) -> list[T
             for seed, width in enumerate((spec.channels, heads, heads), 2 + 3 * number)
         )
         plan = kernels.plan_delta_rule(batch, spec)
+        if kernels.recordable and number % 2 == aligned:  # so each step is also run as a large one is
+            plan = plan.crowded()
         results.append(with_floor(kernels.delta_rule(x, decay, strength, weights, LayerStates(floats, 1), plan)))
     return [*results, torch.cat([neighbours, floats[:1]]).isnan().all().view(1, 1)]

@@ -7,9 +7,11 @@ import pytest
 import torch
 from torch.nn import functional
 
+from infer.kernels import checks
 from infer.kernels.interface import FRESH, NEXT, NO_SLOT, REPEAT, DeltaWeights, LayerStates, StateBatch
 from infer.kernels.specs import DeltaSpec
 from infer.kernels.staging import StaticBuffer
+from infer.kernels.triton.delta_plan import DeltaPlan
 from support.triton_kernels import DEVICE, DTYPES, TOLERANCE, every_dtype, normal, triton_kernels
 
 pytest.importorskip("triton")
@@ -133,6 +135,19 @@ def test_random_steps_agree_with_the_recurrence_when_few_programs_take_them(dtyp
     for _ in range(5):
         runs = random_runs(rng, layer.seen)
         layer.check(*runs, plan=layer.plan(runs).crowded())
+
+
+@slow
+def test_the_check_at_start_up_finds_a_fault_that_shows_only_when_programs_take_several_parts(monkeypatch):
+    kernels, shapes = triton_kernels(torch.float32), checks.Shapes((), 0, 0, 0, deltas=(SMALL,))
+    assert checks.check(checks.delta_rule, kernels, shapes).passed
+
+    def none_if_too_few(plan, which, parts):
+        return needed if (needed := plan.sizes[which] * parts) <= plan.most_programs else 0
+
+    monkeypatch.setattr(DeltaPlan, "programs", none_if_too_few)
+    finding = checks.check(checks.delta_rule, kernels, shapes)
+    assert (finding.passed, finding.trace) == (False, "")
 
 
 @pytest.mark.parametrize("dtype", [pytest.param(torch.float16, marks=slow), torch.bfloat16], ids=str)
