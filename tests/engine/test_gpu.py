@@ -152,6 +152,7 @@ def test_no_sampling_setting_makes_the_host_wait_or_changes_a_token(gpu, model):
         assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_replay_on_new_inputs_equals_an_eager_step(gpu, model):
     """The graphs were recorded on padding alone. These steps have prompts, shared prefixes and pending tokens."""
     engine = gpu_engine(model, max_num_batched_tokens=12)
@@ -190,11 +191,8 @@ def compare_overlaps(model, seed, **options):
     return counters.swap_outs > 0 < counters.recomputes and endings == {"stop", "length"}
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"kernels": "reference"}, pytest.param({"deterministic": True}, marks=pytest.mark.slow)],
-    ids=str,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"kernels": "reference"}, {"deterministic": True}], ids=str)
 def test_records_are_the_same_with_the_overlap_on_and_off(gpu, model, options, monkeypatch):
     sum_rows_alike(monkeypatch)
     assert compare_overlaps(model, 0, **options)
