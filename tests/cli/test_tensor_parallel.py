@@ -77,4 +77,4 @@ def test_each_worker_is_a_group_of_ranks(job, rows):
 
 @pytest.mark.slow
 def test_a_refusal_while_loading_is_passed_on(job, rows):
-    assert "Lower it" in job.run(*SPLIT, "--kv-cache-tokens", 2**31 - 1, expect=2).stderr
+    assert "--swap-space is 1e+06 GiB, but only" in job.run(*SPLIT, "--swap-space", 10**6, expect=2).stderr
