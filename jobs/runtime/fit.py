@@ -20,7 +20,7 @@ _USEFUL_ROWS, _USEFUL_LENGTH = 8, 1024  # a useful cache holds this many rows of
 UNKNOWN_CARD = Card("GPU", "")
 
 
-class Seat(NamedTuple):
+class WorkerFit(NamedTuple):
     """One worker, as judged by its smallest device. A device of unknown size is given the benefit of the doubt."""
 
     placement: Placement
@@ -76,7 +76,7 @@ class Arrangement:
         return [size for size in tensor_parallel_sizes(self.model.config) if size <= most]
 
     @cached_property
-    def seats(self) -> list[Seat]:
+    def fits(self) -> list[WorkerFit]:
         """Raises Refusal if there are not the devices that the options ask for."""
         options = self.options
         gpus = {} if options.device == "cpu" else self.gpus
@@ -86,24 +86,24 @@ class Arrangement:
         if len(placements) == 1 and gpus and list(gpus) != list(self.gpus):  # a lone worker would take the first ones
             placements = [Placement(gpus=tuple(gpus)[: options.ranks])]
         cards = [self._smallest_card(placement, gpus) for placement in placements]
-        judged = {card: self._seat(card, len(placements) * options.ranks) for card in set(cards)}
+        judged = {card: self._fit_on(card, len(placements) * options.ranks) for card in set(cards)}
         return [judged[card]._replace(placement=each) for each, card in zip(placements, cards, strict=True)]
 
     @property
     def may_fit(self) -> bool:
-        return any(seat.may_fit for seat in self.seats)
+        return any(fit.may_fit for fit in self.fits)
 
     @property
     def should_fit(self) -> bool:
-        return any(seat.should_fit for seat in self.seats)
+        return any(fit.should_fit for fit in self.fits)
 
     @property
     def cache_tokens(self) -> int:
-        return max(seat.limits.cache_tokens if seat.limits else 0 for seat in self.seats)
+        return max(fit.limits.cache_tokens if fit.limits else 0 for fit in self.fits)
 
     @property
     def is_useful(self) -> bool:
-        return any(seat.memory is None or self._has_a_useful_cache(seat) for seat in self.seats)
+        return any(fit.memory is None or self._has_a_useful_cache(fit) for fit in self.fits)
 
     def footprint_on(self, card: Card | None, *, at_least: bool = False) -> Footprint:
         loader = replace(self.model.loader(ModelLoader, self.dtype, self.options), context=self.max_model_len)
@@ -118,7 +118,7 @@ class Arrangement:
                 f"the model and a useful KV cache are too large for one GPU, so each engine is split over {ranks}, "
                 f"as with --tensor-parallel-size {ranks}"
             )
-        if small := [seat.placement.name for seat in self.seats if not seat.may_fit]:
+        if small := [fit.placement.name for fit in self.fits if not fit.may_fit]:
             yield f"left out, as too small for the model: {'; '.join(small)}"
 
     def _smallest_card(self, placement: Placement, gpus: Gpus) -> Card | None:
@@ -129,23 +129,23 @@ class Arrangement:
         cards = [gpus[name] for name in names]
         return min(cards, key=lambda card: card.memory) if len(cards) == ranks else UNKNOWN_CARD
 
-    def _seat(self, card: Card | None, processes: int) -> Seat:
+    def _fit_on(self, card: Card | None, processes: int) -> WorkerFit:
         likely, free = self.footprint_on(card), machine.free_memory() // processes
         if card and not card.memory:
-            return Seat(Placement(), likely, None, None, may_fit=True)
+            return WorkerFit(Placement(), likely, None, None, may_fit=True)
         limits = likely.limits(free)
         may_fit = bool(limits or self.footprint_on(card, at_least=True).limits(machine.most_memory() // processes))
-        return Seat(Placement(), likely, card.memory if card else free, limits, may_fit)
+        return WorkerFit(Placement(), likely, card.memory if card else free, limits, may_fit)
 
-    def _has_a_useful_cache(self, seat: Seat) -> bool:
+    def _has_a_useful_cache(self, fit: WorkerFit) -> bool:
         """One that was asked for is as useful as the user wants. So is room for a row of --max-model-len."""
-        if not (limits := seat.limits) or self.given.kv_cache_tokens:
+        if not (limits := fit.limits) or self.given.kv_cache_tokens:
             return bool(limits)
         context_was_given = self.model.job.model_options.max_model_len or limits.context != self.model.config.context
         if context_was_given and limits.longest_row < limits.context:
             return False
-        row = seat.footprint.layout.row_bytes(min(_USEFUL_LENGTH, limits.context))
-        return seat.cache_bytes // row >= min(_USEFUL_ROWS, limits.max_sequences)
+        row = fit.footprint.layout.row_bytes(min(_USEFUL_LENGTH, limits.context))
+        return fit.cache_bytes // row >= min(_USEFUL_ROWS, limits.max_sequences)
 
 
 def _largest_first(gpus: Gpus) -> Gpus:

@@ -10,7 +10,7 @@ from infer.engine.core.options import EngineOptions
 from infer.jobs.core.options import RunOptions
 from infer.jobs.core.status import Observer
 from infer.jobs.requests.job_model import JobModel
-from infer.jobs.runtime.fit import UNKNOWN_CARD, Arrangement, Seat
+from infer.jobs.runtime.fit import UNKNOWN_CARD, Arrangement, WorkerFit
 from infer.jobs.runtime.misfit import in_units, misfit
 from infer.jobs.workers.placement import usable_gpus
 
@@ -73,8 +73,8 @@ def forecast(
         footprint = Arrangement.of(model, 1, options, {}).footprint_on(card)
         return _forecast(f"a {'GPU' if card else 'CPU'} elsewhere", footprint, shapes.usual, None)
 
-    seats = [seat for seat in arrangement.seats if seat.limits]
-    shown = max(arrangement.seats, key=lambda seat: seat.memory or 0)
+    fits = [fit for fit in arrangement.fits if fit.limits]
+    shown = max(arrangement.fits, key=lambda fit: fit.memory or 0)
     if not arrangement.may_fit:
         for_gpus = ". To check it for GPUs elsewhere, add --device cuda" * (not shown.footprint.card)
         observer.warning(f"{_REFUSED}: {misfit(arrangement)}{for_gpus}")
@@ -82,14 +82,14 @@ def forecast(
         observer.warning(misfit(arrangement))
     for notice in arrangement.notices():
         observer.notice(notice)
-    longest = min((seat.limits.longest_row for seat in seats if seat.limits), default=model.context)
+    longest = min((fit.limits.longest_row for fit in fits if fit.limits), default=model.context)
     if shapes.longest_prompt >= longest:
         observer.warning(
             f"the longest prompt has {shapes.longest_prompt:,} tokens, and the KV cache would hold a row of about "
             f"{longest:,}. Longer rows would be errors"
         )
-    is_unknown = arrangement.should_fit and not seats
-    return _forecast(_device_of(shown), shown.footprint, shapes.usual, None if is_unknown else seats)
+    is_unknown = arrangement.should_fit and not fits
+    return _forecast(_device_of(shown), shown.footprint, shapes.usual, None if is_unknown else fits)
 
 
 def _on_this_machine(
@@ -103,29 +103,29 @@ def _on_this_machine(
         if options.device.startswith("cuda") and not gpus:
             return None
         arrangement = Arrangement.of(model, run.workers, options, gpus)
-        return arrangement if arrangement.seats else None
+        return arrangement if arrangement.fits else None
     except Refusal as refusal:
         observer.warning(f"{_REFUSED}: {refusal}")
         return None
 
 
-def _forecast(device: str, footprint: Footprint, row: RowShape | None, seats: list[Seat] | None) -> Forecast:
-    workers = None if seats is None else [WorkerForecast(seat.cache_bytes, _rows_at_once(seat, row)) for seat in seats]
+def _forecast(device: str, footprint: Footprint, row: RowShape | None, fits: list[WorkerFit] | None) -> Forecast:
+    workers = None if fits is None else [WorkerForecast(fit.cache_bytes, _rows_at_once(fit, row)) for fit in fits]
     row_bytes = row.bytes_in(footprint) if row else 0
     return Forecast(device, footprint.dtype, footprint.options.ranks, footprint.weights, row, row_bytes, workers)
 
 
-def _rows_at_once(seat: Seat, row: RowShape | None) -> int:
+def _rows_at_once(fit: WorkerFit, row: RowShape | None) -> int:
     """A row whose samples cannot all run together still runs, if its prompt fits."""
-    if not (row and seat.limits):
+    if not (row and fit.limits):
         return 0
-    fitting = min(seat.cache_bytes // row.bytes_in(seat.footprint), seat.limits.max_sequences // row.samples)
-    return max(fitting, int(row.prompt < seat.limits.longest_row))
+    fitting = min(fit.cache_bytes // row.bytes_in(fit.footprint), fit.limits.max_sequences // row.samples)
+    return max(fitting, int(row.prompt < fit.limits.longest_row))
 
 
-def _device_of(seat: Seat) -> str:
-    if not (card := seat.footprint.card):
-        return f"the CPU, with {in_units(seat.memory or 0)} free for each engine"
+def _device_of(fit: WorkerFit) -> str:
+    if not (card := fit.footprint.card):
+        return f"the CPU, with {in_units(fit.memory or 0)} free for each engine"
     return f"{card.name}, with {in_units(card.memory)}" if card.memory else f"{card.name}, whose size is not known"
 
 

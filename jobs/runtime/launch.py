@@ -148,7 +148,7 @@ class Launch:
 
     def _place_workers(self, arrangement: Arrangement) -> None:
         observer = self._observer
-        if not (placements := [seat.placement for seat in arrangement.seats if seat.may_fit]):
+        if not (placements := [fit.placement for fit in arrangement.fits if fit.may_fit]):
             raise Refusal(misfit(arrangement))
         if not arrangement.should_fit:  # once a job has begun, it has been seen to fit somewhere
             (observer.warning if arrangement.model.job.is_draft else observer.notice)(misfit(arrangement))

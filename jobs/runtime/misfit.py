@@ -10,7 +10,7 @@ from infer.engine.api import Footprint, tensor_parallel_sizes
 from infer.engine.core.dtypes import chosen_dtype
 from infer.engine.core.errors import Refusal
 from infer.engine.core.settings import option_name
-from infer.jobs.runtime.fit import Arrangement, Seat
+from infer.jobs.runtime.fit import Arrangement, WorkerFit
 
 Changes = dict[str, Any]  # to options, by their names. None leaves one out
 
@@ -24,11 +24,11 @@ _MOST_GPUS = 8  # that one machine is likely to have
 
 def misfit(arrangement: Arrangement) -> str:
     """For a refusal, or for a warning if the model may fit after all."""
-    seat = max(arrangement.seats, key=lambda seat: seat.memory or 0)
+    fit = max(arrangement.fits, key=lambda fit: fit.memory or 0)
     verdict = "is unlikely to fit" if arrangement.may_fit else "does not fit"
     found = [_as_typed(changes) for changes in cures(arrangement)]
-    advice = f"It would fit {', or '.join(found)}" if found else _other_hardware(arrangement, seat)
-    return f"the model {verdict} in memory: {_has(arrangement, seat)}. {_needs(arrangement, seat)}. {advice}"
+    advice = f"It would fit {', or '.join(found)}" if found else _other_hardware(arrangement, fit)
+    return f"the model {verdict} in memory: {_has(arrangement, fit)}. {_needs(arrangement, fit)}. {advice}"
 
 
 def cures(arrangement: Arrangement) -> list[Changes]:
@@ -51,7 +51,7 @@ def in_units(size: float) -> str:
 
 def _alternatives(arrangement: Arrangement) -> Iterator[tuple[str, list[Any]]]:
     """The other values that each option could have, the best first."""
-    given, model, footprint = arrangement.given, arrangement.model, arrangement.seats[0].footprint
+    given, model, footprint = arrangement.given, arrangement.model, arrangement.fits[0].footprint
     card = footprint.card
     for name in ("kv_cache_tokens", "max_num_seqs", "max_num_batched_tokens"):
         yield name, [None] if getattr(given, name) else []
@@ -80,7 +80,7 @@ def _best_of(arrangement: Arrangement, tried: Iterator[Changes]) -> list[Changes
         options = replace(arrangement.given, **{name: changes[name] for name in changes.keys() - own})
         other = replace(arrangement, given=options, **own)
         with suppress(Refusal):  # there are not the devices for it
-            if any(seat.limits for seat in other.seats):
+            if any(fit.limits for fit in other.fits):
                 if other.is_useful:
                     return [changes]
                 fitting.append(changes)
@@ -97,8 +97,8 @@ def _as_typed(changes: Changes) -> str:
     return " and ".join([f"with `{added}`"] * bool(added) + dropped)
 
 
-def _needs(arrangement: Arrangement, seat: Seat) -> str:
-    footprint, ranks = seat.footprint, arrangement.options.ranks
+def _needs(arrangement: Arrangement, fit: WorkerFit) -> str:
+    footprint, ranks = fit.footprint, arrangement.options.ranks
     weights = f"The weights take {in_units(footprint.weights)} once loaded"
     weights += f", on each of {ranks} {'GPUs' if footprint.card else 'ranks'}" * (ranks > 1)
     if _has_large_tables(footprint):
@@ -110,9 +110,9 @@ def _needs(arrangement: Arrangement, seat: Seat) -> str:
     return f"{weights}, and the engine and its KV cache come on top"
 
 
-def _has(arrangement: Arrangement, seat: Seat) -> str:
-    memory, processes = in_units(seat.memory or 0), len(arrangement.seats) * arrangement.options.ranks
-    if card := seat.footprint.card:
+def _has(arrangement: Arrangement, fit: WorkerFit) -> str:
+    memory, processes = in_units(fit.memory or 0), len(arrangement.fits) * arrangement.options.ranks
+    if card := fit.footprint.card:
         share = (
             "" if arrangement.given.kv_cache_tokens else f", of which the job may use {arrangement.given.gpu_share:.0%}"
         )
@@ -120,8 +120,8 @@ def _has(arrangement: Arrangement, seat: Seat) -> str:
     return f"the CPU has {memory} free" + f" for each of the job's {processes} processes" * (processes > 1)
 
 
-def _other_hardware(arrangement: Arrangement, seat: Seat) -> str:
-    if not (card := seat.footprint.card):
+def _other_hardware(arrangement: Arrangement, fit: WorkerFit) -> str:
+    if not (card := fit.footprint.card):
         return "Use a smaller model, or give the job more memory"
     for size in takewhile(lambda size: size <= _MOST_GPUS, tensor_parallel_sizes(arrangement.model.config)):
         options = replace(arrangement.given, device="cuda", tensor_parallel_size=size)
