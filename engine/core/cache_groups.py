@@ -5,6 +5,7 @@ table follows the sequence's length, which is all that the block manager has to 
 """
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -62,6 +63,11 @@ class RecurrentState:
 
 
 CacheGroup = FullAttention | RecurrentState
+
+
+def state_blocks_of(groups: Iterable[CacheGroup]) -> int:
+    """What a sequence's recurrent states take."""
+    return sum(group.blocks for group in groups if isinstance(group, RecurrentState))
 
 
 class Blocks:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from infer.engine.core.cache_groups import CacheGroup, FullAttention, RecurrentState
+from infer.engine.core.cache_groups import CacheGroup, FullAttention, state_blocks_of
 from infer.engine.core.settings import FLAG, Kind, number, one_of, setting, whole
 
 SMALL_STEP = 1024  # tokens. Every model's CUDA graphs reach this far
@@ -76,8 +76,7 @@ class EngineLimits:
 
     @property
     def state_blocks(self) -> int:
-        """What a sequence's recurrent states take."""
-        return sum(group.blocks for group in self.groups if isinstance(group, RecurrentState))
+        return state_blocks_of(self.groups)
 
     @property
     def device_blocks(self) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from infer.engine.core.cache_groups import CacheGroup, FullAttention, RecurrentState, SlidingWindow
+from infer.engine.core.cache_groups import CacheGroup, FullAttention, RecurrentState, SlidingWindow, state_blocks_of
 from infer.kernels.specs import BLOCK_SIZE, AttentionSpec, DeltaSpec
 
 _ALIGNMENT = 64  # bytes
@@ -57,8 +57,7 @@ class CacheLayout:
 
     @property
     def state_blocks(self) -> int:
-        """What a sequence's recurrent states take."""
-        return sum(group.blocks for group in self.groups if isinstance(group, RecurrentState))
+        return state_blocks_of(self.groups)
 
     @property
     def sequence_bytes(self) -> int:
