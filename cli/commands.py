@@ -1,14 +1,8 @@
 """The commands. Each turns its options into a call on the job layer, and the outcome into an exit code."""
 
-import json
 import shlex
-import time
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -18,14 +12,14 @@ from infer.cli import display, exit_codes, vllm_flags
 from infer.cli.app import new_app
 from infer.cli.doctor import doctor
 from infer.cli.options import options_of
+from infer.cli.reading import JobOutput, export, status
+from infer.cli.reporting import LogOptions, reporting, resume_command
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.sampling_params import SamplingParams
-from infer.engine.core.settings import FLAG, one_of, setting
 from infer.jobs import invocations, reading
 from infer.jobs.checkpoint.config import PINNED_GROUPS
 from infer.jobs.checkpoint.journal_index import REASON_BITS
-from infer.jobs.core.errors import Busy, Failure, Interrupted, Stalled, Stopped, Unreachable
 from infer.jobs.core.options import (
     MENDING_OPTIONS,
     Invocation,
@@ -55,15 +49,6 @@ NewOutput = Annotated[
     str | None,
     typer.Option("--output", "-o", metavar="OUT", help="A .jsonl or .parquet file. By default, <stem>.results.jsonl."),
 ]
-JobOutput = Annotated[Path, typer.Argument(metavar="OUT", help="The job's output file.", readable=False)]
-
-
-@dataclass(frozen=True)
-class LogOptions:
-    log_format: str = setting(
-        "text", one_of("text", "json"), "json gives one object a line, in place of the dashboard."
-    )
-    quiet: bool = setting(False, FLAG, "Print only failures, warnings and this run's new errors. For cron.")
 
 
 def _with_run_options(command: Any) -> Any:
@@ -79,7 +64,7 @@ def _with_run_options(command: Any) -> Any:
 @_with_run_options
 def run(context: typer.Context, inputs: InputFiles, model: ModelName, output: NewOutput = None, **values: Any) -> None:
     """Run a job. The same command again resumes it."""
-    with _reporting(values) as shown:
+    with reporting(values) as shown:
         _run(context, invocations.for_run(inputs, model, output, values), shown)
 
 
@@ -100,7 +85,7 @@ def run_batch(
     **values: Any,
 ) -> None:
     """`run`, as `vllm run-batch` spells it. It takes vLLM's common flags too."""
-    with _reporting(values) as shown:
+    with reporting(values) as shown:
         flags: vllm_flags.Translation = context.meta["vllm"]
         if flags.refused:
             raise Refusal("\n".join(flags.refused))
@@ -116,7 +101,7 @@ def run_batch(
 @options_of(RunOptions, "Job", without=["overwrite"])
 def resume(context: typer.Context, output: JobOutput, **values: Any) -> None:
     """Go on with a job, from its checkpoint alone."""
-    with _reporting(values) as shown:
+    with reporting(values) as shown:
         _run(context, invocations.for_checkpoint(reading.output_named(output), values), shown)
 
 
@@ -137,7 +122,7 @@ def retry(
     **values: Any,
 ) -> None:
     """Run chosen rows again. Its options beat even a row's own fields."""
-    with _reporting(values) as shown:
+    with reporting(values) as shown:
         reasons = sorted({reason for typed in finish_reason or ["error"] for reason in typed.split(",")})
         if unknown := set(reasons) - set(REASON_BITS):
             raise Refusal(f"--finish-reason must be one of {', '.join(REASON_BITS)}, not {min(unknown)!r}")
@@ -145,47 +130,8 @@ def retry(
         _run(context, invocations.for_checkpoint(reading.output_named(output), values, chosen), shown)
 
 
-@app.command()
-def status(
-    context: typer.Context,
-    output: JobOutput,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep refreshing while the job is live.")] = False,
-) -> None:
-    """Show how far a job is, from any shell or node."""
-    context.obj.interrupts.release()
-    path = reading.output_named(output)
-    with _reporting({}):
-        if as_json:
-            print(json.dumps(asdict(current := reading.read_status(path))), flush=True)
-            while watch and current.state in ("running", "stalled"):
-                time.sleep(1)
-                print(json.dumps(asdict(current := reading.read_status(path))), flush=True)
-        elif watch:
-            display.watch_status(lambda: reading.read_status(path), _resume_command(path))
-        else:
-            display.show_status(reading.read_status(path), _resume_command(path))
-
-
-@app.command()
-def export(
-    context: typer.Context,
-    output: JobOutput,
-    destination: Annotated[Path, typer.Argument(metavar="DEST", help="A .jsonl or .parquet file.", readable=False)],
-    per_sample: Annotated[bool, typer.Option("--per-sample", help="A flat record for each sample.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a DEST that is not this job's.")] = False,
-) -> None:
-    """Write what has finished so far, in input order."""
-    context.obj.interrupts.release()
-    with _reporting({}) as shown:
-        path = reading.output_named(output)
-        done = reading.export(path, destination, shown, per_sample=per_sample, overwrite=overwrite)
-        shown.notice(f"wrote {done.rows:,} of {done.of:,} rows to {destination}")
-        if done.lost:
-            raise Failure(
-                f"the checkpoint is damaged, and {destination} lacks {done.lost:,} rows that had finished. "
-                f"Run them again with `{_resume_command(path)}`, and then export"
-            )
+app.command()(status)
+app.command()(export)
 
 
 @app.command()
@@ -197,7 +143,7 @@ def check(
     from infer.cli import findings
     from infer.jobs.check import check_job
 
-    with _reporting(values) as shown:
+    with reporting(values) as shown:
         options = RunOptions(**given(values, RunOptions))
         engine = EngineOptions(**given(values, EngineOptions))
         spec = JobSpec(inputs, model, given(values, *PINNED_GROUPS))
@@ -219,7 +165,7 @@ def fetch(
     """Download a model into the cache, for nodes with no network."""
     from infer.jobs.fetch import fetch_model
 
-    with _reporting(values) as shown:
+    with reporting(values) as shown:
         fetch_model(model, given(values, ModelOptions), shown, context.obj.interrupts)
 
 
@@ -232,46 +178,13 @@ def command_line() -> Any:
     return typer.main.get_command(app)
 
 
-def _resume_command(output: Path, **options: object) -> str:
-    typed = [word for name, value in options.items() if value is not None for word in (f"--{name}", str(value))]
-    return shlex.join(["infer", "resume", str(output), *typed])
-
-
 def _run(context: typer.Context, invocation: Invocation, shown: display.Display) -> NoReturn:
     result = run_job(invocation, shown, context.obj.interrupts)
     typed = [urls.redacted_in(word) for word in context.obj.arguments]
     same_again = shlex.join(["infer", *typed]) + "  # with its URLs in full" * (typed != context.obj.arguments)
-    resume = _resume_command(invocation.output, limit=invocation.run.limit, shard=invocation.run.shard)
+    resume = resume_command(invocation.output, limit=invocation.run.limit, shard=invocation.run.shard)
     ended = result.status
     if invocation.retry and (side := invocation.retry.options.get("truncate")):  # so that it is not advised again
         ended = replace(ended, settings=ended.settings | {"truncate": side})
     shown.summary(ended, resume if result.resumable else same_again)
     raise typer.Exit(exit_codes.for_result(result))
-
-
-@contextmanager
-def _reporting(values: dict[str, Any]) -> Iterator[display.Display]:
-    """Opens the command's display, and turns whatever the command raises into a message and an exit code."""
-    log_format: display.LogFormat = "json" if values.get("log_format") == "json" else "text"
-    with display.open_display(log_format, bool(values.get("quiet"))) as shown:
-        try:
-            given(values, LogOptions)
-            yield shown
-            return
-        except typer.Exit:
-            raise
-        except (Busy, Stopped, KeyboardInterrupt) as stop:
-            if (
-                not values.get("quiet")
-                or isinstance(stop, Unreachable | Stalled)
-                or (isinstance(stop, Busy) and stop.stuck)
-            ):
-                shown.warning(str(stop) or "interrupted")
-            code = exit_codes.INTERRUPTED if isinstance(stop, Interrupted | KeyboardInterrupt) else exit_codes.RUN_AGAIN
-        except (Refusal, Failure, OSError) as error:
-            shown.failure(str(error))
-            code = exit_codes.REFUSED if isinstance(error, Refusal) else exit_codes.FAILED
-        except Exception:
-            shown.failure(f"this is a bug in infer. Finished rows are kept.\n{traceback.format_exc()}")
-            code = exit_codes.FAILED
-    raise typer.Exit(code)
