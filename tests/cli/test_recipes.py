@@ -20,14 +20,17 @@ ROOT = Path(__file__).parents[2]
 INTERPRETERS = {"sh": ["bash", "-e", "-o", "pipefail", "-c"], "python": [sys.executable, "-c"]}
 
 
-def run_page(job, page, model):
-    """Returns what each block printed. The Hub is a server of the test's own."""
+def run_page(job, page, model, *headings):
+    """Returns what each block printed: of the whole page, or of these sections. The Hub is a server of the test's."""
     shutil.copytree(ROOT / "sample_data", job.folder / "sample_data", ignore=shutil.ignore_patterns("*.results.*"))
     questions = io.BytesIO()
     pq.write_table(
         pa.table({"question": [f"What is {n} + {n}?" for n in range(8)], "answer": list("01234567")}), questions
     )
-    blocks = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
+    text = (ROOT / "docs" / page).read_text()
+    if headings:
+        text = "".join(text.split(f"\n## {heading}\n")[1].split("\n## ")[0] + "\n" for heading in headings)
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     with serving({"main/test-00000-of-00001.parquet": questions.getvalue(), "README.md": b""}) as hub:
         environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         environment |= {
@@ -62,6 +65,16 @@ def test_the_recipes(job, smollm):
     assert all(record["reasoning"] and record["text"][0].isdigit() for record in job.records("reasoning.results.jsonl"))
     assert job.records("tools.results.jsonl")[1]["tool_calls"][0]["function"]["name"] == "get_weather"
     assert job.records("gsm8k.results.jsonl")[0]["source"]["file"].endswith("gsm8k/main/test-00000-of-00001.parquet")
+
+
+@pytest.mark.slow
+def test_multiple_choice(job, smollm):
+    run_page(job, "evaluations.md", smollm, "Multiple choice")
+
+
+@pytest.mark.slow
+def test_a_vote_and_its_judging(job, smollm):
+    run_page(job, "evaluations.md", smollm, "Few-shot with a majority vote", "Judging another job's results")
 
 
 def test_the_python_examples(job, model):
