@@ -1,0 +1,74 @@
+"""Writes a table as CSV or TSV (RFC 4180), for a spreadsheet to open and for a program to read.
+
+All text is quoted, and is exact but for an apostrophe before what a spreadsheet would evaluate.
+"""
+
+import codecs
+import re
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from infer.jobs.formats.interface import Sink
+from infer.jobs.formats.sheet_cells import EXCEL_DIGITS, WHOLE_IN_THE_JOB, Tally, is_too_long, json_text
+from infer.jobs.formats.table import EXCEL, SheetWriter, Table
+
+_BLANKS = r"[\s\x00-\x1f\u200b-\u200f\u2060\ufeff]*+"  # which an import may trim
+_FORMULA = re.compile(rf"{_BLANKS}[=+\-@\uff1d\uff0b\uff0d\uff20]")  # in full width too
+_HARMLESS = re.compile(r"\s*+(?:[-+][.,]?[0-9]++(?:[.,][0-9]*+)*+(?:[eE][-+]?[0-9]++)?%?|[=+@]|-++)\s*+")
+# Text that a spreadsheet turns into another number or a date: 007, a card's or a phone's number, 12E3, 3-4.
+_ID = re.compile(rf"0\d++|\d{{{EXCEL_DIGITS + 1},}}+|\+\d{{7,}}+|\d++[eE]\d++|\d\d?[-/]\d\d?", re.ASCII)
+    rf"0[0-9]++|[0-9]{{{EXCEL_DIGITS + 1},}}+|\+[0-9]{{7,}}+|[0-9]++[eE][0-9]++|[0-9]{{1,2}}[-/][0-9]{{1,2}}"
+)
+_UNWRITABLE = re.compile(r"[\x00\ud800-\udfff]")  # pandas ends a cell at a NUL, and UTF-8 has no surrogates
+
+_GUARDED = (
+    "an apostrophe was put before {cells}, which a spreadsheet would take for a formula. "
+    "An .xlsx, JSONL or Parquet file needs none"
+)
+_HAS_IDS = (
+    "a spreadsheet that opens this file will read ids as numbers or dates, such as 007 as 7, in {cells}. "
+    "An .xlsx file keeps them, and so does importing the column as text"
+)
+_REPLACED = f"a NUL or a lone surrogate was replaced by U+FFFD in {{cells}}. {WHOLE_IN_THE_JOB} JSONL"
+_TOO_LONG = f"Excel cannot show more than {EXCEL.cell:,} characters of {{cells}}. The file has the whole text"
+
+
+def write(separator: str, sink: Sink, table: Table, tell: Callable[[str], None]) -> None:
+    tally = Tally(table.columns)
+    sink.write(codecs.BOM_UTF8)  # without which Excel takes the file for the system's code page
+    row = 0
+    for row, values in enumerate(chain([[column.name for column in table.columns]], table.rows())):
+        line = separator.join([_field(value, row, column, tally) for column, value in enumerate(values)])
+        sink.write((line or '""').encode() + b"\r\n")  # readers pass over a blank line
+    tally.report(tell)
+    for count, most, what in ((row, EXCEL.rows, "rows"), (len(table.columns), EXCEL.columns, "columns")):
+        if count > most:
+            tell(f"a spreadsheet will show only {most:,} of the {count:,} {what}. The file has them all")
+
+
+def _field(value: Any, row: int, column: int, tally: Tally) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) < 10**EXCEL_DIGITS):
+        return repr(value)
+    text = value if isinstance(value, str) else json_text(value)
+    if _UNWRITABLE.search(text):
+        text = _UNWRITABLE.sub("\ufffd", text)
+        tally.add(_REPLACED, row, column)
+    names_a_separator = row == column == 0 and text[:4].lower() == "sep="  # Excel obeys such a first line
+    if names_a_separator or (_FORMULA.match(text) and not _HARMLESS.fullmatch(text)):
+        text = f"'{text}"
+        tally.add(_GUARDED, row, column)
+    elif isinstance(value, int) or (row and _ID.fullmatch(text)):
+        tally.add(_HAS_IDS, row, column)
+    if is_too_long(text):
+        tally.add(_TOO_LONG, row, column)
+    return '"' + text.replace('"', '""') + '"'
+
+
+CSV = SheetWriter(partial(write, ","), is_limited=False)
+TSV = SheetWriter(partial(write, "\t"), is_limited=False)
