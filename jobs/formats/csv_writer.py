@@ -19,8 +19,6 @@ _FORMULA = re.compile(rf"{_BLANKS}[=+\-@\uff1d\uff0b\uff0d\uff20]")  # in full w
 _HARMLESS = re.compile(r"\s*+(?:[-+][.,]?[0-9]++(?:[.,][0-9]*+)*+(?:[eE][-+]?[0-9]++)?%?|[=+@]|-++)\s*+")
 # Text that a spreadsheet turns into another number or a date: 007, a card's or a phone's number, 12E3, 3-4.
 _ID = re.compile(rf"0\d++|\d{{{EXCEL_DIGITS + 1},}}+|\+\d{{7,}}+|\d++[eE]\d++|\d\d?[-/]\d\d?", re.ASCII)
-    rf"0[0-9]++|[0-9]{{{EXCEL_DIGITS + 1},}}+|\+[0-9]{{7,}}+|[0-9]++[eE][0-9]++|[0-9]{{1,2}}[-/][0-9]{{1,2}}"
-)
 _UNWRITABLE = re.compile(r"[\x00\ud800-\udfff]")  # pandas ends a cell at a NUL, and UTF-8 has no surrogates
 
 _GUARDED = (
