@@ -63,7 +63,7 @@ def read_back(shown: bytes, *, from_table: bool) -> tuple[int, bytes, Outcome] |
         record = json.loads(shown)
         record.pop("source", None)
         if record.get("response"):
-            record = _from_reply(record)
+            record = from_reply(record)
         elif from_table:  # where a record has every column that any other has
             record = {name: value for name, value in record.items() if value is not None or name in _ALWAYS}
         outcome = records.outcome_of(record)
@@ -83,7 +83,8 @@ def differ(one: bytes, other: bytes) -> bool:
     return first != second
 
 
-def _from_reply(reply: dict[str, Any]) -> Record:
+def from_reply(reply: dict[str, Any]) -> Record:
+    """An OpenAI reply as a record of the usual form."""
     body, error = reply["response"]["body"], reply["error"]
     usage = body.get("usage") or {}
     tokens = usage.get("completion_tokens") or usage.get("output_tokens") or 0
@@ -112,10 +113,14 @@ def _from_choice(choice: dict[str, Any]) -> records.Sample:
     )
     text = message.get("content") or choice.get("text") or ""
     kept = {name: message[name] for name in ("reasoning", "tool_calls") if message.get(name)}
+    kept |= {name: choice[name] for name in records.LABEL_FIELDS if choice.get(name)}
     return {"text": text, "finish_reason": reason, "stop_reason": stop_reason} | kept
 
 
 def _from_response(body: dict[str, Any]) -> records.Sample:
     text = "".join(part["text"] for item in body["output"] if item["type"] == "message" for part in item["content"])
     reason, stop_reason = ("stop", None) if body["status"] == "completed" else ("length", "max_tokens")
-    return {"text": text, "finish_reason": reason, "stop_reason": stop_reason}
+    thinking = "".join(item["content"][0]["text"] for item in body["output"] if item["type"] == "reasoning")
+    calls = [{"function": item} for item in body["output"] if item["type"] == "function_call"]
+    kept = {"reasoning": thinking, "tool_calls": calls} | {name: body.get(name) for name in records.LABEL_FIELDS}
+    return {"text": text, "finish_reason": reason, "stop_reason": stop_reason} | {k: v for k, v in kept.items() if v}
