@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
 
     prompt_field: str
     id_field: str
+    labels_field: str | Sequence[str]
     template: str
     system: str
     last_turn: Literal["continue", "answer"]

@@ -160,6 +160,9 @@ class ModelOptions:
 class PromptOptions:
     prompt_field: str | None = setting(None, text("COLUMN"), "The column that holds the prompt. a.b is b inside a.")
     id_field: str | None = setting(None, text("COLUMN"), "The column that holds the id, if not `id` or `custom_id`.")
+    labels_field: tuple[str, ...] = setting(
+        (), texts("COLUMN", 1024, 4096), "The column that lists each row's choices. Repeat it for a column to a choice."
+    )
     template: str | None = setting(
         None, Kind(_text_or_file, str, "TEXT"), "Makes the prompt from the row's columns, in Jinja. Or @FILE."
     )

@@ -15,9 +15,10 @@ Sample = dict[str, Any]
 REPLY = "reply"  # the first field in the record of an OpenAI request: see openai_replies.py
 
 LABEL_FIELDS = ("label", "label_probs", "label_logprobs")
+CHOICE_FIELDS = ("label_index", "choice_probs", "choice_logprobs")  # under --labels-field. The lists go by position
 _OPTIONAL_FIELDS = (
     *("token_ids", "logprobs", "prompt_logprobs"),
-    *(*LABEL_FIELDS, "reasoning", "reasoning_tokens", "tool_calls"),
+    *(*LABEL_FIELDS, *CHOICE_FIELDS, "reasoning", "reasoning_tokens", "tool_calls"),
 )
 _USUAL_FIELDS = ("text", "finish_reason", "stop_reason", "completion_tokens")  # which every sample has
 _SAMPLE_FIELDS = (*_USUAL_FIELDS, *_OPTIONAL_FIELDS)
@@ -72,7 +73,7 @@ def _is_empty(sample: Sample) -> bool:
     if (text := sample["text"]) is None or (text and not text.isspace()):
         return False
     only_scored = sample["finish_reason"] == "length" and not sample["completion_tokens"]
-    return not (only_scored or sample.get("tool_calls") or sample.get("label"))
+    return not (only_scored or sample.get("tool_calls") or sample.get("label") is not None)
 
 
 def _record(row: "TokenizedRow", first: Sample, prompt_tokens: int, completion_tokens: int, error: Any) -> Record:
