@@ -22,7 +22,7 @@ ORDER = """
     engine/runner engine/probe engine/distributed engine/tuning
     engine
     jobs/core jobs/formats jobs/checkpoint jobs/requests jobs/inputs jobs/outputs jobs/workers jobs/workers/ray
-    jobs/runtime jobs/shards jobs
+    jobs/runtime jobs/shards jobs jobs/api
     cli/display cli
 """.split()  # noqa: SIM905
 

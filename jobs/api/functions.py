@@ -1,15 +1,16 @@
-"""The public Python API, which docs/python.md describes. Every name that is not in `__all__` is private."""
+"""`run` and `generate`: one job for each call."""
 
 import logging
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Unpack
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.jobs import invocations
+from infer.jobs.api.options import Options, RunOptions
 from infer.jobs.checkpoint.config import PINNED_GROUPS, JobConfig
 from infer.jobs.core.errors import Busy, Failure, Interrupted, Stopped
 from infer.jobs.core.options import JobSpec, given
@@ -21,100 +22,6 @@ from infer.jobs.job import run_job
 __all__ = ["Failure", "Options", "Refusal", "RunOptions", "Stopped", "Summary", "generate", "run"]
 
 _log = logging.getLogger("infer")
-
-
-class Options(TypedDict, total=False):
-    """The options of `infer run` that make sense without files, with underscores for dashes.
-
-    This is for type checkers and editors. A test keeps it in step with the dataclasses that declare them.
-    """
-
-    revision: str
-    lora: str | os.PathLike[str]
-    lora_revision: str
-    dtype: Literal["auto", "float32", "bfloat16", "float16"]
-    quantization: Literal["int8", "int4", "fp8"]
-    kv_cache_dtype: Literal["auto", "float16", "bfloat16", "fp8"]
-    max_model_len: int
-    generation_config: Literal["auto", "none"]
-    model_impl: Literal["auto", "fused", "transformers"]
-    trust_remote_code: bool
-
-    prompt_field: str
-    id_field: str
-    labels_field: str | Sequence[str]
-    template: str
-    system: str
-    last_turn: Literal["continue", "answer"]
-    raw: bool
-    chat_template: str | os.PathLike[str]
-    chat_template_kwargs: Mapping[str, Any]
-    truncate: Literal["left", "right", "middle"]
-    row_settings: bool
-    ignore_field: str | Sequence[str]
-
-    max_tokens: int
-    min_tokens: int
-    temperature: float
-    top_p: float
-    top_k: int
-    min_p: float
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    n: int
-    seed: int
-    stop: str | Sequence[str]
-    ignore_eos: bool
-    stop_loops: bool
-    stop_token_ids: Sequence[int]
-    logit_bias: Mapping[int, float]
-    sequence_bias: Sequence[tuple[Sequence[int], float]]
-    suppress_tokens: Sequence[int]
-    begin_suppress_tokens: Sequence[int]
-    bad_words_ids: Sequence[Sequence[int]]
-    logprobs: int
-    prompt_logprobs: int
-    json_schema: Mapping[str, Any] | str | os.PathLike[str]
-    regex: str
-    guided_choice: Sequence[str]
-    guided_grammar: str
-    labels: Sequence[str]
-    thinking_token_budget: int
-    thinking_tags: str
-    tools: Sequence[Mapping[str, Any]] | str | os.PathLike[str]
-    tool_choice: str
-    parallel_tool_calls: bool
-
-    keep: str | Sequence[str]
-    token_ids: bool
-    served_model_name: str | Sequence[str]
-
-    stall_timeout: float | str
-    workers: int
-    ray: str
-
-    device: str
-    kernels: Literal["auto", "reference", "cpu", "triton"]
-    tensor_parallel_size: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    gpu_memory_utilization: float
-    kv_cache_tokens: int
-    swap_space: float
-    enforce_eager: bool
-    deterministic: bool
-
-
-class RunOptions(Options, total=False):
-    """Those, and the options for files."""
-
-    input_format: Literal["jsonl", "json", "parquet", "csv", "tsv", "text"]
-    encoding: str
-    limit: int
-    overwrite: bool
-    time_limit: str
-    shard: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,7 +77,7 @@ def generate(
 
     `index` says which row a record is for. Rows are drawn only as there is room for them, so they may be endless.
     """
-    from infer.jobs.generate import records_for
+    from infer.jobs.api.generate import records_for
 
     values = _known("generate", options, Options)
     if isinstance(rows, str | bytes | Mapping) or hasattr(rows, "itertuples"):

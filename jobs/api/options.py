@@ -1,0 +1,99 @@
+"""The options of the Python API, typed for editors."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+
+class Options(TypedDict, total=False):
+    """The options of `infer run` that make sense without files, with underscores for dashes.
+
+    This is for type checkers and editors. A test keeps it in step with the dataclasses that declare them.
+    """
+
+    revision: str
+    lora: str | os.PathLike[str]
+    lora_revision: str
+    dtype: Literal["auto", "float32", "bfloat16", "float16"]
+    quantization: Literal["int8", "int4", "fp8"]
+    kv_cache_dtype: Literal["auto", "float16", "bfloat16", "fp8"]
+    max_model_len: int
+    generation_config: Literal["auto", "none"]
+    model_impl: Literal["auto", "fused", "transformers"]
+    trust_remote_code: bool
+
+    prompt_field: str
+    id_field: str
+    labels_field: str | Sequence[str]
+    template: str
+    system: str
+    last_turn: Literal["continue", "answer"]
+    raw: bool
+    chat_template: str | os.PathLike[str]
+    chat_template_kwargs: Mapping[str, Any]
+    truncate: Literal["left", "right", "middle"]
+    row_settings: bool
+    ignore_field: str | Sequence[str]
+
+    max_tokens: int
+    min_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    n: int
+    seed: int
+    stop: str | Sequence[str]
+    ignore_eos: bool
+    stop_loops: bool
+    stop_token_ids: Sequence[int]
+    logit_bias: Mapping[int, float]
+    sequence_bias: Sequence[tuple[Sequence[int], float]]
+    suppress_tokens: Sequence[int]
+    begin_suppress_tokens: Sequence[int]
+    bad_words_ids: Sequence[Sequence[int]]
+    logprobs: int
+    prompt_logprobs: int
+    json_schema: Mapping[str, Any] | str | os.PathLike[str]
+    regex: str
+    guided_choice: Sequence[str]
+    guided_grammar: str
+    labels: Sequence[str]
+    thinking_token_budget: int
+    thinking_tags: str
+    tools: Sequence[Mapping[str, Any]] | str | os.PathLike[str]
+    tool_choice: str
+    parallel_tool_calls: bool
+
+    keep: str | Sequence[str]
+    token_ids: bool
+    served_model_name: str | Sequence[str]
+
+    stall_timeout: float | str
+    workers: int
+    ray: str
+
+    device: str
+    kernels: Literal["auto", "reference", "cpu", "triton"]
+    tensor_parallel_size: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    gpu_memory_utilization: float
+    kv_cache_tokens: int
+    swap_space: float
+    enforce_eager: bool
+    deterministic: bool
+
+
+class RunOptions(Options, total=False):
+    """Those, and the options for files."""
+
+    input_format: Literal["jsonl", "json", "parquet", "csv", "tsv", "text"]
+    encoding: str
+    limit: int
+    overwrite: bool
+    time_limit: str
+    shard: str
