@@ -5,4 +5,4 @@ from infer.jobs.api.functions import Summary, generate, run
 from infer.jobs.api.options import Options, RunOptions
 from infer.jobs.core.errors import Failure, Stopped
 
-__all__` is private."""
+__all__ = ["Failure", "Options", "Refusal", "RunOptions", "Stopped", "Summary", "generate", "run"]

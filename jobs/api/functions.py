@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.jobs import invocations
 from infer.jobs.api.options import Options, RunOptions
@@ -18,8 +17,6 @@ from infer.jobs.core.options import RunOptions as OneRun
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import Status
 from infer.jobs.job import run_job
-
-__all__ = ["Failure", "Options", "Refusal", "RunOptions", "Stopped", "Summary", "generate", "run"]
 
 _log = logging.getLogger("infer")
 
@@ -77,7 +74,7 @@ def generate(
 
     `index` says which row a record is for. Rows are drawn only as there is room for them, so they may be endless.
     """
-    from infer.jobs.api.generate import records_for
+    from infer.jobs.api.records import records_for
 
     values = _known("generate", options, Options)
     if isinstance(rows, str | bytes | Mapping) or hasattr(rows, "itertuples"):
