@@ -11,6 +11,7 @@ from infer.cli import exit_codes
 from infer.cli.options import options_of
 from infer.engine.core.errors import Refusal, Unavailable
 from infer.engine.core.options import EngineOptions
+from infer.engine.core.wording import plural
 from infer.jobs.core.options import ModelOptions, given
 
 _MINUTES = 10
@@ -68,7 +69,7 @@ def _report(options: EngineOptions, dtype: str, model: str | None) -> int:
         for subject, passed, detail, trace in findings:
             typer.echo(f"  {'ok' if passed else 'FAILED':<8}{subject:<18}{detail}\n{trace}", nl=False)
             made, failed = made + 1, failed + (not passed)
-    typer.echo(f"\n{failed} of {made} checks FAILED." if failed else f"\nChecks passed: {made} of {made}.")
+    typer.echo(f"\n{failed} of {plural(made, 'check')} FAILED." if failed else f"\nChecks passed: {made} of {made}.")
     if diagnostics.fell_back:
         typer.echo("Jobs will be slow here: see the warning above.")
     return exit_codes.FAILED if failed or diagnostics.fell_back else exit_codes.FINISHED

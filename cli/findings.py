@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from infer.cli.display.phrases import plural, printable
+from infer.cli.display.phrases import printable
+from infer.engine.core.wording import plural
 from infer.jobs.check import Findings
 from infer.jobs.runtime.forecast import Forecast
 from infer.jobs.runtime.misfit import in_units
@@ -18,7 +19,7 @@ def lines(findings: Findings) -> Iterator[str]:
 
 def _lines(findings: Findings) -> Iterator[str]:
     bad = findings.error_codes.total()
-    yield f"{findings.rows:,} rows: {findings.rows - bad:,} good, {bad:,} bad"
+    yield f"{plural(findings.rows, 'row')}: {findings.rows - bad:,} good, {bad:,} bad"
     yield from (f"  {problem}" for problem in findings.bad_rows)
     if bad > len(findings.bad_rows):
         yield "  in all: " + ", ".join(f"{count:,} {code}" for code, count in findings.error_codes.most_common())
@@ -26,7 +27,7 @@ def _lines(findings: Findings) -> Iterator[str]:
     if (prompt := findings.first_prompt) is not None:
         if len(prompt) > _LONGEST_PROMPT_SHOWN:
             half = _LONGEST_PROMPT_SHOWN // 2
-            prompt = f"{prompt[:half]}\n[{len(prompt) - 2 * half:,} characters left out]\n{prompt[-half:]}"
+            prompt = f"{prompt[:half]}\n[{plural(len(prompt) - 2 * half, 'character')} left out]\n{prompt[-half:]}"
         yield from ("", f"The first prompt, as the model will see it ({findings.template_use}):")
         yield from ("-" * 40, *prompt.split("\n"), "-" * 40)
     yield from ("", f"Stop tokens: {', '.join(findings.stop_tokens) or 'none'}")
@@ -41,10 +42,11 @@ def _lines(findings: Findings) -> Iterator[str]:
 
     shared = 1 - findings.distinct_prompt_tokens / findings.prompt_tokens if findings.prompt_tokens else 0
     yield from ("", f"Prompt tokens: {findings.prompt_tokens:,}")
-    yield f"Longest prompt: {findings.longest_prompt:,} tokens, in a context of {findings.context:,}"
+    yield f"Longest prompt: {plural(findings.longest_prompt, 'token')}, in a context of {findings.context:,}"
     yield f"Shared prefixes: {shared:.0%} of them, which leaves {findings.distinct_prompt_tokens:,} to compute"
     if findings.truncated_rows:
-        yield f"Truncated: {findings.truncated_rows:,} of the rows, by {findings.truncated_tokens:,} tokens in all"
+        tokens = plural(findings.truncated_tokens, "token")
+        yield f"Truncated: {findings.truncated_rows:,} of the rows, by {tokens} in all"
     yield f"Completion tokens: at most {findings.most_completion_tokens:,}"
     if findings.memory:
         yield from ("", *_memory(findings.memory))

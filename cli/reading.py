@@ -10,6 +10,7 @@ import typer
 
 from infer.cli import display
 from infer.cli.reporting import reporting, resume_command
+from infer.engine.core.wording import plural
 from infer.jobs import reading
 from infer.jobs.core.errors import Failure
 
@@ -49,9 +50,9 @@ def export(
     with reporting({}) as shown:
         path = reading.output_named(output)
         done = reading.export(path, destination, shown, per_sample=per_sample, overwrite=overwrite)
-        shown.notice(f"wrote {done.rows:,} of {done.of:,} rows to {destination}")
+        shown.notice(f"wrote {done.rows:,} of {plural(done.of, 'row')} to {destination}")
         if done.lost:
             raise Failure(
-                f"the checkpoint is damaged, and {destination} lacks {done.lost:,} rows that had finished. "
-                f"Run them again with `{resume_command(path)}`, and then export"
+                f"the checkpoint is damaged, and {destination} lacks {plural(done.lost, 'row')} that had finished. "
+                f"Run `{resume_command(path)}`, and then export"
             )

@@ -15,6 +15,7 @@ import torch
 from infer.engine.core import machine
 from infer.engine.core.options import EngineLimits, EngineOptions
 from infer.engine.core.torch_builds import driver_for
+from infer.engine.core.wording import plural
 from infer.engine.model_choice import read_config
 from infer.engine.models.decoder import Decoder
 from infer.engine.models.decoder_config import DecoderConfig, parse_config
@@ -55,7 +56,7 @@ def describe_machine() -> Iterator[tuple[str, str]]:
     """It asks only the driver about the GPUs, so it works where torch cannot use them."""
     yield "packages", ", ".join(f"{name} {_version(name)}" for name in _PACKAGES)
     yield "system", f"Python {platform.python_version()}, {platform.platform()}"
-    yield "processor", f"{torch.backends.cpu.get_cpu_capability()}, {machine.usable_cores()} usable cores"
+    yield "processor", f"{torch.backends.cpu.get_cpu_capability()}, {plural(machine.usable_cores(), 'usable core')}"
     yield "memory", f"{machine.free_memory() / GIB:.1f} GiB free"
     build = cuda_support.this_build()
     yield "CUDA", f"torch is built for {build.made_for}; driver: {_driver()}"

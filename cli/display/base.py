@@ -4,8 +4,9 @@ import threading
 from abc import ABC, abstractmethod
 from typing import Literal
 
-from infer.cli.display.phrases import plural, printable, shorten
+from infer.cli.display.phrases import printable, shorten
 from infer.cli.display.writer import BackgroundWriter
+from infer.engine.core.wording import plural
 from infer.jobs.core.status import Status
 
 Kind = Literal["notice", "warning", "row_error", "more_row_errors", "failure"]

@@ -129,7 +129,7 @@ class Dashboard:
         speed = phrases.recent_rate(history) if phrases.has_rates(self._status) else phrases.NOT_MEASURED
         figure = Text.assemble((f"{speed:>6}", "bold"), " tok/s  ")
         graph = Text(spark.rjust(self._graph_width), colour)
-        return self._gauge(label, figure, graph, f"{compact(tokens)} tokens so far")
+        return self._gauge(label, figure, graph, f"{compact(tokens)} token{'s' * (tokens != 1)} so far")
 
     def _meter(self, label: str, used: int, total: int) -> Text:
         part = fraction(used, total)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from itertools import groupby
 
+from infer.engine.core.wording import plural
 from infer.jobs.core.precision import Precision
 from infer.jobs.core.status import GENERATING, Limit, LongRow, Status, WorkerStatus
 
@@ -25,10 +26,6 @@ def printable(text: str) -> str:
 
 def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def compact(number: float) -> str:
@@ -121,7 +118,8 @@ def phase_amount(status: Status) -> str:
         return ""
     if status.phase_unit == "bytes":
         return " of ".join(map(size, amounts))
-    return f"{' of '.join(f'{amount:,}' for amount in amounts)} {status.phase_unit}".rstrip()
+    unit = status.phase_unit.removesuffix("s") if amounts[-1] == 1 else status.phase_unit
+    return f"{' of '.join(f'{amount:,}' for amount in amounts)} {unit}".rstrip()
 
 
 def phase(status: Status) -> str:
@@ -178,7 +176,10 @@ def row_name(row: LongRow) -> str:
 
 
 def long_row(row: LongRow) -> str:
-    return f"{row_name(row)}, {row.tokens:,} of {row.cap:,} tokens, {duration(row.seconds)}" + ", swapped" * row.swapped
+    return (
+        f"{row_name(row)}, {row.tokens:,} of {plural(row.cap, 'token')}, {duration(row.seconds)}"
+        + ", swapped" * row.swapped
+    )
 
 
 def worker_states(status: Status) -> str:

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from infer.cli.display.page import Line, print_lines
-from infer.cli.display.phrases import plural, shorten
+from infer.cli.display.phrases import shorten
+from infer.engine.core.wording import plural
 from infer.jobs.outputs.records import Record, Sample, samples_in
 from infer.jobs.outputs.recovery import from_reply
 

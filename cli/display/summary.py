@@ -5,7 +5,8 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from infer.cli.display.phrases import plural, precise_duration, printable, rate, shard_states, task_list
+from infer.cli.display.phrases import precise_duration, printable, rate, shard_states, task_list
+from infer.engine.core.wording import plural
 from infer.jobs.core.status import Status
 from infer.jobs.inputs.sources import UNREAD
 

@@ -12,6 +12,7 @@ from infer.engine.core.dtypes import chosen_dtype
 from infer.engine.core.errors import Refusal
 from infer.engine.core.model_config import ModelConfig
 from infer.engine.core.torch_builds import checked_driver
+from infer.engine.core.wording import plural
 from infer.engine.runner import cuda_support
 from infer.engine.runner.device import Device, Gpu
 from infer.kernels.interface import CardUnsupported, Kernels, KernelsUnavailable
@@ -34,7 +35,8 @@ def choose_device(name: str) -> Device:
     if index >= count:
         is_for_gpus = cuda_support.this_build().is_for_gpus
         why = "check the driver and CUDA_VISIBLE_DEVICES" if is_for_gpus else "install a CUDA build of torch"
-        raise Refusal(f"--device {name} was asked for, but torch sees {count} CUDA devices: {why}, or use --device cpu")
+        seen = plural(count, "CUDA device")
+        raise Refusal(f"--device {name} was asked for, but torch sees {seen}: {why}, or use --device cpu")
     try:
         torch.cuda.set_device(index)
     except RuntimeError:  # under PYTORCH_NVML_BASED_CUDA_CHECK, it is the first call that reaches CUDA

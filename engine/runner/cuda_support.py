@@ -7,6 +7,7 @@ import torch
 from infer.engine.core import dtypes
 from infer.engine.core.gpu_driver import Card, Driver, chosen_gpus, nvidia_driver, visibility_variable
 from infer.engine.core.torch_builds import Build, checked_driver, cure, driver_for, has_code_for, refusal, why_unusable
+from infer.engine.core.wording import plural
 
 
 def this_build() -> Build:
@@ -24,7 +25,7 @@ def refuse_unseen_gpus() -> None:
 
 
 def _why_only_counted(build: Build, driver: Driver, count: int) -> str:
-    problem = f"{build}, counts {count} GPU{'s' * (count > 1)} and can use none{_torchs_reason()}"
+    problem = f"{build}, counts {plural(count, 'GPU')} and can use none{_torchs_reason()}"
     if build.hip:
         return f"{problem}. Check that `rocminfo` lists them: a container needs /dev/kfd and /dev/dri"
     if driver.cuda:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from infer.engine.core.errors import CaptureFailed
+from infer.engine.core.wording import plural
 
 Work = Callable[[], Tensor]
 
@@ -42,7 +43,7 @@ class Device:
 
     def __str__(self) -> str:
         threads = torch.get_num_threads()
-        return f"cpu ({threads} thread{'s' * (threads > 1)})"
+        return f"cpu ({plural(threads, 'thread')})"
 
     def mark(self) -> Event:
         """The end of all that the current stream has been given."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, get_args
 
+from infer.engine.core.wording import plural
 from infer.engine.tuning.steps import Job
 from infer.engine.tuning.workloads import Work, Workbench
 from infer.kernels import checks
@@ -94,7 +95,8 @@ class Contest(NamedTuple):
         if not isinstance(candidate, Tile):
             return candidate
         depth = "" if self.tunable.check is checks.attention else f"x{candidate.depth}"
-        return f"{candidate.rows}x{candidate.columns}{depth}, {candidate.warps} warps, {candidate.stages} stages"
+        pipeline = f"{plural(candidate.warps, 'warp')}, {plural(candidate.stages, 'stage')}"
+        return f"{candidate.rows}x{candidate.columns}{depth}, {pipeline}"
 
     def is_in(self, table: TunedTable) -> bool:
         return self.setting in table.tiles if isinstance(self.setting, Setting) else bool(table.cache_layout)

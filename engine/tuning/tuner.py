@@ -10,6 +10,7 @@ from statistics import geometric_mean
 from typing import Protocol
 
 from infer.engine.core.errors import Refusal
+from infer.engine.core.wording import out_of
 from infer.engine.tuning.contests import TINY_SHAPES, Candidate, Contest, contests_for
 from infer.engine.tuning.trials import Card, Outcome, Timing, Trial
 from infer.kernels.checks import Shapes
@@ -59,7 +60,7 @@ class Tuner:
         with suppress(_OutOfTime):
             for contest in contests:
                 decided.append(self._hold(contest))
-        self._say(f"\n{sum(decided)} of {len(contests)} settings are tuned. Jobs will load {self._paths[0]}")
+        self._say(f"\n{out_of(sum(decided), len(contests), 'setting')} tuned. Jobs will load {self._paths[0]}")
         if len(decided) < len(contests):
             self._say("The time ran out. Run it again for the rest, or give more --minutes.")
         return bool(decided) and all(decided)

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from infer.engine.core.options import SMALL_STEP
+from infer.engine.core.wording import plural
 from infer.engine.runner.batch_layout import GroupLayout
 from infer.engine.runner.device import Device, Gpu
 from infer.engine.tuning.steps import Job, scores_in, typical_step
@@ -95,7 +96,7 @@ class Workbench:
             run, error = _experts_pass(kernels, _normal(kernels, tokens, hidden), up, down, groups)
             used = int(groups.starts.diff().count_nonzero())
             flops = 2 * tokens * chosen * weights.numel() / count
-            yield Work(f"{tokens:,} tokens", run, flops, weights.nbytes * used / count, error)
+            yield Work(plural(tokens, "token"), run, flops, weights.nbytes * used / count, error)
 
     def matmul_bars(self, kernels: TritonKernels, shapes: Shapes) -> Iterator[Work]:
         side = 8192 // self._shrink

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from infer.engine.core.errors import BadRow, Refusal
+from infer.engine.core.wording import plural
 from infer.jobs.formats import parquet_types, streams
 from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Reader, worth_keeping
 from infer.jobs.formats.padding import Structs
@@ -89,7 +90,7 @@ def _batches(file: pq.ParquetFile, skip: int) -> Iterator[pa.RecordBatch]:
                 yield batch.slice(skip)
             skip = max(0, skip - batch.num_rows)
         if decoded != group.num_rows:
-            raise pa.ArrowInvalid(f"row group {index + 1} has {decoded} of its {group.num_rows} rows")
+            raise pa.ArrowInvalid(f"row group {index + 1} has {decoded} of its {plural(group.num_rows, 'row')}")
 
 
 def _raw_row(place: int, row: dict[str, Any], structs: dict[str, Structs]) -> RawRow:

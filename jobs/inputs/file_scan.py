@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.report import Progress
+from infer.engine.core.wording import plural
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Extent, InputIndex, Source
 from infer.jobs.core.errors import Stopped
@@ -132,7 +133,8 @@ class FileScan:
         is_empty = not start and next(reader.read(file, 0), None) is None
         if is_empty and not all(self._journal().has_errors(extent.indices) for extent in changed):
             raise Refusal(
-                f"{source.label} is empty, and the job had {stop:,} rows from it. Put them back, or delete the file"
+                f"{source.label} is empty, and the job had {plural(stop, 'row')} from it. "
+                f"Put {'it' if stop == 1 else 'them'} back, or delete the file"
             )
 
         def rows() -> Iterator[RawRow]:

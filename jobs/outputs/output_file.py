@@ -12,6 +12,7 @@ from pathlib import Path
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.report import Progress
+from infer.engine.core.wording import plural
 from infer.jobs.checkpoint import replaced
 from infer.jobs.checkpoint.checkpoint import Checkpoint
 from infer.jobs.checkpoint.journal import Entry
@@ -88,7 +89,7 @@ class Output:
         folder, name = self._folder, self._folder.name
         if self.is_foreign:
             kept = replaced.new_place(folder)
-            how_much = f"{sum(1 for _ in self._rows()):,} lines" if writer_for(self._format).appends else "content"
+            how_much = plural(sum(1 for _ in self._rows()), "line") if writer_for(self._format).appends else "content"
             observer.warning(
                 f"--overwrite replaces {name}, which is not this job's. Its {how_much} will be kept for "
                 f"{replaced.KEPT_FOR_DAYS} days in {kept.output}"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from infer.engine.core.report import Progress
+from infer.engine.core.wording import plural
 from infer.jobs.checkpoint.checkpoint import Checkpoint
 from infer.jobs.checkpoint.journal import Entry
 from infer.jobs.core.status import Observer
@@ -27,4 +28,4 @@ def repair(
         left = f", and {checkpoint.lost_records:,} must run again" if checkpoint.lost_records else ""
         left += ". Give the retry again for the rest" if checkpoint.has_lost_retries and not recovered else ""
         say = observer.warning if recovered or left else observer.notice  # a bad line stays until it is compacted away
-        say(f"{found}. {recovered:,} are recovered from {checkpoint.folder.name}{left}")
+        say(f"{found}. {plural(recovered, 'is', 'are')} recovered from {checkpoint.folder.name}{left}")

@@ -10,6 +10,7 @@ from itertools import islice
 
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.sampling_params import overlaid
+from infer.engine.core.wording import plural
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.column_names import Columns, folded
 from infer.jobs.core.options import in_a_new_job
@@ -263,7 +264,11 @@ class InputLint:
         if not len(repeats):
             return None
         first, second = (self._place(int(at)) for at in np.flatnonzero(hashes == repeats[0])[:2])
-        others = f", and {len(repeats) - 1:,} more rows repeat an id" if len(repeats) > 1 else ""
+        others = (
+            f", and {plural(len(repeats) - 1, 'more row repeats', 'more rows repeat')} an id"
+            if len(repeats) > 1
+            else ""
+        )
         return f"{first} and {second} have the same id{others}. All of them run, and their records are in input order"
 
     def _place(self, at: int) -> str:

@@ -9,6 +9,7 @@ from infer.engine.core.errors import BadRow, prompt_too_long
 from infer.engine.core.request import Tokens, tokens_of
 from infer.engine.core.sampling_params import MOST_SAMPLES, SamplingParams
 from infer.engine.core.settings import adding
+from infer.engine.core.wording import plural
 from infer.engine.tokenizer.prompt_encoder import TOKENIZED_AT_ONCE, Prompt, PromptEncoder
 from infer.jobs.core.column_names import Columns, Names
 from infer.jobs.core.options import in_a_new_job
@@ -256,7 +257,7 @@ class RowTokenizer:
             side = row.options.truncation_side or draft.setup.options.truncate or "left"
             shortened = Truncator(draft.prompts).shorten(content, budgets, side)
             if shortened is None:
-                problem = f"the prompt has over {budgets[-1]} tokens even with its content cut"
+                problem = f"the prompt has over {plural(budgets[-1], 'token')} even with its content cut"
                 advice = in_a_new_job("Shorten the row's own chat, or else --template or --system")
                 raise BadRow("prompt_too_long", f"{problem}. {advice}")
             tokens, row.truncated = shortened.tokens, (row.truncated or 0) + shortened.dropped

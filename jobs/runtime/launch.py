@@ -13,6 +13,7 @@ from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.report import Loaded
 from infer.engine.core.request import tokens_of
+from infer.engine.core.wording import plural
 from infer.engine.tokenizer.prompt_encoder import Form, Prompt
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.monitor import TICK, Monitor
@@ -141,7 +142,9 @@ class Launch:
         self._cluster = cluster = Cluster(wanted, self._log.with_stem(f"{self._log.stem}-ray"))
         workers, room = self._monitor.run("connecting to Ray", "", lambda _: cluster.opened.result())
         if room < workers:
-            self._observer.notice(f"the cluster has room for {room} of {workers} workers. The others wait for nodes")
+            self._observer.notice(
+                f"the cluster has room for {room} of {plural(workers, 'worker')}. The others wait for nodes"
+            )
         self._starts = [cluster.start] * workers
         return {}
 

@@ -136,5 +136,5 @@ def _other_hardware(arrangement: Arrangement, fit: WorkerFit) -> str:
     for size in takewhile(lambda size: size <= _MOST_GPUS, tensor_parallel_sizes(arrangement.model.config)):
         options = replace(arrangement.given, device="cuda", tensor_parallel_size=size)
         if replace(arrangement, gpus={str(gpu): card for gpu in range(size)}, workers=1, given=options).is_useful:
-            return f"Use a smaller model, or a machine with {size} such GPUs"
+            return f"Use a smaller model, or a machine with {size} such GPU{'s' * (size > 1)}"
     return "Use a smaller model, or larger GPUs"

@@ -8,6 +8,7 @@ from typing import Self
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.report import Progress
+from infer.engine.core.wording import plural
 from infer.jobs.checkpoint import compaction, replaced
 from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary
 from infer.jobs.checkpoint.config import JobConfig, require_same_job
@@ -148,10 +149,10 @@ class OpenJob:
             generation.adopt(checkpoint)
             save(checkpoint.manifest)
         if renumbering and renumbering.dropped:
-            monitor.observer.notice(f"changed or removed rows have cost {_records(renumbering.dropped)}")
+            monitor.observer.notice(f"changed or removed rows have cost {plural(renumbering.dropped, 'record')}")
         if renumbering and renumbering.moved:
             monitor.observer.warning(
-                f"rows have come or gone, which gives a new `index` to {_records(renumbering.moved)}"
+                f"rows have come or gone, which gives a new `index` to {plural(renumbering.moved, 'record')}"
             )
         monitor.run("rewriting the checkpoint", "", generation.remove_superseded)
 
@@ -164,7 +165,7 @@ class OpenJob:
             kept = replaced.new_place(folder)
             observer.warning(
                 f"starting afresh, because {self._conflict.cause}. --overwrite replaces "
-                f"{_records(self._replaced_records)}, kept for {replaced.KEPT_FOR_DAYS} days in {kept.output} "
+                f"{plural(self._replaced_records, 'record')}, kept for {replaced.KEPT_FOR_DAYS} days in {kept.output} "
                 "(`infer export` takes that name, and gives them all)"
             )
             replaced.keep_job(folder, kept)
@@ -205,7 +206,7 @@ class OpenJob:
         name = inputs.sources[inputs.locate(indices[0])[0]].label
         observer.warning(
             f"the last line of {name}, which had no line end, has changed since it was answered. That displaces "
-            f"{_records(len(indices))}, kept for {replaced.KEPT_FOR_DAYS} days in {path}"
+            f"{plural(len(indices), 'record')}, kept for {replaced.KEPT_FOR_DAYS} days in {path}"
         )
 
     def _begin_retry(self) -> None:
@@ -231,7 +232,3 @@ class OpenJob:
                 checkpoint.replaces |= not checkpoint.begun
         self._journal_is_read = True
         return checkpoint.journal
-
-
-def _records(count: int) -> str:
-    return f"{count:,} record{'' if count == 1 else 's'}"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from infer.engine.core.errors import Refusal
 from infer.engine.core.machine import collecting_seldom
+from infer.engine.core.wording import out_of, plural
 from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary, with_input
 from infer.jobs.checkpoint.lease import Lease
 from infer.jobs.checkpoint.todo import Todo
@@ -106,17 +107,19 @@ class Run:
         todo, journal = self._work.find_work(self._monitor), self._checkpoint.journal
         self._work.inputs.require_sources(todo.any_of)
         for name, rows in self._work.inputs.spare_unread(todo).items():
-            self._observer.warning(f"{name} is gone or unreadable, so {rows:,} of its rows are not retried")
+            spared = plural(rows, "of its rows is", "of its rows are")
+            self._observer.warning(f"{name} is gone or unreadable, so {spared} not retried")
         if not self._checkpoint.manifest.inputs.rows and not self._work.inputs.awaited:
             self._observer.warning("there are no rows to run")
         elif not todo.left and not todo.retries and self._work.output and self._work.output.is_final:
             self._observer.notice("the job has already finished")
         if todo.retries:
-            self._observer.notice(f"retrying {todo.retried:,} rows that ended in {' or '.join(todo.retry_reasons)}")
+            reasons = " or ".join(todo.retry_reasons)
+            self._observer.notice(f"retrying {plural(todo.retried, 'row')} that ended in {reasons}")
         if todo.left > todo.retried and (journal.totals.rows or journal.half_written):
             answers = sum(map(len, journal.half_written.values()))
-            half = f", and {answers:,} answers are half-written" if answers else ""
-            self._observer.notice(f"resuming: {journal.totals.rows:,} of {todo.total:,} rows are finished{half}")
+            half = f", and {plural(answers, 'answer is', 'answers are')} half-written" if answers else ""
+            self._observer.notice(f"resuming: {out_of(journal.totals.rows, todo.total, 'row')} finished{half}")
         return todo
 
     def _generate(self, todo: Todo) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from infer.engine.core.errors import Refusal
+from infer.engine.core.wording import plural
 from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary, with_config, with_input
 from infer.jobs.checkpoint.folder import JobFolder, ShardFolder
 from infer.jobs.checkpoint.lease import Lease
@@ -33,7 +34,9 @@ class ShardWork:
 
     def find_work(self, monitor: Monitor) -> Todo:
         total = self.checkpoint.manifest.inputs.rows
-        monitor.observer.notice(f"shard {self._folder.shard} has {len(self._rows):,} of the job's {total:,} rows")
+        monitor.observer.notice(
+            f"shard {self._folder.shard} has {len(self._rows):,} of the job's {plural(total, 'row')}"
+        )
         monitor.run("reading the checkpoint", "bytes", partial(self.checkpoint.replay, rows=self._rows))
         return self.checkpoint.plan()
 

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from infer.engine.core.wording import plural
 from infer.jobs.checkpoint.checkpoint import RunSummary, stamp_of_segments, with_config
 from infer.jobs.checkpoint.folder import JobFolder, ShardFolder
 from infer.jobs.checkpoint.journal import assigned_rows
@@ -187,9 +188,9 @@ def _reasons(missing: dict[int, Status]) -> str:
     )
     lines = [f"shard {number}: {message}" for _, number, message in ran[:_MOST_REASONS]]
     if len(ran) > _MOST_REASONS:
-        lines.append(f"and {len(ran) - _MOST_REASONS:,} more have stopped")
+        lines.append(f"and {plural(len(ran) - _MOST_REASONS, 'more has', 'more have')} stopped")
     if unstarted := len(missing) - len(ran):
-        lines.append(f"{unstarted:,} of the shards {'has' if unstarted == 1 else 'have'} not started")
+        lines.append(f"{plural(unstarted, 'of the shards has', 'of the shards have')} not started")
     return "\n".join(lines)
 
 

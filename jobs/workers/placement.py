@@ -10,6 +10,7 @@ from infer.engine.core import machine
 from infer.engine.core.errors import Refusal
 from infer.engine.core.gpu_driver import Card, chosen_gpus, visibility_variable
 from infer.engine.core.torch_builds import checked_driver, installed_build
+from infer.engine.core.wording import plural
 
 Gpus = dict[str, Card]
 """In CUDA's order, by the names that CUDA_VISIBLE_DEVICES takes."""
@@ -33,7 +34,7 @@ class Placement(NamedTuple):
             return f"GPU {','.join(gpu[:12] for gpu in self.gpus)}"
         if self.cores:
             return f"core{'s' * (len(self.cores) > 1)} {_ranges(self.cores)}"
-        return f"{self.threads} thread{'s' * (self.threads > 1)}" if self.threads else "this machine"
+        return plural(self.threads, "thread") if self.threads else "this machine"
 
     def environment(self) -> dict[str, str]:
         values = {

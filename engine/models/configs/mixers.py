@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from infer.engine.core.matrices import Matrix, inside, matrix
+from infer.engine.core.wording import plural
 from infer.engine.models.configs.rotary import Rotary
 from infer.engine.models.configs.span import Span, can_split_heads
 from infer.kernels.specs import Activation, AttentionSpec, CacheType, DeltaSpec
@@ -49,7 +50,7 @@ class AttentionConfig:
         return inside(["self_attn"], own)
 
     def describe_heads(self) -> str:
-        return f"{self.query_heads.whole} query heads and {self.kv_heads.whole} KV heads"
+        return f"{self.query_heads.whole} query heads and {plural(self.kv_heads.whole, 'KV head')}"
 
     def can_split(self, ranks: int) -> bool:
         return can_split_heads(self.query_heads, self.kv_heads, ranks)
