@@ -22,7 +22,7 @@ from infer.jobs.core.errors import Conflict
 from infer.jobs.core.options import MENDING_OPTIONS, JobSpec, ModelOptions, PromptOptions, RecordOptions, real_path
 from infer.jobs.core.precision import Precision
 from infer.jobs.core.tool_spec import ToolSpec
-from infer.jobs.formats import InputOptions
+from infer.jobs.formats import DOCUMENT, InputOptions
 
 PINNED_GROUPS = (ModelOptions, InputOptions, PromptOptions, SamplingParams, ToolSpec, RecordOptions)
 """The options that shape results, and so are fixed for a job's life."""
@@ -68,9 +68,15 @@ class JobConfig:
     def input_options(self) -> InputOptions:
         return group_from(InputOptions, self.options)
 
+    @property
+    def reads_documents(self) -> bool:
+        return self.input_options.input_format == DOCUMENT
+
     @cached_property
     def prompt_options(self) -> PromptOptions:
-        return group_from(PromptOptions, self.options)
+        """A document is a prompt by way of a template, whose values stay text even if they look like a chat."""
+        options = group_from(PromptOptions, self.options)
+        return replace(options, template="{{ text }}") if self.reads_documents and not options.is_data_set else options
 
     @cached_property
     def record_options(self) -> RecordOptions:

@@ -24,6 +24,8 @@ class Format(NamedTuple):
     writer: str | None = None
 
 
+DOCUMENT = "document"
+
 # The keys are the values of --input-format, and manifests store them.
 FORMATS = {
     "jsonl": Format((".jsonl", ".ndjson"), reader="jsonl", writer="jsonl"),
@@ -32,6 +34,7 @@ FORMATS = {
     "csv": Format((".csv",), reader="csv_tsv"),
     "tsv": Format((".tsv", ".tab"), reader="csv_tsv"),
     "text": Format((".txt",), reader="text"),
+    DOCUMENT: Format((), reader="document"),
 }
 
 READERS = {name: format.reader for name, format in FORMATS.items() if format.reader}
@@ -74,5 +77,7 @@ def _encoding(value: Any) -> str:
 
 @dataclass(frozen=True)
 class InputOptions:
-    input_format: str | None = setting(None, one_of(*READERS), "Where a file's name and content do not tell.")
+    input_format: str | None = setting(
+        None, one_of(*READERS), "Where a file's name and content do not tell. With document, each file is one row."
+    )
     encoding: str | None = setting(None, Kind(_encoding, str, "NAME"), "Of text that is not UTF-8, -16 or -32.")

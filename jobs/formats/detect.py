@@ -16,7 +16,7 @@ import orjson
 from infer.engine.core.errors import Refusal
 from infer.jobs.core.column_names import folded
 from infer.jobs.core.json_values import with_nulls
-from infer.jobs.formats import EXTENSIONS, extension_of, streams
+from infer.jobs.formats import DOCUMENT, EXTENSIONS, extension_of, streams
 from infer.jobs.formats.csv_tsv import Header, find_header
 from infer.jobs.formats.interface import InputFile
 from infer.jobs.formats.json_brackets import NoEnd, end_of_value
@@ -25,7 +25,6 @@ from infer.jobs.formats.json_stream import OPENING_LINES, Damage, Splitter, has_
 _HEAD = 1 << 18  # bytes
 _OPENS_AS_JSON = re.compile(rb'{\s*("|$)|\[\s*({\s*("|$)|"|]?\s*$)')
 _PLAIN_NAME = re.compile(r"[\w.-]{0,40}")
-_CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1a]")
 _NOT_ROWS = {
     rb"PK\x03\x04": "a zip file or a spreadsheet. Unpack it, or save it as CSV",
     rb"\xd0\xcf\x11\xe0": "an old Office file. Save it as CSV",
@@ -40,6 +39,8 @@ _OPENS_BY_COLUMN = re.compile(rb'{\s*"[^"]*"\s*:\s*{\s*"\d+"\s*:')
 
 def format_of(file: InputFile) -> str:
     """`file.format` is --input-format, if it was given."""
+    if file.format == DOCUMENT:
+        return DOCUMENT
     extension = extension_of(file.name)
     declared = file.format or EXTENSIONS.get(extension)
     with streams.decompressed(file) as stream:
@@ -81,7 +82,7 @@ def _by_content(file: InputFile, head: bytes, whole: bool, *, named_text: bool) 
         return _json_layout(file, head, whole)
     if not named_text and head.startswith(b'"') and all(map(_is_row, _lines(head, whole))):
         return "jsonl"
-    if len(_CONTROL_BYTE.findall(head)) > 4 + len(head) / 20:
+    if streams.is_binary(head):
         raise Refusal(f"{file.name} is not text, nor any of the formats that rows are read from")
     return "text"
 

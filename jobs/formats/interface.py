@@ -11,6 +11,7 @@ from infer.jobs.formats.padding import Structs
 LONGEST_ROW = 64 * 2**20  # bytes
 TOO_LONG = BadRow("row_too_long", f"it is longer than {LONGEST_ROW >> 20} MiB. Shorten it")
 ROW_DIGEST_BYTES = 8
+WHOLE_FILE = 0  # the place of a document, which has no number
 
 
 class InputFile(NamedTuple):
@@ -27,19 +28,24 @@ class InputFile(NamedTuple):
 
 
 class RawRow(NamedTuple):
-    place: int  # its line or row number in the file, from 1
+    place: int  # its line or row number in the file, from 1, or WHOLE_FILE
     data: bytes  # JSON. Checkpoints hold digests of it, so a row must give the same bytes in every release
     problem: BadRow | None = None  # if set, `data` is only a digest of the row
     unterminated: bool = False  # bytes added to the file may change it. Then so it is with every later row
     untyped: bool = False  # from a format whose every value is text
     offset: int | None = None  # of its first byte, if the reader can seek there
     structs: dict[str, Structs] | None = None  # of each column in which a null may be only padding
-    value: Any = None  # what `data` parses to, if the reader has that already
+    value: Any = None  # what `data` parses to, if the reader has that already. A document's is its columns
 
     @property
     def digest(self) -> bytes:
         """The journal keeps it beside the row's record, so that a later run can tell which rows have changed."""
         return hashlib.blake2b(self.data, digest_size=ROW_DIGEST_BYTES).digest()
+
+
+def where(place_name: str, place: int) -> str:
+    """Names a row in a message, as in "prompts.jsonl line 3"."""
+    return place_name if place == WHOLE_FILE else f"{place_name} {place}"
 
 
 def worth_keeping(value: Any, data: bytes) -> Any:

@@ -23,6 +23,7 @@ BUFFER = 1 << 20
 # The two openings that xopen misjudges.
 _PZSTD = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # a skippable zstd frame, which it takes for plain data
 _TEXT_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")  # it looks at the three letters alone
+_CONTROL_BYTES = bytes([*range(0x09), *range(0x0E, 0x1B)])
 
 # What cannot be decoded becomes a byte that is not UTF-8 either, so that it spoils only its own row.
 codecs.register_error("undecodable", lambda error: ("\udcff", getattr(error, "end", 0)))
@@ -74,6 +75,11 @@ def as_utf8(stream: Stream, file: InputFile) -> Stream:
             raise Refusal(f"{file.name} is not {encoding} text ({error}). {encoding_advice(file)}") from None
 
     return _stream(read)
+
+
+def is_binary(head: bytes) -> bool:
+    """`head` is the start of what `as_utf8` gives. A text may have a few stray control characters."""
+    return len(head) - len(head.translate(None, _CONTROL_BYTES)) > 4 + len(head) / 20
 
 
 def encoding_advice(file: InputFile) -> str:

@@ -10,7 +10,7 @@ from infer.engine.core.errors import BadRow
 from infer.jobs.checkpoint.manifest import Source
 from infer.jobs.core.json_values import parse_row
 from infer.jobs.formats import locations
-from infer.jobs.formats.interface import ROW_DIGEST_BYTES, RawRow
+from infer.jobs.formats.interface import ROW_DIGEST_BYTES, WHOLE_FILE, RawRow
 
 STILL_WRITTEN_FOR = 60  # seconds after a file's last change
 
@@ -18,7 +18,7 @@ STILL_WRITTEN_FOR = 60  # seconds after a file's last change
 def until_awaited(rows: Iterator[RawRow], source: Source, on_awaited: Callable[[RawRow], None]) -> Iterator[RawRow]:
     """A last line that is no row yet is waited for, while its file is being written. After that it is a bad row."""
     for raw in rows:
-        if raw.unterminated and not _parses(raw) and _is_being_written(source):
+        if raw.unterminated and raw.place != WHOLE_FILE and not _parses(raw) and _is_being_written(source):
             on_awaited(raw)
             return
         yield raw
@@ -30,8 +30,8 @@ def shows_its_end(format: str) -> bool:
 
 
 def stem_of(raw: RawRow, format: str) -> str | None:
-    """Stands for what the row will begin with, however its line is completed. None if it is no row yet."""
-    return _stem(_content(raw, format)) if _parses(raw) else None
+    """Stands for what the row will begin with, however its line is completed. None if it may become anything."""
+    return _stem(_content(raw, format)) if raw.place != WHOLE_FILE and _parses(raw) else None
 
 
 def has_stem(raw: RawRow, format: str, stem: str) -> bool:

@@ -1,6 +1,7 @@
 """Follows a file that was edited in place: which of its rows keep their records, and under which indices.
 
-A row may change if it failed, has not run, or was its file's unfinished last line. Any other change is a Conflict.
+A row may change if it failed, has not run, was its file's unfinished last line, or is a document. Any other change
+is a Conflict.
 """
 
 import json
@@ -20,7 +21,7 @@ from infer.jobs.checkpoint.manifest import Extent, InputIndex, Source
 from infer.jobs.core.atomic_files import looks_the_same
 from infer.jobs.core.errors import Conflict
 from infer.jobs.formats import locations, reader_for
-from infer.jobs.formats.interface import ROW_DIGEST_BYTES, RawRow
+from infer.jobs.formats.interface import ROW_DIGEST_BYTES, WHOLE_FILE, RawRow
 from infer.jobs.inputs import last_line
 from infer.jobs.inputs.alignment import CHANGEABLE, FIXED, UNTOUCHED, Alignment, Mismatch
 from infer.jobs.inputs.content_keys import NO_KEY, ContentKeys
@@ -189,7 +190,7 @@ class EditFinder:
         seen, source, has_grown = RowDigests(self._start), self._source, False
         for row, raw in enumerate(self._counted(rows), self._start):
             seen.add([raw])
-            if row == source.open_row and format == source.format:
+            if row == source.open_row and format == source.format and raw.place != WHOLE_FILE:
                 has_grown = not source.open_stem or last_line.has_stem(raw, format, source.open_stem)
         return seen, has_grown and not self._was_cut_short
 

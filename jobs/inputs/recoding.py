@@ -51,7 +51,7 @@ def _transcoded(raw: RawRow, encoding: str) -> RawRow | None:
 class _Reading:
     def __init__(self, file: InputFile) -> None:
         self._rows: Iterator[RawRow] = reader_for(file.format).read(file, 0)
-        self._row = RawRow(0, b"")
+        self._row = RawRow(-1, b"")
 
     def row_at(self, place: int) -> RawRow | None:
         with suppress(Refusal, StopIteration):  # the file makes no sense in this encoding, so the row stays an error

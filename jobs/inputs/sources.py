@@ -31,7 +31,8 @@ class SourceOpener:
 
     def origin(self, source: Source, among: InputIndex) -> Origin:
         name = source.label if among.has_several_files else locations.base_name(source.label)
-        return Origin(f"{name} {reader_for(source.format).place}", source.requests, source.data_like or ())
+        place = reader_for(source.format).place
+        return Origin(f"{name} {place}" if place else name, source.requests, source.data_like or ())
 
 
 def gone(source: Source) -> Refusal:

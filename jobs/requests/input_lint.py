@@ -15,7 +15,7 @@ from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.column_names import Columns, folded
 from infer.jobs.core.options import in_a_new_job
 from infer.jobs.core.status import Observer
-from infer.jobs.formats.interface import RawRow
+from infer.jobs.formats.interface import RawRow, where
 from infer.jobs.requests import ambiguous_settings, last_turn, openai_fields, openai_requests, sharegpt
 from infer.jobs.requests.parsed_row import Chat, Filled
 from infer.jobs.requests.row_parser import Row, RowParser
@@ -82,7 +82,7 @@ class InputLint:
             try:
                 row = self._parser.read(raw)
             except BadRow as error:
-                self._unreadable = self._unreadable or f"{file} {raw.place}: {error.message}"
+                self._unreadable = self._unreadable or f"{where(file, raw.place)}: {error.message}"
                 self._looks_like_rows |= raw.data.startswith((b"{", b'"'))
                 continue
             if self.file_has_requests is None:
@@ -101,7 +101,7 @@ class InputLint:
                     self._columns |= dict.fromkeys(row.columns)
                     self._wraps_rows = any(isinstance(value, list | dict) for value in row.columns.values())
                 if self.rows <= _PROMPTS_TRIED or not self._has_prompts or self._may_end_in_an_answer(row):
-                    self._try_prompt(row, f"{file} {raw.place}")
+                    self._try_prompt(row, where(file, raw.place))
             self._note_id(row, raw.place, is_new=True)
 
     def add_known(self, raws: Iterable[RawRow]) -> None:
@@ -212,9 +212,8 @@ class InputLint:
 
     def _refuse_if_unusable(self, name: str) -> None:
         if self._unreadable and not self._columns and not self._looks_like_rows:
-            raise Refusal(
-                f"no row can be read. {self._unreadable}. If the file has another format, give --input-format"
-            )
+            advice = "" if self._config.reads_documents else ". If the file has another format, give --input-format"
+            raise Refusal(f"no row can be read. {self._unreadable}{advice}")
         columns = self._listed_columns()
         if self._wraps_rows and self.rows == 1:
             columns += ". If its rows are inside one of them, save those alone, as an array or as JSON Lines"
@@ -273,7 +272,7 @@ class InputLint:
 
     def _place(self, at: int) -> str:
         _, name = self._files[bisect_right(self._files, at, key=lambda file: file[0]) - 1]
-        return f"{name} {self._id_places[at]}"
+        return where(name, self._id_places[at])
 
 
 class RequestLint:

@@ -99,7 +99,7 @@ class RowParser:
         return frozenset(map(folded, self.prompt_columns if self._is_data_set else ["prompt"]))
 
     def read(self, raw: RawRow) -> Row:
-        columns = self._value_of(raw) if raw.value is None else raw.value
+        columns = self._value_of(raw) if raw.problem or raw.value is None else raw.value
         if isinstance(columns, str):
             columns = {self.prompt_columns[0] if len(self.prompt_columns) == 1 else "prompt": columns}
         elif not isinstance(columns, dict):

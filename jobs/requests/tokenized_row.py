@@ -14,7 +14,7 @@ from infer.engine.tokenizer.prompt_encoder import TOKENIZED_AT_ONCE, Prompt, Pro
 from infer.jobs.core.column_names import Columns, Names
 from infer.jobs.core.options import in_a_new_job
 from infer.jobs.core.tool_spec import ToolSpec
-from infer.jobs.formats.interface import RawRow
+from infer.jobs.formats.interface import RawRow, where
 from infer.jobs.requests import last_turn
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.mending_options import Numbers, helpful
@@ -65,7 +65,7 @@ class TokenizedRow:
 
     @property
     def where(self) -> str:
-        return f"{self.file} {self.place}"
+        return where(self.file, self.place)
 
     @property
     def sample_count(self) -> int:
@@ -171,6 +171,8 @@ class RowTokenizer:
 
     def _parse(self, draft: _Draft) -> None:
         row, parser = draft.row, draft.setup.parser
+        if draft.raw.problem and (columns := draft.raw.value):  # a document that cannot be read still has its path
+            row.input = self._kept(columns) if self._keep else columns
         decoded = parser.read(draft.raw)
         row.id = parser.id_of(decoded)
         if decoded.is_request:
