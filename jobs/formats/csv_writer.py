@@ -11,23 +11,30 @@ from itertools import chain
 from typing import Any
 
 from infer.jobs.formats.interface import Sink
-from infer.jobs.formats.sheet_cells import EXCEL_DIGITS, WHOLE_IN_THE_JOB, Tally, is_too_long, json_text
+from infer.jobs.formats.sheet_cells import EXCEL_DIGITS, WHOLE_IN_THE_JOB, Tally, is_number, is_too_long, text_of
 from infer.jobs.formats.table import EXCEL, SheetWriter, Table
 
-_BLANKS = r"[\s\x00-\x1f\u200b-\u200f\u2060\ufeff]*+"  # which an import may trim
+_BLANKS = r"[\s\x00-\x1f\x7f-\x9f\u200b-\u200f\u2060\ufeff\ufffe\uffff]*+"  # which an import may trim
 _FORMULA = re.compile(rf"{_BLANKS}[=+\-@\uff1d\uff0b\uff0d\uff20]")  # in full width too
-_HARMLESS = re.compile(r"\s*+(?:[-+][.,]?[0-9]++(?:[.,][0-9]*+)*+(?:[eE][-+]?[0-9]++)?%?|[=+@]|-++)\s*+")
+# A plain number, or a sign that stands for nothing.
+_HARMLESS = re.compile(r"\s*+(?:[-+][.,]?[0-9]++(?:[.,][0-9]*+)*+(?:[eE][-+]?[0-9]++)?%?|[+@]|-++)\s*+")
 # Text that a spreadsheet turns into another number or a date: 007, a card's or a phone's number, 12E3, 3-4.
 _ID = re.compile(rf"0\d++|\d{{{EXCEL_DIGITS + 1},}}+|\+\d{{7,}}+|\d++[eE]\d++|\d\d?[-/]\d\d?", re.ASCII)
+# Quotes protect this only where the file is split on its own separator, which is not ; as in much of Europe.
+_INNER_FORMULA = re.compile(r"[;\r\n](?:=[^=\s]|[-+@][\w.]++[(|])")
 _UNWRITABLE = re.compile(r"[\x00\ud800-\udfff]")  # pandas ends a cell at a NUL, and UTF-8 has no surrogates
 
 _GUARDED = (
-    "an apostrophe was put before {cells}, which a spreadsheet would take for a formula. "
+    "an apostrophe was put before the text of {cells}, so that no spreadsheet takes it for a formula. "
     "An .xlsx, JSONL or Parquet file needs none"
 )
 _HAS_IDS = (
-    "a spreadsheet that opens this file will read ids as numbers or dates, such as 007 as 7, in {cells}. "
-    "An .xlsx file keeps them, and so does importing the column as text"
+    "this file has ids that a spreadsheet would change as it opens it (007 to 7, 3-4 to a date), in {cells}. "
+    "To keep them, `infer export` to .xlsx, or import the column as text"
+)
+_HAS_INNER_FORMULAS = (
+    "a formula follows a semicolon or a line break in {cells}. A spreadsheet that splits this file on semicolons, as "
+    "Excel does in much of Europe, would evaluate it. There, import the file with its own separator, or use .xlsx"
 )
 _REPLACED = f"a NUL or a lone surrogate was replaced by U+FFFD in {{cells}}. {WHOLE_IN_THE_JOB} JSONL"
 _TOO_LONG = f"Excel cannot show more than {EXCEL.cell:,} characters of {{cells}}. The file has the whole text"
@@ -51,9 +58,9 @@ def _field(value: Any, row: int, column: int, tally: Tally) -> str:
         return ""
     if isinstance(value, bool):
         return "true" if value else "false"
-    if isinstance(value, float) or (isinstance(value, int) and abs(value) < 10**EXCEL_DIGITS):
+    if is_number(value):
         return repr(value)
-    text = value if isinstance(value, str) else json_text(value)
+    text = text_of(value)
     if _UNWRITABLE.search(text):
         text = _UNWRITABLE.sub("\ufffd", text)
         tally.add(_REPLACED, row, column)
@@ -63,6 +70,8 @@ def _field(value: Any, row: int, column: int, tally: Tally) -> str:
         tally.add(_GUARDED, row, column)
     elif isinstance(value, int) or (row and _ID.fullmatch(text)):
         tally.add(_HAS_IDS, row, column)
+    if _INNER_FORMULA.search(text):
+        tally.add(_HAS_INNER_FORMULAS, row, column)
     if is_too_long(text):
         tally.add(_TOO_LONG, row, column)
     return '"' + text.replace('"', '""') + '"'

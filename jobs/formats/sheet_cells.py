@@ -11,8 +11,13 @@ WHOLE_IN_THE_JOB = "The job keeps the whole text: `infer export` it to"
 _COLUMNS_NAMED, _LONGEST_NAME = 5, 60
 
 
-def json_text(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def is_number(value: Any) -> bool:
+    """An integer that Excel would round is most likely an id, and counts as text."""
+    return type(value) is float or (type(value) is int and abs(value) < 10**EXCEL_DIGITS)
+
+
+def text_of(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def is_too_long(text: str) -> bool:

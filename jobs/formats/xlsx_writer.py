@@ -1,65 +1,210 @@
-"""Writes a table as an Excel workbook of one sheet, with XlsxWriter. Every cell has the type of its value."""
+"""Writes a table as an Excel workbook of one sheet. Every cell has the type of its value, so text is never a formula.
 
+XlsxWriter keeps one row in memory and the rest in temporary files, which it zips at the end.
+"""
+
+import errno
 import re
+import subprocess
 import tempfile
-from collections.abc import Callable
-from datetime import datetime
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from datetime import datetime, time
 from itertools import chain
+from pathlib import Path
+from typing import Any
 
 from xlsxwriter import Workbook
 from xlsxwriter.exceptions import FileCreateError
+from xlsxwriter.worksheet import Worksheet
 
 from infer.engine.core.errors import Refusal
 from infer.jobs.formats.interface import Sink
-from infer.jobs.formats.sheet_cells import EXCEL_DIGITS, WHOLE_IN_THE_JOB, Tally, is_too_long, json_text
-from infer.jobs.formats.table import EXCEL, SheetWriter, Table
+from infer.jobs.formats.sheet_cells import WHOLE_IN_THE_JOB, Tally, is_number, is_too_long, text_of
+from infer.jobs.formats.table import EXCEL, Column, SheetWriter, Table
+
+_CREATED = datetime(2000, 1, 1)  # and not now, so that equal tables give equal bytes
+_WIDEST = 60  # characters in a column
+_FLOAT_WIDTH = 11  # as much as Excel shows of one
+_LONGEST_WRAPPED = 10 * _WIDEST  # longer text would make its row fill the screen
+_LEAST_WITH_EXPONENT = 10**11  # as Excel shows an integer, unless it has a format
+_LARGEST_PLAIN_ZIP = 2 * 10**9  # bytes of XML. Beyond about that, Python writes a kind of ZIP64 that Excel doubts
+
+# Excel has no zones and nothing finer than a millisecond, and its calendar is wrong before March 1900.
+_MOMENT = re.compile(r"(?P<day>\d{4}-\d\d-\d\d)?(?P<time>(?(day)T)\d\d:\d\d:\d\d(?P<fraction>\.\d{1,3}0*)?)?")
+_MOMENT_FORMATS = {"day": "yyyy-mm-dd ", "time": "hh:mm:ss", "fraction": ".000"}
+_FIRST_DAY = "1900-03-01"
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+_TO_ESCAPE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9a-fA-F]{4}[_\x00-\x1f\ufffe\uffff])")
+
 _CUT = (
     f"Excel holds {EXCEL.cell:,} characters in a cell, so the text was cut, and marked as cut, in {{cells}}. "
     f"{WHOLE_IN_THE_JOB} JSONL, Parquet or CSV"
 )
 _REPLACED = f"a lone surrogate was replaced by U+FFFD in {{cells}}. {WHOLE_IN_THE_JOB} JSONL"
+_TOO_LARGE = "the workbook unpacks to over 2 GB, so Excel may ask to repair it. `infer export` also writes CSV"
+
+
+def write(sink: Sink, table: Table, tell: Callable[[str], None]) -> None:
+    _require_room(len(table.columns), EXCEL.columns, "columns")
+    tally = Tally(table.columns)
+    with _scratch_folder() as scratch, closing(_Stream(sink)) as stream:
+        workbook = Workbook(stream, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
+        workbook.set_properties({"created": _CREATED})
+        with closing(workbook.add_worksheet("results", _ExactWorksheet)) as worksheet:
+            _Cells(workbook, worksheet, table.columns, tally).fill(table.rows())
+            size = sum(path.stat().st_size for path in Path(scratch).iterdir())
+            try:
+                workbook.close()
+            except FileCreateError as error:
+                raise error.args[0] from None  # the OSError that it wraps
+    tally.report(tell)
+    if size > _LARGEST_PLAIN_ZIP:
+        tell(_TOO_LARGE)
+
+
+def _require_room(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise Refusal(f"a sheet cannot hold more than {most:,} {what}. `infer export` the job to CSV, JSONL or Parquet")
+
+
+class _Cells:
+    """Gives each value a cell of its type, and each column the width of what it holds."""
+
+    def __init__(self, workbook: Workbook, worksheet: Worksheet, columns: list[Column], tally: Tally) -> None:
+        self._workbook, self._sheet, self._columns, self._tally = workbook, worksheet, columns, tally
+        self._styles: dict[tuple[Any, ...], Any] = {}
+
+    def fill(self, rows: Iterator[list[Any]]) -> None:
+        widths, row = [0] * len(self._columns), 0
+        for row, values in enumerate(chain([[column.name for column in self._columns]], rows)):
+            _require_room(row, EXCEL.rows, "rows below its header")
+            for column, value in enumerate(values):
+                if value is not None and value != "":
+                    widths[column] = max(widths[column], self._write(row, column, value))
+        for column, width in enumerate(widths):
+            self._sheet.set_column(column, column, min(width, _WIDEST) + 2)
+        self._sheet.freeze_panes(1, 0)
+        self._sheet.autofilter(0, 0, row, len(widths) - 1)
+
+    def _write(self, row: int, column: int, value: Any) -> int:
+        """Returns the width that the cell needs."""
+        if isinstance(value, bool):
+            self._sheet.write_boolean(row, column, value, self._style())
+            return len("FALSE")
+        if isinstance(value, float):
+            self._sheet.write_number(row, column, _ExactFloat(value), self._style())
+            return _FLOAT_WIDTH
+        if is_number(value):
+            style = self._style(num_format="0") if abs(value) >= _LEAST_WITH_EXPONENT else self._style()
+            self._sheet.write_number(row, column, value, style)
+            return len(str(value))
+        text = text_of(value)
+        if row and self._columns[column].temporal and (found := _moment(text)):
+            moment, num_format = found
+            self._sheet.write_datetime(row, column, moment, self._style(num_format=num_format))
+            return len(num_format)
+        return self._write_text(row, column, text)
+
+    def _write_text(self, row: int, column: int, text: str) -> int:
+        if _SURROGATE.search(text):
+            text = _SURROGATE.sub("\ufffd", text)
+            self._tally.add(_REPLACED, row, column)
+        width = _width(text)
+        if is_too_long(text):
+            text, style = _cut(text), self._style(bg_color="#FFEB9C")
+            self._tally.add(_CUT, row, column)
+        elif row == 0:
+            width, style = width + 3, self._style(bold=True)  # with room for the filter's button
+        else:
+            style = self._style(text_wrap=len(text) <= _LONGEST_WRAPPED and (width >= _WIDEST or "\n" in text))
+        self._sheet.write_string(row, column, text, style)
+        return width
+
+    def _style(self, **properties: Any) -> Any:
+        if (key := tuple(properties.items())) not in self._styles:
+            self._styles[key] = self._workbook.add_format({"valign": "top", **properties})
+        return self._styles[key]
+
+
+def _moment(text: str) -> tuple[datetime | time, str] | None:
+    """With the number format that shows all of it, if Excel can hold it."""
+    if (parts := _MOMENT.fullmatch(text)) and (parts["day"] or _FIRST_DAY) >= _FIRST_DAY:
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(text) if parts["day"] else time.fromisoformat(text)
+            return moment, "".join(shown for part, shown in _MOMENT_FORMATS.items() if parts[part]).strip()
+    return None
+
+
+def _width(text: str) -> int:
+    """Roughly: a character that takes three bytes, as Chinese ones do, is twice as wide."""
+    start = text[:_WIDEST]
+    return (len(start) + len(start.encode())) // 2
+
+
+def _cut(text: str) -> str:
+    marker = f" [CUT: the whole text has {len(text):,} characters]"
+    kept = text[: EXCEL.cell].encode("utf-16-le")[: 2 * (EXCEL.cell - len(marker))]
+    return kept.decode("utf-16-le", "ignore") + marker  # less any half of an emoji
+
+
+class _ExactFloat(float):
+    """XlsxWriter formats a number with 16 digits, and a float may need 17."""
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
+
+
+class _ExactWorksheet(Worksheet):  # type: ignore[misc]
+    """Escapes text so that it reads back unchanged.
+
+    A workbook spells a control character as _x0001_. XlsxWriter misses lookalikes that overlap, as in _x0041_x0042_,
+    and spells CR in that way too, which pandas does not read.
+    """
+
+    def _escape_control_characters(self, text: str) -> str:
+        return _TO_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+
+    def _escape_data(self, data: object) -> str:
+        escaped: str = super()._escape_data(str(data))
+        return escaped.replace("\r", "&#13;")
+
+    def close(self) -> None:
+        """Its temporary files stay open after a failure, and would keep their room on the disk."""
+        for file in (self.row_data_fh, self.fh):
+            with suppress(OSError):
+                file.close()
 
 
 class _Stream:
+    """The sink as zipfile wants it. A ZipFile that failed still writes its ending when collected, which is dropped."""
+
     def __init__(self, sink: Sink) -> None:
-        self.write = sink.write
+        self.write: Callable[[bytes], int] = sink.write
 
     def flush(self) -> None:
         pass
 
+    def close(self) -> None:
+        self.write = len
 
-def write(sink: Sink, table: Table, tell: Callable[[str], None]) -> None:
-    if len(table.columns) > EXCEL.columns:
-        raise Refusal(f"a sheet holds at most {EXCEL.columns:,} columns. `infer export` the job to CSV or Parquet")
-    tally = Tally(table.columns)
-    with tempfile.TemporaryDirectory(prefix="infer-") as scratch:
-        workbook = Workbook(_Stream(sink), {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
-        workbook.set_properties({"created": datetime(2000, 1, 1)})
-        sheet = workbook.add_worksheet("results")
-        for row, values in enumerate(chain([[column.name for column in table.columns]], table.rows())):
-            if row > EXCEL.rows:
-                raise Refusal(f"a sheet holds at most {EXCEL.rows:,} rows. `infer export` the job to CSV or Parquet")
-            for column, value in enumerate(values):
-                if isinstance(value, bool):
-                    sheet.write_boolean(row, column, value)
-                elif isinstance(value, float) or (isinstance(value, int) and abs(value) < 10**EXCEL_DIGITS):
-                    sheet.write_number(row, column, value)
-                elif value is not None:
-                    text = value if isinstance(value, str) else json_text(value)
-                    if _SURROGATE.search(text):
-                        text = _SURROGATE.sub("\ufffd", text)
-                        tally.add(_REPLACED, row, column)
-                    if is_too_long(text):
-                        text = text.encode("utf-16-le")[: 2 * (EXCEL.cell - 6)].decode("utf-16-le", "ignore") + " [cut]"
-                        tally.add(_CUT, row, column)
-                    sheet.write_string(row, column, text)
+
+@contextmanager
+def _scratch_folder() -> Iterator[str]:
+    """Private, and removed even if this process is killed: a shell waits for the end of a pipe from it."""
+    remover = 'trap "" HUP INT TERM USR1 USR2; read -r _; rm -rf -- "$0"'
+    with (
+        tempfile.TemporaryDirectory(prefix="infer-") as folder,
+        subprocess.Popen(["/bin/sh", "-c", remover, folder], stdin=subprocess.PIPE, start_new_session=True),
+    ):
         try:
-            workbook.close()
-        except FileCreateError as error:
-            raise error.args[0] from None
-    tally.report(tell)
+            yield folder
+        except OSError as error:
+            if error.filename or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            where = f"for the workbook's temporary files in {tempfile.gettempdir()}. Set TMPDIR to another folder"
+            raise OSError(error.errno, f"{error.strerror} {where}") from None
 
 
 XLSX = SheetWriter(write, is_limited=True)
