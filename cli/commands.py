@@ -47,7 +47,12 @@ InputFiles = Annotated[
 ModelName = Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help="A Hub id or a folder.")]
 NewOutput = Annotated[
     str | None,
-    typer.Option("--output", "-o", metavar="OUT", help="A .jsonl or .parquet file. By default, <stem>.results.jsonl."),
+    typer.Option(
+        "--output",
+        "-o",
+        metavar="OUT",
+        help="A .jsonl, .parquet, .csv, .tsv or .xlsx file. By default, <stem>.results.jsonl.",
+    ),
 ]
 
 

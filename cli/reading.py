@@ -1,6 +1,7 @@
 """The commands that look at a job without changing it."""
 
 import json
+import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -15,6 +16,7 @@ from infer.jobs import reading
 from infer.jobs.core.errors import Failure
 
 JobOutput = Annotated[Path, typer.Argument(metavar="OUT", help="The job's output file.", readable=False)]
+_DESTINATION = "A .jsonl, .parquet, .csv, .tsv or .xlsx file, or - for JSONL on standard output."
 
 
 def status(
@@ -41,18 +43,24 @@ def status(
 def export(
     context: typer.Context,
     output: JobOutput,
-    destination: Annotated[Path, typer.Argument(metavar="DEST", help="A .jsonl or .parquet file.", readable=False)],
-    per_sample: Annotated[bool, typer.Option("--per-sample", help="A flat record for each sample.")] = False,
+    destination: Annotated[Path, typer.Argument(metavar="DEST", help=_DESTINATION, readable=False)],
+    flat: Annotated[bool, typer.Option("--flat", help="Make JSONL or Parquet one flat table.")] = False,
+    per_sample: Annotated[bool, typer.Option("--per-sample", help="A record for each sample.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a DEST that is not this job's.")] = False,
 ) -> None:
     """Write what has finished so far, in input order."""
     context.obj.interrupts.release()
     with reporting({}) as shown:
         path = reading.output_named(output)
-        done = reading.export(path, destination, shown, per_sample=per_sample, overwrite=overwrite)
-        shown.notice(f"wrote {done.rows:,} of {plural(done.of, 'row')} to {destination}")
+        target = sys.stdout.buffer if str(destination) == "-" else destination
+        try:
+            done = reading.export(path, target, shown, flat=flat, per_sample=per_sample, overwrite=overwrite)
+        except BrokenPipeError:  # its reader, such as `head`, has all that it wants
+            return
+        name = destination if target is destination else "standard output"
+        shown.notice(f"wrote {done.rows:,} of {plural(done.of, 'row')} to {name}")
         if done.lost:
             raise Failure(
-                f"the checkpoint is damaged, and {destination} lacks {plural(done.lost, 'row')} that had finished. "
+                f"the checkpoint is damaged, and {name} lacks {plural(done.lost, 'row')} that had finished. "
                 f"Run `{resume_command(path)}`, and then export"
             )

@@ -23,6 +23,7 @@ from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import Observer
 from infer.jobs.inputs.job_input import Inputs
 from infer.jobs.inputs.listing import list_inputs
+from infer.jobs.outputs import sheet_limits
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.tokenized_row import RowTokenizer, TokenizedRow
 from infer.jobs.runtime import notices, window
@@ -68,14 +69,20 @@ def check_job(
     inputs.name_files(listing)
     with tempfile.TemporaryDirectory(prefix="infer-") as scratch, monitor.attending():
         inputs.copy_pipes(listing, Path(scratch), monitor)
-        return _check(manifest, inputs, options, engine, monitor)
+        return _check(manifest, inputs, output, options, engine, monitor)
 
 
 def _check(
-    manifest: Manifest, inputs: Inputs, options: RunOptions, engine: EngineOptions, monitor: Monitor
+    manifest: Manifest,
+    inputs: Inputs,
+    output: Path | None,
+    options: RunOptions,
+    engine: EngineOptions,
+    monitor: Monitor,
 ) -> Findings:
     observer = monitor.observer
-    inputs.adopt(monitor.run("counting rows", "rows", partial(inputs.scan, options.limit, observer)))
+    inputs.adopt(scanned := monitor.run("counting rows", "rows", partial(inputs.scan, options.limit, observer)))
+    sheet_limits.check(output, manifest.config, scanned, options.limit, observer)
     if inputs.awaited:
         observer.warning(f"{inputs.awaited} is incomplete, and may still be being written")
     model = monitor.run("finding the model", "bytes", partial(JobModel, manifest.config, ()))

@@ -41,10 +41,8 @@ def run_job(
 
 def _run_job(folder: JobFolder, context: Context) -> Result:
     invocation = context.invocation
-    listing, finished = _first_look(invocation, folder)
+    listing, finished = _first_look(invocation, folder, context.observer)
     keep_private(folder, _local_files(listing, folder))
-    if finished:  # under cron nearly every run ends here, with no lock taken
-        context.observer.notice("the job has already finished")
     if shard := invocation.run.shard:
         from infer.jobs.shards.run import ShardRun
 
@@ -53,14 +51,18 @@ def _run_job(folder: JobFolder, context: Context) -> Result:
     return finished or _run_alone(listing, folder, context)
 
 
-def _first_look(invocation: Invocation, folder: JobFolder) -> tuple[Listing, Result | None]:
-    """The input's files, and the result if there is plainly nothing to do."""
+def _first_look(invocation: Invocation, folder: JobFolder, observer: Observer) -> tuple[Listing, Result | None]:
+    """The input's files, and the result if there is plainly nothing to do.
+
+    Under cron nearly every run ends so, with no lock taken.
+    """
     if not invocation.spec:
         Manifest.require(folder)
     listing = list_inputs(invocation.spec, folder) if invocation.spec else Listing()
     with suppress(Refusal):  # it is left for the full run to explain
         manifest = stored_manifest(invocation, folder)
-        if manifest and (status := OpenJob(invocation, listing, folder, manifest).finished_status()):
+        if manifest and (status := (job := OpenJob(invocation, listing, folder, manifest)).finished_status()):
+            observer.notice(job.output.already_finished())
             return listing, Result.finished(status, manifest.runs.max_errors)
     return listing, None
 

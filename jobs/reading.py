@@ -1,10 +1,11 @@
 """`infer status` and `infer export`, which look at a job without changing it, from any shell or node."""
 
 import tempfile
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint import privacy
@@ -14,12 +15,14 @@ from infer.jobs.checkpoint.journal import Entry, line_of
 from infer.jobs.checkpoint.lease import Heartbeat
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core import atomic_files
-from infer.jobs.core.errors import Conflict
+from infer.jobs.core.errors import Conflict, Failure
 from infer.jobs.core.options import real_path
 from infer.jobs.core.status import Observer, Status
-from infer.jobs.formats import require_writable_format
+from infer.jobs.formats import is_sheet, require_writable_format
+from infer.jobs.formats.interface import Sink
 from infer.jobs.outputs import exports
-from infer.jobs.outputs.output_file import Output, write_records
+from infer.jobs.outputs.flat_file import output_of, write_table
+from infer.jobs.outputs.output_file import write_records
 from infer.jobs.outputs.repair import damage, repair
 from infer.jobs.shards import shard_status
 
@@ -64,16 +67,29 @@ class Exported(NamedTuple):
 
 
 def export(
-    output: Path, destination: Path, observer: Observer, *, per_sample: bool = False, overwrite: bool = False
+    output: Path,
+    destination: Path | BinaryIO,
+    observer: Observer,
+    *,
+    flat: bool = False,
+    per_sample: bool = False,
+    overwrite: bool = False,
 ) -> Exported:
-    folder = JobFolder(output)
-    require_writable_format(destination)
+    """A stream gets JSON Lines."""
+    folder, name = JobFolder(output), destination if isinstance(destination, Path) else Path("stream.jsonl")
+    require_writable_format(name)
     while True:
         manifest = Manifest.require(folder)
         try:
             with closing(Checkpoint(folder, manifest)) as checkpoint, tempfile.NamedTemporaryFile() as scratch:
                 if _read(checkpoint, Path(scratch.name), observer):
-                    return _write(checkpoint, destination, per_sample, overwrite)
+                    journal, inputs = checkpoint.journal, checkpoint.manifest.inputs
+                    with _opened(destination, checkpoint, overwrite) as sink:
+                        if flat or is_sheet(name):
+                            write_table(sink, name, checkpoint, observer, lambda done, total: None, per_sample)
+                        else:
+                            write_records(sink, name, journal, inputs, lambda done, total: None, per_sample)
+                    return Exported(journal.totals.rows, inputs.rows, checkpoint.lost_records)
         except FileNotFoundError:
             if Manifest.require(folder).runs.generation == manifest.runs.generation:
                 raise
@@ -102,11 +118,25 @@ def _read(checkpoint: Checkpoint, scratch: Path, observer: Observer) -> bool:
     is_killed = not checkpoint.last_run and heartbeat and not heartbeat.alive
     if checkpoint.is_damaged or is_killed:  # a live job's OUT is ahead of what was read, and that is no loss
         with suppress(Conflict):
-            repair(checkpoint, Output(checkpoint), save, observer, lambda done, total: None)
+            repair(checkpoint, output_of(checkpoint), save, observer, lambda done, total: None)
     return True
 
 
-def _write(checkpoint: Checkpoint, destination: Path, per_sample: bool, overwrite: bool) -> Exported:
+def _opened(destination: Path | BinaryIO, checkpoint: Checkpoint, overwrite: bool) -> AbstractContextManager[Sink]:
+    return _replacing(destination, checkpoint, overwrite) if isinstance(destination, Path) else _streaming(destination)
+
+
+@contextmanager
+def _streaming(stream: BinaryIO) -> Iterator[Sink]:
+    try:
+        yield stream
+    except FileNotFoundError:  # a file would be begun again, but a stream cannot take back what it has had
+        raise Failure("the job rewrote its checkpoint during the export, which is incomplete. Export again") from None
+    stream.flush()
+
+
+@contextmanager
+def _replacing(destination: Path, checkpoint: Checkpoint, overwrite: bool) -> Iterator[Sink]:
     folder, target, inputs = checkpoint.folder, real_path(destination), checkpoint.manifest.inputs
     if JobFolder(destination).path.exists() or any(source.path == str(target) for source in inputs.sources):
         raise Refusal(f"{destination} is a job's input or output. Export to another name")
@@ -124,8 +154,7 @@ def _write(checkpoint: Checkpoint, destination: Path, per_sample: bool, overwrit
                 "Export to another name, or add --overwrite to replace it"
             )
         with atomic_files.replacing(target, target.parent, mode=privacy.mode_of(folder)) as file:
-            write_records(file, destination, checkpoint.journal, inputs, lambda done, total: None, per_sample)
+            yield file
     except PermissionError as error:
         raise Refusal(f"cannot write {destination}: {error.strerror}") from None
     exports.remember(target, folder)
-    return Exported(checkpoint.journal.totals.rows, inputs.rows, checkpoint.lost_records)

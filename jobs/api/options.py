@@ -97,3 +97,4 @@ class RunOptions(Options, total=False):
     overwrite: bool
     time_limit: str
     shard: str
+    flat: bool

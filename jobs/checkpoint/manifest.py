@@ -122,6 +122,7 @@ class RunState:
     retries: list[Retry] = field(default_factory=list)  # a record's attempt counts them from 1
     retrying: bool = False  # whether the last of them has yet to finish
     max_errors: str | None = None  # the latest run's, for `resume`
+    flat: bool = False  # whether a JSONL or Parquet OUT is a flat table
     shards: int | None = None  # how many share the job, until it is next run unsharded
     partitions: list[Partition] = field(default_factory=list)  # the last for each number of shards
     generation: str = ""  # of the journal

@@ -57,7 +57,7 @@ def keep_job(folder: JobFolder, kept: JobFolder) -> None:
     kept.create()
     for path in (folder.manifest, folder.manifest_copy, folder.summary, *folder.path.glob("piped-*")):
         with suppress(FileNotFoundError):
-            _link_or_copy(path, kept.path / path.name)
+            link_or_copy(path, kept.path / path.name)
     with suppress(FileNotFoundError):
         shutil.copytree(folder.revisions, kept.revisions)
     _sync(kept.path)
@@ -81,7 +81,7 @@ def remove_expired(folder: JobFolder) -> None:
                 shutil.rmtree(path, ignore_errors=True)
 
 
-def _link_or_copy(path: Path, copy: Path) -> None:
+def link_or_copy(path: Path, copy: Path) -> None:
     """For a file that is only ever replaced, and never written to."""
     try:
         os.link(path, copy)

@@ -235,6 +235,7 @@ class RunOptions:
     """These shape one run and not the results, so they may change from run to run."""
 
     limit: int | None = setting(None, whole(0, 2**62), "Run only the first N rows.")
+    flat: bool = setting(False, FLAG, "Make a JSONL or Parquet OUT one flat table, as CSV, TSV and .xlsx always are.")
     overwrite: bool = setting(False, FLAG, "Replace an output or checkpoint that would be refused. It is kept 14 days.")
     time_limit: float | None = setting(None, duration(bare_seconds=False), "Save and exit 75 after this long.")
     stall_timeout: float = setting(

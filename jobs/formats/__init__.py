@@ -1,6 +1,7 @@
 """The file formats that rows are read from and records are written to.
 
-To add one, write a module with a `READER`, a `WRITER` or both (see interface.py), and give it a line in `FORMATS`.
+To add one, write a module with a `READER` or a `WRITER` (see interface.py), or a `SheetWriter` (see table.py), and give
+it a line in `FORMATS`.
 """
 
 import codecs
@@ -14,6 +15,7 @@ from infer.engine.core.errors import Refusal
 from infer.engine.core.settings import Kind, one_of, setting
 from infer.jobs.formats.interface import Reader, Writer
 from infer.jobs.formats.locations import base_name
+from infer.jobs.formats.table import SheetWriter
 
 
 class Format(NamedTuple):
@@ -21,25 +23,29 @@ class Format(NamedTuple):
 
     extensions: tuple[str, ...]  # an output must have the first. For an input, detect.py has the last word
     reader: str | None
-    writer: str | None = None
+    writer: str | None = None  # of whole records
+    table_writer: str | None = None  # of a flat table, as `module.NAME`
 
 
 DOCUMENT = "document"
 
 # The keys are the values of --input-format, and manifests store them.
 FORMATS = {
-    "jsonl": Format((".jsonl", ".ndjson"), reader="jsonl", writer="jsonl"),
+    "jsonl": Format((".jsonl", ".ndjson"), reader="jsonl", writer="jsonl", table_writer="jsonl.TABLE_WRITER"),
     "json": Format((".json",), reader="json_stream"),
-    "parquet": Format((".parquet", ".pq"), reader="parquet_reader", writer="parquet_writer"),
-    "csv": Format((".csv",), reader="csv_tsv"),
-    "tsv": Format((".tsv", ".tab"), reader="csv_tsv"),
+    "parquet": Format(
+        (".parquet", ".pq"), reader="parquet_reader", writer="parquet_writer", table_writer="flat_parquet.TABLE_WRITER"
+    ),
+    "csv": Format((".csv",), reader="csv_tsv", table_writer="csv_writer.CSV"),
+    "tsv": Format((".tsv", ".tab"), reader="csv_tsv", table_writer="csv_writer.TSV"),
+    "xlsx": Format((".xlsx",), reader=None, table_writer="xlsx_writer.XLSX"),
     "text": Format((".txt",), reader="text"),
     DOCUMENT: Format((), reader="document"),
 }
 
 READERS = {name: format.reader for name, format in FORMATS.items() if format.reader}
 EXTENSIONS = {extension: name for name in READERS for extension in FORMATS[name].extensions}
-_WRITERS = {format.extensions[0]: format.writer for format in FORMATS.values() if format.writer}
+_WRITERS = {format.extensions[0]: format for format in FORMATS.values() if format.table_writer}
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 
@@ -49,7 +55,18 @@ def reader_for(format: str) -> Reader:
 
 def writer_for(path: Path) -> Writer:
     require_writable_format(path)
-    return cast(Writer, import_module(f"{__name__}.{_WRITERS[path.suffix.lower()]}").WRITER)
+    return cast(Writer, import_module(f"{__name__}.{_WRITERS[path.suffix.lower()].writer}").WRITER)
+
+
+def table_writer_for(path: Path) -> SheetWriter:
+    require_writable_format(path)
+    module, name = str(_WRITERS[path.suffix.lower()].table_writer).split(".")
+    return cast(SheetWriter, getattr(import_module(f"{__name__}.{module}"), name))
+
+
+def is_sheet(path: Path) -> bool:
+    """Whether its format is one for spreadsheets, which holds only flat tables."""
+    return (format := _WRITERS.get(path.suffix.lower())) is not None and format.writer is None
 
 
 def require_writable_format(path: Path) -> None:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from infer.engine.core.errors import BadRow
+from infer.jobs.core import json_values
 from infer.jobs.formats import streams
 from infer.jobs.formats.interface import LONGEST_ROW, InputFile, RawRow, Reader, Records, Sink, Writer
+from infer.jobs.formats.table import SheetWriter, Table
 
 _TOO_LONG = BadRow("row_too_long", f"it is longer than {LONGEST_ROW >> 20} MiB. Put one row on each line")
 
@@ -19,6 +21,12 @@ def read(file: InputFile, skip: int) -> Iterator[RawRow]:
 def write(sink: Sink, records: Records, column_types: list[str | None]) -> None:
     for record in records():
         sink.write(record + b"\n")
+
+
+def write_table(sink: Sink, table: Table, tell: Callable[[str], None]) -> None:
+    names = [column.name for column in table.columns]
+    for row in table.rows():
+        sink.write(json_values.dumps(dict(zip(names, row, strict=True))) + b"\n")
 
 
 def read_lines(file: InputFile, trim: Callable[[bytes], bytes], skip: int) -> Iterator[RawRow]:
@@ -53,3 +61,4 @@ def _digest_of_line(start: bytes, stream: streams.Stream) -> tuple[bytes, int, b
 
 READER = Reader(read)
 WRITER = Writer(write, appends=True, opening=b'{"i')  # a record opens with `index`, and an OpenAI reply with `id`
+TABLE_WRITER = SheetWriter(write_table, is_limited=False)

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from infer.jobs.core.column_names import folded
 from infer.jobs.core.lazy_lists import LazyList
+from infer.jobs.formats.table import Column, Temporal
 
 DEEPEST_TYPE = 24  # levels. Arrow's readers stop at 64, and Parquet spends two levels of its own on each list
 WIDEST_OBJECT = 256  # Parquet columns. An object that needs more has keys that are data, not names
@@ -42,6 +43,16 @@ def declared_types(schemas: list[str | None]) -> dict[str, pa.DataType]:
         for field in pa.ipc.read_schema(pa.py_buffer(base64.b64decode(schema))):
             found.setdefault(field.name, []).append(field.type)
     return {name: common for name, types in found.items() if (common := _common(types)) is not None}
+
+
+def declared_columns(schemas: list[str | None]) -> dict[str, Column]:
+    """The same, as a flat table's columns."""
+
+    def temporal(type_: pa.DataType) -> Temporal | None:
+        is_date, is_time = pa.types.is_date(type_), pa.types.is_time(type_)
+        return "date" if is_date else "time" if is_time else "datetime" if pa.types.is_timestamp(type_) else None
+
+    return {name: Column(name, temporal(type_), declared=type_) for name, type_ in declared_types(schemas).items()}
 
 
 def is_bytes(type_: pa.DataType) -> bool:

@@ -118,7 +118,7 @@ class _SchemaChanged(Exception):
 
 
 @contextmanager
-def _allocating_with_malloc() -> Iterator[None]:
+def allocating_with_malloc() -> Iterator[None]:
     """Arrow's own allocator takes 30 MB more, and cannot reuse what the job has freed."""
     usual = pa.default_memory_pool()
     pa.set_memory_pool(pa.system_memory_pool())
@@ -128,7 +128,7 @@ def _allocating_with_malloc() -> Iterator[None]:
         pa.set_memory_pool(usual)
 
 
-@_allocating_with_malloc()
+@allocating_with_malloc()
 def write(sink: Sink, records: Records, column_types: list[str | None]) -> None:
     inference = _SchemaInference(column_types)
     batches: Iterator[_Batch] = map(inference.observe, _batches(records()))
@@ -141,28 +141,35 @@ def write(sink: Sink, records: Records, column_types: list[str | None]) -> None:
         return batch
 
     with suppress(_SchemaChanged):
-        _write(sink, map(unless_it_changes, batches), schema)
+        write_groups(sink, _groups(map(unless_it_changes, batches), schema), schema)
         return
     deque(batches, maxlen=0)  # observes the rest
     sink.seek(0)
     sink.truncate(0)
-    _write(sink, _batches(records()), inference.schema())
+    schema = inference.schema()
+    write_groups(sink, _groups(_batches(records()), schema), schema)
 
 
-def _write(sink: Sink, batches: Iterable[_Batch], schema: pa.Schema) -> None:
+def write_groups(sink: Sink, groups: Iterable[pa.Table], schema: pa.Schema) -> None:
     # As pyarrow never calls the sink, it cannot disguise the sink's errors, nor give a failed file a valid footer.
     buffer = io.BytesIO()
     with pq.ParquetWriter(buffer, schema, compression="zstd", write_page_checksum=True) as writer:
-        parts: list[pa.Table] = []
-        for batch in batches:
-            parts.append(pa.Table.from_arrays([_column(batch.records, field) for field in schema], schema=schema))
-            ends_its_group = batch.ends_its_group
-            del batch  # or it would stay while the next is made
-            if ends_its_group:
-                writer.write_table(pa.concat_tables(parts))
-                parts.clear()
-                _drain(buffer, sink)
+        for group in groups:
+            writer.write_table(group)
+            del group  # or it would stay while the next is made
+            _drain(buffer, sink)
     _drain(buffer, sink)
+
+
+def _groups(batches: Iterable[_Batch], schema: pa.Schema) -> Iterator[pa.Table]:
+    parts: list[pa.Table] = []
+    for batch in batches:
+        parts.append(pa.Table.from_arrays([_column(batch.records, field) for field in schema], schema=schema))
+        ends_its_group = batch.ends_its_group
+        del batch
+        if ends_its_group:
+            yield pa.concat_tables(parts)
+            parts.clear()
 
 
 class _SchemaInference:

@@ -11,6 +11,8 @@ Temporal = Literal["date", "time", "datetime"]
 class Column(NamedTuple):
     name: str
     temporal: Temporal | None = None  # what its ISO 8601 strings stand for, since JSON has no such types
+    example: Any = None  # a value of the type that it is meant to have, for when its own values leave that open
+    declared: Any = None  # the Arrow type that the input gives it
 
 
 class Table(NamedTuple):

@@ -18,6 +18,7 @@ from infer.jobs.inputs.identity import identity_of
 from infer.jobs.inputs.mending import Fate, Unrelated, fates
 from infer.jobs.inputs.sources import UNREAD, SourceOpener, gone
 from infer.jobs.requests.input_lint import InputLint
+from infer.jobs.requests.row_sizes import RowSizes
 
 
 class Scanned(NamedTuple):
@@ -28,6 +29,7 @@ class Scanned(NamedTuple):
     displaced: list[int]  # the old indices of good records whose rows, last lines with no line end, were replaced
     awaited: str | None  # a last line that is still being written
     seconds: float
+    sizes: RowSizes  # of the rows that are new
 
 
 def needs_scan(source: Source, stamp: list[int] | None, index: InputIndex, enough_rows: bool) -> bool:
@@ -84,7 +86,7 @@ class Scan:
         awaited = next((each.awaited for each in self._readings.values() if each.awaited), None)
         fate = fates(replace(self._old), new, revisions) if revisions else None
         displaced = [index for each in revisions.values() if each.edit for index in each.edit.displaced]
-        return Scanned(new, fate, displaced, awaited, time.monotonic() - began)
+        return Scanned(new, fate, displaced, awaited, time.monotonic() - began, self._shared.lint.sizes)
 
     @property
     def _room(self) -> int | None:

@@ -14,7 +14,7 @@ def may_be_replaced(path: Path, checkpoint: Checkpoint) -> bool:
     """Whether it holds nothing but what the job wrote. An export that has been edited since holds more."""
     if not path.is_file():
         return not path.exists()
-    if read_hint(_note(checkpoint.folder, path)) == _fingerprint(path):
+    if read_hint(_note(checkpoint.folder, path)) == {"sha256": checksum(path)}:
         return True
     with path.open("rb") as file:  # the note is lost if the file was renamed, or the job's folder is read-only
         return all(compare_line(line, checkpoint) is Line.SAME for line in file)
@@ -23,7 +23,7 @@ def may_be_replaced(path: Path, checkpoint: Checkpoint) -> bool:
 def remember(path: Path, folder: JobFolder) -> None:
     with suppress(OSError):
         folder.exports.mkdir(exist_ok=True)
-        write_json(_note(folder, path), _fingerprint(path), durable=False)
+        write_json(_note(folder, path), {"sha256": checksum(path)}, durable=False)
 
 
 def _note(folder: JobFolder, path: Path) -> Path:
@@ -32,6 +32,6 @@ def _note(folder: JobFolder, path: Path) -> Path:
     return folder.exports / f"{hashlib.sha256(way).hexdigest()[:16]}.json"
 
 
-def _fingerprint(path: Path) -> dict[str, str]:
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,4 +1,4 @@
-"""The output file, OUT. It is derived from the journal, and each of the two can be rebuilt from the other."""
+"""An OUT that holds whole records. It is derived from the journal, and each can be rebuilt from the other."""
 
 import os
 import re
@@ -13,7 +13,6 @@ from pathlib import Path
 from infer.engine.core.errors import Refusal
 from infer.engine.core.report import Progress
 from infer.engine.core.wording import plural
-from infer.jobs.checkpoint import replaced
 from infer.jobs.checkpoint.checkpoint import Checkpoint
 from infer.jobs.checkpoint.journal import Entry
 from infer.jobs.checkpoint.journal_index import JournalIndex
@@ -23,7 +22,9 @@ from infer.jobs.core.errors import Conflict
 from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.status import Observer
 from infer.jobs.formats import writer_for
+from infer.jobs.formats.interface import Sink
 from infer.jobs.outputs import records, recovery
+from infer.jobs.outputs.output import Output
 from infer.jobs.outputs.recovery import as_shown
 
 _RECOVERED_AT_ONCE = 2**22  # bytes
@@ -38,31 +39,19 @@ class Line(Enum):
     OTHER = auto()
 
 
-class Output:
+class RecordFile(Output):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._folder = checkpoint.folder
-        self._format = Path(self._folder.name)
+        super().__init__(checkpoint)
         self._live: atomic_files.AppendFile | None = None
-        last_run = checkpoint.last_run
-        self.stamp = last_run.output_stamp if last_run else None  # OUT's, while it has a record for every finished row
-        self._in_order = bool(last_run and last_run.status.state == "finished")
-        self._is_edited = self.is_foreign = False
-
-    @property
-    def is_final(self) -> bool:
-        return self._in_order and self._is_untouched()
+        self._is_edited = False
 
     @property
     def is_open(self) -> bool:
-        """Whether `append` adds to it. A table is written only at the end."""
+        """A Parquet file is written only at the end."""
         return self._live is not None
 
     def examine(self, save: Callable[[list[Entry]], None], progress: Progress) -> int:
-        """Call it once the journal is read. Gives `save` the records that only OUT still has, and returns how many.
-
-        Raises Conflict if OUT is not this job's. It notes whether OUT holds anything that a rebuild would wipe out.
-        """
+        """It also notes whether OUT holds anything that a rebuild would wipe out."""
         checkpoint, stamp = self._checkpoint, atomic_files.stamp_of(self._folder.output)
         if not stamp or not stamp[0]:
             return 0
@@ -88,22 +77,17 @@ class Output:
         """Moves OUT out of the way of a rebuild, if it holds anything that the journal does not."""
         folder, name = self._folder, self._folder.name
         if self.is_foreign:
-            kept = replaced.new_place(folder)
-            how_much = plural(sum(1 for _ in self._rows()), "line") if writer_for(self._format).appends else "content"
-            observer.warning(
-                f"--overwrite replaces {name}, which is not this job's. Its {how_much} will be kept for "
-                f"{replaced.KEPT_FOR_DAYS} days in {kept.output}"
-            )
-            replaced.keep_output(folder, kept)
+            appends = writer_for(self._format).appends
+            self._keep_foreign(observer, plural(sum(1 for _ in self._rows()), "line") if appends else "content")
         elif self._is_edited:
-            aside = folder.path / f"edited-{folder.output.stat().st_mtime_ns}{self._format.suffix}"
+            aside = self._place_aside()
             os.replace(folder.output, aside)
             observer.warning(f"{name} has been edited. It is rebuilt, and the edit is kept as {aside}")
         self._is_edited = self.is_foreign = False
 
     @contextmanager
     def switching_to(self, journal: JournalIndex, inputs: InputIndex, monitor: Monitor) -> Iterator[None]:
-        """For a new generation, which the block makes the job's. OUT is absent meanwhile, and is then made from it.
+        """OUT is absent while the block runs, and is then made from the new generation.
 
         So OUT never stands beside another generation than its own, to which recovery would give back wrong records.
         """
@@ -130,7 +114,6 @@ class Output:
         self._in_order = False
 
     def append(self, finished: list[tuple[int, bytes]]) -> None:
-        """Call it only for records that the journal already has, and then at once. A request's may be its reply."""
         if self._live and finished:
             inputs = self._checkpoint.manifest.inputs
             for index, record in finished:
@@ -138,7 +121,6 @@ class Output:
             self._live.flush()
 
     def close(self, *, in_step: bool) -> None:
-        """`in_step` says that no write has failed, so that the next run may go on appending."""
         if self._live:
             live, self._live, self.stamp = self._live, None, None
             try:
@@ -154,8 +136,7 @@ class Output:
             write_records(file, self._format, self._checkpoint.journal, self._checkpoint.manifest.inputs, progress)
         self.stamp = atomic_files.stamp_of(self._folder.output)
 
-    def finish(self, progress: Progress) -> None:
-        """For when every row has its record."""
+    def finish(self, observer: Observer, progress: Progress) -> None:
         self.rewrite(progress)
         self._in_order = True
 
@@ -212,9 +193,6 @@ class Output:
         has_its_size = self.stamp is not None and self.stamp[0] == self._folder.output.stat().st_size
         return self._is_untouched() or (has_its_size and self._checkpoint.has_lost_retries)
 
-    def _is_untouched(self) -> bool:
-        return atomic_files.looks_the_same(self.stamp, atomic_files.stamp_of(self._folder.output))
-
 
 def compare_line(line: bytes, checkpoint: Checkpoint) -> Line:
     journal, index = checkpoint.journal, recovery.index_of(line)
@@ -230,7 +208,7 @@ def compare_line(line: bytes, checkpoint: Checkpoint) -> Line:
 
 
 def write_records(
-    file: atomic_files.AppendFile,
+    file: Sink,
     name: Path,
     journal: JournalIndex,
     inputs: InputIndex,

@@ -7,7 +7,7 @@ from infer.engine.core.wording import plural
 from infer.jobs.checkpoint.checkpoint import Checkpoint
 from infer.jobs.checkpoint.journal import Entry
 from infer.jobs.core.status import Observer
-from infer.jobs.outputs.output_file import Output
+from infer.jobs.outputs.output import Output
 
 
 def damage(checkpoint: Checkpoint, recovered: int = 0) -> str | None:

@@ -19,6 +19,7 @@ from infer.jobs.formats.interface import RawRow, where
 from infer.jobs.requests import ambiguous_settings, last_turn, openai_fields, openai_requests, sharegpt
 from infer.jobs.requests.parsed_row import Chat, Filled
 from infer.jobs.requests.row_parser import Row, RowParser
+from infer.jobs.requests.row_sizes import RowSizes
 
 _MOST_COLUMNS = 1000
 _MOST_IDS = 20_000_000  # 17 bytes each
@@ -36,6 +37,7 @@ class InputLint:
     def __init__(self, config: JobConfig) -> None:
         self.rows = 0
         self.file_has_requests: bool | None = None  # as the present file's first readable row tells
+        self.sizes = RowSizes(config.record_options.keep)
         self._config = config
         self._options = options = config.prompt_options
         self._parser = RowParser(config)
@@ -89,6 +91,7 @@ class InputLint:
                 self.file_has_requests = row.is_request
             if self._paths:
                 self._found_paths |= self._paths & row.fields.keys()
+            self.sizes.add({} if row.is_request else row.columns, len(raw.data), file, raw.place)
             if row.is_request:
                 self._has_prompts = True
                 self._requests.add(row.fields, file, raw.place)

@@ -20,10 +20,13 @@ from infer.jobs.core.errors import Conflict, Stopped
 from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.options import Invocation
 from infer.jobs.core.status import Observer, Status
+from infer.jobs.formats import is_sheet
 from infer.jobs.inputs.job_input import Inputs
 from infer.jobs.inputs.listing import Listing
 from infer.jobs.inputs.scan import Scanned
-from infer.jobs.outputs.output_file import Output, with_source
+from infer.jobs.outputs import sheet_limits
+from infer.jobs.outputs.flat_file import output_of
+from infer.jobs.outputs.output_file import with_source
 from infer.jobs.outputs.recovery import as_shown
 from infer.jobs.outputs.renumbering import Renumbering
 from infer.jobs.outputs.repair import repair
@@ -32,6 +35,21 @@ from infer.jobs.outputs.repair import repair
 def stored_manifest(invocation: Invocation, folder: JobFolder) -> Manifest | None:
     """Only a command that describes a job can do without one."""
     return Manifest.load(folder) if invocation.spec else Manifest.require(folder)
+
+
+def _ask_for_shape(invocation: Invocation, checkpoint: Checkpoint) -> bool:
+    """Gives a job that has written nothing the command's shape. Returns whether another job must change its own."""
+    manifest, last_run, flat = checkpoint.manifest, checkpoint.last_run, invocation.run.flat
+    if is_sheet(invocation.output) or flat == manifest.runs.flat or not (invocation.spec or flat):
+        return False
+    if manifest.config.is_draft and not (last_run and last_run.output_stamp):
+        manifest.runs.flat = flat
+    elif invocation.run.shard:
+        raise Refusal(
+            f"{checkpoint.folder.name} began {'without' if flat else 'with'} --flat, and its shards must keep to that. "
+            "`infer export` gives either shape, and a run without --shard changes it"
+        )
+    return flat != manifest.runs.flat
 
 
 class OpenJob:
@@ -47,7 +65,8 @@ class OpenJob:
         manifest.config = config
         self.checkpoint = Checkpoint(folder, manifest, replaces=replaces)
         self.inputs = Inputs(config, manifest.inputs)
-        self.output = Output(self.checkpoint)
+        self._changes_shape = _ask_for_shape(invocation, self.checkpoint)
+        self.output = output_of(self.checkpoint)
         self._invocation = invocation
         self._listing = listing
         self._journal_is_read = False
@@ -78,7 +97,9 @@ class OpenJob:
         """If there is plainly nothing to do. It reads no rows and no journal, unless they are small and were copied."""
         checkpoint = self.checkpoint
         last_run, rows = checkpoint.last_run, checkpoint.manifest.inputs.rows
-        if self._retrying or not self.output.is_final or not last_run or last_run.status.finished != rows:
+        if self._retrying or self._changes_shape or not self.output.is_final:
+            return None
+        if not last_run or last_run.status.finished != rows:
             return None
         if last_run.status.errors and not last_run.has_digests and not self._invocation.run.shard:
             return None  # its failed rows are likely to be mended, which takes digests
@@ -123,7 +144,9 @@ class OpenJob:
             journal = partial(self._journal, observer, progress)
             return self.inputs.scan(limit, observer, progress, journal, adds_digests=adds_digests)
 
-        return monitor.run("counting rows", "rows", scan)
+        scanned = monitor.run("counting rows", "rows", scan)
+        sheet_limits.check(self._invocation.output, self.checkpoint.manifest.config, scanned, limit, observer)
+        return scanned
 
     def rewrite_journal(self, scanned: Scanned | None, save: Callable[[Manifest], None], monitor: Monitor) -> None:
         """Compacts it, and brings it in line with the input if that was `scanned`. No shard may be running."""
@@ -170,6 +193,10 @@ class OpenJob:
             )
             replaced.keep_job(folder, kept)
         self.output.set_aside(observer)
+        if self._changes_shape:  # OUT goes first, so that it never stands beside a manifest that gives it another
+            self.output.discard(observer)
+            checkpoint.manifest.runs.flat, checkpoint.last_run = not checkpoint.manifest.runs.flat, None
+            self.output, self._changes_shape = output_of(checkpoint), False
         checkpoint.replaces, self._conflict = False, None
         checkpoint.commit()
         replaced.remove_expired(folder)

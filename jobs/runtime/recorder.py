@@ -15,7 +15,7 @@ from infer.jobs.core import lazy_lists
 from infer.jobs.core.status import Observer
 from infer.jobs.outputs import records
 from infer.jobs.outputs.openai_replies import reply_to
-from infer.jobs.outputs.output_file import Output
+from infer.jobs.outputs.output import Output
 from infer.jobs.runtime.window import FinishedRow, OpenRow, Window
 
 TOKENS_EVERY = 30.0  # seconds

@@ -4,6 +4,7 @@ import faulthandler
 import time
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from infer.engine.core.errors import Refusal
@@ -18,7 +19,7 @@ from infer.jobs.core.options import Invocation, too_many_errors
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import Observer, Status
 from infer.jobs.inputs.job_input import Inputs
-from infer.jobs.outputs.output_file import Output
+from infer.jobs.outputs.output import Output
 
 if TYPE_CHECKING:  # a job with nothing to generate does without them, and without the time that they take to import
     from infer.jobs.runtime.launch import Engines, Launch, Machinery
@@ -112,7 +113,7 @@ class Run:
         if not self._checkpoint.manifest.inputs.rows and not self._work.inputs.awaited:
             self._observer.warning("there are no rows to run")
         elif not todo.left and not todo.retries and self._work.output and self._work.output.is_final:
-            self._observer.notice("the job has already finished")
+            self._observer.notice(self._work.output.already_finished())
         if todo.retries:
             reasons = " or ".join(todo.retry_reasons)
             self._observer.notice(f"retrying {plural(todo.retried, 'row')} that ended in {reasons}")
@@ -161,7 +162,7 @@ class Run:
     def _finish(self, todo: Todo) -> Result:
         manifest, output = self._checkpoint.manifest, self._work.output
         if output and not output.is_final:
-            self._monitor.run("writing the results in order", "rows", output.finish)
+            self._monitor.run("writing the results in order", "rows", partial(output.finish, self._observer))
         if todo.retries:
             manifest.runs.retrying = False
             self._checkpoint.count_records()

@@ -15,7 +15,7 @@ from infer.jobs.core import atomic_files
 from infer.jobs.core.errors import Failure
 from infer.jobs.core.monitor import Monitor
 from infer.jobs.inputs import pipes
-from infer.jobs.outputs.output_file import Output
+from infer.jobs.outputs.flat_file import output_of
 from infer.jobs.outputs.repair import repair
 from infer.jobs.shards.shard_status import job_summary, named_segments, summaries_if_all_finished
 
@@ -41,7 +41,7 @@ class Merge:
         """Why this shard need not merge, if so."""
         manifest = Manifest.require(self._folder)
         checkpoint = Checkpoint(self._folder, manifest)
-        if job_summary(self._folder, manifest) and Output(checkpoint).is_final and checkpoint.is_plainly_sound():
+        if job_summary(self._folder, manifest) and output_of(checkpoint).is_final and checkpoint.is_plainly_sound():
             return MergeState.COMPLETE
         if summaries_if_all_finished(self._folder, manifest) is None:
             return MergeState.TOO_EARLY
@@ -57,7 +57,7 @@ class Merge:
         with closing(Checkpoint(folder, manifest)) as checkpoint:
             atomic_files.look_again(folder.journal)
             monitor.run(_READING, "bytes", partial(checkpoint.replay, unlisted=named_segments(folder, manifest)))
-            output, missing = Output(checkpoint), partial(checkpoint.journal.without_record, 0, partition.rows)
+            output, missing = output_of(checkpoint), partial(checkpoint.journal.without_record, 0, partition.rows)
             manifest.runs.records = checkpoint.journal.totals.rows + len(RowSet(missing()))
             monitor.run(_CHECKING, "bytes", partial(repair, checkpoint, output, checkpoint.append, monitor.observer))
             if lost := len(RowSet(missing())):
@@ -66,7 +66,7 @@ class Merge:
                     "Resume the job without --shard to make up the loss"
                 )
             output.set_aside(monitor.observer)
-            monitor.run(_WRITING, "rows", output.finish)
+            monitor.run(_WRITING, "rows", partial(output.finish, monitor.observer))
         status = with_config(checkpoint.journal.status(checkpoint.journal.totals.rows), folder, manifest.config)
         status = replace(
             with_input(status, manifest.inputs), state="finished", progress=1.0, shards=manifest.runs.shards

@@ -54,7 +54,7 @@ class ShardWork:
                 raise Outdated
             if dtype and latest.config.dtype not in (None, dtype):
                 raise Outdated
-            wanted = replace(latest, runs=replace(latest.runs, max_errors=own.runs.max_errors))
+            wanted = replace(latest, runs=replace(latest.runs, max_errors=own.runs.max_errors, flat=own.runs.flat))
             if dtype and not latest.config.dtype:
                 wanted.config = replace(
                     latest.config, dtype=dtype, pinned=own.config.pinned, deterministic=own.config.deterministic

@@ -10,7 +10,7 @@ import pytest
 
 from infer.jobs import api
 from infer.jobs.formats import detect, interface, parquet_writer
-from infer.jobs.outputs.output_file import Output
+from infer.jobs.outputs.output_file import RecordFile
 from infer.jobs.outputs.recovery import as_shown
 from support import inline
 from support.fakes import FAKE_MACHINERY
@@ -94,7 +94,7 @@ def test_a_row_from_python_is_parsed_once(job, passes):
 
 def test_the_replies_that_are_appended_are_those_that_the_journal_gives(job, monkeypatch):
     """A later run compares the two, to tell whether the output has been edited."""
-    monkeypatch.setattr(Output, "finish", lambda output, progress: None)
+    monkeypatch.setattr(RecordFile, "finish", lambda output, observer, progress: None)
     requests = [chat(n=2, temperature=1, return_token_ids=True), chat(logprobs=True), chat(messages=[]), responses()]
     job.write([*requests, completions(prompt=["a", "b"], echo=True) | {"custom_id": 10**30}])
     job.fake_run(max_errors="100%")

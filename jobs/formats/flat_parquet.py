@@ -1,0 +1,144 @@
+"""Writes a flat table as a Parquet file that pandas, DuckDB and `datasets` all open.
+
+One pass over the rows chooses each column's type, and a second fills it.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from datetime import date, datetime, time
+from itertools import count
+from typing import Any
+
+import pyarrow as pa
+
+from infer.jobs.core import json_values
+from infer.jobs.formats.interface import Sink
+from infer.jobs.formats.parquet_types import JSON_TEXT, TypeInference, nested_types
+from infer.jobs.formats.parquet_values import fits, from_json
+from infer.jobs.formats.parquet_writer import GROUP_BYTES, GROUP_ROWS, allocating_with_malloc, write_groups
+from infer.jobs.formats.table import Column, SheetWriter, Table
+
+_BATCH_BYTES = 2**20  # of JSON, which take many times that as Python's objects
+_UNWRITABLE = re.compile(r"[\x00\ud800-\udfff]")
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "date": date.fromisoformat,
+    "time": time.fromisoformat,
+    "datetime": lambda text: datetime.fromisoformat(text.upper()),
+}
+# By what the strings stand for, and whether they have a time zone.
+_TEMPORAL_TYPES = {
+    ("date", False): pa.date32(),
+    ("time", False): pa.time64("us"),
+    ("datetime", False): pa.timestamp("us"),
+    ("datetime", True): pa.timestamp("us", "UTC"),
+}
+
+
+@allocating_with_malloc()
+def write(sink: Sink, table: Table, tell: Callable[[str], None]) -> None:
+    columns = list(map(_TypedColumn, table.columns))
+    for batch in _batches(table.rows()):
+        for column, values in zip(columns, batch, strict=True):
+            column.observe(values)
+    names = _distinct([column.name for column in table.columns], tell)
+    schema = pa.schema([(name, column.arrow_type()) for name, column in zip(names, columns, strict=True)])
+    for name, column in zip(names, columns, strict=True):
+        if column.misfit is not None:
+            tell(f"the column {name!r} is left as text, since {column.misfit[:40]!r} is no {column.temporal}")
+
+    def groups() -> Iterator[pa.Table]:
+        parts: list[pa.Table] = []
+        for batch in _batches(table.rows()):
+            arrays = [column.array(*each) for column, *each in zip(columns, batch, schema.types, strict=True)]
+            parts.append(pa.Table.from_arrays(arrays, schema=schema))
+            if sum(map(len, parts)) >= GROUP_ROWS or len(parts) * _BATCH_BYTES >= GROUP_BYTES:
+                yield pa.concat_tables(parts)
+                parts.clear()
+        if parts:
+            yield pa.concat_tables(parts)
+
+    write_groups(sink, groups(), schema)
+
+
+class _TypedColumn:
+    """It has the type that its file or its schema declares, unless a value shows that it cannot."""
+
+    def __init__(self, column: Column) -> None:
+        self.temporal = None if column.declared is not None else column.temporal
+        self.misfit: str | None = None  # a string that is not the date or the time that it should be
+        self._declared = column.declared
+        self._zoned: set[bool] = set()
+        self._inferred = TypeInference()
+        self._inferred.observe([column.example])
+
+    def observe(self, values: list[Any]) -> None:
+        self._inferred.observe(values)
+        if self._declared is not None and not fits(values, self._declared):
+            self._declared = None
+        for value in values if self.temporal and self.misfit is None else ():
+            try:
+                if value is not None:
+                    self._zoned.add(getattr(_PARSERS[str(self.temporal)](value), "tzinfo", None) is not None)
+            except (AttributeError, TypeError, ValueError):
+                self.misfit = str(value)
+
+    def arrow_type(self) -> pa.DataType:
+        if self._declared is not None:
+            return _portable(self._declared)
+        if self.temporal and self.misfit is None and len(self._zoned) <= 1:
+            return _TEMPORAL_TYPES.get((self.temporal, any(self._zoned)), pa.string())
+        inferred = self._inferred
+        is_mixed = inferred.needs_json and str in inferred.kinds and not inferred.has_surrogates
+        return pa.string() if is_mixed or not inferred.kinds else _portable(inferred.arrow_type())
+
+    def array(self, values: list[Any], type_: pa.DataType) -> pa.Array:
+        if self.temporal and pa.types.is_temporal(type_):
+            return pa.array([value and _PARSERS[self.temporal](value) for value in values], type_)
+        if self._inferred.needs_json and pa.types.is_string(type_):  # such as numbers, and "n/a" among them
+            values = [
+                each if each is None or type(each) is str else json_values.dumps(each).decode() for each in values
+            ]
+        return from_json(values, type_)
+
+
+def _portable(type_: pa.DataType) -> pa.DataType:
+    """`datasets` has no maps, and DuckDB takes names that differ only in case for the same."""
+    for inner in nested_types(type_):
+        names = [field.name.casefold() for field in inner] if pa.types.is_struct(inner) else []
+        if pa.types.is_map(inner) or "" in names or len(set(names)) < len(names):
+            return JSON_TEXT
+        if isinstance(inner, pa.UuidType):
+            return pa.string() if inner is type_ else JSON_TEXT
+    return type_
+
+
+def _distinct(names: list[str], tell: Callable[[str], None]) -> list[str]:
+    """An input's own names may be empty, or differ only in case."""
+    reserved, taken, chosen = {name.casefold() for name in names}, {""}, []
+    for name in names:
+        new = _UNWRITABLE.sub("\ufffd", name)
+        if new != name or new.casefold() in taken:
+            numbered = (f"{new or 'column'}_{number}" for number in count(2))
+            new = next(each for each in numbered if each.casefold() not in taken and each.casefold() not in reserved)
+            tell(
+                f"the column {name[:40]!r} is named {new[:50]!r}, since not every reader of Parquet takes its own name"
+            )
+        taken.add(new.casefold())
+        chosen.append(new)
+    return chosen
+
+
+def _batches(rows: Iterable[list[Any]]) -> Iterator[list[list[Any]]]:
+    """Each is a list of columns."""
+    batch, size = list[list[Any]](), 0
+    for row in rows:
+        batch.append(row)
+        size += len(json_values.dumps(row))
+        if size >= _BATCH_BYTES or len(batch) == GROUP_ROWS:
+            yield list(map(list, zip(*batch, strict=True)))
+            batch, size = [], 0
+    if batch:
+        yield list(map(list, zip(*batch, strict=True)))
+
+
+TABLE_WRITER = SheetWriter(write, is_limited=False)
