@@ -1,6 +1,6 @@
 """Writes a table as CSV or TSV (RFC 4180), for a spreadsheet to open and for a program to read.
 
-All text is quoted, and is exact but for an apostrophe before what a spreadsheet would evaluate.
+Text is quoted, and is exact but for an apostrophe before what a spreadsheet would evaluate.
 """
 
 import codecs
@@ -74,6 +74,8 @@ def _field(value: Any, row: int, column: int, tally: Tally) -> str:
         tally.add(_HAS_INNER_FORMULAS, row, column)
     if is_too_long(text):
         tally.add(_TOO_LONG, row, column)
+    if row == 0 and text.isidentifier():
+        return text  # a reader that does not expect the BOM would keep a quote after it
     return '"' + text.replace('"', '""') + '"'
 
 

@@ -29,9 +29,9 @@ def one_column(values):
 @both
 def test_the_bytes(writer, separator):
     rows = [["007", 'say "é"', 0.1 + 0.2], [None, "", -3], [True, {"k": ["é", None]}, 1e-7]]
-    expected = '\ufeff"ID"~"b"~"c"\r\n"007"~"say ""é"""~0.30000000000000004\r\n~""~-3\r\n'
+    expected = '\ufeffID~b~"c d"\r\n"007"~"say ""é"""~0.30000000000000004\r\n~""~-3\r\n'
     expected += 'true~"{""k"": [""é"", null]}"~1e-07\r\n'
-    assert written(writer, ["ID", "b", "c"], rows)[0] == expected.replace("~", separator).encode()
+    assert written(writer, ["ID", "b", "c d"], rows)[0] == expected.replace("~", separator).encode()
 
 
 def test_a_formula_gets_an_apostrophe_in_a_header_too_and_that_is_said_once():

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import tracemalloc
 from datetime import date, datetime, time
+from pathlib import Path
 from random import Random
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ from openpyxl.utils.escape import unescape
 from python_calamine import CalamineWorkbook
 
 from infer.engine.core.errors import Refusal
+from infer.jobs.core.errors import Stopped
 from infer.jobs.formats import xlsx_writer
 from infer.jobs.formats.table import EXCEL, Column
 from infer.jobs.formats.xlsx_writer import XLSX
@@ -168,6 +170,20 @@ def test_a_full_disk_is_an_os_error(room):
     with pytest.raises(OSError, match=r"No space left on device: 'out\.xlsx'"):
         XLSX.write(SimpleNamespace(write=write), table_of("a", [["b"]]), print)
     gc.collect(1)
+
+
+def test_a_stop_gives_back_the_room_on_the_disk(scratch):
+    def held():
+        return [path for path in Path("/proc/self/fd").iterdir() if path.resolve().is_relative_to(scratch)]
+
+    def rows():
+        assert held()
+        yield ["a"]
+        raise Stopped
+
+    with pytest.raises(Stopped):
+        written(XLSX, "a", rows())
+    assert held() == []
 
 
 def in_another_process(scratch, rows):

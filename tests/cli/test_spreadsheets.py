@@ -1,0 +1,50 @@
+"""LibreOffice opens a job's tables, shows the right cells, and evaluates none."""
+
+import csv
+import re
+
+import pytest
+from openpyxl.utils.escape import unescape
+
+from support.sheets import FORMULAS, needs_libreoffice, opened_in_libreoffice
+
+HARMLESS = ["Zoë, 中文 😀", 'a "b"; c\td', "two\nlines", "a,=1+1", "a;=1+1", "a\t=1+1", "a\n=1+1", "{=1+1}", "<r>a</r>"]
+
+
+def shown(sheet, name):
+    """A column, with any kind of line break as one."""
+    (column,) = [cells for header, *cells in sheet.iter_cols(values_only=True) if header == name]
+    return [re.sub("\r", "\n", unescape(cell)) if isinstance(cell, str) else cell for cell in column]
+
+
+def evaluated(sheet):
+    return [cell.value for row in sheet for cell in row if cell.data_type == "f"]
+
+
+@pytest.mark.slow
+@needs_libreoffice
+def test_libreoffice_shows_the_right_cells_and_evaluates_none(job):
+    texts = FORMULAS + HARMLESS
+    job.write([{"prompt": "Hello", "=1+1": text, "sku": "007", "change": -row / 2} for row, text in enumerate(texts)])
+    job.output = job.folder / "out.xlsx"
+    job.quick()
+    for name in ("out.csv", "out.tsv", "out.jsonl"):
+        job.infer_inline("export", "out.xlsx", name)
+    (job.folder / "out.tsv").rename(job.folder / "tabs.tsv")
+    with (job.folder / "unguarded.csv").open("w", newline="") as file:
+        csv.writer(file, quoting=csv.QUOTE_ALL).writerows([["=1+1"], [" =1+1"]])
+
+    unguarded, *tables = opened_in_libreoffice(job.folder, ["unguarded.csv", "out.csv", "tabs.tsv"], separators=",;\t")
+    (workbook,) = opened_in_libreoffice(job.folder, ["out.xlsx"])
+
+    assert evaluated(unguarded)[:1] == ["=1+1"]
+    formulas = [text.replace("\r", "\n") for text in FORMULAS]
+    for sheet in tables:
+        assert shown(sheet, "'=1+1") == [f"'{text}" for text in formulas] + HARMLESS
+    assert shown(workbook, "=1+1") == formulas + HARMLESS
+    assert shown(workbook, "sku") == ["007"] * len(texts)
+    assert shown(workbook, "text") == [record["text"] or None for record in job.records("out.jsonl")]
+    for sheet in (workbook, *tables):
+        assert evaluated(sheet) == []
+        assert shown(sheet, "change") == [-row / 2 for row in range(len(texts))]
+        assert shown(sheet, "finish_reason") == ["length"] * len(texts)
