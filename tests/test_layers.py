@@ -21,7 +21,8 @@ ORDER = """
     engine/models engine/models/hf
     engine/runner engine/probe engine/distributed engine/tuning
     engine
-    jobs/core jobs/formats jobs/checkpoint jobs/requests jobs/inputs jobs/outputs jobs/workers jobs/workers/ray
+    jobs/core jobs/formats jobs/formats/workbook
+    jobs/checkpoint jobs/requests jobs/inputs jobs/outputs jobs/workers jobs/workers/ray
     jobs/runtime jobs/shards jobs jobs/api
     cli/display cli
 """.split()  # noqa: SIM905

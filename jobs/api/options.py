@@ -91,8 +91,9 @@ class Options(TypedDict, total=False):
 class RunOptions(Options, total=False):
     """Those, and the options for files."""
 
-    input_format: Literal["jsonl", "json", "parquet", "csv", "tsv", "text"]
+    input_format: Literal["jsonl", "json", "parquet", "csv", "tsv", "xlsx", "ods", "text"]
     encoding: str
+    sheet: str
     limit: int
     overwrite: bool
     time_limit: str

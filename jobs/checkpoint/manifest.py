@@ -36,6 +36,7 @@ class Source:
     whole: bool = False  # whether the extents then covered all of it
     column_types: str | None = None
     format: str = ""  # a name in READERS, once it has been detected
+    sheet: str | None = None  # of a workbook, that its rows are from
     piped: bool = False  # `path` is then the job's own copy of the pipe, or empty if it has none yet
     requests: bool = False  # whether it is an OpenAI batch file, so that even a torn line gets a record in that form
     data_like: list[str] | None = None  # the settings whose columns in it look like data

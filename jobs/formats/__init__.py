@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, cast
 
 from infer.engine.core.errors import Refusal
-from infer.engine.core.settings import Kind, one_of, setting
+from infer.engine.core.settings import Kind, one_of, setting, text
 from infer.jobs.formats.interface import Reader, Writer
 from infer.jobs.formats.locations import base_name
 from infer.jobs.formats.table import SheetWriter
@@ -38,7 +38,8 @@ FORMATS = {
     ),
     "csv": Format((".csv",), reader="csv_tsv", table_writer="csv_writer.CSV"),
     "tsv": Format((".tsv", ".tab"), reader="csv_tsv", table_writer="csv_writer.TSV"),
-    "xlsx": Format((".xlsx",), reader=None, table_writer="xlsx_writer.XLSX"),
+    "xlsx": Format((".xlsx", ".xlsm", ".xlsb", ".xls"), reader="workbook.reader", table_writer="xlsx_writer.XLSX"),
+    "ods": Format((".ods",), reader="workbook.reader"),
     "text": Format((".txt",), reader="text"),
     DOCUMENT: Format((), reader="document"),
 }
@@ -46,6 +47,7 @@ FORMATS = {
 READERS = {name: format.reader for name, format in FORMATS.items() if format.reader}
 EXTENSIONS = {extension: name for name in READERS for extension in FORMATS[name].extensions}
 _WRITERS = {format.extensions[0]: format for format in FORMATS.values() if format.table_writer}
+WORKBOOKS = ("xlsx", "ods")
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 
@@ -98,3 +100,4 @@ class InputOptions:
         None, one_of(*READERS), "Where a file's name and content do not tell. With document, each file is one row."
     )
     encoding: str | None = setting(None, Kind(_encoding, str, "NAME"), "Of text that is not UTF-8, -16 or -32.")
+    sheet: str | None = setting(None, text("NAME"), "Of a workbook. By default, the one that has the prompt's column.")

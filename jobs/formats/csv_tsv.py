@@ -4,19 +4,17 @@ The header and the separator are found by the one thing known in advance: the he
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
 from infer.engine.core.errors import BadRow, Refusal
-from infer.jobs.core.column_names import folded
 from infer.jobs.core.json_values import as_row, not_utf8
-from infer.jobs.formats import streams
+from infer.jobs.formats import headers, streams
 from infer.jobs.formats.csv_rows import NO_SEPARATOR, OVERLONG, UNQUOTED, CsvRow, RowSplitter, TableSplitter, lines_of
+from infer.jobs.formats.headers import ROWS_SEARCHED, ColumnNames
 from infer.jobs.formats.interface import LONGEST_ROW, TOO_LONG, InputFile, RawRow, Reader, bad_row, worth_keeping
 
-_LINES_SEARCHED = 100
 _SEPARATORS = ",;\t|"
 _HINT = re.compile(r'\ufeff?"?sep=([^"\n])"?\s*', re.IGNORECASE)  # which Excel reads in a first line
 _QUOTED = re.compile(r'"[^"]*"')
@@ -79,12 +77,11 @@ def find_header(lines: list[str], wanted: tuple[str, ...], usual: str) -> Header
     # Whatever the separator turns out to be, a line inside a quoted cell is data, and never the header.
     parsed = [row for rows in readings.values() for row in rows if row.cells]
     quoted = {row.line + at for row in parsed for at in range(1, row.lines_read)}
-    names = set(map(folded, wanted))
-    found = [h for each, rows in readings.items() for h in _candidates(rows, each, names) if h.line not in quoted]
-    first_named = min((h.line for h in found if h.named), default=_LINES_SEARCHED)
+    found = [h for each, rows in readings.items() for h in _candidates(rows, each, wanted) if h.line not in quoted]
+    first_named = min((h.line for h in found if h.named), default=ROWS_SEARCHED)
     # So is a line after a quote that is still open, below a header.
     unclosed = (row.line for rows in readings.values() for row in rows if row.unterminated and not row.cells)
-    last = min((line for line in unclosed if line > first_named), default=_LINES_SEARCHED)
+    last = min((line for line in unclosed if line > first_named), default=ROWS_SEARCHED)
     found = [h for h in found if h.line <= last]
     contested = any(h.line > first_named and h._replace(has_rows=True).is_certain and not h.has_rows for h in found)
     found = [h._replace(contested=contested) for h in found if h.line <= first_named or h.is_certain]
@@ -93,13 +90,13 @@ def find_header(lines: list[str], wanted: tuple[str, ...], usual: str) -> Header
 
 def _searched_rows(lines: list[str], separator: str) -> Iterator[CsvRow]:
     for row in RowSplitter(lines, separator, padded=True):
-        if row.line > _LINES_SEARCHED:
+        if row.line > ROWS_SEARCHED:
             return
         if row.cells is None or row.filled:
             yield row
 
 
-def _candidates(rows: list[CsvRow], separator: str, names: set[str]) -> Iterator[Header]:
+def _candidates(rows: list[CsvRow], separator: str, wanted: tuple[str, ...]) -> Iterator[Header]:
     for at, row in enumerate(rows):
         if row.cells and all(_is_title(above, row) for above in rows[:at]):
             width, later = len(row.cells), rows[at + 1 :]
@@ -110,7 +107,7 @@ def _candidates(rows: list[CsvRow], separator: str, names: set[str]) -> Iterator
                 [cell.strip() for cell in row.cells],
                 separator if width > 1 else NO_SEPARATOR,
                 padded=f"{separator} " in _QUOTED.sub('""', row.text),
-                named=len(names.intersection(map(folded, row.cells))),
+                named=headers.count_named(wanted, row.cells),
                 fits=width == 1 or 2 * below.count(width) >= len(below),
                 titles=at,
                 has_rows=bool(below),
@@ -119,7 +116,7 @@ def _candidates(rows: list[CsvRow], separator: str, names: set[str]) -> Iterator
 
 def _is_title(above: CsvRow, header: CsvRow) -> bool:
     """Whether `above` is a title or a comment, rather than the real header with `header` as one of its rows."""
-    if above.text.startswith("#") or above.filled < max(2, header.filled):
+    if headers.is_title(above.text, above.filled, header.filled):
         return True
     return len(above.cells or ()) != len(header.cells or ()) > 1
 
@@ -136,15 +133,12 @@ def _checked_header(file: InputFile, header: Header | None) -> Header:
         raise Refusal(f"{file.name} line {header.line}, the header, {fault}. {streams.encoding_advice(file)}") from None
     if file.prompt_columns and not header.named:
         raise Refusal(
-            f"{file.name} has no column {' or '.join(f'`{name}`' for name in file.prompt_columns)}. "
-            f"Its columns are: {', '.join(cell[:40] for cell in header.cells[:30])} (line {header.line}). "
+            f"{headers.lacks_column(file.name, file.prompt_columns)}. "
+            f"Its columns are: {headers.listed(header.cells)} (line {header.line}). "
             "Rename the prompt's column. If it has no header, add one as its first line. "
             "A new job can instead take --prompt-field COLUMN, a --template that uses the columns, "
             "or --input-format text if each line is a prompt"
         )
-    for name, count in Counter(filter(None, header.cells)).items():
-        if count > 1:
-            raise Refusal(f"{file.name} has {count} columns named {name!r}. Give each a name of its own")
     if header.titles:
         file.tell(f"{file.name}: the header is line {header.line}, and what stands above it is passed over")
     return header
@@ -156,9 +150,7 @@ class _Table:
         self._file = file
         self._width = len(header.cells)
         self._named_width = max(at for at, name in enumerate(header.cells, 1) if name)
-        self._names = [name or _unused_name(f"column_{at}", header.cells) for at, name in enumerate(header.cells, 1)]
-        self._unnamed = [name for name in self._names if name not in header.cells]
-        self._names_given = frozenset(filter(None, header.cells))
+        self._names = ColumnNames(file.name, "line", header.line, header.cells)
         self._told: set[str] = set()
         self._splitter = TableSplitter(below, header.separator, header.padded, header.line + header.lines, self._width)
 
@@ -191,28 +183,16 @@ class _Table:
             raise BadRow("invalid_csv", f"it has {len(cells)} cells, and the header has {self._width}. {_QUOTING}")
         if len(cells) < self._named_width:
             self._tell_once(split, "has fewer cells than the header. The rest are taken to be empty")
-        columns = {name: cell or None for name, cell in zip(self._names, cells + [""] * self._width, strict=False)}
-        for name in self._unnamed:
-            if columns[name] is None:
-                del columns[name]
-        return columns
+        return self._names.row([cell or None for cell in cells])
 
     def _is_skipped(self, split: CsvRow, cells: list[str]) -> bool:
         if not "".join(cells).strip():
             if len(cells) > 1:
                 self._tell_once(split, "has only empty cells, and is not counted as a row")
             return not (self._width == 1 and '"' in split.text)  # "" is how a lone empty cell is written
-        if self._width == 1 or not self._names_given.issubset(map(str.strip, cells)):
-            return False
-        if [cell.strip() for cell in cells] == self.header.cells:
+        if is_header := self._names.are_repeated_by(cells, split.line, is_final=not split.unterminated):
             self._tell_once(split, "repeats the header, and is passed over")
-            return True
-        if len(self._names_given) > 1 and not split.unterminated:
-            raise Refusal(
-                f"{self._file.name} line {split.line} is the header of another table, whose columns are not those of "
-                f"line {self.header.line}. Put each table in a file of its own, and name them all"
-            )
-        return False
+        return is_header
 
     def _cells(self, split: CsvRow) -> list[str]:
         separator = self.header.separator
@@ -243,10 +223,6 @@ def _bad_row(split: CsvRow, content: bytes, problem: BadRow, unterminated: bool)
         last = split.line + split.lines_read - 1
         problem = BadRow(problem.code, f"lines {split.line} to {last} are taken for one row, and {problem.message}")
     return bad_row(split.line, content, problem, unterminated)
-
-
-def _unused_name(name: str, taken: list[str]) -> str:
-    return _unused_name(f"{name}_", taken) if name in taken else name
 
 
 READER = Reader(read)

@@ -10,13 +10,14 @@ import re
 from contextlib import suppress
 from itertools import islice, pairwise
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import orjson
 
 from infer.engine.core.errors import Refusal
 from infer.jobs.core.column_names import folded
 from infer.jobs.core.json_values import with_nulls
-from infer.jobs.formats import DOCUMENT, EXTENSIONS, extension_of, streams
+from infer.jobs.formats import DOCUMENT, EXTENSIONS, WORKBOOKS, extension_of, streams
 from infer.jobs.formats.csv_tsv import Header, find_header
 from infer.jobs.formats.interface import InputFile
 from infer.jobs.formats.json_brackets import NoEnd, end_of_value
@@ -25,9 +26,13 @@ from infer.jobs.formats.json_stream import OPENING_LINES, Damage, Splitter, has_
 _HEAD = 1 << 18  # bytes
 _OPENS_AS_JSON = re.compile(rb'{\s*("|$)|\[\s*({\s*("|$)|"|]?\s*$)')
 _PLAIN_NAME = re.compile(r"[\w.-]{0,40}")
+_CONTAINERS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # a zip file, and the compound file of older Office programs
+_ODS_TYPE = b"application/vnd.oasis.opendocument.spreadsheet"
+_XLS_STREAM = "Workbook\0".encode("utf-16-le")
 _NOT_ROWS = {
-    rb"PK\x03\x04": "a zip file or a spreadsheet. Unpack it, or save it as CSV",
-    rb"\xd0\xcf\x11\xe0": "an old Office file. Save it as CSV",
+    rb"PK\x03\x04": "a zip file or a document, and no whole workbook. Unpack it, or save it as CSV",
+    rb"\xd0\xcf\x11\xe0": "an old Office file, and no whole workbook. Save it as CSV",
+    rb"(\xef\xbb\xbf)?<\?xml.{,2000}(?:office:spreadsheet|opendocument:xmlns:office)": "XML. Save it as .xlsx",
     rb"%PDF-": "a PDF file. Put its text in a file of rows",
     rb"ARROW1|\xff{4}....\x10\0\0\0": "an Arrow file. Save it as Parquet",
     rb".{257}ustar[\0 ]": "a tar archive. Unpack it",
@@ -45,6 +50,8 @@ def format_of(file: InputFile) -> str:
     declared = file.format or EXTENSIONS.get(extension)
     with streams.decompressed(file) as stream:
         raw = stream.peek(streams.BUFFER)[:_HEAD]
+        if workbook := _workbook_format(file, raw, declared):
+            return workbook
         _refuse_other_kinds(file, raw)
         if declared == "parquet" or raw.startswith(b"PAR1\x15"):
             return "parquet"
@@ -54,9 +61,11 @@ def format_of(file: InputFile) -> str:
     _refuse_pandas_columns(file, head, whole)
     if declared == "json" or (declared == "jsonl" and not file.format):  # people use either extension for either layout
         return _json_layout(file, head, whole)
-    if declared and (file.format or declared != "text"):
+    if declared and declared not in WORKBOOKS and (file.format or declared != "text"):
         return declared
-    found = _by_content(file, head, whole, named_text=bool(declared))
+    found = _by_content(file, head, whole, named_text=declared == "text")
+    if found == "text" and declared in WORKBOOKS:  # many programs give their CSV such a name
+        found = "csv"
     if found == "text" and extension and not declared:
         raise Refusal(
             f"cannot tell the format of {file.name}. Rename it to end in .txt if each line is a prompt, or else in "
@@ -68,6 +77,24 @@ def format_of(file: InputFile) -> str:
             f"{file.name} is read as {'a prompt on each line' if found == 'text' else found} (see --input-format)"
         )
     return found
+
+
+def _workbook_format(file: InputFile, raw: bytes, declared: str | None) -> str | None:
+    """One that is named as a workbook is left for its reader to judge, unless it is plainly something else."""
+    if not raw.startswith(_CONTAINERS):
+        is_begun = any(mark.startswith(raw) for mark in _CONTAINERS)
+        return declared if declared in WORKBOOKS and is_begun else None
+    if _ODS_TYPE in raw[:200]:
+        return "ods"
+    if declared in WORKBOOKS:
+        return declared
+    with streams.seekable(file) as source, suppress(BadZipFile):
+        source.seek(0)
+        if raw.startswith(b"PK"):
+            parts = {name.lower() for name in ZipFile(source).namelist()}
+            return "xlsx" if parts & {"xl/workbook.xml", "xl/workbook.bin"} else None
+        return "xlsx" if _XLS_STREAM in source.read() else None
+    return None
 
 
 def _by_content(file: InputFile, head: bytes, whole: bool, *, named_text: bool) -> str:

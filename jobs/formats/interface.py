@@ -25,6 +25,8 @@ class InputFile(NamedTuple):
     text_columns: frozenset[str] = frozenset()  # folded names of binary columns to be read as UTF-8
     tell: Callable[[str], None] = lambda message: None  # notifies the user of what was guessed or skipped
     bookmark: tuple[int, int] | None = None  # the first wanted row's offset and place, to seek rather than skip
+    sheet: str | None = None  # --sheet
+    known_sheet: str | None = None  # the one that the job has its rows from
 
 
 class RawRow(NamedTuple):
@@ -32,10 +34,12 @@ class RawRow(NamedTuple):
     data: bytes  # JSON. Checkpoints hold digests of it, so a row must give the same bytes in every release
     problem: BadRow | None = None  # if set, `data` is only a digest of the row
     unterminated: bool = False  # bytes added to the file may change it. Then so it is with every later row
-    untyped: bool = False  # from a format whose every value is text
+    untyped: bool = False  # from a table of cells, where only text can spell a list
     offset: int | None = None  # of its first byte, if the reader can seek there
     structs: dict[str, Structs] | None = None  # of each column in which a null may be only padding
     value: Any = None  # what `data` parses to, if the reader has that already. A document's is its columns
+    faults: dict[str, str] | None = None  # what is wrong with a sheet's cells, by column, if they are used
+    percentages: tuple[str, ...] = ()  # the columns whose numbers a sheet shows as such
 
     @property
     def digest(self) -> bytes:
@@ -64,11 +68,12 @@ def bad_row(place: int, content: bytes, problem: BadRow, unterminated: bool = Fa
 
 
 class Reader(NamedTuple):
-    """Both functions raise Refusal if the file as a whole cannot be read."""
+    """Its functions raise Refusal if the file as a whole cannot be read."""
 
     read: Callable[[InputFile, int], Iterator[RawRow]]  # skips so many rows, and streams the rest in bounded memory
     place: str = "line"  # what messages call a RawRow's place
     column_types: Callable[[InputFile], str | None] = lambda file: None  # kept in the manifest, for a Writer
+    sheet_of: Callable[[InputFile], str | None] = lambda file: None  # that a workbook's rows are read from
 
 
 class Sink(Protocol):

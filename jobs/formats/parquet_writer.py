@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from infer.jobs.core import json_values, lazy_lists
 from infer.jobs.core.column_names import folded
-from infer.jobs.formats import EXTENSIONS, extension_of
+from infer.jobs.formats import EXTENSIONS, WORKBOOKS, extension_of
 from infer.jobs.formats.interface import Records, Sink, Writer
 from infer.jobs.formats.parquet_types import JSON_TEXT, TypeInference, declared_types, is_bytes, is_string, nested_types
 from infer.jobs.formats.parquet_values import fits, from_json, members_of
@@ -229,7 +229,7 @@ class _DeclaredTypes:
 
     def _from_parquet(self, record: Record) -> bool:
         file = str((record.get("source") or {}).get("file"))
-        return self._all_parquet or EXTENSIONS.get(extension_of(file)) == "parquet"
+        return self._all_parquet or EXTENSIONS.get(extension_of(file)) in ("parquet", *WORKBOOKS)
 
 
 def _drain(buffer: io.BytesIO, sink: Sink) -> None:

@@ -147,7 +147,8 @@ class FileScan:
     def _read_through(self, file: InputFile, edit: Edit | None, room: int | None, rank: int) -> Reading:
         """Raises _Changed at the first of the known extents that differs, short of the `edit`."""
         source, builder, reader = self._source, ExtentBuilder(self._number), reader_for(file.format)
-        place_name = self._opener.origin(replace(source, format=file.format), self._index).place_name
+        source = replace(source, format=file.format, sheet=reader.sheet_of(file))
+        place_name = self._opener.origin(source, self._index).place_name
         digests = RowDigests(0) if self._wants_digests else RowDigests(edit.seen.start) if edit else None
         is_new = not self._known  # the rows being read. What the reader says of the others has been said before
         rows = reader.read(file._replace(tell=lambda message: self._lint.note(message) if is_new else None), 0)
@@ -169,7 +170,7 @@ class FileScan:
             group.clear()  # or it would stay while the next is read
         is_new, waits_for = False, f"{place_name} {awaited[0].place}" if awaited else None
         left_out, is_counted = self._tally.count_left_out(rows, self._lint)
-        found = self._described(file, builder)
+        found = self._described(source, file, builder)
         found.whole, found.left_out = is_counted and not left_out and not awaited, left_out
         return Reading(found, builder.finish(), Revision(digests, edit) if digests else None, waits_for, is_counted)
 
@@ -196,13 +197,12 @@ class FileScan:
             else:
                 raise _Changed(count)
 
-    def _described(self, file: InputFile, builder: ExtentBuilder) -> Source:
-        source, lint = self._source, self._lint
+    def _described(self, source: Source, file: InputFile, builder: ExtentBuilder) -> Source:
+        lint = self._lint
         open_row, first_open = builder.first_open or (None, None)
         has_settled_rows = bool(self._known) and source.open_row != 0
         return replace(
             source,
-            format=file.format,
             requests=source.requests if has_settled_rows else bool(lint.file_has_requests or source.requests),
             data_like=lint.file_data_like or None,
             column_types=reader_for(file.format).column_types(file),

@@ -21,7 +21,8 @@ class SourceOpener:
 
     def file(self, source: Source) -> InputFile:
         columns = self._parser.header_columns, self._parser.text_columns
-        return InputFile(source.label, source.path, source.format, self._options.encoding, *columns)
+        file = InputFile(source.label, source.path, source.format, self._options.encoding, *columns)
+        return file._replace(sheet=self._options.sheet, known_sheet=source.sheet)
 
     def format_of(self, file: InputFile) -> str:
         return format_of(file._replace(format=self._options.input_format or ""))
@@ -31,6 +32,7 @@ class SourceOpener:
 
     def origin(self, source: Source, among: InputIndex) -> Origin:
         name = source.label if among.has_several_files else locations.base_name(source.label)
+        name += f" sheet {source.sheet!r}" if source.sheet else ""
         place = reader_for(source.format).place
         return Origin(f"{name} {place}" if place else name, source.requests, source.data_like or ())
 

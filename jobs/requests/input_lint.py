@@ -28,7 +28,7 @@ _MOST_NAMES = 20
 _PROMPTS_TRIED = 1000  # the first rows, whose prompts are built as well
 _OTHER_NAMES = {"stop_sequences": ["stop"], "max_output_tokens": ["max_tokens"], "max_length": ["max_tokens"]}
 _OTHER_NAMES |= {"json_schema": ["response_format"], "regex": ["guided_regex"]}
-_TABLES = ("csv", "tsv", "parquet")
+_TABLES = ("csv", "tsv", "parquet", "xlsx", "ods")
 _SHAREGPT_FIELDS = frozenset(sharegpt.FIELDS)
 _PLAINLY_DATA = ("label", "tool")
 

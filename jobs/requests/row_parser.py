@@ -12,7 +12,15 @@ from infer.jobs.core.json_values import IF_NOT_UTF8, infinite_columns, parse_row
 from infer.jobs.core.options import PromptOptions
 from infer.jobs.formats.interface import RawRow
 from infer.jobs.formats.padding import unpadded
-from infer.jobs.requests import ambiguous_settings, column_paths, native, openai_requests, schema_fields, sharegpt
+from infer.jobs.requests import (
+    ambiguous_settings,
+    column_paths,
+    native,
+    openai_requests,
+    schema_fields,
+    sharegpt,
+    sheet_cells,
+)
 from infer.jobs.requests.parsed_row import Chat, Content, Filled, ParsedRow
 
 if TYPE_CHECKING:
@@ -151,11 +159,17 @@ class RowParser:
         return self._prompt_of(self._unpadded(row, keeps_schemas=not self.template))
 
     def _prompt_of(self, row: Row) -> Content:
+        if row.raw.faults:
+            sheet_cells.require_sound(row.raw, [*(self.prompt_columns or row.columns), *self.settings])
+        if row.raw.percentages:
+            shown = sheet_cells.as_shown(row.raw, row.columns)
+            row = replace(row, columns=shown, fields=self._fields(shown))
         if template := self.template:
             used = {name: row.fields[name] for name in template.columns if name in row.fields}
             return Filled(template, row.columns | used if template.uses_whole_row else used)
         may_spell_a_chat = row.raw.untyped and not (self._options.raw or self._is_format_3)
-        return native.prompt_of(row.fields, self._options, may_spell_a_chat)
+        fields = sheet_cells.with_texts(row.fields, self.prompt_columns) if row.raw.untyped else row.fields
+        return native.prompt_of(fields, self._options, may_spell_a_chat)
 
     def _fields(self, columns: Columns) -> Columns:
         fields = self._names.view(columns)

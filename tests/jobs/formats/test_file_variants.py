@@ -325,7 +325,7 @@ def test_a_first_row_longer_than_the_detected_head_changes_nothing(job, dump):
         ("in.csv", "What is this?\n", "If it has no header"),
         ("in.csv", "id,prompt\n1,a\nprompt,id\nb,2\n", "line 3 is the header of another table"),
         ("in.csv", "prompt,a,a\nHi,1,2\n", "2 columns named 'a'"),
-        ("in.csv", b"PK\3\4" + bytes(50), "spreadsheet"),
+        ("in.csv", b"PK\3\4" + bytes(50), "zip file"),
         ("in.txt", "key,question\n1,Hi\n", "--input-format text"),
         ("in.txt", bytes(range(256)).replace(b"\n", b"") * 8, "not text"),
         ("in.json", json.dumps({"id": {"0": 1, "1": 2}, "prompt": {"0": "a", "1": "b"}}), "orient='records'"),
