@@ -18,12 +18,10 @@ from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.sampling_params import SamplingParams
 from infer.jobs import invocations, reading
-from infer.jobs.checkpoint.config import PINNED_GROUPS
 from infer.jobs.checkpoint.journal_index import REASON_BITS
 from infer.jobs.core.options import (
     MENDING_OPTIONS,
     Invocation,
-    JobSpec,
     ModelOptions,
     PromptOptions,
     RecordOptions,
@@ -71,6 +69,32 @@ def run(context: typer.Context, inputs: InputFiles, model: ModelName, output: Ne
     """Run a job. The same command again resumes it."""
     with reporting(values) as shown:
         _run(context, invocations.for_run(inputs, model, output, values), shown)
+
+
+@app.command("try")
+@_with_run_options
+def try_rows(
+    context: typer.Context,
+    inputs: InputFiles,
+    model: ModelName,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="OUT", help="Checked, and not written.")
+    ] = None,
+    rows: Annotated[int, typer.Option(metavar="N", min=1, help="How many rows, drawn from the whole input.")] = 8,
+    whole: Annotated[bool, typer.Option("--whole", help="Show every prompt in full.")] = False,
+    **values: Any,
+) -> None:
+    """Show the prompts and answers of a few rows, and how long the job would take. It saves nothing."""
+    from infer.cli.trial import Printer
+    from infer.jobs.trial import try_job
+
+    with reporting(values) as shown:
+        plan = invocations.for_preview(inputs, model, output, values)
+        printer = Printer(shown, as_json=values.get("log_format") == "json", whole=whole)
+        estimate = try_job(plan, rows, shown, context.obj.interrupts, printer.answers)
+        printer.summary(estimate, plan.run.shard)
+        bad = estimate.unread_files or too_many_errors(plan.run.max_errors, printer.failed, min(rows, estimate.rows))
+    raise typer.Exit(exit_codes.TOO_MANY_ERRORS if bad else exit_codes.FINISHED)
 
 
 class _TakesVllmFlags(TyperCommand):
@@ -149,13 +173,10 @@ def check(
     from infer.jobs.check import check_job
 
     with reporting(values) as shown:
-        options = RunOptions(**given(values, RunOptions))
-        engine = EngineOptions(**given(values, EngineOptions))
-        spec = JobSpec(inputs, model, given(values, *PINNED_GROUPS))
-        path = invocations.checked_output(output) if output else None
-        found = check_job(spec, path, options, engine, shown, context.obj.interrupts)
+        plan = invocations.for_preview(inputs, model, output, values)
+        found = check_job(plan, shown, context.obj.interrupts)
         report = list(findings.lines(found))
-        bad = found.unread_files or too_many_errors(options.max_errors, found.error_codes.total(), found.rows)
+        bad = found.unread_files or too_many_errors(plan.run.max_errors, found.error_codes.total(), found.rows)
     for line in report:  # once the live display has left the terminal
         typer.echo(line)
     raise typer.Exit(exit_codes.TOO_MANY_ERRORS if bad else exit_codes.FINISHED)

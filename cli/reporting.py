@@ -47,7 +47,7 @@ def reporting(values: dict[str, Any]) -> Iterator[display.Display]:
                 shown.warning(str(stop) or "interrupted")
             code = exit_codes.INTERRUPTED if isinstance(stop, Interrupted | KeyboardInterrupt) else exit_codes.RUN_AGAIN
         except (Refusal, Failure, OSError) as error:
-            shown.failure(str(error))
+            shown.failure("\n".join([str(error), *getattr(error, "__notes__", ())]))
             code = exit_codes.REFUSED if isinstance(error, Refusal) else exit_codes.FAILED
         except Exception:
             shown.failure(f"this is a bug in infer. Finished rows are kept.\n{traceback.format_exc()}")

@@ -7,12 +7,14 @@ from tokenizers import Tokenizer
 
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.distributed.partition import splittable, tensor_parallel_sizes
+from infer.engine.dry_run import dry_run
 from infer.engine.engine import Engine
 from infer.engine.footprint import Footprint
 from infer.engine.kv_cache.radix_tree import distinct_tokens
 from infer.engine.loading import ModelLoader
 from infer.engine.model_choice import read_config
 from infer.engine.models.hf.config import HFConfig
+from infer.engine.sampling.label_scoring import is_sampled
 from infer.engine.sampling.label_trie import Path, log_of_sum, questions_for
 from infer.kernels.schemes import QuantizationMode
 from infer.kernels.specs import CacheType
@@ -28,6 +30,8 @@ __all__ = [
     "check_grammar",
     "check_tokenizer_for_grammars",
     "distinct_tokens",
+    "dry_run",
+    "is_sampled",
     "log_of_sum",
     "questions_for",
     "read_config",

@@ -108,6 +108,10 @@ class Engine:
         counters = replace(self.scheduler.counters)
         return Report(completions, counters, tuple(new_tokens), self.scheduler.gauges(), tuple(new_scores))
 
+    def reset_prefix_cache(self) -> None:
+        """Only while it is not busy."""
+        self.scheduler.block_manager.clear()
+
     def give_up(self, share: float) -> list[tuple[int, int]]:
         """Work stealing: withdraws about this share of the work that is left, for other engines to go on with."""
         chosen = sequences_to_give_up(self.scheduler, share, self._limits)

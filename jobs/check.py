@@ -1,33 +1,23 @@
 """`infer check`, a dry run: everything that `run` does to the rows, with no weights and nothing written."""
 
-import tempfile
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from infer.engine.api import distinct_tokens, splittable
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.report import Progress
-from infer.engine.core.request import Tokens
 from infer.engine.tokenizer.token_bytes import TokenBytes
-from infer.jobs.checkpoint.config import JobConfig
-from infer.jobs.checkpoint.folder import JobFolder
-from infer.jobs.checkpoint.journal_index import JournalIndex
-from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.core.monitor import Monitor
-from infer.jobs.core.options import JobSpec, RunOptions
+from infer.jobs.core.options import Plan, RunOptions
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.core.status import Observer
-from infer.jobs.inputs.job_input import Inputs
-from infer.jobs.inputs.listing import list_inputs
-from infer.jobs.outputs import sheet_limits
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.tokenized_row import RowTokenizer, TokenizedRow
-from infer.jobs.runtime import notices, window
+from infer.jobs.runtime import notices
 from infer.jobs.runtime.forecast import Forecast, RowShapes, forecast
+from infer.jobs.runtime.preview import Preview, previewed
 
 _MOST_LISTED = 50
 
@@ -54,37 +44,14 @@ class Findings:
     memory: Forecast | None = None
 
 
-def check_job(
-    spec: JobSpec,
-    output: Path | None,
-    options: RunOptions,
-    engine: EngineOptions,
-    observer: Observer,
-    interrupts: Interrupts,
-) -> Findings:
-    manifest = Manifest(JobConfig.of(spec))
-    monitor = Monitor.without_checkpoint(spec.model, observer, interrupts, options.stall_timeout)
-    listing = monitor.run("finding the input", "", lambda _: list_inputs(spec, JobFolder(output) if output else None))
-    inputs = Inputs(manifest.config, manifest.inputs)
-    inputs.name_files(listing)
-    with tempfile.TemporaryDirectory(prefix="infer-") as scratch, monitor.attending():
-        inputs.copy_pipes(listing, Path(scratch), monitor)
-        return _check(manifest, inputs, output, options, engine, monitor)
+def check_job(plan: Plan, observer: Observer, interrupts: Interrupts) -> Findings:
+    monitor = Monitor.without_checkpoint(plan.spec.model, observer, interrupts, plan.run.stall_timeout)
+    with previewed(plan, monitor) as job:
+        return _check(job, plan.run, plan.engine, monitor)
 
 
-def _check(
-    manifest: Manifest,
-    inputs: Inputs,
-    output: Path | None,
-    options: RunOptions,
-    engine: EngineOptions,
-    monitor: Monitor,
-) -> Findings:
-    observer = monitor.observer
-    inputs.adopt(scanned := monitor.run("counting rows", "rows", partial(inputs.scan, options.limit, observer)))
-    sheet_limits.check(output, manifest.config, scanned, options.limit, observer)
-    if inputs.awaited:
-        observer.warning(f"{inputs.awaited} is incomplete, and may still be being written")
+def _check(job: Preview, options: RunOptions, engine: EngineOptions, monitor: Monitor) -> Findings:
+    manifest, observer = job.manifest, monitor.observer
     model = monitor.run("finding the model", "bytes", partial(JobModel, manifest.config, ()))
     if engine.ranks > 1:
         splittable(model.config, engine.ranks)
@@ -101,20 +68,11 @@ def _check(
     findings.unread_files = manifest.inputs.problems
 
     def look_at_rows(progress: Progress) -> None:
-        prompts: list[Tokens] = []  # a window's worth, since only rows that meet in the window share a prefix
-        held_from, token_bytes = 0, TokenBytes(tokenizer.backend)
-        todo = Todo(JournalIndex(), manifest.inputs, options.limit)
-        for batch in map(rows.tokenize, inputs.batches(todo)):
-            for row in batch:
+        token_bytes = TokenBytes(tokenizer.backend)
+        for window in job.windows(rows, progress):
+            for row in window:
                 _count(findings, row, tokenizer, token_bytes)
-            prompts += [prompt for row in batch for prompt in row.prompts]
-            full = (
-                len(prompts) >= window.MOST_SEQUENCES or 8 * (findings.prompt_tokens - held_from) >= window.MOST_BYTES
-            )
-            if full or findings.rows == todo.total:
-                findings.distinct_prompt_tokens += distinct_tokens(prompts)
-                prompts, held_from = [], findings.prompt_tokens
-            progress(findings.rows, todo.total)
+            findings.distinct_prompt_tokens += distinct_tokens([prompt for row in window for prompt in row.prompts])
 
     monitor.run("checking rows", "rows", look_at_rows)
     findings.memory = monitor.run(

@@ -7,7 +7,7 @@ from typing import Any
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.jobs.checkpoint.config import PINNED_GROUPS
-from infer.jobs.core.options import Invocation, JobSpec, Retry, RunOptions, given
+from infer.jobs.core.options import Invocation, JobSpec, Plan, Retry, RunOptions, given
 from infer.jobs.formats import require_writable_format, unpacked_name
 from infer.jobs.formats.locations import is_url, shown_name
 from infer.jobs.inputs.listing import is_one_local_file, local_form
@@ -20,6 +20,12 @@ def for_run(
         raise Refusal("no input is named")
     spec = JobSpec(inputs, model, given(values, *PINNED_GROUPS))
     return _invocation(_default_output(inputs) if output is None else checked_output(output), spec, values, None)
+
+
+def for_preview(inputs: Sequence[str], model: str, output: str | None, values: Mapping[str, Any]) -> Plan:
+    run, engine = RunOptions(**given(values, RunOptions)), EngineOptions(**given(values, EngineOptions))
+    spec = JobSpec(inputs, model, given(values, *PINNED_GROUPS))
+    return Plan(spec, checked_output(output) if output else None, run, engine)
 
 
 def for_checkpoint(output: Path, values: Mapping[str, Any], retry: Retry | None = None) -> Invocation:

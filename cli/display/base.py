@@ -47,6 +47,10 @@ class Display(ABC):
         self._count_unshown_errors()
         self._write_summary(status, resume_command)
 
+    def step_aside(self) -> None:
+        """Clears the way for printing to standard output, which may be the same terminal. The next status ends that."""
+        self._writer.flush()
+
     def close(self) -> None:
         self._count_unshown_errors()
         self._writer.close()

@@ -35,7 +35,7 @@ def record_lines(record: Record, prompt: str | None = None, *, whole: bool = Fal
         record = from_reply(record)
     yield _heading(record)
     if prompt is not None:
-        yield from (_title("Prompt"), *_input_text(prompt, _TEXT, whole))
+        yield from titled_text("Prompt", prompt, whole=whole)
     elif columns := record.get("input"):
         yield from (_title("Input"), *_columns(columns, whole))
     if cut := record.get("truncated_tokens"):
@@ -47,6 +47,11 @@ def record_lines(record: Record, prompt: str | None = None, *, whole: bool = Fal
         yield from _choices(record)
         yield from _vote(record)
     yield Line(0)
+
+
+def titled_text(title: str, text: str, *, whole: bool) -> Iterator[Line]:
+    """A prompt, or a part of one."""
+    yield from (_title(title), *_input_text(text, _TEXT, whole))
 
 
 def _heading(record: Record) -> Line:

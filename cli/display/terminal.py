@@ -33,6 +33,10 @@ class TerminalDisplay(Display):
                 self._has_dashboard = True
                 self._writer.set_footer(lambda: self._frame(status))
 
+    def step_aside(self) -> None:
+        self._erase_dashboard()
+        super().step_aside()
+
     def close(self) -> None:
         self._end_dashboard()
         super().close()
@@ -50,10 +54,15 @@ class TerminalDisplay(Display):
 
     def _end_dashboard(self) -> None:
         with self._lock:
+            self._erase_dashboard()
+            self._has_ended = True
+
+    def _erase_dashboard(self) -> None:
+        with self._lock:
             if self._has_dashboard:
                 self._writer.set_footer(str)
                 self._print([])
-            self._has_dashboard, self._has_ended = False, True
+            self._has_dashboard = False
 
     def _frame(self, status: Status) -> str:
         columns, height = self._writer.size()

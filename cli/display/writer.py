@@ -29,7 +29,7 @@ class BackgroundWriter:
         self._lost = 0
         self._footer: Callable[[], str] = str
         self._line_is_torn = False
-        self._has_work = False
+        self._has_work = self._is_writing = False
         self._closing = False
         self._has_failed = False
         self._changed = threading.Condition()
@@ -56,6 +56,11 @@ class BackgroundWriter:
             self._footer = render
             self._wake()
 
+    def flush(self) -> None:
+        """Waits a moment for all that it has been given to be written."""
+        with self._changed:
+            self._changed.wait_for(lambda: not (self._has_work or self._is_writing), CLOSE_SECONDS)
+
     def close(self, timeout: float | None = CLOSE_SECONDS) -> None:
         with self._changed:
             self._closing = True
@@ -64,16 +69,18 @@ class BackgroundWriter:
 
     def _wake(self) -> None:
         self._has_work = True
-        self._changed.notify()
+        self._changed.notify_all()
 
     def _serve(self) -> None:
         closing = False
         while not closing:
             with self._changed:
+                self._is_writing = False
+                self._changed.notify_all()
                 self._changed.wait_for(lambda: self._has_work)
                 texts, lost, footer, closing = list(self._texts), self._lost, self._footer, self._closing
                 self._texts.clear()
-                self._lost, self._has_work = 0, False
+                self._lost, self._has_work, self._is_writing = 0, False, True
             if lost:
                 self._send(self.describe_loss(lost))
             for text in texts:  # One write each, so that shards that share a log do not interleave within a line.

@@ -138,6 +138,7 @@ class Runner(Protocol):
 
     Work takes effect in the order given: batch by batch, and within a batch swap-outs, swap-ins, copies, chunks.
     So a block that is handed out again is written only after every earlier use of it has ended.
+    The cache has one block beyond the limits' `device_blocks`, which no sequence holds.
     """
 
     heartbeat: Callable[[], None]  # its owner may set this. It is called as a step advances, layer by layer

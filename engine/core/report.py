@@ -39,6 +39,13 @@ class Report(NamedTuple):
     new_scores: tuple[tuple[int, int, Scores], ...] = ()  # of those tokens, under `logprobs`
 
 
+class Timing(NamedTuple):
+    """The seconds that a dry run foretells for its requests, in two parts."""
+
+    steady: float  # which grows with their number
+    tail: float  # what the last steps lose by being nearly empty, once in a job of any size
+
+
 Progress = Callable[[int, int], None]
 """Called with how much is done, and of how much."""
 

@@ -35,6 +35,7 @@ class ModelRunner:
         self._most_rows = limits.max_sequences  # of logits, at one time
         blocks = limits.device_blocks + 1  # the last takes a CUDA graph's padding
         self.eager = eager = Forward(model, kernels, blocks, limits.max_sequences)
+        eager.cache[-1].zero_()  # a dry run fills other blocks from it
         self._swaps = Swaps(device, eager.cache, eager.memory.new_blocks, limits.host_blocks, kernels.copy_blocks)
         self.heartbeat: Callable[[], None] = lambda: None
         # CUDA graphs may take the place of the first. Under tensor parallelism, the leader wraps both.

@@ -291,6 +291,15 @@ class Invocation:
     retry: Retry | None = None
 
 
+class Plan(NamedTuple):
+    """A job that is only looked at. It needs no output, since it writes none."""
+
+    spec: JobSpec
+    output: Path | None
+    run: RunOptions
+    engine: EngineOptions
+
+
 def given(values: Mapping[str, Any], *groups: Any) -> dict[str, Any]:
     """The groups' options that were given, checked."""
     present = {name: value for name, value in values.items() if value != []}

@@ -28,6 +28,7 @@ Entry = dict[str, Any]
 
 class SampleMaker:
     def __init__(self, tokenizer: Tokenizer, token_ids: bool, warn: Callable[[str], None] | None = None) -> None:
+        self.tokenizer = tokenizer
         self.token_ids = token_ids
         self._token_bytes = TokenBytes(tokenizer)
         self._answers = AnswerReader(Detokenizer(tokenizer))

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from infer.engine.core.batch import Runner
-from infer.engine.core.report import Loaded, Progress
+from infer.engine.core.report import Loaded, Progress, Timing
+from infer.engine.core.request import Request
 
 Loader = Callable[[Progress], tuple[Runner, Loaded]]
 
@@ -26,6 +27,17 @@ class Steal(NamedTuple):
     """Work stealing: asks the engine to give up this share of its work, for workers that are short of it."""
 
     share: float
+
+
+class DryRun(NamedTuple):
+    """Asks an idle engine how long these would take. It answers with Timed, and forgets its cached prefixes."""
+
+    requests: list[Request]
+
+
+class Timed(NamedTuple):
+    timing: Timing
+    load_seconds: float  # of the engine's own computing, so without downloads and without compiling the kernels
 
 
 class Placed(NamedTuple):

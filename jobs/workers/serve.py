@@ -2,13 +2,15 @@
 
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from infer.engine.api import Engine, ModelLoader
+from infer.engine.api import Engine, ModelLoader, dry_run
+from infer.engine.core.batch import Runner
 from infer.engine.core.child_process import Channel
 from infer.engine.core.errors import CaptureFailed, Refusal
 from infer.engine.core.machine import collecting_seldom
@@ -17,6 +19,7 @@ from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.jobs.workers.inbox import portions
 from infer.jobs.workers.messages import (
     Capturing,
+    DryRun,
     Heartbeat,
     Loader,
     Loading,
@@ -25,6 +28,7 @@ from infer.jobs.workers.messages import (
     Setup,
     Started,
     Steal,
+    Timed,
     WantsWork,
 )
 
@@ -52,17 +56,27 @@ def serve(inbox: SimpleQueue[Any], send: Post) -> None:
         send(failure)
         return
     send(loaded)
+    load_seconds = time.process_time()
     setup: Setup = inbox.get()
     detokenizer = Detokenizer(Tokenizer.from_str(setup.tokenizer))
-    engine = Engine(runner, loaded.limits, detokenizer, setup.eos_tokens, loaded.overlap, setup.vocabulary)
-    service = _Service(engine, max(REPORT_EVERY, setup.report_gap), send)
+
+    def new_engine(runner: Runner, overlap: bool = False) -> Engine:
+        return Engine(runner, loaded.limits, detokenizer, setup.eos_tokens, overlap, setup.vocabulary)
+
+    def time_requests(requests: list[Request]) -> Timed:
+        return Timed(dry_run(requests, new_engine, runner, loaded), load_seconds)
+
+    service = _Service(new_engine(runner, loaded.overlap), time_requests, max(REPORT_EVERY, setup.report_gap), send)
     runner.heartbeat = service.heartbeat
     service.run(inbox)
 
 
 class _Service:
-    def __init__(self, engine: Engine, report_gap: float, send: Post) -> None:
+    def __init__(
+        self, engine: Engine, time_requests: Callable[[list[Request]], Timed], report_gap: float, send: Post
+    ) -> None:
         self._engine = engine
+        self._time_requests = time_requests
         self._report_gap = report_gap
         self._send = send
         self._running: set[int] = set()
@@ -89,9 +103,12 @@ class _Service:
             self._has_asked = True
             self._send(WantsWork())
 
-    def _take(self, message: list[Request] | Steal) -> None:
+    def _take(self, message: list[Request] | Steal | DryRun) -> None:
         if isinstance(message, Steal):
             self._give_back(message.share)
+        elif isinstance(message, DryRun):
+            self._engine.reset_prefix_cache()
+            self._send(self._time_requests(message.requests))
         else:
             self._has_asked = False
             for request in message:

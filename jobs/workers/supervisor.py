@@ -19,7 +19,7 @@ from infer.jobs.core.watchdog import Watchdog
 from infer.jobs.workers.crash_bisect import CrashBisect
 from infer.jobs.workers.in_flight import InFlight
 from infer.jobs.workers.inbox import Inbox, size_of
-from infer.jobs.workers.messages import Loader, Loading, Placed, Setup, Start, Started, Steal, WantsWork
+from infer.jobs.workers.messages import DryRun, Loader, Loading, Placed, Setup, Start, Started, Steal, Timed, WantsWork
 
 _CANARY = -1  # the id of the request that shows whether a restarted engine works at all
 _MOST_FAILED_STARTS = 3
@@ -83,7 +83,8 @@ class Supervisor:
         self.loading = Loading(0, 0)
         self.loaded: Loaded | None = None
         self.gauges = Gauges()
-        self.wants_work = self.steal_pending = False
+        self.wants_work = self.steal_pending = self.is_timing = False
+        self.timed: Timed | None = None
         self.watchdog = Watchdog(self._config.stall_timeout, _STALL_SHARE)
         self._started: set[int] = set()
         self._earlier_counts, self.counters = self.counts, Counters()
@@ -135,6 +136,10 @@ class Supervisor:
         self.steal_pending, self.assigned_at = True, time.monotonic()
         self.worker.send(Steal(share))
 
+    def dry_run(self, requests: list[Request]) -> None:
+        self.is_timing = True
+        self.worker.send(DryRun(requests))
+
     def take(self, message: object, outputs: Outputs) -> None:
         match message:
             case Report():
@@ -143,6 +148,8 @@ class Supervisor:
                 self._take_started(request_ids)
             case WantsWork():
                 self.wants_work = True
+            case Timed():
+                self.timed, self.is_timing = message, False
             case Placed():
                 self.placed, self.state = message, "loading"
             case Loading():

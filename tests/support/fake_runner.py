@@ -35,7 +35,7 @@ class FakeRunner:
 
     def __init__(self, limits, out_of_memory=lambda step: False):
         self.size = limits.block_size
-        self.device = [[None] * self.size for _ in range(limits.device_blocks)]
+        self.device = [[None] * self.size for _ in range(limits.device_blocks + 1)]
         self.host = [None] * limits.host_blocks
         self.out_of_memory = out_of_memory
         self.steps = []
