@@ -34,7 +34,7 @@ def _lines(findings: Findings) -> Iterator[str]:
     if findings.label_tokens:
         yield from ("", "Labels, and their tokens:")
     for label, tokens in findings.label_tokens.items():
-        yield f"  {label!r:<24}{', '.join(f'{text!r} ({token})' for token, text in tokens)}"
+        yield f"  {label!r:<23} {', '.join(f'{text!r} ({token})' for token, text in tokens)}"
 
     yield from ("", "Settings, for rows with none of their own:")
     for name, value, source in findings.settings:

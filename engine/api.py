@@ -14,8 +14,9 @@ from infer.engine.kv_cache.radix_tree import distinct_tokens
 from infer.engine.loading import ModelLoader
 from infer.engine.model_choice import read_config
 from infer.engine.models.hf.config import HFConfig
+from infer.engine.sampling.label_likelihood import merits
 from infer.engine.sampling.label_scoring import is_sampled
-from infer.engine.sampling.label_trie import Path, log_of_sum, questions_for
+from infer.engine.sampling.label_trie import log_of_sum, questions_for
 from infer.kernels.schemes import QuantizationMode
 from infer.kernels.specs import CacheType
 
@@ -25,7 +26,6 @@ __all__ = [
     "Footprint",
     "HFConfig",
     "ModelLoader",
-    "Path",
     "QuantizationMode",
     "check_grammar",
     "check_tokenizer_for_grammars",
@@ -33,6 +33,7 @@ __all__ = [
     "dry_run",
     "is_sampled",
     "log_of_sum",
+    "merits",
     "questions_for",
     "read_config",
     "splittable",

@@ -90,7 +90,8 @@ def _count(findings: Findings, row: TokenizedRow, tokenizer: JobTokenizer, token
         return
     if findings.first_prompt is None:
         findings.first_prompt = tokenizer.backend.decode(row.prompts[0].tolist(), skip_special_tokens=False)
-    for label, tokens in zip(row.sampling.labels, row.params.labels, strict=True):
+    shows_labels = not (row.choices and findings.label_tokens)  # of choices, those that follow the first prompt
+    for label, tokens in zip(row.sampling.labels, row.params.labels, strict=True) if shows_labels else ():
         if label not in findings.label_tokens and len(findings.label_tokens) < _MOST_LISTED:
             findings.label_tokens[label] = [
                 (each, token_bytes.bytes_of(each).decode(errors="replace")) for each in tokens

@@ -10,6 +10,7 @@ from infer.engine.core.scores import Scores
 from infer.engine.core.turn_format import TurnFormat
 
 Tokens: TypeAlias = "array[int]"
+Path = tuple[int, ...]  # tokens that may follow a prompt
 FinishReason = Literal["stop", "length", "repetition", "error"]
 
 
@@ -18,7 +19,7 @@ def tokens_of(ids: Iterable[int] = ()) -> Tokens:
 
 
 class LabelScores(NamedTuple):
-    logprobs: tuple[float, ...]  # that the answer begins with each label, in any of its spellings
+    logprobs: tuple[float, ...]  # that the answer begins with each label, in any of its spellings. Or its likelihood
     rival: int  # the likeliest first token that begins none
 
 
@@ -36,6 +37,7 @@ class Request(NamedTuple):
     key: int  # 64 bits, from which all its randomness follows
     samples: dict[int, Tokens]  # the samples to run, by number, each with as much of its answer as is known
     turn: TurnFormat | None = None  # if the model may write something before its answer
+    continuations: tuple[Path, ...] = ()  # each label's tokens, where labels are scored by likelihood
 
 
 class Completion(NamedTuple):

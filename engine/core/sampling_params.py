@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from infer.engine.core import json_schema
-from infer.engine.core.settings import FLAG, BadSetting, Kind, number, setting, text, texts, whole
+from infer.engine.core.settings import FLAG, BadSetting, Kind, number, one_of, setting, text, texts, whole
 
 MOST_SAMPLES = 16_384
 MOST_LOGPROBS = 20
@@ -73,6 +73,10 @@ def _labels(value: Any) -> tuple[str, ...]:
     raise ValueError(f"2 to {MOST_LABELS:,} different strings, each of 1 to 1,024 characters")
 
 
+def _delimiter(value: Any) -> str:
+    return "" if value == "" else str(text("").convert(value))
+
+
 def _choices(value: Any) -> tuple[str, ...]:
     """A lone string, such as a cell's `yes, no`, would be the only answer."""
     with suppress(ValueError):
@@ -128,6 +132,14 @@ class SamplingParams:
     labels: tuple[str, ...] = setting(
         (), Kind(_labels, list[str], "TEXT"), "Weigh this as the answer, against the other labels. Repeatable."
     )
+    label_scoring: str = setting(
+        "answer",
+        one_of("answer", "likelihood", "likelihood-per-char"),
+        "Weigh a label as the start of the answer, or as lm-evaluation-harness does for acc and for acc_norm.",
+    )
+    label_delimiter: str | None = setting(
+        None, Kind(_delimiter, str, "TEXT"), "Before a label, for its likelihood: a blank, or nothing in a new turn."
+    )
     thinking_token_budget: int | None = setting(None, whole(0), "End a model's thinking after this many tokens.")
     thinking_tags: str = setting(
         "auto", Kind(_thinking_tags, str, "TAGS"), "Around the model's thinking: auto, none, or '<think> </think>'."
@@ -138,6 +150,8 @@ class SamplingParams:
             raise BadSetting(forms[0], f"and {forms[1]} both say what the answer is. Give one of them")
         if self.labels and self.n > 1:
             raise BadSetting("n", f"is {self.n}, but labels are weighed and not sampled. Leave it at 1")
+        if self.thinking_token_budget and self.label_scoring != "answer":
+            raise BadSetting("thinking_token_budget", "cannot go with a likelihood, which follows the prompt. Drop it")
         if self.min_tokens > self.max_tokens:
             raise BadSetting("min_tokens", f"is {self.min_tokens}, but max_tokens is {self.max_tokens}. Raise that too")
 
@@ -148,6 +162,10 @@ class SamplingParams:
     @property
     def has_grammar(self) -> bool:
         return bool(self.json_schema or self.regex or self.guided_choice or self.guided_grammar)
+
+    @property
+    def scores_likelihoods(self) -> bool:
+        return bool(self.labels) and self.label_scoring != "answer"
 
     @property
     def tags(self) -> tuple[str, str] | None:

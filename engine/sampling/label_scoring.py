@@ -11,12 +11,13 @@ from functools import lru_cache, partial
 
 from infer.engine.core.errors import BadRow
 from infer.engine.core.options import EngineLimits
-from infer.engine.core.request import Completion, LabelScores, Request, Tokens, tokens_of
+from infer.engine.core.request import Completion, LabelScores, Path, Request, Tokens, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.scores import Score, Scores, Top
 from infer.engine.core.sequence import Sequence
 from infer.engine.kv_cache.radix_tree import RadixTree
-from infer.engine.sampling.label_trie import Answers, LabelTrie, Path, spellings_of
+from infer.engine.sampling.label_likelihood import LabelLikelihoods, merits
+from infer.engine.sampling.label_trie import Answers, LabelTrie, spellings_of
 from infer.engine.structured.state import StructuredManager
 from infer.engine.structured.turn_tokens import NO_LEAD
 
@@ -32,7 +33,7 @@ class _ScoringRequest:
     request: Request
     stem: Tokens  # what the scorers' prompts begin with
     members: list[Sequence]  # samples and scorers
-    trie: LabelTrie | None = None
+    trie: LabelTrie | LabelLikelihoods | None = None
     unanswered: dict[Sequence, Path] = field(default_factory=dict)  # scorers
     answers: Answers = field(default_factory=dict)
     tops: dict[Path, Top] = field(default_factory=dict)  # under `logprobs`
@@ -106,14 +107,18 @@ class ScoringRequests:
         return [member for member in scoring.members if not member.finished], list(scoring.request.samples)
 
     def _ask_about_labels(self, scoring: _ScoringRequest) -> None:
-        """They are scored where the answer begins, which may be some markers away from the prompt's end."""
+        paths = scoring.request.continuations
+        scoring.trie = trie = LabelLikelihoods(paths) if paths else self._trie_of_answers(scoring)
+        scoring.answers = dict(trie.given)
+        self._ask(scoring, trie.first_round(self._room - len(scoring.stem)))
+
+    def _trie_of_answers(self, scoring: _ScoringRequest) -> LabelTrie:
+        """Labels are scored where the answer begins, which may be some markers away from the prompt's end."""
         sampling, turn, leads = scoring.request.sampling, scoring.request.turn, [NO_LEAD]
         if turn:
             kept, leads = self._structured.turn_tokens(turn).leads(scoring.stem, sampling.prompt_logprobs is None)
             scoring.stem = scoring.stem[:kept]
-        scoring.trie = trie = self._trie(sampling.labels, tuple(leads))
-        scoring.answers = dict(trie.given)
-        self._ask(scoring, trie.first_round(self._room - len(scoring.stem)))
+        return self._trie(sampling.labels, tuple(leads))
 
     def _next_round(self, scoring: _ScoringRequest) -> list[Path]:
         if not scoring.trie or scoring.error:
@@ -161,18 +166,16 @@ def _thinking_alone(completion: Completion) -> Completion:
     return completion._replace(tokens=completion.tokens[:kept], scores=scores)
 
 
-def _labelled(scoring: _ScoringRequest, trie: LabelTrie) -> Completion:
+def _labelled(scoring: _ScoringRequest, trie: LabelTrie | LabelLikelihoods) -> Completion:
     """The answer is the likeliest label, and among equals the first. Its tokens are its likeliest spelling's."""
     request, answers = scoring.request, scoring.answers
     (sample,) = request.samples
     empty = Completion(request.request_id, sample, tokens_of(), "", "error", None, scoring.error)
     if scoring.error:
         return empty
-    by_path = trie.logprobs_by_path(answers)
-    logprobs = trie.logprobs_by_label(by_path)
-    best = logprobs.index(max(logprobs))
-    path = max((each for each in by_path if trie.owners[each][0] == best), key=by_path.__getitem__)
-    start, scores = trie.owners[path][1], None
+    logprobs, paths = trie.weigh(answers)
+    best = max(range(len(paths)), key=merits(request.sampling, logprobs).__getitem__)
+    (path, start), scores = paths[best], None
     thinking = scoring.held[0] if scoring.held else empty
     if request.sampling.logprobs is not None:
         own = (

@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from infer.engine.core.batch import CandidateScores
+from infer.engine.core.request import Path
 from infer.engine.structured.turn_tokens import Lead
 from infer.engine.tokenizer.token_bytes import TokenBytes
 
-Path = tuple[int, ...]
 Answers = dict[Path, CandidateScores]
 
 _FEW_QUESTIONS = 32  # up to here, all spellings are scored whatever their chances
@@ -92,7 +92,7 @@ class LabelTrie:
         if len(answers) == len(self.candidates):
             return []
         found = self.logprobs_by_path(answers)
-        left = {path: _logprob(path, answers) for path in self.owners if path not in found and len(path) <= room}
+        left = {path: logprob_of(path, answers) for path in self.owners if path not in found and len(path) <= room}
         least = log_of_sum([*found.values(), max(left.values(), default=-math.inf)]) + _NEGLIGIBLE
         return self._unanswered((path for path, most in left.items() if most > least), answers)
 
@@ -106,19 +106,22 @@ class LabelTrie:
             onward = [own + no_further.get((*node, token), 0.0) for token, own in logprobs.items()]
             beyond[node] = log_of_sum([rest, *onward])
             no_further.setdefault(node, beyond[node])
-        return {path: _logprob(path, answers) + beyond.get(path, 0.0) for path in ends}
+        return {path: logprob_of(path, answers) + beyond.get(path, 0.0) for path in ends}
 
-    def logprobs_by_label(self, by_path: dict[Path, float]) -> tuple[float, ...]:
-        each: list[list[float]] = [[] for _ in range(self._count)]
-        for path, logprob in by_path.items():
-            each[self.owners[path][0]].append(logprob)
-        return tuple(map(log_of_sum, each))
+    def weigh(self, answers: Answers) -> tuple[tuple[float, ...], list[tuple[Path, int]]]:
+        """By label: its logprob, and its likeliest path with the place there at which the label begins."""
+        by_label: list[dict[Path, float]] = [{} for _ in range(self._count)]
+        for path, logprob in self.logprobs_by_path(answers).items():
+            by_label[self.owners[path][0]][path] = logprob
+        likeliest = [max(paths, key=paths.__getitem__) for paths in by_label]
+        logprobs = tuple(log_of_sum(list(paths.values())) for paths in by_label)
+        return logprobs, [(path, self.owners[path][1]) for path in likeliest]
 
     @staticmethod
     def _unanswered(paths: Iterable[Path], answers: Answers) -> list[Path]:
         return [node for node in questions_for(paths) if node not in answers]
 
 
-def _logprob(path: Path, answers: Answers) -> float:
+def logprob_of(path: Path, answers: Answers) -> float:
     """Of as much of the path as has been asked about."""
     return sum(answers[path[:at]].logprobs[token] for at, token in enumerate(path) if path[:at] in answers)

@@ -40,6 +40,7 @@ class Prompt(NamedTuple):
     text: str
     form: Form
     aliased: bool = False  # the template's control tokens stand under aliases, and any other is plain text
+    opens_a_turn: bool = False  # it is a chat, and ends where the assistant is to begin
 
 
 class PromptEncoder:
@@ -99,7 +100,7 @@ class PromptEncoder:
             render = partial(self._template.render, add_generation_prompt=False)
         text, aliased = self._guard.guarded(render, messages, variables)
         self._template.require_all_printed(messages, variables, tools)
-        return Prompt(text, Form.RENDERED, aliased)
+        return Prompt(text, Form.RENDERED, aliased, opens_a_turn=ending == "new turn")
 
     def encode(self, prompts: list[Prompt]) -> list[Tokens]:
         """Give it many at once. Text that they share, with each other or with earlier ones, is tokenized once."""

@@ -14,6 +14,7 @@ _GUESSES = 4
 class Shortened(NamedTuple):
     tokens: Tokens
     dropped: int  # tokens
+    prompt: Prompt | None = None  # unless it came as token ids
 
 
 def shorten(
@@ -35,8 +36,8 @@ def shorten(
     for budget in budgets:
         if least <= budget:
             fitting = _greatest(lambda length: encoder.count(prompt_at(length)), (1, least), (longest, whole), budget)
-            (tokens,) = encoder.encode([prompt_at(fitting)])
-            return Shortened(tokens, whole - len(tokens) if fitting < longest else 0)
+            (tokens,) = encoder.encode([prompt := prompt_at(fitting)])
+            return Shortened(tokens, whole - len(tokens) if fitting < longest else 0, prompt)
     return None
 
 

@@ -62,6 +62,8 @@ class Options(TypedDict, total=False):
     guided_choice: Sequence[str]
     guided_grammar: str
     labels: Sequence[str]
+    label_scoring: Literal["answer", "likelihood", "likelihood-per-char"]
+    label_delimiter: str
     thinking_token_budget: int
     thinking_tags: str
     tools: Sequence[Mapping[str, Any]] | str | os.PathLike[str]

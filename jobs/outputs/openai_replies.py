@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import Any
 
 from infer.jobs.core import lazy_lists
-from infer.jobs.outputs.records import LABEL_FIELDS, REPLY, Record, Sample, samples_in
+from infer.jobs.outputs.records import CHOICE_FIELDS, LABEL_FIELDS, REPLY, Record, Sample, samples_in
 from infer.jobs.outputs.text_offsets import offsets_in, running_offsets
 from infer.jobs.requests.openai_fields import CHAT, COMPLETIONS, RESPONSES
 
@@ -93,7 +93,7 @@ def _response(record: Record, request: Json) -> Json:
         "tool_choice": "none",
         "tools": [],
         **request["repeated"],
-        **_picked(sample, *LABEL_FIELDS),
+        **_picked(sample, *LABEL_FIELDS, *CHOICE_FIELDS),
         "usage": {
             "input_tokens": record["prompt_tokens"],
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
@@ -130,7 +130,7 @@ def _finish_fields(sample: Sample) -> Json:
     """OpenAI has no word for a loop that was cut short, so vLLM's `stop_reason` tells of it."""
     reason = sample["finish_reason"]
     finish = {"finish_reason": "stop" if reason == "stop" else "length", "stop_reason": sample["stop_reason"] or reason}
-    return finish | _picked(sample, "token_ids", *LABEL_FIELDS)
+    return finish | _picked(sample, "token_ids", *LABEL_FIELDS, *CHOICE_FIELDS)
 
 
 def _picked(sample: Sample, *names: str) -> Json:

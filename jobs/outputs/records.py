@@ -36,7 +36,8 @@ def error_record(row: "TokenizedRow", error: BadRow, token_ids: bool) -> Record:
     sampling = row.sampling
     asked = {"token_ids": token_ids, "logprobs": sampling.logprobs is not None}
     asked |= {"prompt_logprobs": sampling.prompt_logprobs is not None}
-    asked |= dict.fromkeys(LABEL_FIELDS, bool(sampling.labels))
+    asked |= dict.fromkeys(LABEL_FIELDS, bool(sampling.labels) or row.choices is not None)
+    asked |= dict.fromkeys(CHOICE_FIELDS, row.choices is not None)
     asked |= {"reasoning": row.params.has_reasoning, "tool_calls": bool(row.tool_spec.tools)}
     asked |= {"truncated_tokens": row.truncated is not None, "samples": sampling.n > 1}
     record = _record(row, nothing, 0, 0, {"code": error.code, "message": f"{row.where}: {error.message}"})

@@ -9,12 +9,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from infer.engine.api import log_of_sum
+from infer.engine.api import log_of_sum, merits
 from infer.engine.core.request import Completion, LabelScores, Tokens
 from infer.engine.core.scores import Score
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.engine.tokenizer.token_bytes import TokenBytes
-from infer.jobs.checkpoint.partial_output import finite
+from infer.jobs.checkpoint.partial_output import LEAST_LOGPROB, finite
 from infer.jobs.core.lazy_lists import LazyList
 from infer.jobs.core.options import in_a_new_job
 from infer.jobs.outputs.answers import Answer, AnswerReader
@@ -90,19 +90,41 @@ class SampleMaker:
             self._warn(message)
 
     def _label_fields(self, row: TokenizedRow, label: str, scores: LabelScores) -> Sample:
-        logprobs = dict(zip(row.sampling.labels, map(finite, scores.logprobs), strict=True))
-        total = log_of_sum(list(logprobs.values()))
+        """A likelihood is a sum over many tokens, so it has no floor, and a small one is no cause for a warning."""
+        sampling, own = row.sampling, scores.logprobs
+        if not sampling.scores_likelihoods:
+            own = tuple(map(finite, own))
+            self._warn_if_improbable(row, log_of_sum(list(own)), scores.rival)
+        logprob, merit = (dict(zip(sampling.labels, each, strict=True)) for each in (own, merits(sampling, own)))
+
+        def logprobs(texts: Iterable[str]) -> list[float]:
+            return [each if (each := logprob.get(text, -math.inf)) > -math.inf else LEAST_LOGPROB for text in texts]
+
+        def probs(texts: Iterable[str]) -> list[float]:
+            return _softmax([merit.get(text, -math.inf) for text in texts])
+
+        labels = dict.fromkeys(row.choices or sampling.labels)
+        fields: Sample = {
+            "label": label,
+            "label_probs": dict(zip(labels, probs(labels), strict=True)),
+            "label_logprobs": dict(zip(labels, logprobs(labels), strict=True)),
+        }
+        if choices := row.choices:
+            fields |= {"label_index": choices.index(label), "choice_probs": probs(choices)}
+            fields["choice_logprobs"] = logprobs(choices)
+        return fields
+
+    def _warn_if_improbable(self, row: TokenizedRow, total: float, rival: int) -> None:
         if total < math.log(_LOW_LABEL_MASS):
-            rival = self._token_bytes.bytes_of(scores.rival).decode(errors="replace")
-            advice = in_a_new_job("Ask for one of the labels in the prompt, and for nothing else")
+            text = self._token_bytes.bytes_of(rival).decode(errors="replace")
+            advice = "Ask for one of the labels in the prompt, and for nothing else"
+            advice += ", or score them as a benchmark does, with --label-scoring likelihood" if row.choices else ""
             self._warn_once(
                 "labels",
                 f"{row.where}, and perhaps other rows: the labels together have a probability of only "
                 f"{math.exp(total):.1e}, so `label_probs` may mean little. The model would rather begin with "
-                f"{rival!r}. {advice}",
+                f"{text!r}. {in_a_new_job(advice)}",
             )
-        probs = {name: math.exp(logprob - total) for name, logprob in logprobs.items()}
-        return {"label": label, "label_probs": probs, "label_logprobs": logprobs}
 
     def _entries(self, row: TokenizedRow, tokens: Tokens, scores: Iterable[Score]) -> Iterator[Entry]:
         return (self._entry(row, token, score) for token, score in zip(tokens, scores, strict=True))
@@ -122,6 +144,11 @@ class SampleMaker:
         text = f"token_id:{token}" if row.options.return_tokens_as_token_ids else data.decode(errors="replace")
         entry = {"token": text, "id": token, "logprob": finite(logprob)}
         return entry if row.reply is None else entry | {"bytes": list(data)}
+
+
+def _softmax(scores: list[float]) -> list[float]:
+    total = log_of_sum(scores)
+    return [math.exp(each - total) if total > -math.inf else 1 / len(scores) for each in scores]
 
 
 def _call_id(*origin: object) -> str:

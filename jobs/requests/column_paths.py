@@ -29,6 +29,17 @@ def value_at(holder: Any, path: str) -> Any:
     return ABSENT
 
 
+def values_at(holder: Any, path: str) -> Any:
+    """As `value_at`. But where `a` is a list of objects, `a.b` is the list of their members `b`."""
+    if (value := value_at(holder, path)) is not ABSENT:
+        return value
+    outer, _, member = path.rpartition(".")
+    items = cells.structure(value_at(holder, outer))
+    if isinstance(items, list) and items and all(isinstance(item, dict) and member in item for item in items):
+        return [item[member] for item in items]
+    return ABSENT
+
+
 @lru_cache(64)
 def _names(path: str) -> Names:
     return Names(beginnings(path))

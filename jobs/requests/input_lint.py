@@ -16,7 +16,7 @@ from infer.jobs.core.column_names import Columns, folded
 from infer.jobs.core.options import in_a_new_job
 from infer.jobs.core.status import Observer
 from infer.jobs.formats.interface import RawRow, where
-from infer.jobs.requests import ambiguous_settings, last_turn, openai_fields, openai_requests, sharegpt
+from infer.jobs.requests import ambiguous_settings, choices, last_turn, openai_fields, openai_requests, sharegpt
 from infer.jobs.requests.parsed_row import Chat, Filled
 from infer.jobs.requests.row_parser import Row, RowParser
 from infer.jobs.requests.row_sizes import RowSizes
@@ -54,7 +54,9 @@ class InputLint:
         self._answered: str | None = None  # the first such chat of ShareGPT's
         self._has_sharegpt = False
         self._needs_last_turn = not (options.last_turn or last_turn.is_scoring(config.sampling))
-        self._paths = {name for name in (options.prompt_field, options.id_field) if name and "." in name}
+        self._paths = set(self._parser.paths)
+        self._lacks_choices = bool(options.labels_field)  # until a row lists some
+        self._no_list: str | None = None  # the first row that does not, and why
         self._found_paths: set[str] = set()
         self._notes: list[str] = []
         self._id_hashes = array("q")
@@ -92,6 +94,8 @@ class InputLint:
             if self._paths:
                 self._found_paths |= self._paths & row.fields.keys()
             self.sizes.add({} if row.is_request else row.columns, len(raw.data), file, raw.place)
+            if self._lacks_choices:
+                self._try_choices(row, where(file, raw.place))
             if row.is_request:
                 self._has_prompts = True
                 self._requests.add(row.fields, file, raw.place)
@@ -164,6 +168,13 @@ class InputLint:
                 self._has_sharegpt |= prompt.is_sharegpt
                 self._weigh_last_turn(row, prompt, where)
 
+    def _try_choices(self, row: Row, place: str) -> None:
+        try:
+            choices.listed(row.fields, self._options.labels_field)
+            self._lacks_choices = False
+        except BadRow as error:
+            self._no_list = self._no_list or f"{place}: {error.message}"
+
     def _may_end_in_an_answer(self, row: Row) -> bool:
         is_open = self._needs_last_turn and not self._answered
         return is_open and (self._has_sharegpt or not _SHAREGPT_FIELDS.isdisjoint(row.fields))
@@ -186,6 +197,7 @@ class InputLint:
     def _named_columns(self) -> dict[str, str]:
         """Those that options name for the records, each with its option."""
         named = dict.fromkeys(self._config.record_options.keep, "--keep") | {self._options.id_field: "--id-field"}
+        named |= dict.fromkeys(self._options.labels_field, "--labels-field")
         return {name: option for name, option in named.items() if name and name != "none"}
 
     def _absent_named_columns(self) -> dict[str, str]:
@@ -204,10 +216,12 @@ class InputLint:
         if not self._has_prompts:
             self._refuse_if_unusable(name)
         for column, option in self._absent_named_columns().items():
-            is_list = option == "--keep" and not self._absent(re.split("[, ]+", column))
-            advice = "Give a --keep for each" if is_list else "Name one of them, or leave the option out"
+            is_list = option != "--id-field" and not self._absent(re.split("[, ]+", column))
+            advice = f"Give a {option} for each" if is_list else "Name one of them, or leave the option out"
             problem = f"{self._no_row_of(name, self.rows + self._left_out)} has `{column}`, which {option} names"
             raise Refusal(f"{problem}. {self._listed_columns()}. {advice}")
+        if self._lacks_choices and self._no_list and not self._left_out:
+            raise Refusal(f"no row has a list of choices. {self._no_list}")
         if self._ambiguous:
             raise Refusal(ambiguous_settings.refusal(self._ambiguous))
         if self._answered:

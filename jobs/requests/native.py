@@ -32,7 +32,8 @@ SETTING_FIELDS = _PLAIN_FIELDS | structured_outputs.FIELDS | TOOL_FIELDS  # whic
 SETTING_COLUMNS = SETTING_FIELDS | template_variables.FIELDS | {sampling_column.FIELD}
 
 _TOKEN_LISTS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")
-DATA_IN_FORMAT_3 = template_variables.FIELDS | {sampling_column.FIELD, *_TOKEN_LISTS}
+_OF_LIKELIHOODS = ("label_scoring", "label_delimiter")
+DATA_IN_FORMAT_3 = template_variables.FIELDS | {sampling_column.FIELD, *_TOKEN_LISTS, *_OF_LIKELIHOODS}
 
 _STRUCTURED = ("stop_token_ids", "logit_bias", *_TOKEN_LISTS)
 _FRACTIONAL = frozenset(name for name, field in SamplingParams.__dataclass_fields__.items() if field.type is float)
@@ -158,6 +159,8 @@ def _typed(name: str, value: Any, untyped: bool) -> Any:
     if name == "stop":  # where a format has lists, a string is one stop string, whatever it looks like
         stops = cells.structure(value) if untyped else value
         return stops if isinstance(stops, list) else value or None
+    if name == "label_delimiter":
+        return value
     if name in _STRUCTURED:
         return cells.structure(value)
     return cells.scalar(value, whole=name not in _FRACTIONAL)

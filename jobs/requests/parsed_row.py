@@ -63,3 +63,4 @@ class ParsedRow(NamedTuple):
     reply: dict[str, Any] | None = None  # the parts of an OpenAI request that its reply needs
     tool_spec: Mapping[str, Any] = {}  # the ToolSpec fields that the row sets
     variables: Mapping[str, Any] | None = None  # for the chat template
+    choices: tuple[str, ...] = ()  # from --labels-field, with any repeats

@@ -7,9 +7,10 @@ from enum import Enum, auto
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from infer.engine.api import Path, check_grammar, check_tokenizer_for_grammars, questions_for
+from infer.engine.api import check_grammar, check_tokenizer_for_grammars, questions_for
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.randomness import row_key
+from infer.engine.core.request import Path
 from infer.engine.core.sampling_params import SamplingParams, overlaid
 from infer.engine.core.settings import BadSetting, checked
 from infer.engine.core.turn_format import TurnFormat
@@ -45,6 +46,9 @@ class ResolvedParams(NamedTuple):
     @property
     def has_reasoning(self) -> bool:
         return bool(self.turn and self.turn.opener)
+
+    def with_labels(self, paths: tuple[Path, ...]) -> "ResolvedParams":
+        return self._replace(labels=paths, sequences=len(questions_for(paths)), least_room=max(map(len, paths)))
 
 
 def _asks_for_sampling(own: dict[str, Any]) -> bool:
@@ -155,6 +159,10 @@ class ParamResolver:
         self.require_known([token for token, _ in sampling.logit_bias], "`logit_bias`")
         if sampling.has_grammar:
             self._check_grammar(sampling)
+        if sampling.scores_likelihoods:  # right at the prompt's end, on which their tokens depend
+            return ResolvedParams(sampling, self._parser)
+        if "" in sampling.labels:  # every answer begins with an empty choice, so that is no label
+            sampling = replace(sampling, labels=tuple(filter(None, sampling.labels)))
         turn = self._turn_for(sampling, calls)
         if turn and turn.opener and (sampling.thinking_token_budget is not None or sampling.labels):
             self.require_known(self._token_bytes.tokens_of(turn.closer), f"the tag {turn.closer}")
@@ -173,8 +181,7 @@ class ParamResolver:
     def _with_labels(self, params: ResolvedParams, switch: bool | None) -> ResolvedParams:
         """The template's thinking is turned off, unless the user has asked for it. Then the model thinks first."""
         sampling, turn = params.sampling, params.turn
-        labels = self._label_tokens(sampling.labels)
-        params = params._replace(labels=labels, sequences=len(questions_for(labels)), least_room=max(map(len, labels)))
+        params = params.with_labels(self._label_tokens(sampling.labels))
         if turn is None:
             return params
         markers = f"{turn.opener}\n\n{turn.closer}\n\n{turn.answer_opener}"

@@ -14,6 +14,7 @@ from infer.jobs.formats.interface import RawRow
 from infer.jobs.formats.padding import unpadded
 from infer.jobs.requests import (
     ambiguous_settings,
+    choices,
     column_paths,
     native,
     openai_requests,
@@ -64,6 +65,8 @@ class RowParser:
         options = options or config.prompt_options
         if options.template and options.prompt_field:
             raise Refusal("--template and --prompt-field both say what the prompt is. Give one of them")
+        if options.labels_field:
+            choices.refuse_conflicts(config.options)
         if config.began_in_format_3:  # when these fields of a request had no effect
             options = replace(options, ignore_field=(*options.ignore_field, "reasoning_effort", "reasoning"))
         self._options = options
@@ -75,10 +78,15 @@ class RowParser:
         self._is_format_3 = config.began_in_format_3
         self.reads_beside_sharegpt = options.row_settings is not False and not self._is_format_3
         honoured = native.SETTING_COLUMNS - (native.DATA_IN_FORMAT_3 if self._is_format_3 else frozenset())
+        if options.labels_field:  # which says where the labels are
+            taken = {"labels", *map(folded, options.labels_field)}
+            honoured = frozenset(name for name in honoured if folded(name) not in taken)
         self.settings = honoured if self.takes_settings else frozenset()  # the columns that steer the model
         self.folded_settings = frozenset(map(folded, self.settings))
         self._id_fields = (options.id_field,) if options.id_field else ("id", "custom_id")
-        self._paths = [name for name in (options.prompt_field, options.id_field) if name and "." in name]
+        finders = dict.fromkeys([options.prompt_field, options.id_field], column_paths.value_at)
+        finders |= dict.fromkeys(options.labels_field, column_paths.values_at)
+        self.paths = {name: find for name, find in finders.items() if name and "." in name}
 
     @cached_property
     def template(self) -> "RowTemplate | None":
@@ -104,7 +112,8 @@ class RowParser:
 
     @cached_property
     def text_columns(self) -> frozenset[str]:
-        return frozenset(map(folded, self.prompt_columns if self._is_data_set else ["prompt"]))
+        prompts = self.prompt_columns if self._is_data_set else ["prompt"]
+        return frozenset(map(folded, [*prompts, *self._options.labels_field]))
 
     def read(self, raw: RawRow) -> Row:
         columns = self._value_of(raw) if raw.problem or raw.value is None else raw.value
@@ -126,6 +135,10 @@ class RowParser:
         return any(row.fields.get(name) is not None for name in self.prompt_columns)
 
     def parse(self, row: Row, data_like: Sequence[str] = ()) -> ParsedRow:
+        parsed, names = self._parse(row, data_like), self._options.labels_field
+        return choices.added_to(parsed, row.fields, names) if names else parsed
+
+    def _parse(self, row: Row, data_like: Sequence[str]) -> ParsedRow:
         options, padded, row = self._options, row, self._unpadded(row) if row.raw.structs else row
         for name in infinite_columns(row.raw.data):  # null would mean that it is unset
             if (row.is_request and name in openai_requests.ENVELOPE) or folded(name) in self.folded_settings:
@@ -173,8 +186,8 @@ class RowParser:
 
     def _fields(self, columns: Columns) -> Columns:
         fields = self._names.view(columns)
-        for path in self._paths:
-            if path not in fields and (value := column_paths.value_at(columns, path)) is not column_paths.ABSENT:
+        for path, find in self.paths.items():
+            if path not in fields and (value := find(columns, path)) is not column_paths.ABSENT:
                 fields = fields | {path: value}
         return fields
 
@@ -201,4 +214,4 @@ class RowParser:
 
     @cached_property
     def _names(self) -> Names:
-        return Names([*self.prompt_columns, *self._id_fields, *sorted(self.settings)])
+        return Names([*self.prompt_columns, *self._id_fields, *self._options.labels_field, *sorted(self.settings)])

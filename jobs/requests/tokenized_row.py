@@ -6,16 +6,18 @@ from functools import cache, partial
 from typing import Any
 
 from infer.engine.core.errors import BadRow, prompt_too_long
-from infer.engine.core.request import Tokens, tokens_of
+from infer.engine.core.request import Path, Tokens, tokens_of
 from infer.engine.core.sampling_params import MOST_SAMPLES, SamplingParams
 from infer.engine.core.settings import adding
 from infer.engine.core.wording import plural
 from infer.engine.tokenizer.prompt_encoder import TOKENIZED_AT_ONCE, Prompt, PromptEncoder
+from infer.engine.tokenizer.token_bytes import TokenBytes
 from infer.jobs.core.column_names import Columns, Names
 from infer.jobs.core.options import in_a_new_job
 from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.formats.interface import RawRow, where
 from infer.jobs.requests import last_turn
+from infer.jobs.requests.continuations import context_of, continuations
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.mending_options import Numbers, helpful
 from infer.jobs.requests.parsed_row import Chat, Content, ParsedRow, RequestOptions
@@ -54,6 +56,9 @@ class TokenizedRow:
     error: BadRow | None = None
     quotes_a_chat: bool = False  # its prompt looks rendered, and is a user's text because of --system
     may_hold_its_answer: bool = False  # its last turn is continued, and nothing has said that it is to be
+    choices: tuple[str, ...] | None = None  # under --labels-field, with any repeats. Empty if they cannot be read
+    continuations: tuple[tuple[Path, ...], ...] = ()  # by prompt: the labels' tokens, for their likelihoods
+    doubles_a_blank: bool = False  # before its labels, by the default delimiter
 
     @property
     def sampling(self) -> SamplingParams:
@@ -126,6 +131,7 @@ class RowTokenizer:
         self._vocabulary_size = model.config.vocabulary
         self._may_lack_tokens = tokenizer.highest_token() >= self._vocabulary_size
         self._encoder = tokenizer.encoder
+        self._token_bytes = TokenBytes(tokenizer.backend)
         self._continues_sharegpt = config.began_in_format_3
 
     def tokenize(self, batch: RowBatch) -> list[TokenizedRow]:
@@ -158,6 +164,7 @@ class RowTokenizer:
         )
         row.digest = stored.digest
         row.truncated = 0 if setup.options.truncate else None
+        row.choices = () if setup.options.labels_field else None
         row.reply = {} if origin.requests else None
         return _Draft(row, raw, origin, setup)
 
@@ -192,25 +199,40 @@ class RowTokenizer:
             row.index, row.retries, parsed.settings, row.tool_spec, parsed.variables, is_request=is_request
         )
         sampling = row.params.sampling
+        if parsed.choices:  # unless a retry or a required call has given the answer another form
+            row.choices = parsed.choices if {"", *parsed.choices} == {"", *sampling.labels} else None
         if len(parsed.prompts) * sampling.n > MOST_SAMPLES:
             problem = f"its prompts times `n` are over {MOST_SAMPLES:,} answers"
             raise BadRow("invalid_setting", f"{problem}. Spread them over several requests")
         if isinstance(chat := parsed.prompts[0], Chat):
             row.may_hold_its_answer = last_turn.checked(chat, sampling, continues_sharegpt=self._continues_sharegpt)
-        if setup.options.truncate or parsed.options.most_prompt_tokens:
-            draft.budgets = self._budgets(row, parsed, setup)
 
     def _render(self, draft: _Draft) -> None:
         row, parsed, setup = draft.row, draft.parsed, draft.setup
         system, tools = setup.options.system, row.tool_spec.tools if row.tool_spec.functions else None
         draft.prompts = Prompts(setup.tokenizer, system, tools, {**row.params.variables, **(parsed.variables or {})})
-        draft.texts = [self._text(draft, content) for content in parsed.prompts]
+        texts = [self._rendered(draft, content) for content in parsed.prompts]
+        if row.sampling.scores_likelihoods:
+            self._add_continuations(row, texts, setup.tokenizer.encoder)
+            texts = [text and context_of(text) for text in texts]
+        if setup.options.truncate or parsed.options.most_prompt_tokens:
+            draft.budgets = self._budgets(row, parsed, setup)
+        draft.texts = [text and self._unless_huge(draft, text) for text in texts]
         if tools:
             setup.resolver.require_readable_calls(row.tool_spec)
         if system and isinstance(first := parsed.prompts[0], str):
             row.quotes_a_chat = setup.tokenizer.encoder.turns.is_rendered(first)
         if row.reply and parsed.options.echo:
             row.reply["echo"] = list(map(draft.prompts.echo, parsed.prompts))
+
+    def _add_continuations(self, row: TokenizedRow, texts: list[Prompt | None], encoder: PromptEncoder) -> None:
+        each = [continuations(text, row.sampling, encoder, self._token_bytes) for text in texts]
+        for paths, _ in each:
+            self.resolver.require_known([token for path in paths for token in path], "a label")
+            if not any(paths):
+                raise BadRow("invalid_setting", "none of its labels has any tokens in this model. Change them")
+        row.continuations, row.doubles_a_blank = tuple(paths for paths, _ in each), each[0].doubles_a_blank
+        row.params = row.params.with_labels(max(row.continuations, key=lambda paths: max(map(len, paths))))
 
     def _encode(self, encoder: PromptEncoder, drafts: list[_Draft]) -> None:
         encoded = iter(encoder.encode([text for draft in drafts for text in draft.texts if text]))
@@ -239,11 +261,13 @@ class RowTokenizer:
         most = parsed.options.most_prompt_tokens or -1
         return budgets if most == -1 else [min(most, budgets[-1])]
 
-    def _text(self, draft: _Draft, content: Content) -> Prompt | None:
+    def _rendered(self, draft: _Draft, content: Content) -> Prompt | None:
         if isinstance(content, list):
             self.resolver.require_known(content, "the prompt")
             return None
-        text = draft.prompts.render(content)
+        return draft.prompts.render(content)
+
+    def _unless_huge(self, draft: _Draft, text: Prompt) -> Prompt | None:
         if len(text.text) <= TOKENIZED_AT_ONCE:
             return text
         context = draft.setup.context
@@ -263,8 +287,13 @@ class RowTokenizer:
                 advice = in_a_new_job("Shorten the row's own chat, or else --template or --system")
                 raise BadRow("prompt_too_long", f"{problem}. {advice}")
             tokens, row.truncated = shortened.tokens, (row.truncated or 0) + shortened.dropped
+            if row.continuations and shortened.prompt:
+                (tokens,) = draft.setup.tokenizer.encoder.encode([context_of(shortened.prompt)])
         if not tokens:
             raise BadRow("empty_prompt", "the prompt has no tokens. Fill it in, or drop the row")
+        if row.params.labels and len(tokens) < context <= row.params.least_room:
+            problem = f"a label needs {row.params.least_room} tokens, and the context holds {context}"
+            raise BadRow("prompt_too_long", f"{problem}. Shorten it")
         if len(tokens) + row.params.least_room > context:
             raise _too_long(str(len(tokens)), context)
         if self._may_lack_tokens and (highest := max(tokens)) >= self._vocabulary_size:

@@ -17,6 +17,7 @@ from infer.jobs.requests.resolve_params import IDLE_IF_GREEDY, ParamResolver
 from infer.jobs.requests.tokenized_row import TokenizedRow
 
 _LONGEST_SHOWN = 200  # characters of a setting
+_NO_DELIMITER = "--label-delimiter ''"
 _ALWAYS_SHOWN = ("max_tokens", "temperature")
 
 
@@ -81,6 +82,8 @@ def likely_mistakes(model: JobModel, tokenizer: JobTokenizer, resolver: ParamRes
     ]
     if "\\n" in _outside_tags(config.prompt_options.template or ""):
         found.append("--template holds a backslash and an n, not a newline. For a newline, type $'...\\n...' in bash")
+    if "\\n" in (sampling.label_delimiter or ""):
+        found.append("--label-delimiter holds a backslash and an n, not a newline. For a newline, type $'\\n' in bash")
     if sampling.n > 1 and sampling.greedy:
         found.append(f"--n {sampling.n} with greedy decoding gives the same answer each time. Add a --temperature")
     if sampling.greedy and (cuts := [name for name in ("top_p", "top_k", "min_p") if name in config.options]):
@@ -121,6 +124,9 @@ class RowWarnings:
         if row.quotes_a_chat:
             problem = f"{row.where}, and any row like it: its prompt opens with the chat's markers, and is sent as text"
             self._once("chat", f"{problem}. If the prompts are rendered chats, run them in a job without --system")
+        if row.doubles_a_blank:
+            problem = f"{row.where}, and any row like it: its labels follow two blanks, its own and the delimiter"
+            self._once("blank", in_a_new_job(f"{problem}, as in lm-evaluation-harness. For one, add {_NO_DELIMITER}"))
         if row.sampling is not self._checked:
             self._check_sampling(row)
 
@@ -136,6 +142,12 @@ class RowWarnings:
                 f"{row.where}, and any row like it: {field} is taken for pydantic's Decimal, and is a number. "
                 + in_a_new_job("If it may be text too, declare it as `str | float`")
             )
+        if own.label_scoring != "answer" and not (own.labels or row.error):
+            problem = f"{row.where}, and any row like it: --label-scoring has no labels, so an answer is sampled"
+            self._once("scoring", in_a_new_job(f"{problem}. Add --labels-field COLUMN, or a --label for each"))
+        if own.label_delimiter is not None and own.label_scoring == "answer":
+            problem = f"{row.where}, and any row like it: --label-delimiter is for likelihoods, and has no effect"
+            self._once("delimiter", in_a_new_job(f"{problem}. Add --label-scoring likelihood"))
         if own.greedy and not row.error:
             for name, neutral in IDLE_IF_GREEDY.items():
                 if (value := getattr(own, name)) not in (*neutral, getattr(usual, name)):

@@ -14,16 +14,16 @@ _TOKEN = tokens_of().typecode
 class Requests(list[Request]):
     def __reduce__(self) -> tuple[Any, ...]:
         packed = [
-            (number, prompt.tobytes(), sampling, key, {n: known.tobytes() for n, known in samples.items()}, turn)
-            for number, prompt, sampling, key, samples, turn in self
+            (number, prompt.tobytes(), sampling, key, {n: known.tobytes() for n, known in samples.items()}, rest)
+            for number, prompt, sampling, key, samples, *rest in self
         ]
         return _requests, (packed,)
 
 
 def _requests(packed: list[Any]) -> list[Request]:
     return [
-        Request(number, array(_TOKEN, prompt), sampling, key, {n: array(_TOKEN, b) for n, b in samples.items()}, turn)
-        for number, prompt, sampling, key, samples, turn in packed
+        Request(number, array(_TOKEN, prompt), sampling, key, {n: array(_TOKEN, b) for n, b in samples.items()}, *rest)
+        for number, prompt, sampling, key, samples, rest in packed
     ]
 
 
