@@ -3,7 +3,7 @@
 from itertools import chain, islice, pairwise
 from struct import iter_unpack
 
-from infer.engine.core.batch import NOT_PENDING, SAMPLER_ARGS, OutOfMemory, RunnerOutput
+from infer.engine.core.batch import NOT_PENDING, SAMPLER_ARGS, CandidateScores, OutOfMemory, RunnerOutput
 from infer.engine.core.options import EngineLimits
 from infer.engine.core.report import Loaded
 from infer.engine.core.scores import Score
@@ -60,7 +60,11 @@ class FakeRunner:
                 if sampling.logprobs is not None
             }
             spans = [[fake_score(token, span.top, rank=2) for token in span.tokens] for span in batch.prompt_spans]
-            return RunnerOutput(result, logprobs=scores, prompt_scores=spans)
+            candidates = {
+                row: CandidateScores({token: fake_score(token, 0).logprob for token in tokens}, -1.0, result[row])
+                for row, tokens in batch.candidates.items()
+            }
+            return RunnerOutput(result, logprobs=scores, candidate_scores=candidates, prompt_scores=spans)
 
         return wait
 
