@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from datetime import datetime, time
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from xlsxwriter import Workbook
 from xlsxwriter.exceptions import FileCreateError
@@ -26,7 +26,8 @@ from infer.jobs.formats.table import EXCEL, Column, SheetWriter, Table
 _CREATED = datetime(2000, 1, 1)  # and not now, so that equal tables give equal bytes
 _WIDEST = 60  # characters in a column
 _FLOAT_WIDTH = 11  # as much as Excel shows of one
-_LONGEST_WRAPPED = 10 * _WIDEST  # longer text would make its row fill the screen
+_MOST_LINES, _LINE_HEIGHT = 8, 15  # of a row, and in points
+_BOOLEAN = '"TRUE";"TRUE";"FALSE"'  # without which LibreOffice may show 1 and 0
 _LEAST_WITH_EXPONENT = 10**11  # as Excel shows an integer, unless it has a format
 _LARGEST_PLAIN_ZIP = 2 * 10**9  # bytes of XML. Beyond about that, Python writes a kind of ZIP64 that Excel doubts
 
@@ -69,8 +70,13 @@ def _require_room(count: int, most: int, what: str) -> None:
         raise Refusal(f"a sheet cannot hold more than {most:,} {what}. `infer export` the job to CSV, JSONL or Parquet")
 
 
+class _Size(NamedTuple):
+    width: int  # characters
+    lines: int = 1
+
+
 class _Cells:
-    """Gives each value a cell of its type, and each column the width of what it holds."""
+    """Gives each value a cell of its type, and each column and row the size of what it holds."""
 
     def __init__(self, workbook: Workbook, worksheet: Worksheet, columns: list[Column], tally: Tally) -> None:
         self._workbook, self._sheet, self._columns, self._tally = workbook, worksheet, columns, tally
@@ -80,47 +86,47 @@ class _Cells:
         widths, row = [0] * len(self._columns), 0
         for row, values in enumerate(chain([[column.name for column in self._columns]], rows)):
             _require_room(row, EXCEL.rows, "rows below its header")
+            lines = 1
             for column, value in enumerate(values):
                 if value is not None and value != "":
-                    widths[column] = max(widths[column], self._write(row, column, value))
+                    size = self._write(row, column, value)
+                    widths[column], lines = max(widths[column], size.width), max(lines, size.lines)
+            if lines > 1:  # LibreOffice does not fit a row to its text, and Excel would let one fill the screen
+                self._sheet.set_row(row, min(lines, _MOST_LINES) * _LINE_HEIGHT)
         for column, width in enumerate(widths):
             self._sheet.set_column(column, column, min(width, _WIDEST) + 2)
         self._sheet.freeze_panes(1, 0)
         self._sheet.autofilter(0, 0, row, len(widths) - 1)
 
-    def _write(self, row: int, column: int, value: Any) -> int:
-        """Returns the width that the cell needs."""
+    def _write(self, row: int, column: int, value: Any) -> _Size:
         if isinstance(value, bool):
-            self._sheet.write_boolean(row, column, value, self._style())
-            return len("FALSE")
+            self._sheet.write_boolean(row, column, value, self._style(num_format=_BOOLEAN))
+            return _Size(len("FALSE"))
         if isinstance(value, float):
             self._sheet.write_number(row, column, _ExactFloat(value), self._style())
-            return _FLOAT_WIDTH
+            return _Size(_FLOAT_WIDTH)
         if is_number(value):
             style = self._style(num_format="0") if abs(value) >= _LEAST_WITH_EXPONENT else self._style()
             self._sheet.write_number(row, column, value, style)
-            return len(str(value))
+            return _Size(len(str(value)))
         text = text_of(value)
         if row and self._columns[column].temporal and (found := _moment(text)):
             moment, num_format = found
             self._sheet.write_datetime(row, column, moment, self._style(num_format=num_format))
-            return len(num_format)
+            return _Size(len(num_format))
         return self._write_text(row, column, text)
 
-    def _write_text(self, row: int, column: int, text: str) -> int:
+    def _write_text(self, row: int, column: int, text: str) -> _Size:
         if _SURROGATE.search(text):
             text = _SURROGATE.sub("\ufffd", text)
             self._tally.add(_REPLACED, row, column)
-        width = _width(text)
+        size = _size_of(text)
+        style = self._style(text_wrap=size.lines > 1, bold=row == 0)
         if is_too_long(text):
-            text, style = _cut(text), self._style(bg_color="#FFEB9C")
+            text, style = _cut(text), self._style(text_wrap=True, bg_color="#FFEB9C")
             self._tally.add(_CUT, row, column)
-        elif row == 0:
-            width, style = width + 3, self._style(bold=True)  # with room for the filter's button
-        else:
-            style = self._style(text_wrap=len(text) <= _LONGEST_WRAPPED and (width >= _WIDEST or "\n" in text))
         self._sheet.write_string(row, column, text, style)
-        return width
+        return size if row else _Size(size.width + 3, size.lines)  # with room for the filter's button
 
     def _style(self, **properties: Any) -> Any:
         if (key := tuple(properties.items())) not in self._styles:
@@ -137,10 +143,10 @@ def _moment(text: str) -> tuple[datetime | time, str] | None:
     return None
 
 
-def _width(text: str) -> int:
+def _size_of(text: str) -> _Size:
     """Roughly: a character that takes three bytes, as Chinese ones do, is twice as wide."""
-    start = text[:_WIDEST]
-    return (len(start) + len(start.encode())) // 2
+    widths = [(len(line) + len(line.encode())) // 2 for line in text[: _MOST_LINES * _WIDEST].split("\n")]
+    return _Size(max(widths), sum(1 + width // _WIDEST for width in widths))
 
 
 def _cut(text: str) -> str:
@@ -157,7 +163,7 @@ class _ExactFloat(float):
 
 
 class _ExactWorksheet(Worksheet):  # type: ignore[misc]
-    """Escapes text so that it reads back unchanged.
+    """Keeps nothing of a written row, and escapes text so that it reads back unchanged.
 
     A workbook spells a control character as _x0001_. XlsxWriter misses lookalikes that overlap, as in _x0041_x0042_,
     and spells CR in that way too, which pandas does not read.
@@ -169,6 +175,11 @@ class _ExactWorksheet(Worksheet):  # type: ignore[misc]
     def _escape_data(self, data: object) -> str:
         escaped: str = super()._escape_data(str(data))
         return escaped.replace("\r", "&#13;")
+
+    def _write_single_row(self, next_row: int = 0) -> None:
+        super()._write_single_row(next_row)
+        self.row_info.clear()
+        self.row_sizes.clear()
 
     def close(self) -> None:
         """Its temporary files stay open after a failure, and would keep their room on the disk."""

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import tracemalloc
 from datetime import date, datetime, time
 from pathlib import Path
 from random import Random
@@ -99,7 +98,8 @@ def test_it_is_pleasant_to_open():
     sheet = sheet_of(written(XLSX, ["n", "review"], [[1, "a few words"], [2, "word " * 40], [3, "word " * 400]])[0])
     assert (sheet.freeze_panes, sheet.auto_filter.ref) == ("A2", "A1:B4")
     assert [bool(cell.font.bold) for cell in sheet["A"]] == [True, False, False, False]
-    assert [bool(cell.alignment.wrap_text) for cell in sheet["B"]] == [False, False, True, False]
+    assert [bool(cell.alignment.wrap_text) for cell in sheet["B"]] == [False, False, True, True]
+    assert [sheet.row_dimensions[row].height for row in (1, 2, 3, 4)] == [None, None, 60, 120]
     assert [int(sheet.column_dimensions[name].width) for name in "AB"] == [6, 62]
 
 
@@ -149,13 +149,17 @@ def test_a_workbook_that_excel_would_doubt_is_told_of(monkeypatch):
 
 
 def test_rows_are_not_kept_in_memory():
-    rows = ([str(number).ljust(20_000)] for number in range(400))
-    tracemalloc.start()
-    try:
-        XLSX.write(SimpleNamespace(write=len), table_of("a", rows), print)
-        assert tracemalloc.get_traced_memory()[1] < 2_000_000
-    finally:
-        tracemalloc.stop()
+    blocks = []
+
+    def rows():
+        for number in range(3001):
+            if number in (1000, 3000):
+                gc.collect(1)
+                blocks.append(sys.getallocatedblocks())
+            yield [f"row\n{number}"]
+
+    written(XLSX, "a", rows())
+    assert blocks[1] - blocks[0] < 200
 
 
 @pytest.mark.filterwarnings("error")
