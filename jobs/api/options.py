@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     id_field: str
     labels_field: str | Sequence[str]
     template: str
+    messages: Sequence[Mapping[str, Any]] | str | os.PathLike[str]
     system: str
     last_turn: Literal["continue", "answer"]
     raw: bool
@@ -72,6 +73,7 @@ class Options(TypedDict, total=False):
 
     keep: str | Sequence[str]
     token_ids: bool
+    vote: str
     served_model_name: str | Sequence[str]
 
     stall_timeout: float | str

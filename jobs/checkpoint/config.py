@@ -160,6 +160,8 @@ def _changed_options(config: JobConfig, given: dict[str, Any]) -> list[str]:
             continue
         if was != now and name in ("chat_template", "template"):
             changes.append(f"the {name.replace('_', ' ')} ({option_name(name)}) is not the same")
+        elif was != now and name == "messages":
+            changes.append("the messages (--messages) are not the same")
         elif was != now and isinstance(was if now == default else now, bool):
             began = f"with {_as_typed(name, was)}" if now == default else f"without {_as_typed(name, now)}"
             changes.append(f"it began {began}")

@@ -98,6 +98,32 @@ def _json_in_file(name: str, value: Any) -> Any:
         raise BadSetting(name, f"{'' if is_json else f'{value} '}is not valid JSON: {error}") from None
 
 
+def _messages(value: Any) -> list[dict[str, Any]]:
+    """A chat may also come as a row has it, under `messages`."""
+    items = value.get("messages") if isinstance(value, dict) else value
+    wanted = 'a JSON list of messages, such as [{"role": "user", "content": "{{ question }}"}]'
+    if not isinstance(items, list | tuple) or not items:
+        raise ValueError(wanted)
+    for number, item in enumerate(items, 1):
+        if not isinstance(item, dict):
+            raise BadSetting("messages", f"must be {wanted}. Message {number} is {repr(item)[:60]}")
+    try:
+        return list(json.loads(json.dumps(items, ensure_ascii=False, allow_nan=False).encode()))
+    except (TypeError, ValueError):
+        raise ValueError(wanted) from None
+
+
+def _vote(value: Any) -> str:
+    typed: str = text("").convert(value)
+    if not re.fullmatch(r"text|number|(field|regex):.+", typed, re.DOTALL):
+        raise ValueError("text, number, field:NAME or regex:PATTERN")
+    try:
+        re.compile(typed.removeprefix("regex:") if typed.startswith("regex:") else "")
+    except (re.error, OverflowError) as error:
+        raise BadSetting("vote", f"has no valid regular expression: {error}") from None
+    return typed
+
+
 def _quantization(value: Any) -> Any:
     if str(value).lower() in CHECKPOINT_FORMATS:
         raise BadSetting(
@@ -166,6 +192,11 @@ class PromptOptions:
     template: str | None = setting(
         None, Kind(_text_or_file, str, "TEXT"), "Makes the prompt from the row's columns, in Jinja. Or @FILE."
     )
+    messages: list[dict[str, Any]] | None = setting(
+        None,
+        Kind(_messages, str, "FILE", may_be_a_file=True),
+        "Makes a few-shot chat of each row: a JSON list of messages whose contents are templates.",
+    )
     system: str | None = setting(
         None, Kind(_text_or_file, str, "TEXT"), "A system message, for rows that have none. Or @FILE."
     )
@@ -185,7 +216,7 @@ class PromptOptions:
     row_settings: bool | None = setting(
         None,
         FLAG,
-        "Take columns such as max_tokens as settings. On where plainly meant, without --prompt-field or --template.",
+        "Take columns such as max_tokens as settings. On where plainly meant, unless an option makes the prompt.",
     )
     ignore_field: tuple[str, ...] = setting(
         (), texts("NAME", 256, 256), "Leave this field out of a request's body or sampling_params. Repeatable."
@@ -194,7 +225,7 @@ class PromptOptions:
     @property
     def is_data_set(self) -> bool:
         """Whether the options say what the prompt is, so that the columns' names mean nothing."""
-        return bool(self.prompt_field or self.template)
+        return bool(self.prompt_field or self.template or self.messages)
 
     @property
     def takes_row_settings(self) -> bool:
@@ -209,6 +240,7 @@ MENDING_OPTIONS = {
     "row_settings": ("ambiguous_setting", "invalid_setting", "ambiguous_column"),
     "prompt_field": _NO_PROMPT,
     "template": (*_NO_PROMPT, "template_error"),
+    "messages": (*_NO_PROMPT, "template_error"),
     "last_turn": ("ambiguous_last_turn",),
     "chat_template": ("no_chat_template", "template_error"),
     "encoding": ("invalid_utf8", "invalid_json"),
@@ -225,6 +257,11 @@ def in_a_new_job(advice: str) -> str:
 class RecordOptions:
     keep: tuple[str, ...] = setting((), texts("COLUMN", 4096, 4096), "Give back only these columns, or `none`.")
     token_ids: bool = setting(False, FLAG, "Add each answer's token ids.")
+    vote: str | None = setting(
+        None,
+        Kind(_vote, str, "HOW"),
+        "Add the answer that most of the --n samples give: their text, last number, field:NAME or regex:PATTERN.",
+    )
     served_model_name: tuple[str, ...] = setting(
         (), texts("NAME", 64, 256), "The model's name in OpenAI requests and replies, if not --model."
     )

@@ -97,6 +97,8 @@ _FIELDS: dict[str, pa.DataType] = {
     "completion_tokens": pa.int64(),
     **_OPTIONAL,
     "truncated_tokens": pa.int64(),
+    "majority": pa.string(),
+    "votes": pa.int64(),
     "samples": pa.list_(pa.struct({**_ANSWER, "completion_tokens": pa.int64(), **_OPTIONAL})),
     "custom_id": pa.string(),
     "response": _RESPONSE,

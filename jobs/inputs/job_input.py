@@ -166,7 +166,7 @@ class Inputs:
         recoder_for = lru_cache(1)(lambda number: Recoder(self._opener.file(self._index.sources[number]), todo.retries))
         options = self._config.prompt_options
         # What each row gains when it is rendered. Shared text is tokenized once, so it counts for less.
-        added = (len(options.system or "") + len(options.template or "")) // 16
+        added = (len(options.system or "") + len(str(options.template or options.messages or ""))) // 16
         for extent, raws in self.read(todo.any_of):
             source = self._index.sources[extent.source]
             recoded: dict[int, dict[str, RawRow]] = {}

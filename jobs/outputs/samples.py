@@ -19,6 +19,7 @@ from infer.jobs.core.lazy_lists import LazyList
 from infer.jobs.core.options import in_a_new_job
 from infer.jobs.outputs.answers import Answer, AnswerReader
 from infer.jobs.outputs.records import Sample
+from infer.jobs.outputs.vote import Vote
 from infer.jobs.requests.tokenized_row import TokenizedRow
 
 _LOW_LABEL_MASS = 0.01  # a warning is given if all labels together are less probable than this
@@ -27,9 +28,12 @@ Entry = dict[str, Any]
 
 
 class SampleMaker:
-    def __init__(self, tokenizer: Tokenizer, token_ids: bool, warn: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, token_ids: bool, warn: Callable[[str], None] | None = None, vote: Vote | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.token_ids = token_ids
+        self.vote = vote
         self._token_bytes = TokenBytes(tokenizer)
         self._answers = AnswerReader(Detokenizer(tokenizer))
         self._warn = warn

@@ -16,7 +16,15 @@ from infer.jobs.core.column_names import Columns, folded
 from infer.jobs.core.options import in_a_new_job
 from infer.jobs.core.status import Observer
 from infer.jobs.formats.interface import RawRow, where
-from infer.jobs.requests import ambiguous_settings, choices, last_turn, openai_fields, openai_requests, sharegpt
+from infer.jobs.requests import (
+    ambiguous_settings,
+    choices,
+    last_turn,
+    openai_fields,
+    openai_requests,
+    placeholders,
+    sharegpt,
+)
 from infer.jobs.requests.parsed_row import Chat, Filled
 from infer.jobs.requests.row_parser import Row, RowParser
 from infer.jobs.requests.row_sizes import RowSizes
@@ -41,6 +49,8 @@ class InputLint:
         self._config = config
         self._options = options = config.prompt_options
         self._parser = RowParser(config)
+        self._templates = self._parser.template.parts if self._parser.template else []
+        self._members: dict[str, dict[str, None]] = {}  # of the objects that they use, until a row gives a prompt
         self._requests = RequestLint([config.model, *config.record_options.served_model_name], options.ignore_field)
         self._columns: dict[str, None] = {}  # of the rows that are no requests
         self._request_columns: dict[str, None] = {}
@@ -135,6 +145,9 @@ class InputLint:
         # What may well be meant is a warning only until the job has begun, so that a healthy cron run is silent.
         remark = observer.warning if first_look or self._config.is_draft else observer.notice
         self._tell_of_columns(observer, remark)
+        sources = {part.name: part.source for part in self._templates}
+        for mistake in placeholders.likely_mistakes(self._config, sources, self._columns):
+            remark(in_a_new_job(mistake))
         self._requests.tell(observer)
         if self._answered:
             observer.warning(
@@ -162,6 +175,9 @@ class InputLint:
         with suppress(BadRow):
             prompt = self._parser.prompt_of(row)
             if isinstance(prompt, Filled):
+                for column, value in () if self._has_prompts else prompt.values.items():
+                    if isinstance(value, dict) and len(known := self._members.setdefault(column, {})) < _MOST_COLUMNS:
+                        known |= dict.fromkeys(value)
                 prompt.template.render(prompt.values)
             self._has_prompts = True
             if isinstance(prompt, Chat):
@@ -235,8 +251,14 @@ class InputLint:
         if self._wraps_rows and self.rows == 1:
             columns += ". If its rows are inside one of them, save those alone, as an array or as JSON Lines"
         absent, no_row = self._absent(self._parser.prompt_columns), self._no_row_of(name, self.rows)
-        if absent and self._options.template:
-            raise Refusal(f"{no_row} has `{absent[0]}`, which --template uses. {columns}")
+        for part in self._templates:
+            for column in (column for column in part.columns if column in absent):
+                hint = f". {placeholders.AS_TYPED}" if placeholders.may_be_latex(column, part.source) else ""
+                raise Refusal(f"{no_row} has `{column}`, which {part.name} uses. {columns}{hint}")
+            for column, member in part.members:
+                if (known := self._members.get(column)) and member not in known and len(known) < _MOST_COLUMNS:
+                    listed = f"The members of `{column}` are: {', '.join(each[:40] for each in islice(known, 30))}"
+                    raise Refusal(f"{no_row} has `{column}.{member}`, which {part.name} uses. {listed}")
         if absent and len(absent) == len(self._parser.prompt_columns):
             raise Refusal(
                 f"{no_row} has {' or '.join(f'`{field}`' for field in absent)}. {columns}. "
@@ -244,7 +266,6 @@ class InputLint:
             )
 
     def _tell_of_columns(self, observer: Observer, remark: Callable[[str], None]) -> None:
-        options = self._options
         if self._parser.takes_settings:
             taken = [name for name in self._columns if folded(name) in self._parser.folded_settings]
             if self._ambiguous:
@@ -257,7 +278,7 @@ class InputLint:
                 if close and name not in taken and folded(name) not in _PLAINLY_DATA:
                     advice = in_a_new_job(f"Did you mean the setting `{close[0]}`? If so, rename it")
                     observer.warning(f"the column `{name}` is kept as data. {advice}")
-        used = self._parser.prompt_columns if options.template else ()
+        used = self._parser.prompt_columns if self._templates else ()
         for name in () if self._has_sharegpt and self._parser.reads_beside_sharegpt else self._columns:
             if folded(name) in map(folded, sharegpt.SYSTEM_FIELDS) and folded(name) not in map(folded, used):
                 advice = in_a_new_job("For a system turn, use `messages` or --system")

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from infer.engine.core.settings import FLAG, one_of, setting, whole
 
-if TYPE_CHECKING:  # they import Jinja and the tokenizer, which a finished job has no use for
+if TYPE_CHECKING:  # it imports the tokenizer, which a finished job has no use for
     from infer.engine.tokenizer.prompt_encoder import ChatEnding
-    from infer.jobs.requests.template import RowTemplate
 
 
 class Chat(NamedTuple):
@@ -24,10 +23,14 @@ class Verbatim(NamedTuple):
     add_special_tokens: bool = True
 
 
-class Filled(NamedTuple):
-    """A --template and its values, not yet rendered, so that truncation cuts only the values."""
+class Template(Protocol):
+    def render(self, values: dict[str, Any], *, may_be_empty: bool = True) -> str | Chat: ...
 
-    template: "RowTemplate"
+
+class Filled(NamedTuple):
+    """A --template or --messages and its values, not yet rendered, so that truncation cuts only the values."""
+
+    template: Template
     values: dict[str, Any]
 
 

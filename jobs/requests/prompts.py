@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from infer.engine.core.errors import BadRow
 from infer.engine.tokenizer.own_markers import untagged
 from infer.engine.tokenizer.prompt_encoder import ChatEnding, Form, Prompt
 from infer.jobs.core.tool_spec import Tool
@@ -32,17 +31,16 @@ class Prompts:
                 return self._encoder.raw(content)
             return self._chat([{"role": "user", "content": content}])
         if isinstance(content, Filled):
-            text = content.template.render(content.values)
-            if not untagged(text).strip():
-                raise BadRow("empty_prompt", "--template makes an empty prompt of it. Fill it in, or drop the row")
-            return self.of_template(text)
+            return self.of_template(content.template.render(content.values, may_be_empty=False))
         if isinstance(content, Verbatim):
             text = content.text
             return self._encoder.raw(text) if content.add_special_tokens else Prompt(text, Form.RENDERED)
         return self._chat(content.messages, content.ending)
 
-    def of_template(self, tagged: str) -> Prompt:
+    def of_template(self, tagged: str | Chat) -> Prompt:
         """What --template gives is a user's turn, unless the template itself, and not a value, opens a chat."""
+        if isinstance(tagged, Chat):  # of --messages, in which every marker is text
+            return self.render(tagged)
         if self.tokenizer.applies_template and not self._encoder.spells_a_chat(tagged):
             return self._chat([{"role": "user", "content": untagged(tagged)}])
         return self._encoder.filled(tagged)

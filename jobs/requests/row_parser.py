@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from infer.engine.core.errors import BadRow, Refusal
+from infer.engine.core.errors import BadRow
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.column_names import Columns, Names, folded
 from infer.jobs.core.json_values import IF_NOT_UTF8, infinite_columns, parse_row
@@ -25,6 +25,7 @@ from infer.jobs.requests import (
 from infer.jobs.requests.parsed_row import Chat, Content, Filled, ParsedRow
 
 if TYPE_CHECKING:
+    from infer.jobs.requests.messages_template import MessagesTemplate
     from infer.jobs.requests.template import RowTemplate
 
 BATCH_ROWS = 1024  # each batch wakes the tokenizer's threads, at a cost that short rows would notice
@@ -63,8 +64,6 @@ class RowParser:
     ) -> None:
         """`options` are a retry's in place of the job's, and `tag` is as in RowTemplate."""
         options = options or config.prompt_options
-        if options.template and options.prompt_field:
-            raise Refusal("--template and --prompt-field both say what the prompt is. Give one of them")
         if options.labels_field:
             choices.refuse_conflicts(config.options)
         if config.began_in_format_3:  # when these fields of a request had no effect
@@ -89,12 +88,12 @@ class RowParser:
         self.paths = {name: find for name, find in finders.items() if name and "." in name}
 
     @cached_property
-    def template(self) -> "RowTemplate | None":
-        if not self._options.template:
+    def template(self) -> "RowTemplate | MessagesTemplate | None":
+        if not (self._options.template or self._options.messages):
             return None
-        from infer.jobs.requests.template import RowTemplate
+        from infer.jobs.requests.messages_template import template_of
 
-        return RowTemplate(self._options.template, self._tag)
+        return template_of(self._options, self._tag)
 
     @cached_property
     def prompt_columns(self) -> tuple[str, ...]:

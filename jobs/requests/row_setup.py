@@ -5,10 +5,13 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from infer.engine.core.errors import Refusal
+from infer.engine.core.errors import BadRow, Refusal
 from infer.jobs.core.options import PromptOptions, in_a_new_job
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.mending_options import Numbers
+from infer.jobs.requests.messages_template import AS_TEXT, MessagesTemplate
+from infer.jobs.requests.parsed_row import Chat
+from infer.jobs.requests.prompts import Prompts
 from infer.jobs.requests.resolve_params import ParamResolver
 from infer.jobs.requests.row_parser import RowParser
 
@@ -35,15 +38,33 @@ class RowSetup:
         encoder = self.tokenizer.encoder
         self.parser = RowParser(job, options, encoder.own_markers.tag)
         template, is_new = self.parser.template, job.is_draft or options.template != job.prompt_options.template
-        if is_new and template and options.system and encoder.spells_a_chat(template.outline):
+        if isinstance(template, MessagesTemplate):
+            if job.is_draft or (mending == (len(model.retries),) and "messages" in asked[-1]):
+                _require_renderable(template.chat, Prompts(self.tokenizer, options.system))
+        elif is_new and template and options.system and encoder.spells_a_chat(template.outline):
             raise Refusal("--template spells a whole chat, which leaves no place for --system. Give one of them")
+
+
+def _require_renderable(chat: Chat, prompts: Prompts) -> None:
+    """What the chat template makes of --messages is known before any row, and before the weights load."""
+    if not prompts.tokenizer.applies_template:
+        raise Refusal(
+            f"--messages needs a chat template, and the model has none. Add --chat-template FILE, or {AS_TEXT}"
+        )
+    try:
+        prompts.render(chat)
+    except BadRow as error:
+        problem = error.message.partition(". ")[0]  # without its advice, which is for a row
+        raise Refusal(
+            f"--messages cannot be used: {problem}. Change the messages, or add --chat-template FILE"
+        ) from None
 
 
 def _mended(options: PromptOptions, retry: Mapping[str, Any]) -> PromptOptions:
     changes = {name: retry[name] for name in PromptOptions.__dataclass_fields__ if name in retry}
     changes["ignore_field"] = (*options.ignore_field, *changes.get("ignore_field", ()))
-    if "template" in changes or "prompt_field" in changes:  # either takes the place of the other
-        options = replace(options, template=None, prompt_field=None)
+    if changes.keys() & {"template", "messages", "prompt_field"}:  # each takes the place of the others
+        options = replace(options, template=None, messages=None, prompt_field=None)
     return replace(options, **changes)
 
 

@@ -10,6 +10,7 @@ from jinja2 import meta, nodes, sandbox, visitor
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.settings import adding
 from infer.engine.tokenizer.own_markers import untagged
+from infer.jobs.requests.placeholders import AS_TYPED
 
 WHOLE_ROW = "row"  # for columns whose names are no identifiers: row["price (EUR)"]
 
@@ -51,8 +52,14 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
 
 
 class RowTemplate:
-    def __init__(self, source: str, tag: Callable[[str], str] = str) -> None:
-        """`tag` is applied to the template's literal text, so that what it renders shows which markers are its own."""
+    def __init__(
+        self, source: str, tag: Callable[[str], str] = str, name: str = "--template", option: str = "--template TEXT"
+    ) -> None:
+        """`tag` is applied to the template's literal text, so that what it renders shows which markers are its own.
+
+        Errors call the template `name`, and advise `option` for changing it.
+        """
+        self.source, self.name, self._option = source, name, option
         environment = _Sandbox(undefined=_Absent, finalize=_printed, keep_trailing_newline=True)
         environment.filters |= {"tojson": _as_json, "_untagged": _untagged}
         environment.tests["none"] = lambda value: value is None or isinstance(value, _Absent)
@@ -63,27 +70,42 @@ class RowTemplate:
             variables = meta.find_undeclared_variables(tree)
             members = _members_of_row(tree) if WHOLE_ROW in variables else []
             called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
+            self.members = _members_of_columns(tree, variables)
             _Tagger(tree, tag).visit(tree)
             self.outline = _outline(tree)
             self._template = environment.from_string(tree, functions)
         except jinja2.TemplateSyntaxError as error:
             hint = '. A column with spaces in its name is {{ row["its name"] }}' if "expected" in str(error) else ""
-            raise Refusal(f"--template is not valid Jinja: line {error.lineno}: {error.message}{hint}") from None
+            problem = f"{name} is not valid Jinja: line {error.lineno}: {(error.message or '').rstrip('.')}"
+            raise Refusal(f"{problem}{hint}. {AS_TYPED}") from None
         self.uses_whole_row = WHOLE_ROW in variables
         self.columns = tuple(dict.fromkeys([*sorted(variables - (called & functions.keys()) - {WHOLE_ROW}), *members]))
-        if not self.columns and not self.uses_whole_row:
-            raise Refusal("--template uses no column, so every prompt would be the same. Write one as {{ name }}")
+        self.is_constant = not self.columns and not self.uses_whole_row
 
-    def render(self, values: dict[str, Any]) -> str:
+    @property
+    def parts(self) -> list["RowTemplate"]:
+        """As of a MessagesTemplate, which has one for each message."""
+        return [self]
+
+    def render(self, values: dict[str, Any], *, may_be_empty: bool = True) -> str:
+        text = self._rendered(values)
+        if not may_be_empty and not untagged(text).strip():
+            raise self.empty()
+        return text
+
+    def empty(self) -> BadRow:
+        return BadRow("empty_prompt", f"{self.name} makes an empty prompt of it. Fill it in, or drop the row")
+
+    def _rendered(self, values: dict[str, Any]) -> str:
         marked = {name: _marked(value, name) for name, value in values.items()}
         absent = {name: _marked(None, name) for name in self.columns}
         try:
             return self._template.render({WHOLE_ROW: marked} | absent | marked)
         except jinja2.UndefinedError as error:
-            advice = f"Fill it in, or allow for it with `| default('')` and {adding('--template TEXT')}"
-            raise BadRow("template_error", untagged(f"--template needs a value, and {error}. {advice}")) from None
+            advice = f"Fill it in, or allow for it with `| default('')` and {adding(self._option)}"
+            raise BadRow("template_error", untagged(f"{self.name} needs a value, and {error}. {advice}")) from None
         except Exception as error:  # a template is a program, and may raise anything
-            raise BadRow("template_error", untagged(f"--template fails on this row: {error}")) from None
+            raise BadRow("template_error", untagged(f"{self.name} fails on this row: {error}")) from None
 
 
 class _Tagger(visitor.NodeTransformer):
@@ -158,6 +180,12 @@ def _members_of_row(tree: nodes.Template) -> list[str]:
     ]
     attributes = [node.attr for node in tree.find_all(nodes.Getattr) if of_row(node) and not hasattr(dict, node.attr)]
     return [name for name in (*keys, *attributes) if isinstance(name, str)]
+
+
+def _members_of_columns(tree: nodes.Template, columns: set[str]) -> list[tuple[str, str]]:
+    """("input", "question") for `input.question`."""
+    found = ((each.node, each.attr) for each in tree.find_all(nodes.Getattr) if not hasattr(dict, each.attr))
+    return [(node.name, member) for node, member in found if isinstance(node, nodes.Name) and node.name in columns]
 
 
 def _marked(value: Any, path: str) -> Any:

@@ -284,7 +284,8 @@ class RowTokenizer:
             shortened = Truncator(draft.prompts).shorten(content, budgets, side)
             if shortened is None:
                 problem = f"the prompt has over {plural(budgets[-1], 'token')} even with its content cut"
-                advice = in_a_new_job("Shorten the row's own chat, or else --template or --system")
+                fixed = "--messages" if draft.setup.options.messages else "the row's own chat, or else --template"
+                advice = in_a_new_job(f"Shorten {fixed} or --system")
                 raise BadRow("prompt_too_long", f"{problem}. {advice}")
             tokens, row.truncated = shortened.tokens, (row.truncated or 0) + shortened.dropped
             if row.continuations and shortened.prompt:

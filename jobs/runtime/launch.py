@@ -19,6 +19,7 @@ from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.monitor import TICK, Monitor
 from infer.jobs.core.options import Retry, RunOptions
 from infer.jobs.outputs.samples import SampleMaker
+from infer.jobs.outputs.vote import Vote
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.tokenized_row import RowTokenizer
 from infer.jobs.runtime.fit import Arrangement
@@ -119,7 +120,8 @@ class Launch:
             places = [worker.placed.place for worker in workers if worker.placed]
             observer.notice(f"{len(workers)} workers: {'; '.join(places[:8])}{'; ...' * (len(places) > 8)}")
         job = replace(job, pinned=replace(model.pin, chat_template=tokenizer.chat_template), dtype=loaded.dtype)
-        samples = SampleMaker(tokenizer.backend, job.record_options.token_ids, observer.warning)
+        vote = Vote(how, observer.warning) if (how := job.record_options.vote) else None
+        samples = SampleMaker(tokenizer.backend, job.record_options.token_ids, observer.warning, vote)
         return Engines(coordinator, loaded, job, rows, samples)
 
     def stacks(self) -> str | None:

@@ -12,7 +12,9 @@ from infer.engine.parsers.turn_probe import USUAL_TAGS
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.options import in_a_new_job
 from infer.jobs.core.status import Observer
+from infer.jobs.requests import last_turn
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
+from infer.jobs.requests.messages_template import MessagesTemplate
 from infer.jobs.requests.resolve_params import IDLE_IF_GREEDY, ParamResolver
 from infer.jobs.requests.tokenized_row import TokenizedRow
 
@@ -84,6 +86,9 @@ def likely_mistakes(model: JobModel, tokenizer: JobTokenizer, resolver: ParamRes
         found.append("--template holds a backslash and an n, not a newline. For a newline, type $'...\\n...' in bash")
     if "\\n" in (sampling.label_delimiter or ""):
         found.append("--label-delimiter holds a backslash and an n, not a newline. For a newline, type $'\\n' in bash")
+    if items := config.prompt_options.messages:
+        chat = MessagesTemplate(items, config.prompt_options.last_turn)
+        found += chat.likely_mistakes(is_scoring=last_turn.is_scoring(config.sampling))
     if sampling.n > 1 and sampling.greedy:
         found.append(f"--n {sampling.n} with greedy decoding gives the same answer each time. Add a --temperature")
     if sampling.greedy and (cuts := [name for name in ("top_p", "top_k", "min_p") if name in config.options]):

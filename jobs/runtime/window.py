@@ -126,7 +126,8 @@ class Window:
         """Each record is made as it is asked for."""
         while self._finished:
             entry = self._finished.popleft()
-            yield entry, self._record_of(entry)
+            record, vote = self._record_of(entry), self._samples.vote
+            yield entry, vote.added_to(record, entry.row.where) if vote else record
 
     def take_unsaved(self) -> Iterator[tuple[TokenizedRow, int, int, PartialOutput]]:
         """(row, sample, its first unsaved position, output) of the half-written answers."""

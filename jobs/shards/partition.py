@@ -183,7 +183,7 @@ def _prompt_text(parser: RowParser, raw: RawRow) -> str:
     try:
         content = parser.parse(parser.read(raw)).prompts[0]
         if isinstance(content, Filled):
-            return content.template.render(content.values)
+            content = content.template.render(content.values)
     except BadRow:
         return ""
     if isinstance(content, Chat):
