@@ -12,6 +12,7 @@ from infer.jobs.formats.interface import InputFile
 from infer.jobs.formats.workbook.sheets import Sheet, SheetRow, Workbook
 
 _MOST_NOTES = 10  # rows between a title that names the prompt's column and the header
+_LONGEST_PLAIN_NAME = 20  # characters. What is longer may be a note
 
 
 class Header(NamedTuple):
@@ -140,4 +141,7 @@ def _takes_the_place_of(first: Header, later: Header) -> bool:
         return False
     if between and len(first.names) > 1 and first.names < later.names:  # they are two tables
         return False
-    return (later.named, len(later.names)) >= (first.named, len(first.names))
+    if (later.named, len(later.names)) != (first.named, len(first.names)):
+        return (later.named, len(later.names)) > (first.named, len(first.names))
+    is_set_apart = not between and later.row > first.row + 1
+    return is_set_apart or max(map(len, later.names)) <= _LONGEST_PLAIN_NAME < max(map(len, first.names))
