@@ -1,6 +1,5 @@
 """`--labels-field`: reads a row's choices, and makes them its labels."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,7 +69,7 @@ def _checked(values: list[Any], names: tuple[str, ...]) -> tuple[str, ...]:
             raise _invalid(f"choice {number} of {where} is {shown}. Make it a text or a number, or remove it")
         if isinstance(value, str) and len(value) > _LONGEST:
             raise _invalid(f"choice {number} of {where} has over {_LONGEST:,} characters. Shorten it")
-    choices = tuple(value if isinstance(value, str) else json.dumps(value) for value in values)  # as --template prints
+    choices = tuple(str(value).lower() if isinstance(value, bool) else str(value) for value in values)  # as in a prompt
     if not any(choices):
         raise BadRow("missing_choices", f"there is no choice in {where}. Fill it in, or drop the row")
     return choices

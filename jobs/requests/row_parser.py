@@ -1,8 +1,9 @@
 """Parses a job's rows as its options say: in infer's own form, as OpenAI requests, or as a data set."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from infer.engine.core.errors import BadRow
@@ -135,7 +136,7 @@ class RowParser:
 
     def parse(self, row: Row, data_like: Sequence[str] = ()) -> ParsedRow:
         parsed, names = self._parse(row, data_like), self._options.labels_field
-        return choices.added_to(parsed, row.fields, names) if names else parsed
+        return choices.added_to(parsed, self._as_shown(row, names).fields, names) if names else parsed
 
     def _parse(self, row: Row, data_like: Sequence[str]) -> ParsedRow:
         options, padded, row = self._options, row, self._unpadded(row) if row.raw.structs else row
@@ -170,12 +171,17 @@ class RowParser:
     def prompt_of(self, row: Row) -> Content:
         return self._prompt_of(self._unpadded(row, keeps_schemas=not self.template))
 
-    def _prompt_of(self, row: Row) -> Content:
+    def _as_shown(self, row: Row, used: Iterable[str]) -> Row:
+        """A workbook's row as its user sees it. Raises BadRow if a cell of those `used` is faulty."""
         if row.raw.faults:
-            sheet_cells.require_sound(row.raw, [*(self.prompt_columns or row.columns), *self.settings])
-        if row.raw.percentages:
-            shown = sheet_cells.as_shown(row.raw, row.columns)
-            row = replace(row, columns=shown, fields=self._fields(shown))
+            sheet_cells.require_sound(row.raw, used)
+        if not row.raw.percentages:
+            return row
+        shown = sheet_cells.as_shown(row.raw, row.columns)
+        return replace(row, columns=shown, fields=self._fields(shown))
+
+    def _prompt_of(self, row: Row) -> Content:
+        row = self._as_shown(row, chain(self.prompt_columns or row.columns, self.settings))
         if template := self.template:
             used = {name: row.fields[name] for name in template.columns if name in row.fields}
             return Filled(template, row.columns | used if template.uses_whole_row else used)

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from infer.engine.core.errors import BadRow, prompt_too_long
-from infer.engine.core.request import Path, Tokens, tokens_of
+from infer.engine.core.request import Path, Request, Tokens, tokens_of
 from infer.engine.core.sampling_params import MOST_SAMPLES, SamplingParams
 from infer.engine.core.settings import adding
 from infer.engine.core.wording import plural
@@ -76,6 +76,11 @@ class TokenizedRow:
     def sample_count(self) -> int:
         """Samples are numbered across the row: the first prompt's `n`, then the next one's."""
         return len(self.prompts) * self.params.sampling.n
+
+    def request(self, request_id: int, prompt: int, key: int, samples: dict[int, Tokens]) -> Request:
+        """For the prompt of that number."""
+        continuations = self.continuations[prompt] if self.continuations else ()
+        return Request(request_id, self.prompts[prompt], self.sampling, key, samples, self.params.turn, continuations)
 
 
 def _added_size(row: TokenizedRow) -> int:

@@ -141,7 +141,7 @@ class Workload:
         """Each with a key that it has in common with its duplicates, which the engine answers once."""
         sampling = row.sampling
         for at, prompt in enumerate(row.prompts):
-            own = Request(0, prompt, sampling, 0, {0: tokens_of()}, row.params.turn)
+            own = row.request(0, at, 0, {0: tokens_of()})
             for sample in range(at * sampling.n, at * sampling.n + (1 if sampling.greedy else sampling.n)):
                 key = derive(row.key, sample)
                 same = (prompt.tobytes(), sampling) if sampling.greedy or sampling.labels else (row.index, sample)

@@ -150,8 +150,7 @@ class Window:
         entry.request_ids.append(request_id := next(self._request_ids))
         self.requests[request_id] = entry, prompt
         key = derive(row.key, -prompt) if prompt else row.key
-        continuations = row.continuations[prompt] if row.continuations else ()
-        return Request(request_id, row.prompts[prompt], sampling, key, tokens, row.params.turn, continuations)
+        return row.request(request_id, prompt, key, tokens)
 
     def _output_of(self, request_id: int, sample: int) -> PartialOutput:
         entry, prompt = self.requests[request_id]

@@ -1,5 +1,6 @@
 """Every block of shell or Python in the recipes runs as it stands, but for the model's name."""
 
+import csv
 import io
 import os
 import re
@@ -70,6 +71,10 @@ def test_the_recipes(job, smollm):
 @pytest.mark.slow
 def test_multiple_choice(job, smollm):
     run_page(job, "evaluations.md", smollm, "Multiple choice")
+    with (job.folder / "quiz.results.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["label_index"] for row in rows] == list("10221110")  # as lm-evaluation-harness 0.4.13 picks
+    assert (rows[0]["label"], float(rows[0]["choice_logprob_1"])) == ("Mars", pytest.approx(-1.0786, abs=1e-3))
 
 
 @pytest.mark.slow

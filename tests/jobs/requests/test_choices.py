@@ -8,6 +8,7 @@ import shlex
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xlsxwriter
 
 from infer.engine.core.errors import Refusal
 from support import oracle
@@ -175,6 +176,17 @@ def test_each_choice_may_have_a_column(job):
     table = write_csv(job, ["prompt", *"ABC"], ["Q", "007", "[1]", "c"], ["Q", "a", "b", ""], ["Q", "", "b", "c"])
     records = job.fake_run(table, labels_field=list("ABC"))
     assert list(map(choices_of, records)) == [["007", "[1]", "c"], ["a", "b"], ["", "b", "c"]]
+
+
+def test_a_workbooks_choices_are_as_its_cells_show_them(job):
+    with xlsxwriter.Workbook(job.folder / "in.xlsx") as book:
+        sheet = book.add_worksheet()
+        for number, row in enumerate([["prompt", *"ABC"], ["Q", 8, True], ["Q", "a", "b"]]):
+            sheet.write_row(number, 0, row)
+        sheet.write_number("D2", 0.15, book.add_format({"num_format": "0%"}))
+        sheet.write_formula("D3", "=1/0", value="#DIV/0!")
+    shown, faulty = job.fake_run("in.xlsx", labels_field=list("ABC"))
+    assert (choices_of(shown), faulty["error"]["code"]) == (["8", "true", "15%"], "invalid_cell")
 
 
 def test_parquet_gives_numbers_and_gets_typed_columns_even_from_errors(job):
