@@ -1,8 +1,9 @@
-"""LibreOffice opens a job's tables, shows the right cells, and evaluates none."""
+"""A job's tables, as a spreadsheet opens them."""
 
 import csv
 import re
 
+import openpyxl
 import pytest
 from openpyxl.utils.escape import unescape
 
@@ -48,3 +49,20 @@ def test_libreoffice_shows_the_right_cells_and_evaluates_none(job):
         assert evaluated(sheet) == []
         assert shown(sheet, "change") == [-row / 2 for row in range(len(texts))]
         assert shown(sheet, "finish_reason") == ["length"] * len(texts)
+
+
+def test_what_one_format_warns_of_another_keeps(job):
+    long = "é" * 40_000
+    job.write([{"prompt": "Hello", "sku": "007", "note": "=1+1", "body": long}])
+    job.output = job.folder / "out.csv"
+    log = job.quick()
+    assert "column 'sku' (row 2 of the sheet). To keep them, `infer export` to .xlsx" in log
+    assert log.count("an apostrophe was put") == 1
+
+    log = job.infer_inline("export", "out.csv", "out.xlsx").stderr
+    sheet = openpyxl.load_workbook(job.folder / "out.xlsx").active
+    assert (shown(sheet, "sku"), shown(sheet, "note"), evaluated(sheet)) == (["007"], ["=1+1"], [])
+    assert "column 'body' (row 2 of the sheet). The job keeps the whole text: `infer export` it to JSONL" in log
+
+    job.infer_inline("export", "out.csv", "out.jsonl")
+    assert job.records("out.jsonl")[0]["input"]["body"] == long
