@@ -94,7 +94,7 @@ class Dashboard:
         status = self._status
         label = Text() if self._is_narrow else _label("Progress")
         bar = self._bar(phrases.fraction_done(status), self._width - label.cell_len - 26, COLOURS[status.state])
-        estimate = phrases.estimate(status) if phrases.is_live(status) else ""
+        estimate = phrases.estimate(status) if phrases.is_live(status) or status.eta_seconds else ""
         return Text.assemble(label, bar, (f"{phrases.percent_done(status):>7}", "bold"), f" {estimate:>18}")
 
     def _counts(self) -> list[Text]:

@@ -15,6 +15,7 @@ from infer.jobs.checkpoint.folder import JobFolder, generation_of, read_hint, wr
 from infer.jobs.checkpoint.journal import Entry, Segment
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import InputIndex, Manifest
+from infer.jobs.checkpoint.pace import Pace, seconds_left
 from infer.jobs.checkpoint.partial_output import PARTIAL_KINDS
 from infer.jobs.checkpoint.row_set import ALL_ROWS, RowSet
 from infer.jobs.checkpoint.todo import Todo
@@ -62,16 +63,17 @@ class Checkpoint:
         if self.last_run and not self.last_run.status.shard:
             manifest.runs.records = max(manifest.runs.records, self.last_run.status.finished)
 
-    def segments(self) -> list[Path]:
-        return self.folder.segments(self.manifest.runs.generation)
+    def segments(self, unlisted: Iterable[Path] = ()) -> list[Path]:
+        """On NFS a listing may lack new ones, so some can be named."""
+        generation = self.manifest.runs.generation
+        named = (path for path in unlisted if generation_of(path.name) == generation and path.exists())
+        return sorted({*self.folder.segments(generation), *named}, key=str)
 
     def replay(
         self, progress: Progress = lambda done, total: None, rows: RowSet = ALL_ROWS, unlisted: Iterable[Path] = ()
     ) -> None:
-        """Reads the journal, for those `rows`. On NFS a listing may lack new segments, so some can be named."""
-        generation = self.manifest.runs.generation
-        named = (path for path in unlisted if generation_of(path.name) == generation and path.exists())
-        segments = sorted({*self.segments(), *named}, key=str)
+        """Reads the journal, for those `rows`."""
+        segments = self.segments(unlisted)
         self.journal = JournalIndex.replay([*self.folder.assignments, *segments], progress, rows)
         self.begun = bool(segments)
 
@@ -120,15 +122,27 @@ class Checkpoint:
         todo, last_run = self.todo, self.last_run
         if not todo and last_run and not self.journal.totals.rows:  # the journal has yet to be read
             progress = min(NEVER_QUITE, last_run.status.progress)
-            return replace(
-                last_run.status, output=self.folder.name, message=None, stalled_seconds=0.0, progress=progress
-            )
+            status = replace(last_run.status, message=None, stalled_seconds=0.0, eta_seconds=None)
+            return replace(status, output=self.folder.name, progress=progress)
         status = self.journal.status(todo.total if todo else self.manifest.inputs.rows)
         if todo:  # rows that a retry has yet to reach count as queued
             status = replace(
                 status, queued=todo.left, finished=todo.total - todo.left, errors=status.errors - todo.errors_left
             )
         return with_config(status, self.folder, self.manifest.config)
+
+    @property
+    def retry(self) -> int:
+        """The number of the retry that is under way, or 0."""
+        runs = self.manifest.runs
+        return len(self.todo.retries if self.todo else runs.retries if runs.retrying else ())
+
+    def seconds_left(self, status: Status) -> float | None:
+        """By what earlier runs have measured. `status` is this job's, or this shard's."""
+        if self.replaces:
+            return None
+        own = Pace.read(self.folder.pace, self.retry)
+        return seconds_left(status, own, None if own or self.retry else Pace.of_any_run(self.folder))
 
     def save_draft(self) -> None:
         """Lets `status` and `resume` find a new job while its model is still on its way."""

@@ -44,6 +44,10 @@ class JobFolder:
         return self.own / "lock"
 
     @property
+    def pace(self) -> Path:
+        return self.own / "pace.json"
+
+    @property
     def engine_log(self) -> Path:
         return self.own / "engine.log"
 

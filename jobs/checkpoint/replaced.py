@@ -55,7 +55,7 @@ def keep_job(folder: JobFolder, kept: JobFolder) -> None:
     """In this order, a kill leaves the job whole where it was, or whole where it is kept."""
     kept.mode = folder.mode
     kept.create()
-    for path in (folder.manifest, folder.manifest_copy, folder.summary, *folder.path.glob("piped-*")):
+    for path in (folder.manifest, folder.manifest_copy, folder.summary, folder.pace, *folder.path.glob("piped-*")):
         with suppress(FileNotFoundError):
             link_or_copy(path, kept.path / path.name)
     with suppress(FileNotFoundError):
@@ -66,7 +66,7 @@ def keep_job(folder: JobFolder, kept: JobFolder) -> None:
         with suppress(FileNotFoundError):
             os.rename(path, kept.path / path.name)
     _sync(kept.path, folder.path)
-    for path in (folder.summary, folder.manifest, folder.manifest_copy):
+    for path in (folder.summary, folder.pace, folder.manifest, folder.manifest_copy):
         path.unlink(missing_ok=True)
     for path in (folder.revisions, folder.exports):
         shutil.rmtree(path, ignore_errors=True)

@@ -70,7 +70,7 @@ class Status:
     run_seconds: float = 0.0
 
     progress: float = 0.0  # the share of the tokens that is done. It is 1 only once the output is complete
-    eta_seconds: float | None = None
+    eta_seconds: float | None = None  # a job that has stopped keeps it. Of shards, the slowest's
     prompt_rates: list[float] = field(default_factory=list)  # computed tokens a second, oldest first, up to 60
     output_rates: list[float] = field(default_factory=list)
 

@@ -12,6 +12,7 @@ from infer.engine.core.machine import collecting_seldom
 from infer.engine.core.wording import out_of, plural
 from infer.jobs.checkpoint.checkpoint import Checkpoint, RunSummary, with_input
 from infer.jobs.checkpoint.lease import Lease
+from infer.jobs.checkpoint.pace import Pace, PaceKeeper
 from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.core.errors import Conflict, Failure, Interrupted, Stalled, Stopped, Unreachable
 from infer.jobs.core.monitor import Monitor
@@ -81,7 +82,8 @@ class Run:
         self._monitor = Monitor(self._status, self._observer, interrupts, self._invocation.run.stall_timeout)
         self._launch: Launch | None = None
         self._engines: Engines | None = None
-        self._meter: Meter | None = None  # these two, only while it generates
+        self._meter: Meter | None = None  # these three, only while it generates
+        self._pace: PaceKeeper | None = None
         self._recorder: Recorder | None = None
 
     def to_its_end(self, lease: Lease) -> Result:
@@ -154,10 +156,13 @@ class Run:
         source = prefetched(map(engines.rows.tokenize, inputs.batches(todo)), todo.left)
         self._meter = Meter(coordinator, window, todo.left, checkpoint.journal, load_seconds, inputs.counting_seconds)
         self._recorder = Recorder(checkpoint, self._work.output, window, todo, self._meter.counters, self._observer)
-        with closing(self._recorder), closing(source):
+        self._pace = PaceKeeper(checkpoint.folder, checkpoint.retry, checkpoint.seconds_left(self._work.status()))
+        with closing(self._recorder), closing(source), self._monitor.renewing(self._pace.note):
             for finished in job_loop(source, window, coordinator, self._monitor, _LOOK_AHEAD):
                 self._recorder.take(finished, status_is_due=self._monitor.status_is_due)
-        self._meter = self._recorder = None
+        self._meter = self._recorder = self._pace = None
+        done = self._work.status()
+        Pace(done.run_seconds / done.total).save(checkpoint.folder)  # for rows that are added later
 
     def _finish(self, todo: Todo) -> Result:
         manifest, output = self._checkpoint.manifest, self._work.output
@@ -178,8 +183,12 @@ class Run:
         if isinstance(error, Unreachable):  # under --quiet a stop shows no summary, and this one may last for weeks
             self._observer.warning(str(error))
         status = with_input(self._stored_status(), self._checkpoint.manifest.inputs)
+        if self._pace:
+            self._pace.note(replace(self._status(), state="stalled" if isinstance(error, Stalled) else "running"))
+            self._pace.save(status)
         status = replace(
             status,
+            eta_seconds=self._checkpoint.seconds_left(status),
             state="stopped" if isinstance(error, Stopped) else "failed",
             message=explained(error),
             completion_tokens=status.completion_tokens + (self._meter.half_written_tokens() if self._meter else 0),

@@ -75,6 +75,7 @@ class Merge:
             status = replace(status, device=ran.device, kernels=ran.kernels)
         stamp, has_digests = checkpoint.journal_stamp(), not checkpoint.journal.lacks_digests(range(partition.rows))
         RunSummary(status, output.stamp, journal_stamp=stamp, has_digests=has_digests).save(folder.summary)
+        folder.pace.unlink(missing_ok=True)  # it is from before the shards, whose own are better
         replaced.remove_expired(folder)
         pipes.remove_older_copies(folder.path, [source.path for source in manifest.inputs.sources if source.piped])
         return MergeState.COMPLETE

@@ -15,6 +15,7 @@ from infer.jobs.checkpoint.journal import assigned_rows
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.lease import Heartbeat
 from infer.jobs.checkpoint.manifest import Manifest, Partition
+from infer.jobs.checkpoint.pace import Pace, seconds_left
 from infer.jobs.checkpoint.row_set import RowSet
 from infer.jobs.core import atomic_files
 from infer.jobs.core.options import MOST_SHARDS
@@ -100,7 +101,9 @@ def job_status(folder: JobFolder, manifest: Manifest, partition: Partition, lead
             "Resume the job without --shard to make up the loss"
         )
         return replace(status, finished=status.finished - lost, queued=status.queued + lost, message=message)
-    return status
+    borrowed = Pace.of_any_run(folder)
+    estimates = (seconds_left(part, Pace.read(folders[number].pace), borrowed) for number, part in missing.items())
+    return replace(status, eta_seconds=max(filter(None, estimates), default=None))
 
 
 def _lost_records(own: ShardFolder) -> int:
