@@ -12,13 +12,12 @@ from infer.cli import display, exit_codes, vllm_flags
 from infer.cli.app import new_app
 from infer.cli.doctor import doctor
 from infer.cli.options import options_of
-from infer.cli.reading import JobOutput, export, status
+from infer.cli.reading import JobOutput, export, finish_reasons, show, status
 from infer.cli.reporting import LogOptions, reporting, resume_command
 from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.sampling_params import SamplingParams
 from infer.jobs import invocations, reading
-from infer.jobs.checkpoint.journal_index import REASON_BITS
 from infer.jobs.core.options import (
     MENDING_OPTIONS,
     Invocation,
@@ -152,14 +151,13 @@ def retry(
 ) -> None:
     """Run chosen rows again. Its options beat even a row's own fields."""
     with reporting(values) as shown:
-        reasons = sorted({reason for typed in finish_reason or ["error"] for reason in typed.split(",")})
-        if unknown := set(reasons) - set(REASON_BITS):
-            raise Refusal(f"--finish-reason must be one of {', '.join(REASON_BITS)}, not {min(unknown)!r}")
+        reasons = finish_reasons(finish_reason or ["error"])
         chosen = Retry(reasons, given(values, SamplingParams, ModelOptions, InputOptions, PromptOptions))
         _run(context, invocations.for_checkpoint(reading.output_named(output), values, chosen), shown)
 
 
 app.command()(status)
+app.command()(show)
 app.command()(export)
 
 

@@ -1,4 +1,4 @@
-"""`infer status` and `infer export`, which look at a job without changing it, from any shell or node."""
+"""`infer status`, `show` and `export`, which look at a job without changing it, from any shell or node."""
 
 import tempfile
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from infer.engine.core.errors import Refusal
+from infer.engine.core.wording import plural
 from infer.jobs.checkpoint import privacy
 from infer.jobs.checkpoint.checkpoint import Checkpoint, with_config
 from infer.jobs.checkpoint.folder import SUFFIX, JobFolder
@@ -20,10 +21,11 @@ from infer.jobs.core.options import real_path
 from infer.jobs.core.status import Observer, Status
 from infer.jobs.formats import is_sheet, require_writable_format
 from infer.jobs.formats.interface import Sink
-from infer.jobs.outputs import exports
+from infer.jobs.outputs import exports, selection
 from infer.jobs.outputs.flat_file import output_of, write_table
 from infer.jobs.outputs.output_file import write_records
 from infer.jobs.outputs.repair import damage, repair
+from infer.jobs.outputs.selection import Selected, Selection
 from infer.jobs.shards import shard_status
 
 
@@ -57,7 +59,25 @@ def read_status(output: Path) -> Status:
     else:
         message = heartbeat.cause_of_death if heartbeat else "its last run left no word"
     checkpoint.plan(retrying=manifest.runs.retrying)
-    return replace(checkpoint.status(), state="stopped", message=message)
+    status = checkpoint.status()
+    return replace(status, state="stopped", message=message, eta_seconds=checkpoint.seconds_left(status))
+
+
+def find_records(output: Path, wanted: Selection) -> Selected:
+    folder = JobFolder(output)
+    if not folder.holds_a_job() and (found := selection.from_file(output, wanted)):
+        return found
+    while True:
+        manifest = Manifest.require(folder)
+        checkpoint, runs, rows = Checkpoint(folder, manifest), manifest.runs, manifest.inputs.rows
+        if beyond := [index for index in wanted.indices if index >= rows]:
+            last = f", and the last has the index {rows - 1}" if rows else ""
+            raise Refusal(f"there is no row at index {beyond[0]}: the job has {plural(rows, 'row')}{last}")
+        with suppress(FileNotFoundError):
+            segments = checkpoint.segments(unlisted=shard_status.named_segments(folder, manifest))
+            found = selection.from_journal(segments, manifest.inputs, wanted)
+            if Manifest.require(folder).runs.generation == runs.generation:  # or else a run has rewritten the journal
+                return found if wanted.indices else found._replace(lost=max(0, runs.records - found.finished))
 
 
 class Exported(NamedTuple):

@@ -31,7 +31,7 @@ def print_record(record: Record, prompt: str | None = None, *, whole: bool = Fal
 
 
 def record_lines(record: Record, prompt: str | None = None, *, whole: bool = False) -> Iterator[Line]:
-    if "response" in record:
+    if "response" in record:  # an OpenAI reply, as the output has it
         record = from_reply(record)
     yield _heading(record)
     if prompt is not None:

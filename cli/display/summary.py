@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from infer.cli.display.phrases import precise_duration, printable, rate, shard_states, task_list
+from infer.cli.display.phrases import duration, estimate, precise_duration, printable, rate, shard_states, task_list
 from infer.engine.core.wording import plural
 from infer.jobs.core.status import Status
 from infer.jobs.inputs.sources import UNREAD
@@ -33,7 +33,7 @@ def summary_lines(status: Status, resume_command: str) -> list[str]:
 
 def next_steps(status: Status, resume_command: str) -> list[Advice]:
     retry = f"infer retry {_shell_path(status.output)}"
-    steps = [*_for_errors(status, retry), *_for_answers_cut_short(status, retry)]
+    steps = [*_for_reading(status), *_for_errors(status, retry), *_for_answers_cut_short(status, retry)]
     if status.missing_shards:
         again = f"Submit the missing shards again (sbatch --array={task_list(status.missing_shards)})"
         steps.append(Advice(f"{again}, or finish their rows in one process", resume_command))
@@ -64,11 +64,7 @@ def _figures(status: Status) -> Iterator[tuple[str, str]]:
     if status.truncated_rows:
         yield "Prompts", f"{plural(status.truncated_rows, 'row')} truncated to fit"
     if status.left_out_rows or status.more_left_out:
-        rows = f"{'over ' * status.more_left_out}{plural(status.left_out_rows, 'row')}"
-        yield (
-            "Left out",
-            f"{rows if status.left_out_rows else 'more rows'} of the input, which a run with no --limit takes",
-        )
+        yield "Left out", _left_out(status)
     for problem in status.unread_files[:_MOST_FILES]:
         yield "Unread", problem
     if status.unread_files[_MOST_FILES:]:
@@ -84,6 +80,9 @@ def _figures(status: Status) -> Iterator[tuple[str, str]]:
     if status.swap_outs or status.recomputes:
         yield "KV cache", f"{plural(status.swap_outs, 'swap-out')}, {plural(status.recomputes, 'recompute')}"
     yield "Time", f"{precise_duration(status.run_seconds)} running, {precise_duration(status.load_seconds)} loading"
+    if status.eta_seconds:
+        how = " if the shards run side by side" * bool(status.shards)
+        yield "Estimate", f"{estimate(status)}{how}, once the model has loaded"
     if status.shards:
         yield "Shards", shard_states(status)
     if status.state == "finished":
@@ -92,9 +91,30 @@ def _figures(status: Status) -> Iterator[tuple[str, str]]:
         yield "Results", f"{status.output} when the job ends; finished rows are saved"
 
 
+def _left_out(status: Status) -> str:
+    """A few rows do not fill a batch, so their pace is only a bound."""
+    over = "over " * status.more_left_out
+    rows = f"{over}{plural(status.left_out_rows, 'row')}" if status.left_out_rows else "more rows"
+    words = f"{rows} of the input, which a run with no --limit takes"
+    is_measured = status.eta_seconds or (status.state == "finished" and status.completion_tokens)
+    if is_measured and status.left_out_rows and not status.shards:
+        seconds = (status.run_seconds + (status.eta_seconds or 0)) / status.total * status.left_out_rows
+        words += f": {over or 'about '}{duration(max(seconds, 1))} at this pace, and less in fuller batches"
+    return words
+
+
 def _by_frequency(counts: dict[str, int]) -> str:
     commonest_first = sorted(counts.items(), key=lambda item: -item[1])
     return ", ".join(f"{count:,} {name}" for name, count in commonest_first if count)
+
+
+def _for_reading(status: Status) -> Iterator[Advice]:
+    show = f"infer show {_shell_path(status.output)}"
+    if status.errors:
+        yield Advice(f"To read the {'error' if status.errors == 1 else 'errors'}", f"{show} --errors")
+    cut = [reason for reason in ("length", "repetition") if status.finish_reasons.get(reason)]
+    if cut and status.lengths.get("max") != 0:
+        yield Advice("To read what was cut off", f"{show} --finish-reason {','.join(cut)}")
 
 
 def _for_errors(status: Status, retry: str) -> Iterator[Advice]:

@@ -166,7 +166,7 @@ def test_ten_row_errors_are_shown_and_the_rest_counted_even_when_quiet(capsys):
     ],
 )
 def test_a_retry_is_suggested_only_where_it_can_help(figures, options):
-    (step,) = next_steps(replace(FINISHED, **figures), RESUME)
+    (step,) = (each for each in next_steps(replace(FINISHED, **figures), RESUME) if "To read" not in each.reason)
     expected = None if options is None else ["infer", "retry", "my out.jsonl", *options.split()]
     assert (step.command and shlex.split(step.command)) == expected
 
