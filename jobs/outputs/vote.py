@@ -10,6 +10,8 @@ from infer.engine.core.errors import BadRow
 from infer.jobs.outputs.records import Record, Sample, samples_in
 from infer.jobs.requests import column_paths
 
+_OF_THE_ROW = ("completion_tokens", "prompt_logprobs")  # in a record, these are not one sample's
+
 # A hyphen after a word or a bracket is no sign, and a comma is a part of the number only between thousands.
 _NUMBER = re.compile(
     r"(?P<minus>(?<![\w)\]])[-\u2212]\$?)?(?=\.?[0-9])(?<![0-9])(?!(?<=[\w.)])\.)"
@@ -24,26 +26,29 @@ class Vote:
         self._has_warned = False
 
     def added_to(self, record: Record, where: str) -> Record:
+        """The record's `text`, and what goes with it, become those of the first sample that gave the majority."""
         if record["error"]:
             return record | {"majority": None, "votes": None}
-        majority, votes = majority_of(samples_in(record), self._how)
+        samples = samples_in(record)
+        majority, votes, first = majority_of(samples, self._how)
         if not votes and not self._has_warned:
             self._has_warned = True
             problem = f"no sample has an answer for --vote {self._how}, so `majority` is null"
             if record["finish_reason"] == "length":
                 problem += ". For answers that were cut off: infer retry OUT --finish-reason length --max-tokens N"
             self._warn(f"{where}, and perhaps other rows: {problem}")
-        return record | {"majority": majority, "votes": votes}
+        winner = {name: samples[first].get(name) for name in samples[0] | samples[first] if name not in _OF_THE_ROW}
+        return record | winner | {"majority": majority, "votes": votes}
 
 
-def majority_of(samples: list[Sample], how: str) -> tuple[str | None, int]:
-    """The answer and its votes. Of answers with equal votes, the one that an earlier sample gave wins."""
-    answers = [answer for sample in samples if (answer := _final_answer(sample, how).strip())]
-    if not answers:
-        return None, 0
+def majority_of(samples: list[Sample], how: str) -> tuple[str | None, int, int]:
+    """The answer, its votes, and the first sample that gave it. Of answers with equal votes, the earliest wins."""
+    answers = [_final_answer(sample, how).strip() for sample in samples]
     ballots = list(map(_compared_as, answers))
-    winner, votes = Counter(ballots).most_common(1)[0]
-    return answers[ballots.index(winner)], votes
+    for winner, votes in Counter(filter(None, ballots)).most_common(1):
+        first = ballots.index(winner)
+        return answers[first], votes, first
+    return None, 0, 0
 
 
 def _final_answer(sample: Sample, how: str) -> str:

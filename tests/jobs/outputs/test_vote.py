@@ -46,13 +46,13 @@ def test_the_last_number(text, number):
     ],
 )
 def test_the_majority(how, texts, expected):
-    assert majority_of(samples(*texts), how) == expected
+    assert majority_of(samples(*texts), how)[:2] == expected
 
 
 def test_an_answer_that_was_cut_off_has_no_last_number():
     cut = samples("2 + 3", "2 + 3", finish_reason="length")
-    assert majority_of([*cut, *samples("5")], "number") == ("5", 1)
-    assert majority_of([*cut, *samples("5")], "text") == ("2 + 3", 2)
+    assert majority_of([*cut, *samples("5")], "number") == ("5", 1, 2)
+    assert majority_of([*cut, *samples("5")], "text") == ("2 + 3", 2, 0)
 
 
 @pytest.mark.parametrize("how", ["numbers", "regex:(", "field:", "(\\d+)"])
@@ -73,6 +73,8 @@ def test_a_retry_of_the_samples_that_were_cut_off_counts_the_votes_again(job):
     for record in (before, after):
         counts = Counter(sample["text"][-1] for sample in record["samples"] if sample["finish_reason"] == "stop")
         assert (record["majority"], record["votes"]) == counts.most_common(1)[0]
+        assert record["text"][-1] == record["majority"]
+        assert record["completion_tokens"] == sum(sample["completion_tokens"] for sample in record["samples"])
     assert (before["majority"], before["votes"]) != (after["majority"], after["votes"])
     assert (failed["majority"], failed["votes"]) == (None, None)
 
