@@ -255,7 +255,9 @@ def in_a_new_job(advice: str) -> str:
 
 @dataclass(frozen=True)
 class RecordOptions:
-    keep: tuple[str, ...] = setting((), texts("COLUMN", 4096, 4096), "Give back only these columns, or `none`.")
+    keep: tuple[str, ...] = setting(
+        (), texts("COLUMN", 4096, 4096), "Give back only these columns (or a.b), or `none`."
+    )
     token_ids: bool = setting(False, FLAG, "Add each answer's token ids.")
     vote: str | None = setting(
         None,

@@ -161,7 +161,8 @@ class InputLint:
 
     def _note_id(self, row: Row, place: int, *, is_new: bool) -> None:
         if (row_id := self._parser.id_of(row)) is not None and len(self._id_hashes) < _MOST_IDS:
-            self._id_hashes.append(hash(repr(row_id)))
+            sample = row.columns.get("sample") if "finish_reason" in row.columns else None  # of another job's results
+            self._id_hashes.append(hash(repr(row_id if sample is None else (row_id, sample))))
             self._id_places.append(place)
             self._id_is_new.append(is_new)
 

@@ -84,7 +84,9 @@ class RowParser:
         self.settings = honoured if self.takes_settings else frozenset()  # the columns that steer the model
         self.folded_settings = frozenset(map(folded, self.settings))
         self._id_fields = (options.id_field,) if options.id_field else ("id", "custom_id")
-        finders = dict.fromkeys([options.prompt_field, options.id_field], column_paths.value_at)
+        finders = dict.fromkeys(
+            [options.prompt_field, options.id_field, *config.record_options.keep], column_paths.value_at
+        )
         finders |= dict.fromkeys(options.labels_field, column_paths.values_at)
         self.paths = {name: find for name, find in finders.items() if name and "." in name}
 

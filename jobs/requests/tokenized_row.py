@@ -23,7 +23,7 @@ from infer.jobs.requests.mending_options import Numbers, helpful
 from infer.jobs.requests.parsed_row import Chat, Content, ParsedRow, RequestOptions
 from infer.jobs.requests.prompts import Prompts
 from infer.jobs.requests.resolve_params import ResolvedParams
-from infer.jobs.requests.row_parser import Origin, RowBatch
+from infer.jobs.requests.row_parser import Origin, Row, RowBatch
 from infer.jobs.requests.row_setup import RowSetup
 from infer.jobs.requests.truncator import Truncator
 
@@ -190,7 +190,7 @@ class RowTokenizer:
         if decoded.is_request:
             row.reply = {}
         elif row.reply is None or parser.has_prompt(decoded):  # otherwise it is a request that went wrong
-            row.reply, row.input = None, self._kept(decoded.columns) if self._keep else decoded.columns
+            row.reply, row.input = None, self._kept(decoded) if self._keep else decoded.columns
         draft.parsed = parsed = parser.parse(decoded, draft.origin.data_like)
         if parsed.reply is not None:
             row.options, row.reply = parsed.options, parsed.reply | {"model": self._model_name}
@@ -251,11 +251,11 @@ class RowTokenizer:
                 except BadRow as error:
                     row.error = row.error or error.with_traceback(None)
 
-    def _kept(self, columns: Columns) -> Columns | None:
+    def _kept(self, row: Row) -> Columns | None:
         if self._keep == ["none"]:
             return None
-        spellings = self._kept_names.spellings(tuple(columns))
-        return {name: columns[name] for kept in self._keep for name in spellings.get(kept, [kept]) if name in columns}
+        spellings, fields = self._kept_names.spellings(tuple(row.columns)), row.fields  # which also have each `a.b`
+        return {name: fields[name] for kept in self._keep for name in spellings.get(kept, [kept]) if name in fields}
 
     def _budgets(self, row: TokenizedRow, parsed: ParsedRow, setup: RowSetup) -> list[int]:
         """Room is left for the whole answer. But a cap that nobody chose must not crowd out the prompt."""

@@ -79,7 +79,20 @@ def test_multiple_choice(job, smollm):
 
 @pytest.mark.slow
 def test_a_vote_and_its_judging(job, smollm):
-    run_page(job, "evaluations.md", smollm, "Few-shot with a majority vote", "Judging another job's results")
+    printed = run_page(job, "evaluations.md", smollm, "Few-shot with a majority vote", "Judging another job's results")
+    records = job.records("sums.results.jsonl")
+    right = sum(record["majority"] == record["input"]["answer"] for record in records)
+    assert right
+    assert printed[1] == f"{right / 6:.0%} are right\n"
+    judged, samples = (
+        list(csv.DictReader(io.StringIO((job.folder / f"{name}.results.csv").read_text("utf-8-sig"))))
+        for name in ("judged", "samples")
+    )
+    assert [(row["id"], row["input.question"], row["text"]) for row in judged] == [
+        (record["id"], record["input"]["question"], record["text"]) for record in records
+    ]
+    assert [row["text"] for row in samples] == [sample["text"] for record in records for sample in record["samples"]]
+    assert all(float(row[row["label"]]) >= 0.5 for row in judged + samples)
 
 
 def test_the_python_examples(job, model):
