@@ -6,11 +6,11 @@ from functools import cache
 from typing import Annotated, Any, NoReturn
 
 import typer
-from typer.core import TyperCommand
 
 from infer.cli import display, exit_codes, vllm_flags
 from infer.cli.app import new_app
 from infer.cli.doctor import doctor
+from infer.cli.help import Command
 from infer.cli.options import options_of
 from infer.cli.reading import JobOutput, export, finish_reasons, show, status
 from infer.cli.reporting import LogOptions, reporting, resume_command
@@ -48,7 +48,8 @@ NewOutput = Annotated[
         "--output",
         "-o",
         metavar="OUT",
-        help="A .jsonl, .parquet, .csv, .tsv or .xlsx file. By default, <stem>.results.jsonl.",
+        help="A .jsonl, .parquet, .csv, .tsv or .xlsx file.",
+        show_default="NAME.results.jsonl, beside the input",
     ),
 ]
 
@@ -96,7 +97,7 @@ def try_rows(
     raise typer.Exit(exit_codes.TOO_MANY_ERRORS if bad else exit_codes.FINISHED)
 
 
-class _TakesVllmFlags(TyperCommand):
+class _TakesVllmFlags(Command):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         valued = {name for option in self.params if not getattr(option, "is_flag", True) for name in option.opts}
         ctx.meta["vllm"] = translation = vllm_flags.translate(args, valued.__contains__)
@@ -137,19 +138,23 @@ def resume(context: typer.Context, output: JobOutput, **values: Any) -> None:
 @options_of(EngineOptions, "Engine")
 @options_of(LogOptions, "Job")
 @options_of(RunOptions, "Job", without=["overwrite", "limit", "shard"])
-@options_of(ModelOptions, "Engine", only=["max_model_len"])
-@options_of(InputOptions, "Input", only=MENDING_OPTIONS)
-@options_of(PromptOptions, "Prompt", only=MENDING_OPTIONS)
-@options_of(SamplingParams, "Sampling")
+@options_of(ModelOptions, "Engine", only=["max_model_len"], shows_defaults=False)
+@options_of(InputOptions, "Input", only=MENDING_OPTIONS, shows_defaults=False)
+@options_of(PromptOptions, "Prompt", only=MENDING_OPTIONS, shows_defaults=False)
+@options_of(SamplingParams, "Sampling", shows_defaults=False)
 def retry(
     context: typer.Context,
     output: JobOutput,
     finish_reason: Annotated[
-        list[str] | None, typer.Option(metavar="REASON", help="error (the default), length, repetition or stop.")
+        list[str] | None,
+        typer.Option(metavar="REASON", help="error, length, repetition or stop. Repeatable.", show_default="error"),
     ] = None,
     **values: Any,
 ) -> None:
-    """Run chosen rows again. Its options beat even a row's own fields."""
+    """Run chosen rows again. Its options beat even a row's own fields.
+
+    A row keeps every setting that is not given here.
+    """
     with reporting(values) as shown:
         reasons = finish_reasons(finish_reason or ["error"])
         chosen = Retry(reasons, given(values, SamplingParams, ModelOptions, InputOptions, PromptOptions))

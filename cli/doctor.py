@@ -33,7 +33,8 @@ def doctor(
         typer.Option("--output", "-o", metavar="FOLDER", help="With --tune: also put the table and all timings here."),
     ] = None,
     minutes: Annotated[
-        float | None, typer.Option(min=0, metavar="N", help=f"With --tune: stop after so long. Default: {_MINUTES}.")
+        float | None,
+        typer.Option(min=0, metavar="N", help="With --tune: stop after so long.", show_default=str(_MINUTES)),
     ] = None,
     **values: Any,
 ) -> None:

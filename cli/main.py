@@ -44,8 +44,8 @@ def _dispatch(arguments: Sequence[str], interrupts: Interrupts) -> int:
 
 
 def _command_line(arguments: Sequence[str]) -> Any:
-    """`infer doctor` does not import the job layer, so that it can report on a machine that lacks its packages."""
-    if list(arguments[:1]) != ["doctor"]:
+    """`doctor` and `--version` do not import the job layer, so that they work on a machine that lacks its packages."""
+    if list(arguments[:1]) not in (["doctor"], ["--version"]):
         from infer.cli.commands import command_line
 
         return command_line()

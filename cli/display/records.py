@@ -181,8 +181,8 @@ def _vote(record: Record) -> Iterator[Line]:
     if (majority := record["majority"]) is None:
         yield _remark("no sample has an answer to vote with")
     else:
-        yield from (_title("Majority"), *_text(majority if isinstance(majority, str) else _json(majority)))
-        yield from (_title("Votes"), Line(_TEXT, _json(record.get("votes"))))
+        votes = f"{record['votes']:,} of {plural(len(samples_in(record)), 'vote')}"
+        yield from (_title(f"Majority, with {votes}"), *_text(_indented_if_json(majority)))
 
 
 def _indented_if_json(text: str) -> str:

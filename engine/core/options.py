@@ -25,17 +25,23 @@ class EngineOptions:
     )
     kernels: str = setting("auto", one_of("auto", "reference", "cpu", "triton"), "The kernel back end.")
     tensor_parallel_size: int | None = setting(
-        None, whole(1, 1024), "Split the model over N GPUs. By default, over the fewest that hold it."
+        None, whole(1, 1024), "Split the model over N GPUs.", unset="the fewest that hold it"
     )
-    max_num_seqs: int | None = setting(None, whole(1), "The most sequences that run at once.")
-    max_num_batched_tokens: int | None = setting(None, whole(1), "The most tokens in one step.")
+    max_num_seqs: int | None = setting(
+        None, whole(1), "The most sequences that run at once.", unset="256 on a CPU, and up to 512 on a GPU"
+    )
+    max_num_batched_tokens: int | None = setting(
+        None, whole(1), "The most tokens in one step.", unset="256 on a CPU, and up to 8192 on a GPU"
+    )
     gpu_memory_utilization: float | None = setting(
-        None, number(0, 1, above=True), "This job's share of each GPU's memory. By default 0.9, or what is free."
+        None, number(0, 1, above=True), "This job's share of each GPU's memory.", unset="0.9, or what is free"
     )
     kv_cache_tokens: int | None = setting(
-        None, whole(2), "Size of the KV cache, as N positions of every layer. By default it follows free memory."
+        None, whole(2), "Size of the KV cache, as N positions of every layer.", unset="by free memory"
     )
-    swap_space: float | None = setting(None, number(0, metavar="GIB"), "Host memory for preempted sequences.")
+    swap_space: float | None = setting(
+        None, number(0, metavar="GIB"), "Host memory for preempted sequences.", unset="up to 4"
+    )
     enforce_eager: bool = setting(False, FLAG, "Do without CUDA graphs.")
     deterministic: bool = setting(
         False, FLAG, "On a GPU, give a row the same bits in any company, at some cost in speed. A CPU always does."

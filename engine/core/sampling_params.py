@@ -105,7 +105,9 @@ class SamplingParams:
     presence_penalty: float = setting(0.0, number(-2, 2), "Taken once from the logit of each token in the answer.")
     frequency_penalty: float = setting(0.0, number(-2, 2), "Taken from a token's logit for each use in the answer.")
     n: int = setting(1, whole(1, MOST_SAMPLES), "Answers to each prompt.")
-    seed: int | None = setting(None, whole(-(2**63), 2**64 - 1), "Without one, the job draws a seed and keeps it.")
+    seed: int | None = setting(
+        None, whole(-(2**63), 2**64 - 1), "Makes sampling repeatable.", unset="drawn once, and kept by the job"
+    )
     stop: tuple[str, ...] = setting((), texts("TEXT", 256, 4096), "End an answer just before this text. Repeatable.")
     ignore_eos: bool = setting(False, FLAG, "Go on past the model's end-of-answer tokens.")
     stop_loops: bool = setting(True, FLAG, "End an answer that repeats itself exactly.")
@@ -138,7 +140,10 @@ class SamplingParams:
         "Weigh a label as the start of the answer, or as lm-evaluation-harness does for acc and for acc_norm.",
     )
     label_delimiter: str | None = setting(
-        None, Kind(_delimiter, str, "TEXT"), "Before a label, for its likelihood: a blank, or nothing in a new turn."
+        None,
+        Kind(_delimiter, str, "TEXT"),
+        "What goes before a label, for its likelihood.",
+        unset="a blank, or nothing in a new turn",
     )
     thinking_token_budget: int | None = setting(None, whole(0), "End a model's thinking after this many tokens.")
     thinking_tags: str = setting(

@@ -25,8 +25,9 @@ class BadSetting(ValueError):
         self.problem = problem
 
 
-def setting(default: T, kind: Kind, help: str) -> T:
-    return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
+def setting(default: T, kind: Kind, help: str, unset: str = "") -> T:
+    """`unset` says in words what holds without it, where `default` does not."""
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": help, "unset": unset})
 
 
 def option_name(name: str) -> str:

@@ -158,10 +158,16 @@ def _shard(value: Any) -> Shard:
 
 @dataclass(frozen=True)
 class ModelOptions:
-    revision: str | None = setting(None, text("REV"), "A branch, tag or commit on the Hub.")
+    revision: str | None = setting(None, text("REV"), "A branch, tag or commit on the Hub.", unset="main")
     lora: str | None = setting(None, Kind(_name_or_path, str, "ADAPTER"), "A PEFT adapter: a Hub id or a folder.")
-    lora_revision: str | None = setting(None, text("REV"), "The adapter's branch, tag or commit on the Hub.")
-    dtype: str = setting("auto", one_of("auto", "float32", "bfloat16", "float16"), "auto is float32 on a CPU.")
+    lora_revision: str | None = setting(
+        None, text("REV"), "The adapter's branch, tag or commit on the Hub.", unset="main"
+    )
+    dtype: str = setting(
+        "auto",
+        one_of("auto", "float32", "bfloat16", "float16"),
+        "The number type to compute in. auto is float32 on a CPU.",
+    )
     quantization: str | None = setting(
         None,
         replace(_MODES, convert=_quantization),
@@ -170,7 +176,7 @@ class ModelOptions:
     kv_cache_dtype: str = setting(
         "auto", one_of("auto", "float16", "bfloat16", "fp8"), "A narrower cache holds more tokens, less exactly."
     )
-    max_model_len: int | None = setting(None, whole(2), "The context length, if not the model's own.")
+    max_model_len: int | None = setting(None, whole(2), "The context length, in tokens.", unset="the model's")
     generation_config: str = setting(
         "auto", one_of("auto", "none"), "Whether sampling defaults come from the model's generation_config.json."
     )
@@ -184,8 +190,10 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class PromptOptions:
-    prompt_field: str | None = setting(None, text("COLUMN"), "The column that holds the prompt. a.b is b inside a.")
-    id_field: str | None = setting(None, text("COLUMN"), "The column that holds the id, if not `id` or `custom_id`.")
+    prompt_field: str | None = setting(
+        None, text("COLUMN"), "The column that holds the prompt. a.b is b inside a.", unset="prompt, or a chat's column"
+    )
+    id_field: str | None = setting(None, text("COLUMN"), "The column that holds the id.", unset="id or custom_id")
     labels_field: tuple[str, ...] = setting(
         (), texts("COLUMN", 1024, 4096), "The column that lists each row's choices. Repeat it for a column to a choice."
     )
@@ -204,19 +212,26 @@ class PromptOptions:
         None,
         one_of("continue", "answer"),
         "What a chat's last assistant turn is for. answer leaves it out of the prompt.",
+        unset="continue with a warning, where that is safe",
     )
     raw: bool = setting(False, FLAG, "Leave prompts as typed, without the chat template.")
-    chat_template: str | None = setting(None, Kind(_file_text, str, "FILE"), "A Jinja template for the model's own.")
+    chat_template: str | None = setting(
+        None, Kind(_file_text, str, "FILE"), "A Jinja template for chats.", unset="the model's"
+    )
     chat_template_kwargs: dict[str, Any] | None = setting(
         None, Kind(_json_object, str, "JSON"), "Variables for the chat template."
     )
     truncate: str | None = setting(
-        None, one_of("left", "right", "middle"), "Where to cut the content of a prompt that is too long."
+        None,
+        one_of("left", "right", "middle"),
+        "Where to cut the content of a prompt that is too long.",
+        unset="such a row is an error",
     )
     row_settings: bool | None = setting(
         None,
         FLAG,
-        "Take columns such as max_tokens as settings. On where plainly meant, unless an option makes the prompt.",
+        "Take columns such as max_tokens as settings.",
+        unset="where plainly meant, unless an option makes the prompt",
     )
     ignore_field: tuple[str, ...] = setting(
         (), texts("NAME", 256, 256), "Leave this field out of a request's body or sampling_params. Repeatable."
@@ -256,7 +271,7 @@ def in_a_new_job(advice: str) -> str:
 @dataclass(frozen=True)
 class RecordOptions:
     keep: tuple[str, ...] = setting(
-        (), texts("COLUMN", 4096, 4096), "Give back only these columns (or a.b), or `none`."
+        (), texts("COLUMN", 4096, 4096), "Give back only these columns (or a.b), or `none`. Repeatable.", unset="all"
     )
     token_ids: bool = setting(False, FLAG, "Add each answer's token ids.")
     vote: str | None = setting(
@@ -265,7 +280,7 @@ class RecordOptions:
         "Add the answer that most of the --n samples give: their text, last number, field:NAME or regex:PATTERN.",
     )
     served_model_name: tuple[str, ...] = setting(
-        (), texts("NAME", 64, 256), "The model's name in OpenAI requests and replies, if not --model."
+        (), texts("NAME", 64, 256), "The model's name in OpenAI requests and replies.", unset="--model"
     )
 
 
@@ -273,18 +288,29 @@ class RecordOptions:
 class RunOptions:
     """These shape one run and not the results, so they may change from run to run."""
 
-    limit: int | None = setting(None, whole(0, 2**62), "Run only the first N rows.")
+    limit: int | None = setting(None, whole(0, 2**62), "Run only the first N rows.", unset="all")
     flat: bool = setting(False, FLAG, "Make a JSONL or Parquet OUT one flat table, as CSV, TSV and .xlsx always are.")
     overwrite: bool = setting(False, FLAG, "Replace an output or checkpoint that would be refused. It is kept 14 days.")
-    time_limit: float | None = setting(None, duration(bare_seconds=False), "Save and exit 75 after this long.")
+    time_limit: float | None = setting(
+        None,
+        duration(bare_seconds=False),
+        "Save and exit 75 after this long, such as 90s or 3h50m.",
+        unset="none, or just before SLURM's",
+    )
     stall_timeout: float = setting(
-        600.0, duration(bare_seconds=True), "Save and exit 75 after this long with no step. 10m by default."
+        600.0, duration(bare_seconds=True), "Save and exit 75 after this long with no step.", unset="10m"
     )
     max_errors: str | None = setting(
-        None, Kind(_count_or_share, str, "N|P%"), "Exit 3 with more error records than this. 0 by default."
+        None,
+        Kind(_count_or_share, str, "N|P%"),
+        "Exit 3 with more error records than this.",
+        unset="0, but `resume` and `retry` keep the job's",
     )
     workers: int | None = setting(
-        None, whole(1, 1024), "How many engines run, each on a GPU or a share of the cores. By default, one to a GPU."
+        None,
+        whole(1, 1024),
+        "How many engines run, each on a GPU or a share of the cores.",
+        unset="one to a GPU, or 1 on a CPU",
     )
     ray: str | None = setting(
         None, Kind(_ray_address, str, "ADDRESS"), "Run the workers on this Ray cluster: HOST:PORT, or auto."

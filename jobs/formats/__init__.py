@@ -97,7 +97,12 @@ def _encoding(value: Any) -> str:
 @dataclass(frozen=True)
 class InputOptions:
     input_format: str | None = setting(
-        None, one_of(*READERS), "Where a file's name and content do not tell. With document, each file is one row."
+        None,
+        one_of(*READERS),
+        "How to read the files. With document, each file is one row.",
+        unset="by each file's name and content",
     )
-    encoding: str | None = setting(None, Kind(_encoding, str, "NAME"), "Of text that is not UTF-8, -16 or -32.")
-    sheet: str | None = setting(None, text("NAME"), "Of a workbook. By default, the one that has the prompt's column.")
+    encoding: str | None = setting(
+        None, Kind(_encoding, str, "NAME"), "Of text files, such as cp1252.", unset="UTF-8, -16 or -32"
+    )
+    sheet: str | None = setting(None, text("NAME"), "Of a workbook.", unset="the one that has the prompt's column")
