@@ -38,7 +38,8 @@ app = new_app()
 InputFiles = Annotated[
     list[str],
     typer.Argument(
-        metavar="INPUT", help="JSONL, JSON, Parquet, CSV, TSV or text: files, folders, patterns, URLs, or - for a pipe."
+        metavar="INPUT",
+        help="JSONL, JSON, Parquet, CSV, TSV, a workbook or text: files, folders, patterns, URLs, or - for a pipe.",
     ),
 ]
 ModelName = Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help="A Hub id or a folder.")]

@@ -106,6 +106,14 @@ def test_equal_samples_are_shown_once(shown):
     assert shown(record(samples=[sample()] * 3)).count("Paris.") == 1
 
 
+def test_a_vote_and_a_choice_are_shown(shown):
+    voted = record(samples=[sample("It is 7"), sample("7"), sample("8")], majority="7", votes=2)
+    assert shown(voted).endswith("  Majority, with 2 of 3 votes:\n    7\n\n")
+    assert "[no sample has an answer to vote with]" in shown(voted | {"majority": None, "votes": 0})
+    chosen = record(label="spam", label_probs=PROBS, label_index=1, choice_logprobs=[-2.5, -1.25])
+    assert "Choice: number 1, counting from 0. Logprobs in order: -2.500, -1.250" in shown(chosen)
+
+
 def test_an_error_has_its_advice(shown):
     page = shown(record(None, "error", error={"code": "empty_prompt", "message": "a.csv, line 2: Add one"}))
     assert page == '== index 4 | id "a" | error ==\n  Error (empty_prompt):\n    a.csv, line 2: Add one\n\n'
