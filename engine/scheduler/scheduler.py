@@ -135,9 +135,12 @@ class Scheduler:
     def _start_waiting(self, counts: dict[Sequence, int], budget: int) -> None:
         """Admits sequences while the budget lasts and the cache has room, both for them and for all answers to grow."""
         passed_over, reserved = 0, None
+        scoring: set[int] = set()  # requests that have a scorer passed over
         for sequence in self._next_to_start():
             if not budget or len(self.running) >= self._max_sequences or passed_over == _MOST_PASSED_OVER:
                 return
+            if sequence.request_id in scoring:
+                continue  # there is a scorer for each token of the labels, so one row could use up all the passes
             reserved = sum(map(self._reserve_for, self.running)) if reserved is None else reserved
             spare = int(reserved + self._reserve_for(sequence))
             admission = Admission.PREFIX_UNDER_WAY if sequence.fully_scheduled else self._admit(sequence, spare)
@@ -146,6 +149,8 @@ class Scheduler:
                 return
             if admission is Admission.PREFIX_UNDER_WAY:
                 passed_over += 1
+                if sequence.candidates:
+                    scoring.add(sequence.request_id)
                 # Those that overtake it must not take its room.
                 reserved += self.block_manager.growth(sequence, self.waiting.work_of(sequence))
                 continue

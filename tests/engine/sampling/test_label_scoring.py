@@ -151,6 +151,18 @@ def test_labels_of_one_token_take_the_steps_and_the_tokens_of_one_sampled_token(
     assert counters[0] == counters[1]
 
 
+def test_long_labels_fill_their_steps(tiny):
+    rng, engine = random.Random(0), make_engine(tiny, max_num_batched_tokens=256, max_num_seqs=256)
+    requests = [
+        request(n, [n, *PROMPT], labels=tuple("abcd"), label_scoring="likelihood")._replace(
+            continuations=tuple(tuple(rng.choices(range(VOCABULARY), k=30)) for _ in range(4))
+        )
+        for n in range(16)
+    ]
+    complete(engine, requests)
+    assert engine.scheduler.counters.computed_prompt_tokens / engine.scheduler.counters.steps > 160
+
+
 def test_labels_fail_as_a_row_where_sampling_would(tmp_path):
     engine = make_engine(scripted_model(tmp_path, {}, poisoned=["x"]), kv_cache_tokens=32)
     asked = [([5], ("xy", "z")), ([5] * 32, ("a", "bc")), ([5] * 31, ("a", "bc"))]
