@@ -54,7 +54,7 @@ class ScoringRequests:
         self._structured = structured
         self._start = start
         spell = partial(spellings_of, token_bytes=structured.token_bytes, vocabulary=structured.vocabulary)
-        self._trie = lru_cache(256)(lambda labels, leads: LabelTrie(spell(labels), leads))
+        self._trie = lru_cache(32)(lambda labels, leads: LabelTrie(spell(labels), leads))
         self._of: dict[Sequence, _ScoringRequest] = {}  # until the request's first completion is given out
 
     def __contains__(self, sequence: Sequence) -> bool:

@@ -11,7 +11,7 @@ from infer.jobs.core.options import in_a_new_job
 from infer.jobs.requests import cells, printed
 from infer.jobs.requests.parsed_row import ParsedRow
 
-_LONGEST = 65_536  # characters
+_MOST_CHARACTERS = 2**18
 _AS_A_LIST = 'Write it as ["yes", "no"]'
 
 
@@ -67,9 +67,9 @@ def _checked(values: list[Any], names: tuple[str, ...]) -> tuple[str, ...]:
         if not isinstance(value, str | int | float):
             shown = "null" if value is None else repr(value)[:60]
             raise _invalid(f"choice {number} of {where} is {shown}. Make it a text or a number, or remove it")
-        if isinstance(value, str) and len(value) > _LONGEST:
-            raise _invalid(f"choice {number} of {where} has over {_LONGEST:,} characters. Shorten it")
     choices = tuple(str(value).lower() if isinstance(value, bool) else str(value) for value in values)  # as in a prompt
+    if sum(map(len, choices)) > _MOST_CHARACTERS:
+        raise _invalid(f"the choices of {where} have over {_MOST_CHARACTERS:,} characters together. Shorten them")
     if not any(choices):
         raise BadRow("missing_choices", f"there is no choice in {where}. Fill it in, or drop the row")
     return choices

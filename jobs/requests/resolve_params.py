@@ -22,6 +22,7 @@ from infer.jobs.core.tool_spec import ToolSpec
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 
 _CACHE_SIZE = 1024
+_MOST_LABEL_SQUARES = 2**25  # tokens. A label has a scorer for each of its prefixes, so its memory is quadratic
 _OPENAI_TEMPERATURE = 1.0
 
 IDLE_IF_GREEDY = {"n": (1,), "top_p": (1,), "top_k": (-1, 0, 1), "min_p": (0,)}
@@ -48,6 +49,9 @@ class ResolvedParams(NamedTuple):
         return bool(self.turn and self.turn.opener)
 
     def with_labels(self, paths: tuple[Path, ...]) -> "ResolvedParams":
+        if sum(len(path) ** 2 for path in paths) > _MOST_LABEL_SQUARES:
+            problem = f"the labels are too long to weigh, at up to {max(map(len, paths)):,} tokens each"
+            raise BadRow("invalid_setting", f"{problem}. Shorten them, or give fewer")
         return self._replace(labels=paths, sequences=len(questions_for(paths)), least_room=max(map(len, paths)))
 
 

@@ -212,7 +212,8 @@ FAULTS = [
     (["a", None], "invalid_choices", "choice 2 of `choices` is null"),
     (["a", ["b"]], "invalid_choices", "a text or a number"),
     (["a"] * 1025, "invalid_choices", "Keep at most 1,024"),
-    (["a", "b" * 70_000], "invalid_choices", "Shorten it"),
+    (["a", "b" * 300_000], "invalid_choices", "Shorten them"),
+    (["a", "b" * 6000], "invalid_setting", "too long to weigh"),
 ]
 
 
