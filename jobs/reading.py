@@ -22,7 +22,7 @@ from infer.jobs.core.status import Observer, Status
 from infer.jobs.formats import is_sheet, require_writable_format
 from infer.jobs.formats.interface import Sink
 from infer.jobs.outputs import exports, selection
-from infer.jobs.outputs.flat_file import output_of, write_table
+from infer.jobs.outputs.flat_file import is_flat, output_of, write_table
 from infer.jobs.outputs.output_file import write_records
 from infer.jobs.outputs.repair import damage, repair
 from infer.jobs.outputs.selection import Selected, Selection
@@ -51,7 +51,8 @@ def read_status(output: Path) -> Status:
         if not (is_summarized := bool(summary) and checkpoint.is_as_summarized()):
             checkpoint.replay()
     if not is_summarized and (found := damage(checkpoint)):
-        message = f"{found}. The next run recovers what {folder.name} still holds, and runs the rest again"
+        recovers = "" if is_flat(checkpoint) else f"recovers what {folder.name} still holds, and "
+        message = f"{found}. The next run {recovers}runs {'the rest' if recovers else 'those rows'} again"
     elif summary:
         copied = f"{folder.manifest} is damaged or missing. The next run restores it from its copy"
         status = replace(summary.status, output=folder.name)

@@ -31,7 +31,12 @@ _PLACED = frozenset(
 )
 _COUNTS = ("index", "sample", "label_index", "truncated_tokens", "votes", "source_row")
 _OWN_SCHEMA = frozenset(map(folded, ["guided_json", "response_format", "structured_outputs", "sampling_params"]))
-_CUT_BY = {"length": "its length limit", "repetition": "the check for loops", "stop": "a stop string"}
+_NOT_JSON = "the answer is not whole JSON, so its fields are empty"
+_WHY_NOT = {
+    "length": "It reached its length limit: `infer retry --finish-reason length` with a larger --max-tokens",
+    "repetition": "It was ended as a loop: `infer retry --finish-reason repetition` with a --temperature",
+    "stop": "A stop string may have cut it short",
+}
 
 
 class _Row(NamedTuple):
@@ -39,6 +44,7 @@ class _Row(NamedTuple):
 
     identity: Cells
     input: Cells
+    sample: Cells
     text: Cells
     fields: Cells
     label: Cells
@@ -151,19 +157,20 @@ class Flattener:
     def _row(self, record: Record, number: Cells) -> _Row:
         own, source, error = record["input"] or _NONE, record.get("source"), record["error"]
         fields, problem = self._fields_of(record, own)
-        names_its_file = not source or (self._are_documents and not self._keep)
+        source = None if self._are_documents and "path" in own else source
         others = {name: lazy_lists.expanded(value) for name, value in record.items() if name not in _PLACED}
         return _Row(
             self._identity(record, own),
             own,
-            {"text": record["text"], **number},
+            number,
+            {"text": record["text"]},
             fields,
             {name: record[name] for name in ("label", "label_index") if name in record},
             _NONE if "choice_probs" in record else record.get("label_probs") or _NONE,
             _by_position("choice_prob", record.get("choice_probs")),
             _by_position("choice_logprob", record.get("choice_logprobs")),
             others,
-            _NONE if names_its_file or not source else {"source_file": source["file"], "source_row": source["row"]},
+            {"source_file": source["file"], "source_row": source["row"]} if source else _NONE,
             {"finish_reason": record["finish_reason"], "error": error["message"] if error else problem},
         )
 
@@ -190,7 +197,7 @@ class Flattener:
         except BadRow:
             if reason == "stop" and not (opens_an_object and self._has_schema):  # the row has asked for plain text
                 return _NONE, None
-            return _NONE, f"the answer is not whole JSON, so its fields are empty: {_CUT_BY[reason]} has cut it off"
+            return _NONE, f"{_NOT_JSON}. {_WHY_NOT[reason]}"
         members = value if isinstance(value, dict) else {schema_columns.WHOLE_VALUE: value}
         if isinstance(value, dict) and (is_its_own or self._takes_any_member):
             return members, None

@@ -31,9 +31,12 @@ from infer.jobs.outputs.output_file import RecordFile, with_source
 from infer.jobs.outputs.records import Record
 
 
+def is_flat(checkpoint: Checkpoint) -> bool:
+    return checkpoint.manifest.runs.flat or is_sheet(Path(checkpoint.folder.name))
+
+
 def output_of(checkpoint: Checkpoint) -> Output:
-    is_flat = checkpoint.manifest.runs.flat or is_sheet(Path(checkpoint.folder.name))
-    return FlatFile(checkpoint) if is_flat else RecordFile(checkpoint)
+    return FlatFile(checkpoint) if is_flat(checkpoint) else RecordFile(checkpoint)
 
 
 class FlatFile(Output):

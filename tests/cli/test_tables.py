@@ -228,11 +228,12 @@ def test_a_table_is_no_more_readable_than_the_input(table):
 
 
 def test_a_jobs_table_is_the_input_of_the_next(table):
-    table.quick("--label", "yes", "--label", "no")
+    table.run_inline("-o", "out.csv", "--label", "yes", "--label", "no")
     first = rows_of(table.output)
     table.output = table.folder / "next.csv"
     table.quick("--template", "Why is {{ prompt }} {{ label }}?", inputs=["out.csv"])
     rows = rows_of(table.output)
+    assert list(first[0]) == ["prompt", "text", "label", "yes", "no", "finish_reason", "error"]
     assert list(rows[0]) == [*first[0], "answer_text", "answer_finish_reason", "answer_error"]
     assert [{name: row[name] for name in first[0]} for row in rows] == first
 
