@@ -229,3 +229,9 @@ def test_the_yardsticks_divergence_is_what_transformers_gives_for_the_same_round
     after = model(passages).logits.log_softmax(-1).flatten(0, 1)
     assert float(exact) == 0
     assert float(rounded) == pytest.approx(torch.kl_div(after, before, log_target=True).sum().item() / 32, rel=0.01)
+
+
+@pytest.mark.slow
+def test_the_flat_tables_benchmark_runs(smollm):
+    printed = subprocess.check_output([sys.executable, BENCHMARKS / "flat_tables.py", "100"], text=True)
+    assert len(re.findall(r"(?m)^\| \w+ \| 100 \|", printed)) == 5

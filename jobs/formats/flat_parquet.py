@@ -68,7 +68,8 @@ class _TypedColumn:
         self.misfit: str | None = None  # a string that is not the date or the time that it should be
         self._declared = column.declared
         self._zoned: set[bool] = set()
-        self._inferred = TypeInference()
+        is_open = column.example == {}  # an object whose keys are data
+        self._inferred = TypeInference(JSON_TEXT if is_open else pa.null())
         self._inferred.observe([column.example])
 
     def observe(self, values: list[Any]) -> None:

@@ -1,6 +1,7 @@
 """How wide the rows are and how long their cells, as far as records keep them. A spreadsheet has limits for both."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from infer.jobs.core import json_values
 from infer.jobs.core.column_names import Columns, folded
@@ -13,13 +14,14 @@ class RowSizes:
         self.rows = 0
         self.columns: dict[str, None] = {}
         self.long_cells: dict[str, str] = {}  # for each column that has a cell too long for a sheet, the first such row
-        self._keep = set(map(folded, keep))
+        self._keeps_all, wanted = not keep, set(map(folded, keep))
+        self._is_kept = lru_cache(1024)(lambda name: folded(name) in wanted)
 
     def add(self, columns: Columns, size: int, file: str, place: int) -> None:
         """`size` is that of the row's JSON, which is longer than any of its cells."""
         self.rows += 1
-        if self._keep:
-            columns = {name: value for name, value in columns.items() if folded(name) in self._keep}
+        if not self._keeps_all:
+            columns = {name: value for name, value in columns.items() if self._is_kept(name)}
         if not columns.keys() <= self.columns.keys() and len(self.columns) <= EXCEL.columns:
             self.columns |= dict.fromkeys(columns)
         for name in (name for name in columns if name not in self.long_cells) if size > EXCEL.cell else ():

@@ -194,6 +194,9 @@ class OpenJob:
             replaced.keep_job(folder, kept)
         self.output.set_aside(observer)
         if self._changes_shape:  # OUT goes first, so that it never stands beside a manifest that gives it another
+            observer.notice(
+                f"{folder.name} is written anew, {'with' if self._invocation.run.flat else 'without'} --flat"
+            )
             self.output.discard(observer)
             checkpoint.manifest.runs.flat, checkpoint.last_run = not checkpoint.manifest.runs.flat, None
             self.output, self._changes_shape = output_of(checkpoint), False

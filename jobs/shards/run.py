@@ -143,7 +143,7 @@ class ShardRun:
     def _merge_if_last(self, result: Result) -> Result:
         try:
             return _with_message(result, self._joiner.leader.once(self._merge.needless, self._merge.write))
-        except (Stopped, Failure, OSError, Conflict) as error:
+        except (Stopped, Failure, OSError, Refusal) as error:
             message = f"the shard's rows are finished, but the results were not assembled: {explained(error)}"
             status = replace(self._status, state="stopped" if isinstance(error, Stopped) else "failed", message=message)
             return Result(status, interrupted=isinstance(error, Interrupted))

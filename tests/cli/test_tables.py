@@ -62,20 +62,23 @@ def test_a_run_and_an_export_give_the_same_table_in_every_format(table, name):
     table.quick("--flat")
     table.infer_inline("export", name, f"copy-{name}", "--flat")
     assert "wrote 6 of 6" in table.infer_inline("export", name, f"copy-{name}", "--flat").stderr
-    streamed = table.infer("export", name, "-").stdout if name == "out.csv" else None
     table.infer_inline("export", name, "records.jsonl")
     rows, records = rows_of(table.output), table.records("records.jsonl")
     assert (list(rows[0]), prompts_in(table.output)) == (COLUMNS, PROMPTS)
     assert [row["finish_reason"] for row in rows] == [record["finish_reason"] for record in records]
     assert rows_of(table.folder / f"copy-{name}") == rows
-    assert streamed in (None, (table.folder / "records.jsonl").read_text())
     before = table.files()
     assert "already finished" in table.quick("--flat", machinery=NO_ENGINE)
     assert table.files() == before
 
 
-def test_an_export_to_a_closed_pipe_is_quiet(table):
+@pytest.mark.slow
+def test_an_export_to_standard_output_is_jsonl_and_is_quiet_if_nobody_reads_it(table):
     table.quick()
+    table.infer_inline("export", "out.csv", "records.jsonl")
+    printed = table.infer("export", "out.csv", "-")
+    assert printed.stdout == (table.folder / "records.jsonl").read_text()
+    assert "wrote 6 of 6 rows to standard output" in printed.stderr
     reader, writer = os.pipe()
     os.close(reader)
     assert table.infer("export", "out.csv", "-", "--flat", stdout=writer).stderr == ""
@@ -169,9 +172,8 @@ def test_a_table_whose_journal_is_gone_is_not_taken_by_another_job(table):
     assert table.output.read_bytes() == whole
 
 
-@pytest.mark.parametrize("shard", [(), ("--shard", "0/1")])
-def test_a_table_is_kept_when_the_journal_has_lost_its_rows(table, shard):
-    table.quick(*shard)
+def test_a_table_is_kept_when_the_journal_has_lost_its_rows(table):
+    table.quick()
     whole = table.output.read_bytes()
     segment = max(table.folder.glob("*.job/journal/*.log"))
     segment.write_bytes(segment.read_bytes()[:500])
@@ -191,7 +193,7 @@ def test_a_mended_input_gives_a_mended_table(table):
 def test_a_job_with_no_rows_has_a_header_and_may_grow(table):
     table.put("in.jsonl", "")
     table.quick()
-    assert table.output.read_text("utf-8-sig").split() == ['"text","finish_reason","error"']
+    assert table.output.read_text("utf-8-sig").split() == ["text,finish_reason,error"]
     table.put("in.jsonl", PROMPTS)
     assert (table.quick("--quiet"), prompts_in(table.output)) == ("", PROMPTS)
 

@@ -139,11 +139,11 @@ class Order(BaseModel):
 
 ITEM = pa.struct({"name": pa.string(), "price": pa.float64(), "note": pa.string()})
 ORDER_TYPES = {
-    **{"mood": pa.string(), "stars": pa.int64(), "total": pa.float64(), "exact": pa.float64(), "paid": pa.bool_()},
-    **{"due": pa.date32(), "items": pa.list_(ITEM), "answer_error": pa.string()},
+    "mood": pa.string(), "stars": pa.int64(), "total": pa.float64(), "exact": pa.float64(), "paid": pa.bool_(),
+    "due": pa.date32(), "items": pa.list_(ITEM), "answer_error": pa.string(), "counts": pa.json_(),
 }
 ORDER = {"mood": "good", "stars": None, "total": 3, "exact": 1.5, "paid": None, "due": "2024-02-29"}
-ORDER |= {"sent": "2024-01-01T10:00:00+02:00", "items": [{"name": "a", "price": 2}], "counts": {}, "either": 1}
+ORDER |= {"sent": "2024-01-01T10:00:00+02:00", "items": [{"name": "a", "price": 2}], "counts": {"k": 1}, "either": 1}
 
 
 @pytest.mark.parametrize("records", [[], [record() | FAILED], [record(ORDER), record(ORDER | {"either": "x"})]])
@@ -255,7 +255,7 @@ def test_flat_parquet_opens_in_pandas_duckdb_and_datasets(job, rows):
     job.put("order.json", json.dumps(Order.model_json_schema()))
     for name, options in {
         "in.parquet": ("--label", "yes", "--label", "Yes"),
-        "in.jsonl": ("--json-schema", "order.json", "--logprobs", 1),
+        "in.jsonl": ("--json-schema", "order.json", "--logprobs", 0),
     }.items():
         path = str(job.folder / f"{name}.parquet")
         job.infer_inline("run", name, "--model", job.model, "-o", path, *common, *options)
