@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any
 
 from infer.jobs.formats.interface import Sink
-from infer.jobs.formats.sheet_cells import EXCEL_DIGITS, WHOLE_IN_THE_JOB, Tally, is_number, is_too_long, text_of
+from infer.jobs.formats.sheet_cells import EXCEL_DIGITS, Tally, encodable, is_number, is_too_long, text_of
 from infer.jobs.formats.table import EXCEL, SheetWriter, Table
 
 _BLANKS = r"[\s\x00-\x1f\x7f-\x9f\u200b-\u200f\u2060\ufeff\ufffe\uffff]*+"  # which an import may trim
@@ -22,7 +22,6 @@ _HARMLESS = re.compile(r"\s*+(?:[-+][.,]?[0-9]++(?:[.,][0-9]*+)*+(?:[eE][-+]?[0-
 _ID = re.compile(rf"0\d++|\d{{{EXCEL_DIGITS + 1},}}+|\+\d{{7,}}+|\d++[eE]\d++|\d\d?[-/]\d\d?", re.ASCII)
 # Quotes protect this only where the file is split on its own separator, which is not ; as in much of Europe.
 _INNER_FORMULA = re.compile(r"[;\r\n](?:=[^=\s]|[-+@][\w.]++[(|])")
-_UNWRITABLE = re.compile(r"[\x00\ud800-\udfff]")  # pandas ends a cell at a NUL, and UTF-8 has no surrogates
 
 _GUARDED = (
     "an apostrophe was put before the text of {cells}, so that no spreadsheet takes it for a formula. "
@@ -36,7 +35,6 @@ _HAS_INNER_FORMULAS = (
     "a formula follows a semicolon or a line break in {cells}. A spreadsheet that splits this file on semicolons, as "
     "Excel does in much of Europe, would evaluate it. There, import the file with its own separator, or use .xlsx"
 )
-_REPLACED = f"a NUL or a lone surrogate was replaced by U+FFFD in {{cells}}. {WHOLE_IN_THE_JOB} JSONL"
 _TOO_LONG = f"Excel cannot show more than {EXCEL.cell:,} characters of {{cells}}. The file has the whole text"
 
 
@@ -60,10 +58,7 @@ def _field(value: Any, row: int, column: int, tally: Tally) -> str:
         return "true" if value else "false"
     if is_number(value):
         return repr(value)
-    text = text_of(value)
-    if _UNWRITABLE.search(text):
-        text = _UNWRITABLE.sub("\ufffd", text)
-        tally.add(_REPLACED, row, column)
+    text = encodable(text_of(value), row, column, tally)
     names_a_separator = row == column == 0 and text[:4].lower() == "sep="  # Excel obeys such a first line
     if names_a_separator or (_FORMULA.match(text) and not _HARMLESS.fullmatch(text)):
         text = f"'{text}"

@@ -1,6 +1,7 @@
 """What the writers of spreadsheets share: a cell's text, and a tally of the cells that the user must be told of."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ from infer.jobs.formats.table import EXCEL, Column
 
 EXCEL_DIGITS = 15  # of a number, beyond which Excel rounds it
 WHOLE_IN_THE_JOB = "The job keeps the whole text: `infer export` it to"
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_REPLACED = f"a lone surrogate was replaced by U+FFFD in {{cells}}. {WHOLE_IN_THE_JOB} JSONL"
 _COLUMNS_NAMED, _LONGEST_NAME = 5, 60
 
 
@@ -47,3 +50,11 @@ class Tally:
             row = f"row {min(first_rows.values()) + 1} of the sheet"
             cells = f"1 cell of {columns} ({row})" if count == 1 else f"{count:,} cells of {columns} (first in {row})"
             tell(message.format(cells=cells))
+
+
+def encodable(text: str, row: int, column: int, tally: Tally) -> str:
+    """JSON can hold half of an emoji, and UTF-8 cannot."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    tally.add(_REPLACED, row, column)
+    return _SURROGATE.sub("\ufffd", text)

@@ -20,7 +20,7 @@ from xlsxwriter.worksheet import Worksheet
 
 from infer.engine.core.errors import Refusal
 from infer.jobs.formats.interface import Sink
-from infer.jobs.formats.sheet_cells import WHOLE_IN_THE_JOB, Tally, is_number, is_too_long, text_of
+from infer.jobs.formats.sheet_cells import WHOLE_IN_THE_JOB, Tally, encodable, is_number, is_too_long, text_of
 from infer.jobs.formats.table import EXCEL, Column, SheetWriter, Table
 
 _CREATED = datetime(2000, 1, 1)  # and not now, so that equal tables give equal bytes
@@ -36,14 +36,12 @@ _MOMENT = re.compile(r"(?P<day>\d{4}-\d\d-\d\d)?(?P<time>(?(day)T)\d\d:\d\d:\d\d
 _MOMENT_FORMATS = {"day": "yyyy-mm-dd ", "time": "hh:mm:ss", "fraction": ".000"}
 _FIRST_DAY = "1900-03-01"
 
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _TO_ESCAPE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9a-fA-F]{4}[_\x00-\x1f\ufffe\uffff])")
 
 _CUT = (
     f"Excel holds {EXCEL.cell:,} characters in a cell, so the text was cut, and marked as cut, in {{cells}}. "
     f"{WHOLE_IN_THE_JOB} JSONL, Parquet or CSV"
 )
-_REPLACED = f"a lone surrogate was replaced by U+FFFD in {{cells}}. {WHOLE_IN_THE_JOB} JSONL"
 _TOO_LARGE = "the workbook unpacks to over 2 GB, so Excel may ask to repair it. `infer export` also writes CSV"
 
 
@@ -117,9 +115,7 @@ class _Cells:
         return self._write_text(row, column, text)
 
     def _write_text(self, row: int, column: int, text: str) -> _Size:
-        if _SURROGATE.search(text):
-            text = _SURROGATE.sub("\ufffd", text)
-            self._tally.add(_REPLACED, row, column)
+        text = encodable(text, row, column, self._tally)
         size = _size_of(text)
         style = self._style(text_wrap=size.lines > 1, bold=row == 0)
         if is_too_long(text):

@@ -41,7 +41,7 @@ def test_libreoffice_shows_the_right_cells_and_evaluates_none(job):
     assert evaluated(unguarded)[:1] == ["=1+1"]
     formulas = [text.replace("\r", "\n") for text in FORMULAS]
     for sheet in tables:
-        assert shown(sheet, "'=1+1") == [f"'{text}" for text in formulas] + HARMLESS
+        assert shown(sheet, "'=1+1") == [f"'{text}".replace("\0", "") for text in formulas] + HARMLESS
     assert shown(workbook, "=1+1") == formulas + HARMLESS
     assert shown(workbook, "sku") == ["007"] * len(texts)
     assert shown(workbook, "text") == [record["text"] or None for record in job.records("out.jsonl")]

@@ -69,10 +69,10 @@ def test_a_lone_empty_cell_is_still_a_row():
     assert one_column([None, "", "a", None]) == (["", "", "a", ""], [])
 
 
-def test_what_readers_cannot_take_is_replaced_and_said():
-    cells, (told,) = one_column(["\0=1+1", "a\ud83d", ["\udc00"]])
-    assert cells == ["\ufffd=1+1", "a\ufffd", '["\ufffd"]']
-    assert "replaced by U+FFFD in 3 cells of column 'a'" in told
+def test_a_lone_surrogate_is_replaced_and_said():
+    cells, (told,) = one_column(["a\ud83d", ["\udc00"]])
+    assert cells == ["a\ufffd", '["\ufffd"]']
+    assert "replaced by U+FFFD in 2 cells of column 'a'" in told
 
 
 def test_a_cell_that_is_too_long_for_excel_is_whole():
@@ -109,7 +109,6 @@ def test_any_text_comes_back_and_is_no_formula(writer, separator):
     rows = [[random_text(random) for _ in range(3)] for _ in range(1000)]
     for row, cells in zip(rows, read(written(writer, "abc", rows)[0], separator)[1:], strict=True):
         for text, cell in zip(row, cells, strict=True):
-            text = text.replace("\0", "\ufffd")
             assert cell == text or (cell == f"'{text}" and set(text) & set("=+-@"))
             assert not could_be_evaluated(cell)
 
@@ -118,7 +117,7 @@ def test_any_text_comes_back_and_is_no_formula(writer, separator):
 @pytest.mark.parametrize("names", [["prompt"], ["id", "prompt", "text"]])
 def test_it_can_be_the_next_jobs_input(tmp_path, writer, separator, names):
     random = Random(1)
-    rows = [[f"x{random_text(random)}".replace("\r", "").replace("\0", "") for _ in names] for _ in range(300)]
+    rows = [[f"x{random_text(random)}".replace("\r", "") for _ in names] for _ in range(300)]
     (path := tmp_path / "table").write_bytes(written(writer, names, rows)[0])
     file = InputFile("table", str(path), "csv" if separator == "," else "tsv", prompt_columns=("prompt",))
     assert [json.loads(row.data) for row in csv_tsv.read(file, 0)] == [dict(zip(names, r, strict=True)) for r in rows]

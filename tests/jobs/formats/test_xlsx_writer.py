@@ -47,7 +47,7 @@ def one_column(values, column="a"):
 
 
 def test_text_is_text_whatever_it_looks_like():
-    texts = [text for text in FORMULAS if "\x01" not in text]
+    texts = [text for text in FORMULAS if text[0] not in "\0\x01"]
     texts += ["{=1+1}", "007", "1e5", "TRUE", "#N/A", "2024-01-31", "mailto:a", "<r><t>a</t></r>", "<r>&</r>"]
     texts += [" a ", " ", "a\r\nb\rc", "'a", "Zoë 中 😀"]
     cells, told = one_column(texts)
