@@ -1,6 +1,6 @@
 """The engine: requests go in, and each step schedules a batch, runs it, and gives out the answers that ended."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 from infer.engine.core.batch import OutOfMemory, Runner, RunnerOutput, SamplingMetadata
@@ -116,6 +116,11 @@ class Engine:
         """Work stealing: withdraws about this share of the work that is left, for other engines to go on with."""
         chosen = sequences_to_give_up(self.scheduler, share, self._limits)
         return [sample for sequence in chosen for sample in self.withdraw(sequence)]
+
+    def abort(self, request_ids: Container[int]) -> list[tuple[int, int]]:
+        """Drops these requests. Returns the samples of others that have gone with them, as their duplicates."""
+        chosen = [each for each in self.scheduler.block_manager.tree.leaves if each.request_id in request_ids]
+        return [sample for sequence in chosen for sample in self.withdraw(sequence) if sample[0] not in request_ids]
 
     def withdraw(self, sequence: Sequence) -> list[tuple[int, int]]:
         """Gives it up unfinished, with its duplicates or its scoring request. Returns each (request id, sample)."""

@@ -75,6 +75,7 @@ class EngineLimits:
     cache_states: int = 1  # it has memory for this many sequences' recurrent states too
     short_context: int | None = None  # under longrope, as in `ModelConfig`
     graph_tokens: int = 1024  # CUDA graphs hold steps up to this size, or `max_sequences` if that is more. 0: no graphs
+    warm_prompts: int = 0  # how many prompts stay cached as the engine runs dry, for work that has yet to come
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:

@@ -48,6 +48,7 @@ class BlockManager:
         self.prefixes.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        self.prefixes.keep_warm(sequence)
         self.drop(sequence)
         self.prefixes.remove(sequence)
 

@@ -1,6 +1,7 @@
 """Prefix caching: where the blocks of each shared prefix are, and for how long they stay."""
 
 from array import array
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -35,6 +36,8 @@ class PrefixCache:
         )
         self._passed: dict[RadixNode, None] = {}  # those of the kept that their holders ran past
         self._unwritten: set[RadixNode] = set()  # those whose snapshots this step is to write
+        self._warm: deque[RadixNode] = deque()  # the pinned prompts, oldest first
+        self._most_warm = limits.warm_prompts
 
     def add(self, sequence: Sequence) -> None:
         """A prefix that is split off another is in the cache too, unless a window or a state has moved past it."""
@@ -47,7 +50,17 @@ class PrefixCache:
         if holder and upper.end <= holder.num_computed_tokens and not self._reach_back(holder.blocks, upper):
             upper.holder = None
 
+    def keep_warm(self, sequence: Sequence) -> None:
+        """Before it ends. If it is one of the last, its prompt is kept until the blocks are wanted for anything."""
+        if len(self.tree.leaves) <= self._most_warm and sequence.num_computed_tokens:
+            self._warm.append(leaf := self.tree.leaves[sequence])
+            self.tree.pin(leaf)
+            for node in self.tree.unpin(self._warm.popleft()) if len(self._warm) > self._most_warm else ():
+                self._evict(node)
+
     def remove(self, sequence: Sequence) -> None:
+        if self._warm:  # a pin must hold no blocks that a sequence wants
+            self._passed |= {node: None for node in self.tree.path(sequence) if node.kept}
         for node in self.tree.remove(sequence):
             self._evict(node)
 

@@ -67,8 +67,31 @@ class RadixTree:
 
     def remove(self, sequence: Sequence) -> list[RadixNode]:
         """Returns the prefixes that have lost their last user."""
-        unused, node = [], self.leaves.pop(sequence)
-        node.unstarted.pop(sequence, None)
+        leaf = self.leaves.pop(sequence)
+        leaf.unstarted.pop(sequence, None)
+        return self._leave(leaf)
+
+    def pin(self, leaf: RadixNode) -> None:
+        """Gives the prompt one more user, which is no sequence. It counts as started, since it waits for nothing."""
+        for node in self._from(leaf):
+            node.users += 1
+            node.started += 1
+
+    def unpin(self, leaf: RadixNode) -> list[RadixNode]:
+        """As `remove`."""
+        for node in self._from(leaf):
+            node.started -= 1
+        return self._leave(leaf)
+
+    @staticmethod
+    def _from(node: RadixNode) -> Iterator[RadixNode]:
+        while node.parent:
+            yield node
+            node = node.parent
+
+    @staticmethod
+    def _leave(node: RadixNode) -> list[RadixNode]:
+        unused = []
         while parent := node.parent:
             node.users -= 1
             if not node.users:

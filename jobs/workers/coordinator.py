@@ -95,6 +95,14 @@ class Coordinator:
             self.backlog.add(requests)
             balance(self.backlog, self.workers, more_to_come)
 
+    def abort(self, request_ids: frozenset[int]) -> None:
+        """Withdraws these unfinished requests, wherever they are. No poll tells of them again. Ids are not reused."""
+        self.backlog.discard(request_ids)
+        for worker in self.workers:
+            worker.abort(request_ids)
+        for request_id in request_ids:
+            self._forget(request_id)
+
     def poll(self, timeout: float) -> Outputs:
         """Raises Refusal or Failure when no worker is left, or a thread has died."""
         if self._failure:
@@ -150,7 +158,7 @@ class Coordinator:
             self._watch.watchdog.touch()
             worker.watchdog.touch()
             try:
-                self._take(worker, message, outputs)
+                self._take(worker, worker.current(message), outputs)
             except (Refusal, Failure) as error:
                 self._retire(worker, error)
 
@@ -186,10 +194,13 @@ class Coordinator:
     def _count_completion(self, request_id: int) -> None:
         self._unfinished[request_id] -= 1
         if not self._unfinished[request_id]:
-            del self._unfinished[request_id]
-            self.started_at.pop(request_id, None)
-            self._involved.pop(request_id, None)
-            self._moves.pop(request_id, None)
+            self._forget(request_id)
+
+    def _forget(self, request_id: int) -> None:
+        self._unfinished.pop(request_id, None)
+        self.started_at.pop(request_id, None)
+        self._involved.pop(request_id, None)
+        self._moves.pop(request_id, None)
 
     def _replace(self, worker: Supervisor, event: str, how: str) -> None:
         """Most failures are no request's fault. So while other workers can go on with a request, it is bisected only

@@ -1,9 +1,13 @@
 """The samples that one worker has been given and has not finished, with their tokens so far."""
 
 from collections.abc import Iterable
+from typing import Any, TypeVar
 
 from infer.engine.core.report import Report
 from infer.engine.core.request import Request
+from infer.jobs.workers.messages import Returned, Started
+
+T = TypeVar("T", bound=tuple[Any, ...])  # which begins with a request id
 
 
 class InFlight:
@@ -30,6 +34,23 @@ class InFlight:
     def follow(self, report: Report) -> None:
         for request_id, sample, tokens in report.new_tokens:
             self._requests[request_id].samples[sample].extend(tokens)
+
+    def own_part(self, message: object) -> object:
+        """An engine's message, less what it says of requests that were aborted while it was on its way."""
+
+        def own(items: Iterable[T]) -> list[T]:
+            return [item for item in items if item[0] in self.unfinished]
+
+        match message:
+            case Report(completions=completions, new_tokens=tokens, new_scores=scores):
+                return message._replace(
+                    completions=own(completions), new_tokens=tuple(own(tokens)), new_scores=tuple(own(scores))
+                )
+            case Started(request_ids):
+                return Started(request_ids & self.unfinished.keys())
+            case Returned(samples):
+                return Returned(own(samples))
+        return message
 
     def remove(self, request_id: int, sample: int) -> bool:
         """Returns whether it was the last of its request here."""

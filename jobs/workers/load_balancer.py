@@ -39,6 +39,11 @@ class Backlog:
         self._round.extendleft(reversed(_by_prompt(requests)))
         self.sequences += _count(requests)
 
+    def discard(self, request_ids: frozenset[int]) -> None:
+        self._round = deque(request for request in self._round if request.request_id not in request_ids)
+        self._arrivals = [request for request in self._arrivals if request.request_id not in request_ids]
+        self.sequences = _count([*self._round, *self._arrivals])
+
     def take(self, wanted: int) -> list[Request]:
         """Within a half of `wanted` sequences, ending where neighbours have least in common."""
         if wanted >= self.sequences:

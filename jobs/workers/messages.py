@@ -21,6 +21,7 @@ class Setup(NamedTuple):
     eos_tokens: frozenset[int]
     report_gap: float = 0.0  # the least seconds between full reports, so that many workers do not swamp the job
     vocabulary: int | None = None  # the model's size, which may differ from the tokenizer's
+    warm_prompts: int = 0  # as in EngineLimits
 
 
 class Steal(NamedTuple):
@@ -38,6 +39,12 @@ class DryRun(NamedTuple):
 class Timed(NamedTuple):
     timing: Timing
     load_seconds: float  # of the engine's own computing, so without downloads and without compiling the kernels
+
+
+class Abort(NamedTuple):
+    """Nobody waits for these requests any more. Their duplicates, if those are still wanted, come back as Returned."""
+
+    request_ids: frozenset[int]
 
 
 class Placed(NamedTuple):

@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -18,6 +19,7 @@ from infer.engine.core.request import Completion, Request
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.jobs.workers.inbox import portions
 from infer.jobs.workers.messages import (
+    Abort,
     Capturing,
     DryRun,
     Heartbeat,
@@ -59,9 +61,10 @@ def serve(inbox: SimpleQueue[Any], send: Post) -> None:
     load_seconds = time.process_time()
     setup: Setup = inbox.get()
     detokenizer = Detokenizer(Tokenizer.from_str(setup.tokenizer))
+    limits = replace(loaded.limits, warm_prompts=setup.warm_prompts)
 
     def new_engine(runner: Runner, overlap: bool = False) -> Engine:
-        return Engine(runner, loaded.limits, detokenizer, setup.eos_tokens, overlap, setup.vocabulary)
+        return Engine(runner, limits, detokenizer, setup.eos_tokens, overlap, setup.vocabulary)
 
     def time_requests(requests: list[Request]) -> Timed:
         return Timed(dry_run(requests, new_engine, runner, loaded), load_seconds)
@@ -103,12 +106,14 @@ class _Service:
             self._has_asked = True
             self._send(WantsWork())
 
-    def _take(self, message: list[Request] | Steal | DryRun) -> None:
+    def _take(self, message: list[Request] | Steal | Abort | DryRun) -> None:
         if isinstance(message, Steal):
-            self._give_back(message.share)
+            self._give_back(partial(self._engine.give_up, message.share))
         elif isinstance(message, DryRun):
             self._engine.reset_prefix_cache()
             self._send(self._time_requests(message.requests))
+        elif isinstance(message, Abort):
+            self._give_back(partial(self._engine.abort, message.request_ids))
         else:
             self._has_asked = False
             for request in message:
@@ -121,9 +126,9 @@ class _Service:
             self._send(Started({request.request_id}))  # or only the rows that are running would be suspected
             raise
 
-    def _give_back(self, share: float) -> None:
+    def _give_back(self, withdraw: Callable[[], list[tuple[int, int]]]) -> None:
         self._send(self._engine.full_report([]))  # so that the answers go with all their tokens
-        self._send(Returned(self._engine.give_up(share)))
+        self._send(Returned(withdraw()))
         self._running &= self._engine.running_requests()
         self._send(self._engine.full_report([]))
 

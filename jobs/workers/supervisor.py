@@ -16,6 +16,7 @@ from infer.engine.core.scores import Scores
 from infer.jobs.core.errors import Failure
 from infer.jobs.core.status import WorkerState
 from infer.jobs.core.watchdog import Watchdog
+from infer.jobs.workers.messages import Abort
 from infer.jobs.workers.crash_bisect import CrashBisect
 from infer.jobs.workers.in_flight import InFlight
 from infer.jobs.workers.inbox import Inbox, size_of
@@ -87,6 +88,7 @@ class Supervisor:
         self.timed: Timed | None = None
         self.watchdog = Watchdog(self._config.stall_timeout, _STALL_SHARE)
         self._started: set[int] = set()
+        self._has_aborted = False
         self._earlier_counts, self.counters = self.counts, Counters()
 
     @property
@@ -139,6 +141,23 @@ class Supervisor:
     def dry_run(self, requests: list[Request]) -> None:
         self.is_timing = True
         self.worker.send(DryRun(requests))
+
+    def abort(self, request_ids: frozenset[int]) -> None:
+        """They are forgotten at once, without waiting for the engine."""
+        if own := request_ids.intersection(self.in_flight.unfinished):
+            self._release(own)
+            self._started -= own
+            self._withheld -= own
+            for request_id in own:
+                self._bisect.finished(request_id)
+            if self._culprit and self._culprit[0] in own:
+                self._culprit = None
+            self._has_aborted = True
+            self.worker.send(Abort(own))
+
+    def current(self, message: object) -> object:
+        """The message, less what it says of aborted requests."""
+        return self.in_flight.own_part(message) if self._has_aborted and not self._awaits_canary else message
 
     def take(self, message: object, outputs: Outputs) -> None:
         match message:
