@@ -75,7 +75,8 @@ class Engine:
 
     def add(self, request: Request) -> None:
         numbers = request.samples if is_sampled(request) else ()
-        samples = [Sequence(request, number, self._limits, self._eos_tokens) for number in numbers]
+        eos_tokens = self._eos_tokens if request.eos_tokens is None else request.eos_tokens
+        samples = [Sequence(request, number, self._limits, eos_tokens) for number in numbers]
         self._scoring.open(request, samples)
         prompt_hash = hash(request.prompt.tobytes())
         for sequence in samples:

@@ -1,6 +1,6 @@
 """Makes a run of a job from files and options as given. The command line and the Python API both come through here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ from infer.engine.core.errors import Refusal
 from infer.engine.core.options import EngineOptions
 from infer.jobs.checkpoint.config import PINNED_GROUPS
 from infer.jobs.core.options import Invocation, JobSpec, Plan, Retry, RunOptions, given
-from infer.jobs.formats import require_writable_format, unpacked_name
+from infer.jobs.formats import InputOptions, require_writable_format, unpacked_name
 from infer.jobs.formats.locations import is_url, shown_name
 from infer.jobs.inputs.listing import is_one_local_file, local_form
 
@@ -26,6 +26,17 @@ def for_preview(inputs: Sequence[str], model: str, output: str | None, values: M
     run, engine = RunOptions(**given(values, RunOptions)), EngineOptions(**given(values, EngineOptions))
     spec = JobSpec(inputs, model, given(values, *PINNED_GROUPS))
     return Plan(spec, checked_output(output) if output else None, run, engine)
+
+
+def for_frame(
+    as_parquet: Callable[[], Iterator[bytes]], model: str, output: str | None, values: Mapping[str, Any]
+) -> Invocation:
+    if output is None:
+        raise Refusal('for a data frame, say where the results go: output="results.parquet"')
+    if typed := given(values, InputOptions):
+        raise Refusal(f"`{min(typed)}` is for files, and the input is a data frame. Leave it out")
+    spec = JobSpec([], model, given(values, *PINNED_GROUPS), as_parquet)
+    return _invocation(checked_output(output), spec, values, None)
 
 
 def for_checkpoint(output: Path, values: Mapping[str, Any], retry: Retry | None = None) -> Invocation:

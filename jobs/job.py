@@ -107,7 +107,7 @@ def _local_files(listing: Listing, folder: JobFolder) -> list[str | int]:
     with suppress(Refusal):
         if not files and (manifest := Manifest.load(folder)):
             files = [source.path for source in manifest.inputs.sources if source.path and not source.gone]
-    paths = (each if isinstance(each, int) else local_path(each) for each in files)
+    paths = (local_path(each) if isinstance(each, str) else each for each in files)
     return [each for each in paths if each is not None]
 
 

@@ -38,6 +38,7 @@ class Request(NamedTuple):
     samples: dict[int, Tokens]  # the samples to run, by number, each with as much of its answer as is known
     turn: TurnFormat | None = None  # if the model may write something before its answer
     continuations: tuple[Path, ...] = ()  # each label's tokens, where labels are scored by likelihood
+    eos_tokens: frozenset[int] | None = None  # in place of the engine's
 
 
 class Completion(NamedTuple):

@@ -41,7 +41,7 @@ class Deduplicator:
 def _settings(sequence: Sequence) -> Hashable:
     """All but the prompt that its answer depends on."""
     sampling = sequence.sampling if sequence.sampling.n == 1 else _single(sequence.sampling)
-    return sampling, sequence.turn, None if sampling.greedy else sequence.key
+    return sampling, sequence.turn, sequence.stop_tokens, None if sampling.greedy else sequence.key
 
 
 @lru_cache(64)

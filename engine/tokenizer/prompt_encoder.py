@@ -44,7 +44,10 @@ class Prompt(NamedTuple):
 
 
 class PromptEncoder:
-    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate | None) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, template: ChatTemplate | None, passages: PassageCache | None = None
+    ) -> None:
+        """`passages` may be shared with other encoders of the same vocabulary."""
         self.turns = TurnMarkers(vocabulary, template)
         self._tokenizer = vocabulary.tokenizer
         self._bos = vocabulary.bos
@@ -54,7 +57,7 @@ class PromptEncoder:
         self._guard = ControlTokens(self._controls)
         self._any_control = self._guard.any
         self._own_control = re.compile(f"{OWN}({self._any_control.pattern})")
-        self._passages = PassageCache(vocabulary.tokenizer)
+        self._passages = passages or PassageCache(vocabulary.tokenizer)
         # Only what the tokenizer adds before a text is added. After an EOS, a model would begin another text.
         probe = self._tokenizer.encode("a")
         self._leading = tokens_of(probe.ids[: len(list(takewhile(bool, probe.special_tokens_mask)))])

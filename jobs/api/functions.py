@@ -1,24 +1,25 @@
 """`run` and `generate`: one job for each call."""
 
-import logging
 import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
-from infer.engine.core.options import EngineOptions
 from infer.jobs import invocations
+from infer.jobs.api.arguments import Frame, Rows, config_of, file_names, source_of
+from infer.jobs.api.keywords import checked_keywords
+from infer.jobs.api.llm import Records, streamed
+from infer.jobs.api.logged import Logged
 from infer.jobs.api.options import Options, RunOptions
-from infer.jobs.checkpoint.config import PINNED_GROUPS, JobConfig
+from infer.jobs.api.service import Service
+from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.errors import Busy, Failure, Interrupted, Stopped
-from infer.jobs.core.options import JobSpec, given
-from infer.jobs.core.options import RunOptions as OneRun
 from infer.jobs.core.signals import Interrupts
-from infer.jobs.core.status import Status
+from infer.jobs.inputs.python_rows import PythonRows, library_of
 from infer.jobs.job import run_job
-
-_log = logging.getLogger("infer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,22 +36,26 @@ class Summary:
 
 
 def run(
-    inputs: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    inputs: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Frame,
     *,
     model: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,
     **options: Unpack[RunOptions],
 ) -> Summary:
-    """Run a job on files to its end, as `infer run` does. The same call again resumes it.
+    """Run a job on files or a data frame to its end, as `infer run` does. The same call again resumes it.
 
     Raises Refusal before any work, and Stopped, Failure or KeyboardInterrupt with the work saved.
     """
-    values = _known("run", options, RunOptions)
-    names = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
-    invocation = invocations.for_run(names, os.fspath(model), None if output is None else os.fspath(output), values)
+    rest = os.fspath(model), None if output is None else os.fspath(output), checked_keywords("run", options, RunOptions)
+    if library_of(inputs):
+        from infer.jobs.inputs.frames import as_parquet
+
+        invocation = invocations.for_frame(partial(as_parquet, inputs), *rest)
+    else:
+        invocation = invocations.for_run(file_names(inputs), *rest)
     try:
         with Interrupts() as interrupts:
-            result = run_job(invocation, _Logged(), interrupts)
+            result = run_job(invocation, Logged(has_checkpoint=True), interrupts)
     except Interrupted:
         raise KeyboardInterrupt from None
     except Busy as busy:
@@ -67,50 +72,13 @@ def run(
     return Summary(output=invocation.output, rows=status.finished, unread_files=tuple(status.unread_files), **counts)
 
 
-def generate(
-    rows: Iterable[str | Mapping[str, Any]], *, model: str | os.PathLike[str], **options: Unpack[Options]
-) -> Generator[dict[str, Any], None, None]:
-    """A record for each row, as it finishes. Nothing is saved. Closing the generator frees the model.
-
-    `index` says which row a record is for. Rows are drawn only as there is room for them, so they may be endless.
-    """
-    from infer.jobs.api.records import records_for
-
-    values = _known("generate", options, Options)
-    if isinstance(rows, str | bytes | Mapping) or hasattr(rows, "itertuples"):
-        raise TypeError(f"generate() takes an iterable of rows, and a {type(rows).__name__} iterates over other things")
-    config = JobConfig.of(JobSpec([], os.fspath(model), given(values, *PINNED_GROUPS)))
-    run_options, engine = OneRun(**given(values, OneRun)), EngineOptions(**given(values, EngineOptions))
-    return records_for(iter(rows), config, run_options, engine, _Logged())
+def generate(rows: Rows, *, model: str | os.PathLike[str], **options: Unpack[Options]) -> Records:
+    """As `LLM.stream`, on a model that is loaded for these rows alone. Closing the generator frees it."""
+    values = checked_keywords("generate", options, Options)
+    config = config_of(os.fspath(model), values)
+    return _on_its_own_model(source_of("generate", rows, config), config, Service(config, values))
 
 
-def _known(function: str, options: Mapping[str, Any], known: type) -> dict[str, Any]:
-    """With numpy's numbers and arrays as Python's."""
-    for name in options:
-        if name not in known.__annotations__:
-            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
-    return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in options.items()}
-
-
-class _Logged:
-    """Tells the logger `infer` what the command would print, each thing once."""
-
-    def __init__(self) -> None:
-        self._said: set[str] = set()
-
-    def notice(self, message: str) -> None:
-        self._say(logging.INFO, message)
-
-    def warning(self, message: str) -> None:
-        self._say(logging.WARNING, message)
-
-    def row_error(self, index: int, code: str, message: str) -> None:
-        _log.info("error at index %d (%s): %s", index, code, message)
-
-    def progress(self, status: Status) -> None:
-        pass
-
-    def _say(self, level: int, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            _log.log(level, "%s", message)
+def _on_its_own_model(rows: PythonRows, config: JobConfig, service: Service) -> Records:
+    with closing(service):
+        yield from streamed(service, rows, config)

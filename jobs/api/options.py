@@ -1,15 +1,19 @@
-"""The options of the Python API, typed for editors."""
+"""The options of the Python API: those of `infer run`, with underscores for dashes.
+
+They are here for type checkers and editors. A test keeps them in step with the dataclasses that declare them.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 
-class Options(TypedDict, total=False):
-    """The options of `infer run` that make sense without files, with underscores for dashes.
+class _Shared(TypedDict, total=False):
+    chat_template: str | os.PathLike[str]
 
-    This is for type checkers and editors. A test keeps it in step with the dataclasses that declare them.
-    """
+
+class LLMOptions(_Shared, total=False):
+    """Those of the model and the engine."""
 
     revision: str
     lora: str | os.PathLike[str]
@@ -22,6 +26,25 @@ class Options(TypedDict, total=False):
     model_impl: Literal["auto", "fused", "transformers"]
     trust_remote_code: bool
 
+    stall_timeout: float | str
+    workers: int
+    ray: str
+
+    device: str
+    kernels: Literal["auto", "reference", "cpu", "triton"]
+    tensor_parallel_size: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    gpu_memory_utilization: float
+    kv_cache_tokens: int
+    swap_space: float
+    enforce_eager: bool
+    deterministic: bool
+
+
+class CallOptions(_Shared, total=False):
+    """Those of the prompts, the sampling and the records."""
+
     prompt_field: str
     id_field: str
     labels_field: str | Sequence[str]
@@ -30,7 +53,6 @@ class Options(TypedDict, total=False):
     system: str
     last_turn: Literal["continue", "answer"]
     raw: bool
-    chat_template: str | os.PathLike[str]
     chat_template_kwargs: Mapping[str, Any]
     truncate: Literal["left", "right", "middle"]
     row_settings: bool
@@ -76,20 +98,9 @@ class Options(TypedDict, total=False):
     vote: str
     served_model_name: str | Sequence[str]
 
-    stall_timeout: float | str
-    workers: int
-    ray: str
 
-    device: str
-    kernels: Literal["auto", "reference", "cpu", "triton"]
-    tensor_parallel_size: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    gpu_memory_utilization: float
-    kv_cache_tokens: int
-    swap_space: float
-    enforce_eager: bool
-    deterministic: bool
+class Options(LLMOptions, CallOptions, total=False):
+    """All that make sense without files."""
 
 
 class RunOptions(Options, total=False):

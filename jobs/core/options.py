@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -335,6 +335,7 @@ class JobSpec:
     inputs: Sequence[str | Path]  # as typed
     model: str
     options: dict[str, Any]  # the pinned ones that were given, checked
+    frame: Callable[[], Iterator[bytes]] | None = None  # gives a data frame as a Parquet file, in place of `inputs`
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,17 +22,22 @@ BATCH_BYTES = 4 * 2**20
 
 
 def read(file: InputFile, skip: int) -> Iterator[RawRow]:
-    place = skip
     with _opened(file) as parquet:
-        schema = parquet.schema_arrow
-        texts = {name: within(file.text_columns, name) for name in schema.names}
-        structs: dict[str, Structs] = {field.name: found for field in schema if (found := _structs(field.type))}
-        for batch in _batches(parquet, skip):
-            names = batch.schema.names
-            columns = {name: to_json(batch.column(name), texts[name]) for name in names}
-            for row in range(batch.num_rows):
-                place += 1
-                yield _raw_row(place, {name: columns[name][row] for name in names}, structs)
+        yield from rows_of(parquet.schema_arrow, _batches(parquet, skip), file.text_columns, skip)
+
+
+def rows_of(
+    schema: pa.Schema, batches: Iterable[pa.RecordBatch], text_columns: frozenset[str], place: int = 0
+) -> Iterator[RawRow]:
+    """`place` is that of the row before the first."""
+    texts = {name: within(text_columns, name) for name in schema.names}
+    structs: dict[str, Structs] = {field.name: found for field in schema if (found := _structs(field.type))}
+    for batch in batches:
+        names = batch.schema.names
+        columns = {name: to_json(batch.column(name), texts[name]) for name in names}
+        for row in range(batch.num_rows):
+            place += 1
+            yield _raw_row(place, {name: columns[name][row] for name in names}, structs)
 
 
 def column_types(file: InputFile) -> str | None:
@@ -60,7 +65,7 @@ def _opened(file: InputFile) -> Iterator[pq.ParquetFile]:
                 page_checksum_verification=True,
                 coerce_int96_timestamp_unit="us",  # as nanoseconds, dates such as 9999-12-31 silently wrap around
             )
-            _require_distinct_names(file.name, parquet.schema_arrow)
+            require_distinct_names(file.name, parquet.schema_arrow)
             yield parquet
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise Refusal(
@@ -69,7 +74,7 @@ def _opened(file: InputFile) -> Iterator[pq.ParquetFile]:
         ) from None
 
 
-def _require_distinct_names(file: str, schema: pa.Schema) -> None:
+def require_distinct_names(file: str, schema: pa.Schema) -> None:
     for type_ in parquet_types.nested_types(pa.struct(list(schema))):
         for name, count in Counter(type_.field(index).name for index in range(type_.num_fields)).items():
             if count > 1:

@@ -21,7 +21,7 @@ from infer.jobs.formats import EXTENSIONS, extension_of
 from infer.jobs.formats.locations import base_name, is_url, numbered, shown_name
 from infer.jobs.inputs import local_files
 from infer.jobs.inputs.local_files import CHECKPOINT, UNSEEN, File, Gathered, Unreadable
-from infer.jobs.inputs.pipes import STANDARD_INPUT, Pipe
+from infer.jobs.inputs.pipes import STANDARD_INPUT, FramePipe, Pipe
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state)\.(txt|json)", re.IGNORECASE)
 _NUMBER = re.compile("([0-9]+)")
@@ -62,6 +62,8 @@ class Listing:
 
 def list_inputs(spec: JobSpec, own: JobFolder | None) -> Listing:
     """`own` is the job that is to read them."""
+    if spec.frame:
+        return Listing([FramePipe(spec.frame)])
     listing, any_extension = Listing(), "input_format" in spec.options
     is_output, outputs = _output_test(own), 0
     for name in dict.fromkeys(map(local_form, spec.inputs)):

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
@@ -12,6 +12,7 @@ from infer.engine.core.errors import Refusal
 from infer.jobs.core import atomic_files
 
 STANDARD_INPUT = "standard input"
+DATA_FRAME = "the data frame"
 _PREFIX = "piped-"
 
 
@@ -27,7 +28,7 @@ class Pipe:
         return self._path is None and os.isatty(0)
 
     @property
-    def file(self) -> str | int:
+    def file(self) -> str | int | None:
         """A path or a descriptor. It may be a file that the shell has opened."""
         return 0 if self._path is None else os.path.realpath(self._path)
 
@@ -36,8 +37,8 @@ class Pipe:
         if self._copy is None:
             scratch, digest, size = scratch or folder, hashlib.sha256(), 0
             arriving, mode = scratch / f"{_PREFIX}arriving-{secrets.token_hex(4)}", folder.stat().st_mode
-            with atomic_files.replacing(arriving, scratch, mode=mode) as copy, self._opened() as pipe:
-                while data := pipe.read(2**20):
+            with atomic_files.replacing(arriving, scratch, mode=mode) as copy:
+                for data in self._content():
                     digest.update(data)
                     size += copy.write(data)
                     progress(size, 0)
@@ -48,11 +49,35 @@ class Pipe:
             arriving.unlink(missing_ok=True)
         return self._copy
 
+    def _content(self) -> Iterator[bytes]:
+        with self._opened() as pipe:
+            while data := pipe.read(2**20):
+                yield data
+
     def _opened(self) -> FileIO:
         try:
             return FileIO(0 if self._path is None else self._path, closefd=self._path is not None)
         except OSError as error:
             raise Refusal(f"cannot read {self.name}: {error.strerror}") from None
+
+
+class FramePipe(Pipe):
+    """A data frame of the calling program's, which is gone with that as a pipe's content is."""
+
+    def __init__(self, as_parquet: Callable[[], Iterator[bytes]]) -> None:
+        super().__init__(DATA_FRAME, None)
+        self._as_parquet = as_parquet
+
+    @property
+    def is_terminal(self) -> bool:
+        return False
+
+    @property
+    def file(self) -> None:
+        return None
+
+    def _content(self) -> Iterator[bytes]:
+        return self._as_parquet()
 
 
 def is_cut_short(copy: Path, earlier: Path) -> bool:

@@ -1,25 +1,22 @@
 """The job's model short of its weights: where it and its adapter lie, its configuration, and its tokenizer."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import asdict, replace
 from datetime import datetime
 from itertools import product
 from pathlib import Path, PurePath
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from infer.engine.api import HFConfig, check_grammar, read_config
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.generation_config import unsupported_keys
-from infer.engine.core.model_config import PROCESSOR_TEMPLATE, TEKKEN, ModelConfig, read_json, small_files
+from infer.engine.core.model_config import TEKKEN, read_json, small_files
 from infer.engine.core.options import EngineOptions
 from infer.engine.core.report import Progress
 from infer.engine.core.sampling_params import SamplingParams, overlaid
 from infer.engine.core.settings import BadSetting, checked
-from infer.engine.parsers.response_parser import ResponseParser
-from infer.engine.tokenizer.chat_template import ChatTemplate
 from infer.engine.tokenizer.dialect_probe import KNOWN_TOOLS
-from infer.engine.tokenizer.prompt_encoder import PromptEncoder
-from infer.engine.tokenizer.tokenizer import Vocabulary, load_vocabulary
 from infer.engine.weights import files, hub
 from infer.engine.weights.lora import Adapter, match
 from infer.engine.weights.quantization import weights_quantization
@@ -27,6 +24,7 @@ from infer.jobs.checkpoint.config import JobConfig, as_stored
 from infer.jobs.checkpoint.model_pin import ModelPin, refreshed
 from infer.jobs.core import network
 from infer.jobs.core.options import Retry, in_a_new_job, refusing_bad_settings
+from infer.jobs.requests.model_tokenizer import ModelTokenizer
 
 T = TypeVar("T")
 
@@ -66,10 +64,16 @@ class JobModel:
         self.job = replace(job, pinned=self.pin)
         self.retries = retries
         self.context = self._checked_context(self.context_after(len(retries)))
-        with refusing_bad_settings():
-            self.sampling = overlaid(self.job.sampling, checked(SamplingParams, retries[-1].options if retries else {}))
-            if (sampling := SamplingParams(**self.sampling)).has_grammar:
-                check_grammar(sampling)
+        self.sampling = self._checked_sampling()
+        self.tokenizer = ModelTokenizer(self.source.folder, self.adapter.folder if self.adapter else None, self.config)
+
+    def for_job(self, job: JobConfig) -> Self:
+        """For a new job with the same model options. Nothing is looked up or loaded again."""
+        other = copy(self)
+        other.pin = replace(self.pin, defaults=as_stored(self._sampling_defaults(job.options)))
+        other.job = replace(job, pinned=other.pin)
+        other.sampling = other._checked_sampling()
+        return other
 
     @property
     def is_downloaded(self) -> bool:
@@ -114,7 +118,7 @@ class JobModel:
             yield f"answers may differ from transformers'. These keys of {path.name} are ignored: {', '.join(keys)}"
         prompts = self.job.prompt_options
         wants_template = self.job.is_draft and not (prompts.raw or prompts.chat_template)
-        if wants_template and TEKKEN in small_files(source.folder) and not _vocabulary(self).chat_template:
+        if wants_template and TEKKEN in small_files(source.folder) and not self.tokenizer.vocabulary.chat_template:
             advice = in_a_new_job("For a chat model's, run `pip install --upgrade mistral-common`")
             yield f"{source.name} has a tekken.json and no chat template. {advice}"
         if not adapter and files.ADAPTER_CONFIG in source.names:
@@ -127,6 +131,14 @@ class JobModel:
         if adapter and self.config.vocabulary > self._own_vocabulary and not files.has_tokenizer(adapter.folder):
             advice = in_a_new_job("Save it with one")
             yield f"the adapter adds tokens but has no tokenizer, so answers will lack their text. {advice}"
+
+    def _checked_sampling(self) -> dict[str, Any]:
+        with refusing_bad_settings():
+            retried = checked(SamplingParams, self.retries[-1].options if self.retries else {})
+            settings = overlaid(self.job.sampling, retried)
+            if (sampling := SamplingParams(**settings)).has_grammar:
+                check_grammar(sampling)
+        return settings
 
     def _sampling_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The model's own yield to the `given` options that they would conflict with."""
@@ -182,54 +194,18 @@ def _checked_adapter(folder: Path, model: Path) -> Adapter:
     return adapter
 
 
-def _vocabulary(model: JobModel) -> Vocabulary:
-    """An adapter's own tokenizer and template, where it has them, are what it was trained with."""
-    vocabulary = load_vocabulary(model.source.folder)
-    template = vocabulary.chat_template
-    if not template and (path := model.source.folder / PROCESSOR_TEMPLATE).exists():  # a vision wrapper's
-        template = read_json(path).get("chat_template")
-    if model.adapter:
-        folder = model.adapter.folder
-        if files.has_tokenizer(folder):
-            vocabulary = load_vocabulary(folder)
-            template = vocabulary.chat_template or template
-        elif (path := folder / "chat_template.jinja").exists():
-            template = path.read_text(encoding="utf-8")
-        elif (path := folder / "tokenizer_config.json").exists():
-            own = read_json(path).get("chat_template")
-            template = own if isinstance(own, str) else template
-    return replace(vocabulary, chat_template=template)
-
-
-def _models_eos_tokens(config: ModelConfig, vocabulary: Vocabulary) -> frozenset[int]:
-    """config.json is often left with its class's default id, which is ordinary text in another vocabulary.
-
-    Such an id is dropped if generation_config.json names a control token in its place.
-    """
-    controls = {token for token, added in vocabulary.tokenizer.get_added_tokens_decoder().items() if added.special}
-    generating = config.eos_tokens - config.overridden_eos_tokens
-    return generating | (config.eos_tokens & controls) if generating & controls else config.eos_tokens
-
-
 class JobTokenizer:
     """How the job's prompts become tokens, and which tokens end an answer."""
 
     def __init__(self, model: JobModel) -> None:
         options = model.job.prompt_options
-        self.vocabulary = vocabulary = _vocabulary(model)
+        self.vocabulary = vocabulary = model.tokenizer.vocabulary
         self.backend = vocabulary.tokenizer
         own = vocabulary.chat_template if model.job.is_draft else None  # a job that began with none goes on so
         self.chat_template = source = model.pin.chat_template or options.chat_template or own
-        variables = vocabulary.special_tokens | (options.chat_template_kwargs or {})
-        template = ChatTemplate(source, variables, datetime.fromisoformat(model.job.began)) if source else None
-        self.encoder = PromptEncoder(vocabulary, template)
-        self.applies_template = template is not None and not options.raw
-        named = {*_models_eos_tokens(model.config, vocabulary), vocabulary.eos, self.encoder.turns.closer}
-        self.eos_tokens = frozenset(
-            token for token in named if token is not None and 0 <= token < model.config.vocabulary
-        )
-        stops = {self.backend.id_to_token(token) or "" for token in self.eos_tokens} - {""}
-        self.parser = ResponseParser(vocabulary, template, source or "", stops)
+        variables, now = options.chat_template_kwargs or {}, datetime.fromisoformat(model.job.began)
+        self.encoder, self.eos_tokens, self.parser = model.tokenizer.chat_format(source, variables, now)
+        self.applies_template = bool(source) and not options.raw
         if options.system and not self.applies_template:
             why = "--raw leaves prompts as typed" if options.raw else "the model has none"
             raise Refusal(f"--system needs a chat template, and {why}. Put the text in the prompts")
@@ -248,10 +224,6 @@ class JobTokenizer:
             except BadRow as error:
                 problems.append(error.message)
         raise Refusal(f"{'--system' if system else 'a plain chat'} cannot be used: {problems[0]}")
-
-    def highest_token(self) -> int:
-        """Of all that it can give. The tokens that it adds around a text need not be in its vocabulary."""
-        return int(max([*self.backend.get_vocab().values(), *self.backend.encode("").ids]))
 
     def stop_token_names(self) -> list[str]:
         return [self.backend.id_to_token(token) or str(token) for token in sorted(self.eos_tokens)]

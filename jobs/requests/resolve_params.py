@@ -7,7 +7,7 @@ from enum import Enum, auto
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from infer.engine.api import check_grammar, check_tokenizer_for_grammars, questions_for
+from infer.engine.api import check_grammar, questions_for
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.randomness import row_key
 from infer.engine.core.request import Path
@@ -76,7 +76,7 @@ class ParamResolver:
         self._parser = tokenizer.parser
         self._variables = model.job.prompt_options.chat_template_kwargs or {}
         self._resolved = lru_cache(_CACHE_SIZE)(self._resolve_anew)
-        self._tokenizer_is_checked = False
+        self._require_grammars = model.tokenizer.require_grammars
         self.tool_spec = model.job.tool_spec
         try:
             with refusing_bad_settings():
@@ -208,9 +208,7 @@ class ParamResolver:
 
     def _check_grammar(self, sampling: SamplingParams) -> None:
         check_grammar(sampling)
-        if not self._tokenizer_is_checked:
-            check_tokenizer_for_grammars(self._tokenizer.backend, self._vocabulary_size)
-            self._tokenizer_is_checked = True
+        self._require_grammars()
 
     @cached_property
     def _token_bytes(self) -> TokenBytes:

@@ -134,7 +134,7 @@ class RowTokenizer:
         self._kept_names = Names(self._keep)
         self._model_name = (*record_options.served_model_name, config.model)[0]
         self._vocabulary_size = model.config.vocabulary
-        self._may_lack_tokens = tokenizer.highest_token() >= self._vocabulary_size
+        self._may_lack_tokens = model.tokenizer.highest_token >= self._vocabulary_size
         self._encoder = tokenizer.encoder
         self._token_bytes = TokenBytes(tokenizer.backend)
         self._continues_sharegpt = config.began_in_format_3

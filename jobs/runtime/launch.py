@@ -18,13 +18,14 @@ from infer.engine.tokenizer.prompt_encoder import Form, Prompt
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.monitor import TICK, Monitor
 from infer.jobs.core.options import Retry, RunOptions
+from infer.jobs.core.status import Observer
 from infer.jobs.outputs.samples import SampleMaker
 from infer.jobs.outputs.vote import Vote
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.tokenized_row import RowTokenizer
 from infer.jobs.runtime.fit import Arrangement
 from infer.jobs.runtime.misfit import misfit
-from infer.jobs.runtime.notices import RowWarnings, describe_job
+from infer.jobs.runtime.notices import RowWarnings, describe_engine, describe_settings
 from infer.jobs.workers.coordinator import Coordinator, Watch
 from infer.jobs.workers.messages import Loader, Post, Setup, Start, Worker
 from infer.jobs.workers.placement import Gpus, Placement, usable_gpus
@@ -32,6 +33,7 @@ from infer.jobs.workers.process import ProcessWorker
 from infer.jobs.workers.ray.client import Cluster, Connect
 
 _LONGEST_WAIT_FOR_THE_REST = 20.0  # seconds
+_WARM_PROMPTS = 16
 _THROUGH_TRANSFORMERS = "this model runs through transformers' own modules"
 
 
@@ -91,7 +93,8 @@ class Launch:
             self._place_workers(Arrangement.of(model, self._run.workers, self._options, gpus))
         return model
 
-    def start(self, model: JobModel) -> Engines:
+    def start(self, model: JobModel, *, for_many_jobs: bool = False) -> Engines:
+        """Engines `for_many_jobs` keep prompts cached from one job to the next, and each tells of its own settings."""
         job, monitor, observer = model.job, self._monitor, self._observer
 
         def load_tokenizer(_: object) -> tuple[JobTokenizer, RowTokenizer]:
@@ -110,19 +113,18 @@ class Launch:
         )
         tokenizer, rows = early or monitor.run("loading the tokenizer", "", load_tokenizer)
         canary = tokenizer.encoder.encode([Prompt("Hello", Form.RENDERED)])[0][:1] or tokens_of([0])
-        coordinator.set_up(
-            Setup(tokenizer.backend.to_str(), tokenizer.eos_tokens, vocabulary=model.config.vocabulary), canary
-        )
+        setup = Setup(tokenizer.backend.to_str(), tokenizer.eos_tokens, vocabulary=model.config.vocabulary)
+        coordinator.set_up(setup._replace(warm_prompts=_WARM_PROMPTS if for_many_jobs else 0), canary)
 
         loaded = self._await_loading(coordinator)
-        describe_job(observer, model, tokenizer, rows.resolver, loaded)
+        describe_engine(observer, job, loaded)
+        if not for_many_jobs:
+            describe_settings(observer, model, tokenizer, rows.resolver)
         if len(workers := coordinator.workers) > 1:
             places = [worker.placed.place for worker in workers if worker.placed]
             observer.notice(f"{len(workers)} workers: {'; '.join(places[:8])}{'; ...' * (len(places) > 8)}")
         job = replace(job, pinned=replace(model.pin, chat_template=tokenizer.chat_template), dtype=loaded.dtype)
-        vote = Vote(how, observer.warning) if (how := job.record_options.vote) else None
-        samples = SampleMaker(tokenizer.backend, job.record_options.token_ids, observer.warning, vote)
-        return Engines(coordinator, loaded, job, rows, samples)
+        return Engines(coordinator, loaded, job, rows, sample_maker(job, tokenizer, observer))
 
     def stacks(self) -> str | None:
         return self._coordinator.stacks() if self._coordinator else None
@@ -181,6 +183,11 @@ class Launch:
         while not coordinator.all_want_work and time.monotonic() < deadline:
             wait()
         return coordinator.loaded
+
+
+def sample_maker(job: JobConfig, tokenizer: JobTokenizer, observer: Observer) -> SampleMaker:
+    vote = Vote(how, observer.warning) if (how := job.record_options.vote) else None
+    return SampleMaker(tokenizer.backend, job.record_options.token_ids, observer.warning, vote)
 
 
 def show_loading(coordinator: Coordinator, monitor: Monitor, phase: str) -> None:

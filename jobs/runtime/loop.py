@@ -12,9 +12,7 @@ from infer.engine.core.threads import start_thread
 from infer.jobs.core.errors import Failure
 from infer.jobs.core.monitor import TICK, Monitor
 from infer.jobs.core.status import GENERATING
-from infer.jobs.inputs.python_rows import PythonRows
-from infer.jobs.requests.row_parser import RowBatch
-from infer.jobs.requests.tokenized_row import RowTokenizer, TokenizedRow
+from infer.jobs.requests.tokenized_row import TokenizedRow
 from infer.jobs.runtime.launch import show_loading
 from infer.jobs.runtime.window import FinishedRow, Window
 from infer.jobs.workers.coordinator import Coordinator
@@ -93,11 +91,3 @@ def prefetched(batches: Iterator[list[TokenizedRow]], rows: int) -> RowSource:
         closed.set()
         while not ready.empty():  # the thread may be waiting for room
             ready.get()
-
-
-def drawn_inline(rows: PythonRows, first: RowBatch, tokenizer: RowTokenizer) -> RowSource:
-    """The source for a Python iterable. It draws rows in the caller's thread, as a database cursor needs."""
-    yield from tokenizer.tokenize(first)
-    while not rows.ended:
-        yield None
-        yield from tokenizer.tokenize(rows.draw())

@@ -23,12 +23,16 @@ _NO_DELIMITER = "--label-delimiter ''"
 _ALWAYS_SHOWN = ("max_tokens", "temperature")
 
 
-def describe_job(
-    observer: Observer, model: JobModel, tokenizer: JobTokenizer, resolver: ParamResolver, loaded: Loaded
-) -> None:
-    config, limits = model.job, loaded.limits
+def describe_engine(observer: Observer, config: JobConfig, loaded: Loaded) -> None:
+    limits = loaded.limits
     how = ", ".join([f"{loaded.dtype} on {loaded.device}", *config.precision.phrases(), f"{loaded.kernels} kernels"])
     observer.notice(f"{model_name(config)}: {how}, context {limits.context:,}, KV cache {limits.cache_tokens:,} tokens")
+    for warning in loaded.warnings:
+        observer.warning(warning)
+
+
+def describe_settings(observer: Observer, model: JobModel, tokenizer: JobTokenizer, resolver: ParamResolver) -> None:
+    config = model.job
     observer.notice(
         f"{template_use(config, tokenizer)}; stop tokens: {', '.join(tokenizer.stop_token_names()) or 'none'}"
     )
@@ -41,8 +45,6 @@ def describe_job(
     observer.notice(f"settings: {', '.join(shown)}, seed {settings.get('seed', config.seed)}")
     if (turn := resolver.usual.turn) and turn.opener:
         observer.notice(f"thinking between {turn.opener} and {turn.closer} goes to `reasoning`")
-    for warning in loaded.warnings:
-        observer.warning(warning)
     say = observer.warning if config.is_draft else observer.notice  # once a job has begun, its options are as meant
     for mistake in likely_mistakes(model, tokenizer, resolver):
         say(mistake)

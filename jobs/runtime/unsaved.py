@@ -1,5 +1,6 @@
 """Launches engines for work that is not saved, and so has no folder to keep their logs in."""
 
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -17,7 +18,7 @@ _LOG_SHOWN = 4000  # bytes
 @contextmanager
 def launch_without_checkpoint(run: RunOptions, engine: EngineOptions, monitor: Monitor) -> Iterator[Launch]:
     """The engine's log goes with its temporary folder, so a failure carries the end of it as a note."""
-    with tempfile.TemporaryDirectory(prefix="infer-") as folder:
+    with _temporary_folder() as folder:
         log = Path(folder, "engine.log")
         with closing(Launch(run, engine, log, monitor)) as launch:
             try:
@@ -32,3 +33,13 @@ def launch_without_checkpoint(run: RunOptions, engine: EngineOptions, monitor: M
                 raise
             except OSError as error:
                 raise Failure(str(error)) from error
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[str]:
+    """Not a TemporaryDirectory, which a forked child would remove as it exits."""
+    folder = tempfile.mkdtemp(prefix="infer-")
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -16,11 +16,22 @@ from infer.engine.core.scores import Scores
 from infer.jobs.core.errors import Failure
 from infer.jobs.core.status import WorkerState
 from infer.jobs.core.watchdog import Watchdog
-from infer.jobs.workers.messages import Abort
 from infer.jobs.workers.crash_bisect import CrashBisect
 from infer.jobs.workers.in_flight import InFlight
 from infer.jobs.workers.inbox import Inbox, size_of
-from infer.jobs.workers.messages import DryRun, Loader, Loading, Placed, Setup, Start, Started, Steal, Timed, WantsWork
+from infer.jobs.workers.messages import (
+    Abort,
+    DryRun,
+    Loader,
+    Loading,
+    Placed,
+    Setup,
+    Start,
+    Started,
+    Steal,
+    Timed,
+    WantsWork,
+)
 
 _CANARY = -1  # the id of the request that shows whether a restarted engine works at all
 _MOST_FAILED_STARTS = 3

@@ -47,6 +47,7 @@ def drive(seed, mix):
         cheap_step_tokens=rng.choice([1, 16]),
         groups=random_groups(rng, mix),
         cache_states=rng.choice([1, 2, 16]),
+        warm_prompts=[0, 0, 0, 2, 16][seed % 5],
     )
     fits = rng.choice([10_000, 10_000, 10_000, 6])
     engine, runner = engine_with_groups(limits, seed % 4 > 0, out_of_memory=lambda step: len(step.chunks.tokens) > fits)
@@ -66,6 +67,8 @@ def drive(seed, mix):
     answers = {(c.request_id, c.sample): list(c.tokens) for c in completions}
     left = [(r, n) for r in requests for n in r.samples if (r.request_id, n) not in withdrawn]
     assert answers == {(r.request_id, n): expected_answer(r, n, limits) for r, n in left}
+    if limits.warm_prompts:
+        assert cache.prefixes.free_unwanted(cache.device.size)
     assert cache.device.used == cache.host.used == 0
     counters, full = engine.scheduler.counters, sum(c.stop_reason == "kv_cache" for c in completions)
     return runner.seen + Counter(recomputes=counters.recomputes, shrinks=counters.shrinks, filled_the_cache=full)

@@ -139,8 +139,15 @@ class Order(BaseModel):
 
 ITEM = pa.struct({"name": pa.string(), "price": pa.float64(), "note": pa.string()})
 ORDER_TYPES = {
-    "mood": pa.string(), "stars": pa.int64(), "total": pa.float64(), "exact": pa.float64(), "paid": pa.bool_(),
-    "due": pa.date32(), "items": pa.list_(ITEM), "answer_error": pa.string(), "counts": pa.json_(),
+    "mood": pa.string(),
+    "stars": pa.int64(),
+    "total": pa.float64(),
+    "exact": pa.float64(),
+    "paid": pa.bool_(),
+    "due": pa.date32(),
+    "items": pa.list_(ITEM),
+    "answer_error": pa.string(),
+    "counts": pa.json_(),
 }
 ORDER = {"mood": "good", "stars": None, "total": 3, "exact": 1.5, "paid": None, "due": "2024-02-29"}
 ORDER |= {"sent": "2024-01-01T10:00:00+02:00", "items": [{"name": "a", "price": 2}], "counts": {"k": 1}, "either": 1}

@@ -15,13 +15,20 @@ from infer.jobs.core.signals import Interrupts
 from infer.jobs.inputs.python_rows import PythonRows
 from infer.jobs.requests.tokenized_row import RowTokenizer
 from infer.jobs.runtime.launch import Launch
-from infer.jobs.runtime.loop import drawn_inline, job_loop, prefetched
+from infer.jobs.runtime.loop import job_loop, prefetched
 from infer.jobs.runtime.window import Window
 from support.command import PATIENCE
 from support.fakes import FAKE_MACHINERY, Listener
 from support.openai import completions
 
 OPTIONS = {"max_tokens": 4, "ignore_eos": True, "seed": 1, "temperature": 1.0}
+
+
+def drawn_inline(rows, tokenizer):
+    yield from tokenizer.tokenize(rows.draw())
+    while not rows.ended:
+        yield None
+        yield from tokenizer.tokenize(rows.draw())
 
 
 @pytest.fixture
@@ -36,7 +43,7 @@ def records_of(tiny, tmp_path):
 
         def run(rows, paced=lambda source, monitor: source, look_ahead=0):
             drawn, window = PythonRows(iter(rows), config, monitor.observer), Window(engines.samples, 1)
-            source = paced(drawn_inline(drawn, drawn.draw(), engines.rows), monitor)
+            source = paced(drawn_inline(drawn, engines.rows), monitor)
             loop = job_loop(source, window, engines.coordinator, monitor, look_ahead)
             records = sorted((record for finished in loop for _, record in finished), key=lambda each: each["index"])
             assert (window.rows, window.requests) == ({}, {})

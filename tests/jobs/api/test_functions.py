@@ -34,7 +34,8 @@ def fake(monkeypatch):
 
 
 def test_the_public_names_are_these():
-    assert api.__all__ == ["Failure", "Options", "Refusal", "RunOptions", "Stopped", "Summary", "generate", "run"]
+    options = {"CallOptions", "LLMOptions", "Options", "RunOptions"}
+    assert set(api.__all__) == {"LLM", "generate", "run", "Summary", "Failure", "Refusal", "Stopped", *options}
 
 
 def test_the_typed_options_are_those_of_the_command():
@@ -42,6 +43,8 @@ def test_the_typed_options_are_those_of_the_command():
     declared = {field.name for group in groups for field in dataclasses.fields(group)}
     only_for_commands = {"max_errors", "checkpoint_format"}  # which choose an exit code, and check a flag of vLLM's
     assert api.RunOptions.__annotations__.keys() == declared - only_for_commands
+    of_loading = {field.name for group in (options.ModelOptions, EngineOptions) for field in dataclasses.fields(group)}
+    assert api.LLMOptions.__annotations__.keys() == of_loading | {"workers", "ray", "stall_timeout", "chat_template"}
 
 
 def test_run_generate_and_the_command_give_the_same_records(job):
