@@ -107,6 +107,9 @@ def _messages(value: Any) -> list[dict[str, Any]]:
     for number, item in enumerate(items, 1):
         if not isinstance(item, dict):
             raise BadSetting("messages", f"must be {wanted}. Message {number} is {repr(item)[:60]}")
+        if isinstance(content := item.get("content"), dict) and "type" not in content:
+            advice = f"For an answer in JSON, write it as a string: {json.dumps(json.dumps(content, default=str))[:80]}"
+            raise BadSetting("messages", f"has an object for the content of message {number}. {advice}")
     try:
         return list(json.loads(json.dumps(items, ensure_ascii=False, allow_nan=False).encode()))
     except (TypeError, ValueError):

@@ -40,24 +40,24 @@ class RowSetup:
         template, is_new = self.parser.template, job.is_draft or options.template != job.prompt_options.template
         if isinstance(template, MessagesTemplate):
             if job.is_draft or (mending == (len(model.retries),) and "messages" in asked[-1]):
-                _require_renderable(template.chat, Prompts(self.tokenizer, options.system))
+                self._require_renderable(template.chat)
         elif is_new and template and options.system and encoder.spells_a_chat(template.outline):
             raise Refusal("--template spells a whole chat, which leaves no place for --system. Give one of them")
 
-
-def _require_renderable(chat: Chat, prompts: Prompts) -> None:
-    """What the chat template makes of --messages is known before any row, and before the weights load."""
-    if not prompts.tokenizer.applies_template:
-        raise Refusal(
-            f"--messages needs a chat template, and the model has none. Add --chat-template FILE, or {AS_TEXT}"
-        )
-    try:
-        prompts.render(chat)
-    except BadRow as error:
-        problem = error.message.partition(". ")[0]  # without its advice, which is for a row
-        raise Refusal(
-            f"--messages cannot be used: {problem}. Change the messages, or add --chat-template FILE"
-        ) from None
+    def _require_renderable(self, chat: Chat) -> None:
+        """What the chat template makes of --messages is known before any row, unless rows bring tools or variables."""
+        if not self.tokenizer.applies_template:
+            advice = f"Add --chat-template FILE, or {AS_TEXT}"
+            raise Refusal(f"--messages needs a chat template, and the model has none. {advice}")
+        if self.parser.takes_settings:
+            return
+        spec, variables = self.resolver.tool_spec, dict(self.resolver.usual.variables)
+        try:
+            Prompts(self.tokenizer, self.options.system, spec.tools if spec.functions else None, variables).render(chat)
+        except BadRow as error:
+            problem = error.message.partition(". ")[0]  # without its advice, which is for a row
+            advice = "Change the messages, or add --chat-template FILE"
+            raise Refusal(f"--messages cannot be used: {problem}. {advice}") from None
 
 
 def _mended(options: PromptOptions, retry: Mapping[str, Any]) -> PromptOptions:

@@ -128,6 +128,7 @@ def test_a_row_that_asks_nothing_is_an_error_but_its_system_message_may_be_empty
         ({"messages": [*turns(user="{{ 1 / 0 }}"), *CHAT]}, "message 1 of --messages fails"),
         ({"messages": [CHAT[0], {"role": "assistant", "content": 2}, CHAT[2]]}, "message 2 needs a `role` and a"),
         ({"messages": [*CHAT, "Hi"]}, "Message 4 is 'Hi'"),
+        ({"messages": [*turns(assistant={"a": 1}), *CHAT]}, "content of message 1. .* write it as a string"),
         ({"messages": "[]"}, "must be a JSON list of messages"),
         ({"messages": '[{"role": "user", "content": "\\ud800{{ question }}"}]'}, "must be a JSON list of messages"),
         ({"messages": "nowhere.json"}, "cannot be read"),
@@ -162,6 +163,24 @@ def test_a_model_whose_chat_template_cannot_render_them_is_refused_until_it_is_g
     job.put("chat.jinja", models.TEMPLATE)
     job.fake_run(messages=CHAT, chat_template="chat.jinja")
     assert prompts == [seen("a")]
+
+
+def test_a_chat_template_that_needs_tools_is_tried_with_the_jobs(job):
+    job.write([{"question": "a"}])
+    job.put("tools.jinja", "{{ tools[0].function.name }}" + models.TEMPLATE)
+    tools = json.dumps([{"type": "function", "function": {"name": "add"}}])
+    options = ["--messages", json.dumps(CHAT), "--chat-template", "tools.jinja"]
+    options += ["--tools", tools, "--tool-choice", "required"]
+    assert f"add{seen('a')}" in job.infer_inline("check", "in.jsonl", "-m", job.model, *options).stdout
+
+
+def test_shards_that_share_out_the_chats_give_the_records_of_one_run(job):
+    job.write([{"question": str(number)} for number in range(6)])
+    options = "--messages", json.dumps(CHAT), "--n", 2, "--vote", "text"
+    for shard in ("0/2", "1/2"):
+        job.quick(*options, "--shard", shard)
+    assert job.records() == job.clean_run(*options)
+    assert len(job.records()) == 6
 
 
 def test_a_misspelt_role_is_warned_of(job):
