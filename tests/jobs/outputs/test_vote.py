@@ -33,7 +33,8 @@ def test_the_last_number(text, number):
     ("how", "texts", "expected"),
     [
         ("text", ["Lyon", " Paris.\n", "paris", "", " ", ""], ("Paris.", 2)),
-        ("text", ["b", "a", "a", "b"], ("b", 2)),
+        ("text", ["b", "a", "b", "a"], ("b", 2)),
+        ("text", ["a", "b", "b", "a", "c"], ("a", 2)),
         ("text", ["7", "1,000", "1000.0"], ("1,000", 2)),
         ("number", ["no idea", "no idea", "1 or 2"], ("2", 1)),
         ("regex:answer is (\\w)", ["answer is A, or the answer is B", "answer is B", "answer is A", "A"], ("B", 2)),

@@ -81,12 +81,13 @@ def test_a_retry_with_the_advised_messages_mends_only_the_failed_rows(job, promp
     assert (prompts, codes(job.records())) == ([seen("a"), seen("none")], [None, None])
 
 
-def test_a_retrys_messages_and_a_template_take_each_others_place(job, prompts):
-    job.write([{"q": "a"}, {"question": "b"}, {"r": "c"}])
-    job.quick("--template", "{{ q }}", expect=3)
-    job.infer_inline("retry", job.output.name, "--messages", json.dumps(CHAT), machinery=FAKE_MACHINERY, expect=3)
-    job.infer_inline("retry", job.output.name, "--prompt-field", "r", machinery=FAKE_MACHINERY)
-    assert prompts[1:] == [seen("b"), "<s><|user|>c<|end|><|assistant|>"]
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_retrys_messages_and_a_template_take_each_others_place(job, prompts, order):
+    job.write([{"q": "a"}, {"question": "b"}])
+    first, second = [("--template", "{{ q }}"), ("--messages", json.dumps(CHAT))][::order]
+    job.quick(*first, expect=3)
+    job.infer_inline("retry", job.output.name, *second, machinery=FAKE_MACHINERY)
+    assert prompts[::order] == ["<s><|user|>a<|end|><|assistant|>", seen("b")]
 
 
 def test_check_shows_the_chat_and_counts_the_shots_once(job):
