@@ -1,5 +1,6 @@
 """The names of the files in `OUT.job`, and how the small ones are read and written."""
 
+import hashlib
 import json
 import os
 import re
@@ -58,6 +59,11 @@ class JobFolder:
     def summary_before(self, partition: str) -> Path:
         """Of all the work that came before that partition."""
         return self.shards / partition / "before.json"
+
+    def export_note(self, export: Path) -> Path:
+        """It is named for the way from the job to the file, which stays when the two move together."""
+        way = os.fsencode(os.path.relpath(export, self.path))
+        return self.exports / f"{hashlib.sha256(way).hexdigest()[:16]}.json"
 
     def segments(self, generation: str | None = None) -> list[Path]:
         """The journal's files, oldest first: those of one generation, or else all."""

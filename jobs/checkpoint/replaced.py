@@ -10,7 +10,7 @@ from pathlib import Path
 
 from infer.engine.core.report import Progress
 from infer.jobs.checkpoint.checkpoint import Checkpoint
-from infer.jobs.checkpoint.folder import JobFolder
+from infer.jobs.checkpoint.folder import JobFolder, write_json
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core import atomic_files
 
@@ -68,8 +68,9 @@ def keep_job(folder: JobFolder, kept: JobFolder) -> None:
     _sync(kept.path, folder.path)
     for path in (folder.summary, folder.pace, folder.manifest, folder.manifest_copy):
         path.unlink(missing_ok=True)
-    for path in (folder.revisions, folder.exports):
-        shutil.rmtree(path, ignore_errors=True)
+    shutil.rmtree(folder.revisions, ignore_errors=True)
+    for note in list(folder.exports.glob("*.json")):  # its export stays no input, but the next job may not replace it
+        write_json(note, {}, durable=False)
 
 
 def remove_expired(folder: JobFolder) -> None:

@@ -28,6 +28,8 @@ class Format(NamedTuple):
 
 
 DOCUMENT = "document"
+AS_DOCUMENTS = f"To make each file one row, add --input-format {DOCUMENT}"
+MARKDOWN = (".md", ".markdown")
 
 # The keys are the values of --input-format, and manifests store them.
 FORMATS = {
@@ -48,6 +50,7 @@ READERS = {name: format.reader for name, format in FORMATS.items() if format.rea
 EXTENSIONS = {extension: name for name in READERS for extension in FORMATS[name].extensions}
 _WRITERS = {format.extensions[0]: format for format in FORMATS.values() if format.table_writer}
 WORKBOOKS = ("xlsx", "ods")
+OUTPUT_EXTENSIONS = tuple(_WRITERS)
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 

@@ -17,7 +17,7 @@ import orjson
 from infer.engine.core.errors import Refusal
 from infer.jobs.core.column_names import folded
 from infer.jobs.core.json_values import with_nulls
-from infer.jobs.formats import DOCUMENT, EXTENSIONS, WORKBOOKS, extension_of, streams
+from infer.jobs.formats import AS_DOCUMENTS, DOCUMENT, EXTENSIONS, MARKDOWN, WORKBOOKS, extension_of, streams
 from infer.jobs.formats.csv_tsv import Header, find_header
 from infer.jobs.formats.interface import InputFile
 from infer.jobs.formats.json_brackets import NoEnd, end_of_value
@@ -66,11 +66,13 @@ def format_of(file: InputFile) -> str:
     found = _by_content(file, head, whole, named_text=declared == "text")
     if found == "text" and declared in WORKBOOKS:  # many programs give their CSV such a name
         found = "csv"
+    if found == "text" and extension in MARKDOWN:
+        raise Refusal(f"{file.name} is a document, not a file of rows. {AS_DOCUMENTS}")
     if found == "text" and extension and not declared:
         raise Refusal(
             f"cannot tell the format of {file.name}. Rename it to end in .txt if each line is a prompt, or else in "
             f"one of {', '.join(each for each in EXTENSIONS if each != '.txt')}. "
-            "A new job can instead take --input-format"
+            f"A new job can instead take --input-format, with `{DOCUMENT}` if the whole file is one row"
         )
     if found != declared and head:
         file.tell(

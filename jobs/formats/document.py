@@ -28,9 +28,13 @@ def read(file: InputFile, skip: int) -> Iterator[RawRow]:
     if not skip:
         content, text = _read(file)
         if isinstance(text, BadRow):
-            yield bad_row(WHOLE_FILE, content, text, True)._replace(value={"path": file.name, "text": None})
+            yield bad_row(WHOLE_FILE, content, text, True)._replace(value=columns(file.name))
         else:
-            yield RawRow(WHOLE_FILE, as_row(text), unterminated=True, value={"path": file.name, "text": text})
+            yield RawRow(WHOLE_FILE, as_row(text), unterminated=True, value=columns(file.name, text))
+
+
+def columns(path: str, text: str | None = None) -> dict[str, str | None]:
+    return {"path": path, "text": text}
 
 
 def _read(file: InputFile) -> tuple[bytes, str | BadRow]:

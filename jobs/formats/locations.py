@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"#[0-9]+$")
 
 def shown_name(typed: str) -> str:
     """The name for messages and records, which must not give away a URL's token, password or signature."""
-    return os.fsencode(redacted(typed) if is_url(typed) else typed).decode(errors="replace")
+    return os.fsencode(redacted(typed) if is_url(typed) else typed).decode(errors="backslashreplace")
 
 
 def has_secret(location: str) -> bool:

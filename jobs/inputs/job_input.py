@@ -11,6 +11,7 @@ from pathlib import Path
 
 from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.report import Progress
+from infer.engine.core.wording import plural
 from infer.jobs.checkpoint.checkpoint import QUICKLY_READ
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.checkpoint.journal_index import JournalIndex
@@ -19,9 +20,11 @@ from infer.jobs.checkpoint.todo import Todo
 from infer.jobs.core.atomic_files import looks_the_same
 from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.status import Observer
-from infer.jobs.formats import locations, reader_for
-from infer.jobs.formats.interface import RawRow
+from infer.jobs.formats import DOCUMENT, document, locations, reader_for
+from infer.jobs.formats.interface import WHOLE_FILE, RawRow
 from infer.jobs.inputs import extents, pipes
+from infer.jobs.inputs.document_hint import tell_of_documents
+from infer.jobs.inputs.document_names import respelt
 from infer.jobs.inputs.extents import digest_of, next_group
 from infer.jobs.inputs.file_scan import DraftChanged
 from infer.jobs.inputs.listing import Listing
@@ -32,6 +35,7 @@ from infer.jobs.inputs.sources import UNREAD, SourceOpener, gone
 from infer.jobs.requests.input_lint import InputLint
 from infer.jobs.requests.row_parser import BATCH_BYTES, BATCH_ROWS, RowBatch
 
+_MOST_NOTES = 10
 _VANISHED = RawRow(0, b"", BadRow(UNREAD, "the file's last line changed while the job ran. Run the job again"))
 
 
@@ -49,9 +53,13 @@ class Inputs:
 
     def name_files(self, listing: Listing, typed: Sequence[str | Path] = (), *, finished: bool = False) -> None:
         """`typed` are the command's inputs, and `finished` is whether the job's last run left nothing to do."""
+        if self._config.reads_documents:
+            listing = replace(listing, inputs=respelt(listing.inputs, self._index.sources))
         matcher = Matcher(self._index, listing, typed, self._opener.rows, finished=finished)
         matcher.match(is_draft=self._config.is_draft)
-        self._about_folders, self._about_files = listing.notes(), matcher.notes
+        self._about_folders, self._about_files = listing.notes(), matcher.notes[:_MOST_NOTES]
+        if more := matcher.notes[_MOST_NOTES:]:
+            self._about_files.append(f"and so on, for {plural(len(more), 'more file')}")
         self._is_renamed = matcher.has_moved or listing.unreadable != self._index.unlisted
         self._index.unlisted = listing.unreadable
 
@@ -125,6 +133,10 @@ class Inputs:
             scanned = scanned._replace(fate=lambda index: None)
         for note in (*self._about_files, *(f"a file is left out: {each}" for each in scanned.inputs.problems)):
             observer.warning(note)
+        if lint.rows and not self._config.input_options.input_format:
+            known = set[str]() if first_look else {source.path for source in self._index.sources if source.format}
+            new = [self._opener.file(each) for each in scanned.inputs.sources if each.format and each.path not in known]
+            tell_of_documents(new, observer, may_refuse=first_look and self._config.is_draft)
         if lint.rows or scanned.fate or first_look:
             for note in self._about_folders:  # a job that is run every hour need not hear of them every time
                 observer.warning(note) if first_look else observer.notice(note)
@@ -167,25 +179,30 @@ class Inputs:
         options = self._config.prompt_options
         # What each row gains when it is rendered. Shared text is tokenized once, so it counts for less.
         added = (len(options.system or "") + len(str(options.template or options.messages or ""))) // 16
+        recoded: dict[int, dict[str, RawRow]] = {}
+        batch, size = RowBatch({}, [], recoded), 0
         for extent, raws in self.read(todo.any_of):
             source = self._index.sources[extent.source]
-            recoded: dict[int, dict[str, RawRow]] = {}
-            batch, size = RowBatch(self._opener.origin(source, self._index), [], recoded), 0
+            origin = self._opener.origin(source, self._index)
             has_grown = _is_open(extent, source) and digest_of(raws) != extent.digest
             for index, raw in zip(extent.indices, raws, strict=True):
                 if (retries := todo.retries_of(index)) is not None:
                     if has_grown or extent.source in self._unread:
                         todo.drop_half_written(index)
                     batch.rows.append((index, retries, raw))
+                    batch.origins[index] = origin
                     size += len(raw.data) + added
                     if retries and (versions := recoder_for(extent.source).versions(raw, retries)):
                         recoded[index] = versions
                         size += sum(len(each.data) for each in versions.values())
                 if len(batch.rows) == BATCH_ROWS or size >= BATCH_BYTES:
                     yield batch
-                    batch, size = RowBatch(batch.origin, [], recoded := {}), 0
-            if batch.rows:
+                    batch, size = RowBatch({}, [], recoded := {}), 0
+            if batch.rows and locations.is_url(source.path):  # whose next rows may be long in coming
                 yield batch
+                batch, size = RowBatch({}, [], recoded := {}), 0
+        if batch.rows:
+            yield batch
 
     def _are_unchanged(self, sources: set[int]) -> bool:
         own = sorted((extent for extent in self._index.extents if extent.source in sources), key=lambda each: each[:2])
@@ -228,7 +245,14 @@ class Inputs:
 
     def _checked(self, extent: Extent, rows: Iterator[RawRow]) -> list[RawRow]:
         """An unfinished last line runs as it is by now. Its record says which row it answers, for the next scan."""
-        source, group = self._index.sources[extent.source], next_group(rows, extent.rows)
+        source = self._index.sources[extent.source]
+        try:
+            group = next_group(rows, extent.rows)
+        except Refusal as error:
+            if not self._config.reads_documents:
+                raise
+            # Among thousands of documents, one that goes while the job runs must not end it.
+            return [_unread_row(source, WHOLE_FILE, BadRow(UNREAD, f"{error}. Put it back, and run `infer retry`"))]
         if _is_open(extent, source):
             return group + [_VANISHED._replace(place=extent.place)] * (extent.rows - len(group))
         if digest_of(group) != extent.digest:
@@ -253,4 +277,8 @@ def _unread_rows(extent: Extent, source: Source) -> list[RawRow]:
     """Their own lines are not known, so each is placed as if the extent had no blank line."""
     why = "could not be read" if source.problem and not source.gone else "was gone"
     problem = BadRow(UNREAD, f"its file {why} when its turn came. Put the file back as it was, and run the job again")
-    return [RawRow(extent.place + count, b"", problem) for count in range(extent.rows)]
+    return [_unread_row(source, extent.place + count, problem) for count in range(extent.rows)]
+
+
+def _unread_row(source: Source, place: int, problem: BadRow) -> RawRow:
+    return RawRow(place, b"", problem, value=document.columns(source.label) if source.format == DOCUMENT else None)

@@ -16,14 +16,15 @@ from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.checkpoint import RunSummary
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.manifest import Manifest
-from infer.jobs.core.options import JobSpec
-from infer.jobs.formats import EXTENSIONS, extension_of
+from infer.jobs.core.options import JobSpec, in_a_new_job
+from infer.jobs.formats import AS_DOCUMENTS, DOCUMENT, EXTENSIONS, MARKDOWN, OUTPUT_EXTENSIONS, extension_of
 from infer.jobs.formats.locations import base_name, is_url, numbered, shown_name
 from infer.jobs.inputs import local_files
-from infer.jobs.inputs.local_files import CHECKPOINT, UNSEEN, File, Gathered, Unreadable
+from infer.jobs.inputs.local_files import CHECKPOINT, UNSEEN, UNSEEN_DOCUMENTS, File, Gathered, Unreadable
 from infer.jobs.inputs.pipes import STANDARD_INPUT, FramePipe, Pipe
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state)\.(txt|json)", re.IGNORECASE)
+_BESIDE_DOCUMENTS = re.compile(r"thumbs\.db|desktop\.ini|.*~", re.IGNORECASE)  # Windows' own, and editors' backups
 _NUMBER = re.compile("([0-9]+)")
 
 
@@ -42,6 +43,7 @@ class Listing:
     mixed: dict[str, list[str]] = field(default_factory=dict)  # for a folder of several kinds, a file of each
     unreadable: list[str] = field(default_factory=list)  # a message for each subfolder or link that cannot be read
     unreached: list[str] = field(default_factory=list)  # their real paths
+    is_open_to_documents: bool = False  # whether no --input-format has said what the files are
 
     def hides(self, location: str) -> bool:
         """Whether that file lies in something unreadable, so that the listing says nothing of it."""
@@ -51,9 +53,18 @@ class Listing:
     def pipes(self) -> list[Pipe]:
         return [each for each in self.inputs if isinstance(each, Pipe)]
 
+    def why_empty(self) -> str:
+        others = f" (passed over: {_some(self.passed_over)})" if self.passed_over else ""
+        advice = "Check the path, or name the files"
+        if self.passed_over and self.is_open_to_documents:
+            advice = f"{AS_DOCUMENTS}. Otherwise {advice.lower()}"
+        return f"there is no input file in {self.empty[0]}{others}. {advice}"
+
     def notes(self) -> list[str]:
         """What to tell the user: a stray file, such as notes or a packed copy, would otherwise run unnoticed."""
-        left = [f"not taken for input: {_some(self.passed_over)}"] if self.passed_over else []
+        has_markdown = self.is_open_to_documents and any(map(_is_a_markdown_document, self.passed_over))
+        advice = f". {in_a_new_job(AS_DOCUMENTS)}" if has_markdown else ""
+        left = [f"not taken for input: {_some(self.passed_over)}{advice}"] if self.passed_over else []
         return left + [
             f"{folder} has files of several kinds, and all are input: {_some(examples)}. A pattern chooses among them"
             for folder, examples in self.mixed.items()
@@ -64,7 +75,8 @@ def list_inputs(spec: JobSpec, own: JobFolder | None) -> Listing:
     """`own` is the job that is to read them."""
     if spec.frame:
         return Listing([FramePipe(spec.frame)])
-    listing, any_extension = Listing(), "input_format" in spec.options
+    format = spec.options.get("input_format")
+    listing, unseen = Listing(is_open_to_documents=not format), UNSEEN_DOCUMENTS if format == DOCUMENT else UNSEEN
     is_output, outputs = _output_test(own), 0
     for name in dict.fromkeys(map(local_form, spec.inputs)):
         if name == "-" or _is_pipe(name):
@@ -72,7 +84,7 @@ def list_inputs(spec: JobSpec, own: JobFolder | None) -> Listing:
             continue
         missing = None
         try:
-            gathered, folder = _gather(name)
+            gathered, folder = _gather(name, unseen)
         except FileNotFoundError as error:
             gathered, missing = None, f"Check the URL ({error})" if is_url(name) else "Check the path"
         if gathered is None:
@@ -83,14 +95,18 @@ def list_inputs(spec: JobSpec, own: JobFolder | None) -> Listing:
             if own and own.holds_a_job():
                 files = [each for each in files if not is_output(each)]
             if folder is not None:
-                files = _data_files(files, folder, any_extension, listing.passed_over)
+                files = _data_files(_seen(files, folder, unseen), format, own, listing.passed_over)
                 if len(examples := _one_of_each_kind(files)) > 1:
                     listing.mixed[shown_name(name)] = examples
-            _note_unreadable(gathered, listing, any_extension or folder is None)
-            listing.empty += [] if files else [shown_name(name)]
+            _note_unreadable(gathered, listing, bool(format) or folder is None)
+            is_a_stray_checkpoint = len(spec.inputs) > 1 and CHECKPOINT.search(f"{name}/")  # from a shell pattern
+            listing.empty += [] if files or is_a_stray_checkpoint else [shown_name(name)]
         for file in files:
             if is_output(file):  # a shell pattern matches it from the job's second run on
                 outputs += 1
+                continue
+            if format == DOCUMENT and own and _is_export(file, [own]):
+                listing.passed_over.append(shown_name(file.name))
                 continue
             if file.has_checkpoint:
                 _require_finished(file)
@@ -135,7 +151,7 @@ def _is_pattern(name: str) -> bool:
     return any(sign in name for sign in "*?[")
 
 
-def _gather(name: str) -> tuple[Gathered | None, str | None]:
+def _gather(name: str, unseen: tuple[str, ...]) -> tuple[Gathered | None, str | None]:
     """The files of a folder or a pattern, and its path if it is a folder. A plain file gives neither."""
     if is_url(name):
         from infer.jobs.formats import remote
@@ -143,12 +159,12 @@ def _gather(name: str) -> tuple[Gathered | None, str | None]:
         urls, folder, closed = remote.files_at(name)
         if urls == [name] and folder is None:
             return None, None
-        seen = (url for url in closed if not local_files.is_unseen(base_name(url)))
+        seen = (url for url in closed if not local_files.is_unseen(base_name(url), unseen))
         unreadable = [Unreadable(url, f"cannot list {shown_name(url)}: Permission denied") for url in seen]
         return Gathered([File(url, url) for url in urls], unreadable), folder
     path = os.path.expanduser(name)
     if os.path.isdir(path):
-        return local_files.in_folder(path), path
+        return local_files.in_folder(path, unseen), path
     if os.path.exists(path):
         return None, None
     if not _is_pattern(name):
@@ -156,19 +172,36 @@ def _gather(name: str) -> tuple[Gathered | None, str | None]:
     return local_files.matching(path), None
 
 
-def _data_files(files: list[File], folder: str, any_extension: bool, passed_over: list[str]) -> list[File]:
-    if is_url(folder):  # a local folder's unseen files are not even listed
-        paths = (file.name.removeprefix(folder).partition("::")[0].split("/") for file in files)
-        files = [file for file, path in zip(files, paths, strict=True) if not any(x.startswith(UNSEEN) for x in path)]
-    taken = []
+def _seen(files: list[File], folder: str, unseen: tuple[str, ...]) -> list[File]:
+    if not is_url(folder):  # a local folder's unseen files are not even listed
+        return files
+    paths = (file.name.removeprefix(folder).partition("::")[0].split("/") for file in files)
+    return [file for file, path in zip(files, paths, strict=True) if not any(x.startswith(unseen) for x in path)]
+
+
+def _data_files(files: list[File], format: str | None, own: JobFolder | None, passed_over: list[str]) -> list[File]:
+    """Of those in a folder. `format` is --input-format."""
+    jobs = [JobFolder(Path(file.location)) for file in files if file.has_checkpoint] + ([own] if own else [])
+    exporters, taken = [job for job in jobs if job.exports.is_dir()] if format == DOCUMENT else [], []
+    is_beside_the_data = (_BESIDE_DOCUMENTS if format == DOCUMENT else _ABOUT_THE_DATA).fullmatch
     for file in files:
         base = base_name(file.name)
-        is_data = (any_extension or _kind(base)[0] in EXTENSIONS) and not file.is_special
-        if is_data and not file.has_checkpoint and not _ABOUT_THE_DATA.fullmatch(base):
+        is_data = (format or _kind(base)[0] in EXTENSIONS) and not file.is_special and not is_beside_the_data(base)
+        if is_data and not file.has_checkpoint and not _is_export(file, exporters):
             taken.append(file)
         else:
             passed_over.append(shown_name(file.name))
     return taken
+
+
+def _is_export(file: File, jobs: list[JobFolder]) -> bool:
+    may_be = file.location.lower().endswith(OUTPUT_EXTENSIONS) and not is_url(file.location)
+    return may_be and any(job.export_note(Path(file.location)).exists() for job in jobs)
+
+
+def _is_a_markdown_document(name: str) -> bool:
+    """A data set has its README.md too."""
+    return extension_of(name) in MARKDOWN and not base_name(name).lower().startswith(("readme", "licen"))
 
 
 def _note_unreadable(gathered: Gathered, listing: Listing, any_extension: bool) -> None:

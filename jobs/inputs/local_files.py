@@ -11,10 +11,13 @@ from typing import NamedTuple
 
 from infer.engine.core.errors import Refusal
 from infer.jobs.checkpoint.folder import SUFFIX
+from infer.jobs.formats import OUTPUT_EXTENSIONS
 
 # Hidden files, Spark's markers and Excel's locks. What a folder has of these is left out in silence.
 UNSEEN = (".", "_", "~$")
-CHECKPOINT = re.compile(rf"\.(jsonl|parquet){re.escape(SUFFIX)}/", re.IGNORECASE)  # in the name of a file in one
+UNSEEN_DOCUMENTS = (".", "~$")  # `_index.md` and `_posts/` are a web site's pages
+# In the name of a file that lies in a checkpoint.
+CHECKPOINT = re.compile("|".join(re.escape(f"{each}{SUFFIX}/") for each in OUTPUT_EXTENSIONS), re.IGNORECASE)
 
 
 class File(NamedTuple):
@@ -37,8 +40,8 @@ class Gathered:
     unreadable: list[Unreadable] = field(default_factory=list)
 
 
-def is_unseen(base: str) -> bool:
-    return base.startswith(UNSEEN) or base == "lost+found"
+def is_unseen(base: str, unseen: tuple[str, ...] = UNSEEN) -> bool:
+    return base.startswith(unseen) or base == "lost+found"
 
 
 def named(name: str) -> File:
@@ -50,7 +53,7 @@ def named(name: str) -> File:
     return File(str(Path(name)), location, os.path.exists(location + SUFFIX), inode)
 
 
-def in_folder(top: str) -> Gathered:
+def in_folder(top: str, unseen: tuple[str, ...] = UNSEEN) -> Gathered:
     """Links to folders are followed last, so that a file that has two names goes by its own."""
     gathered, seen = Gathered(), set()
     folders, linked = [(os.path.normpath(top), os.path.realpath(top))], list[tuple[str, str]]()
@@ -69,7 +72,7 @@ def in_folder(top: str) -> Gathered:
             continue
         prefix = "" if name == "." else os.path.join(name, "")
         for base, entry in entries.items():
-            if is_unseen(base):
+            if is_unseen(base, unseen):
                 continue
             if entry.is_symlink():
                 if _add_by_stat(prefix + base, target := os.path.realpath(entry.path), gathered):

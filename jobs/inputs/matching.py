@@ -44,8 +44,7 @@ class Matcher:
     def match(self, *, is_draft: bool) -> None:
         index, listing = self._index, self._listing
         if listing.empty and not index.extents:
-            others = f" (passed over: {', '.join(listing.passed_over[:5])})" if listing.passed_over else ""
-            raise Refusal(f"there is no input file in {listing.empty[0]}{others}. Check the path, or name the files")
+            raise Refusal(listing.why_empty())
         index.gathered |= listing.gathered
         self._leave_the_original()
         self._follow_renames()
@@ -88,12 +87,12 @@ class Matcher:
             if id(source) in self._unnamed and (found.missing or id(source) not in self._with_rows):
                 return source
         for format, beginnings in () if found.missing else self._by_first_rows.items():
-            lengths, digest = {rows for rows, _ in beginnings}, hashlib.sha256()
+            digest = hashlib.sha256()
             with suppress(Refusal):  # it is of another format
                 rows = self._rows_of(Source(found.name, found.location, format=format))
-                for count, raw in enumerate(islice(rows, max(lengths)), 1):
+                for count, raw in enumerate(islice(rows, max(beginnings)), 1):
                     digest.update(raw.data)
-                    alike = beginnings.get((count, digest.hexdigest()[:DIGEST_DIGITS]), ()) if count in lengths else ()
+                    alike = beginnings[count].get(digest.hexdigest()[:DIGEST_DIGITS], ()) if count in beginnings else ()
                     for source in alike:
                         if id(source) in self._unnamed and self._is_copy(found, source):
                             return source
@@ -147,12 +146,13 @@ class Matcher:
         return found
 
     @cached_property
-    def _by_first_rows(self) -> dict[str, dict[tuple[int, str], list[Source]]]:
+    def _by_first_rows(self) -> dict[str, dict[int, dict[str, list[Source]]]]:
         """By format, and then by the size and digest of the first extent."""
-        found: dict[str, dict[tuple[int, str], list[Source]]] = {}
+        found: dict[str, dict[int, dict[str, list[Source]]]] = {}
         for extent in self._index.extents:
             if not extent.first_row and id(source := self._index.sources[extent.source]) in self._unnamed:
-                found.setdefault(source.format, {}).setdefault((extent.rows, extent.digest), []).append(source)
+                by_digest = found.setdefault(source.format, {}).setdefault(extent.rows, {})
+                by_digest.setdefault(extent.digest, []).append(source)
         return found
 
 

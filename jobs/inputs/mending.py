@@ -254,6 +254,11 @@ class Revision(NamedTuple):
     rows: RowDigests
     edit: Edit | None  # None if all its rows are where they were
 
+    @classmethod
+    def without(cls, rows: int) -> "Revision":
+        """Of a file that has lost all those that it had."""
+        return cls(RowDigests(0), Edit(RowDigests(0), Alignment(bytes(rows), b"", b""), []))
+
 
 def fates(old: InputIndex, new: InputIndex, revisions: Mapping[int, Revision]) -> Callable[[int], Fate | None]:
     """For each index of the `old` input. `revisions` is by the number of the source."""

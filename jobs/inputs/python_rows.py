@@ -55,7 +55,8 @@ class PythonRows:
             # The few rows that a slow iterable has given so far are no ground for refusing the rest.
             self._lint.conclude(self._observer, first_look=not first and (self.ended or len(raws) == BATCH_ROWS))
         origin = Origin(_PLACE_NAME, data_like=self._lint.file_data_like)
-        return RowBatch(origin, [(index, (), raw) for index, raw in enumerate(raws, first)])
+        origins = dict.fromkeys(range(first, first + len(raws)), origin)
+        return RowBatch(origins, [(index, (), raw) for index, raw in enumerate(raws, first)])
 
     def _until_error(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
         """Rows are drawn far ahead, and an iterable cannot give them again. So they must run before it is raised."""

@@ -12,10 +12,10 @@ from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.manifest import Extent, InputIndex, Source
 from infer.jobs.core.atomic_files import looks_the_same
 from infer.jobs.core.errors import Conflict
-from infer.jobs.formats import locations
+from infer.jobs.formats import DOCUMENT, locations
 from infer.jobs.inputs.file_scan import FileScan, Reading, Shared, Tally
 from infer.jobs.inputs.identity import identity_of
-from infer.jobs.inputs.mending import Fate, Unrelated, fates
+from infer.jobs.inputs.mending import Fate, Revision, Unrelated, fates
 from infer.jobs.inputs.sources import UNREAD, SourceOpener, gone
 from infer.jobs.requests.input_lint import InputLint
 from infer.jobs.requests.row_sizes import RowSizes
@@ -37,7 +37,7 @@ def needs_scan(source: Source, stamp: list[int] | None, index: InputIndex, enoug
     if source.problem:
         return True
     if stamp is None:  # in a folder, that it went is noted, since a file that takes its name is then a new one
-        return not source.gone and (index.gathered or not (source.whole or enough_rows))
+        return not source.gone and (index.gathered or source.format == DOCUMENT or not (source.whole or enough_rows))
     return source.gone or stamp != source.stamp or not (source.whole or enough_rows)
 
 
@@ -111,6 +111,14 @@ class Scan:
             raise gone(source)
         source.gone, source.left_out, source.problem = True, 0, str(gone(source)) if had_more else None
 
+    def _drop_if_failed(self, number: int) -> None:
+        """To delete a document that failed is to drop its row. One that has not run may only be out of reach."""
+        for extent in filter(lambda each: self._journal().has_errors(each.indices), self._known(number)):
+            if self._journal().record_with_outcome(extent.first_index)[1].error_code != UNREAD:
+                source = self._sources[number]
+                self._shared.lint.note(f"{source.label} had failed and is gone, so the job drops its row")
+                self._take(number, Reading(source, [], Revision.without(extent.rows), None, True))
+
     def _pass_over(self, source: Source, error: Exception) -> None:
         """A file that cannot be read holds up no other. It keeps the rows that it had, and is tried again next time."""
         if isinstance(error, PermissionError):
@@ -123,6 +131,8 @@ class Scan:
         """Returns whether the file is there."""
         source = self._sources[number]
         if (stamp := locations.stamp(source.path) if source.path else None) is None:
+            if source.format == DOCUMENT and not source.gone:
+                self._drop_if_failed(number)
             self._note_gone(source)
         elif needs_scan(source, stamp, self._old, self._room == 0) or self._wants_digests(source, self._known(number)):
             self._take(number, self._scan(number, stamp))

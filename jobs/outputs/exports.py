@@ -1,7 +1,6 @@
 """Knows a job's earlier exports, which a later one may replace, from any other file."""
 
 import hashlib
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +13,7 @@ def may_be_replaced(path: Path, checkpoint: Checkpoint) -> bool:
     """Whether it holds nothing but what the job wrote. An export that has been edited since holds more."""
     if not path.is_file():
         return not path.exists()
-    if read_hint(_note(checkpoint.folder, path)) == {"sha256": checksum(path)}:
+    if read_hint(checkpoint.folder.export_note(path)) == {"sha256": checksum(path)}:
         return True
     with path.open("rb") as file:  # the note is lost if the file was renamed, or the job's folder is read-only
         return all(compare_line(line, checkpoint) is Line.SAME for line in file)
@@ -23,13 +22,7 @@ def may_be_replaced(path: Path, checkpoint: Checkpoint) -> bool:
 def remember(path: Path, folder: JobFolder) -> None:
     with suppress(OSError):
         folder.exports.mkdir(exist_ok=True)
-        write_json(_note(folder, path), {"sha256": checksum(path)}, durable=False)
-
-
-def _note(folder: JobFolder, path: Path) -> Path:
-    """It is named for the way from the job to the file, which stays when the two move together."""
-    way = os.fsencode(os.path.relpath(path, folder.path))
-    return folder.exports / f"{hashlib.sha256(way).hexdigest()[:16]}.json"
+        write_json(folder.export_note(path), {"sha256": checksum(path)}, durable=False)
 
 
 def checksum(path: Path) -> str:

@@ -55,6 +55,7 @@ class InputLint:
         self._columns: dict[str, None] = {}  # of the rows that are no requests
         self._request_columns: dict[str, None] = {}
         self._unreadable: str | None = None  # the first such row, and why
+        self._unreadable_rows = 0
         self._ambiguous: str | None = None  # the first row with a column that may be data or a setting, and why
         self._odd_values = ambiguous_settings.OddValues(is_table=False)  # in the present file
         self._left_out = 0  # rows beyond --limit
@@ -97,6 +98,7 @@ class InputLint:
                 row = self._parser.read(raw)
             except BadRow as error:
                 self._unreadable = self._unreadable or f"{where(file, raw.place)}: {error.message}"
+                self._unreadable_rows += 1
                 self._looks_like_rows |= raw.data.startswith((b"{", b'"'))
                 continue
             if self.file_has_requests is None:
@@ -142,6 +144,9 @@ class InputLint:
             observer.warning(note)
         if first_look and self.rows:
             self._refuse_if_wrong(", ".join(islice(names, 3)) or "the input")
+        if self._unreadable and self._config.reads_documents:
+            count = plural(self._unreadable_rows, "file gets an error record", "files get error records")
+            observer.warning(f"{count}. {self._unreadable}")
         # What may well be meant is a warning only until the job has begun, so that a healthy cron run is silent.
         remark = observer.warning if first_look or self._config.is_draft else observer.notice
         self._tell_of_columns(observer, remark)

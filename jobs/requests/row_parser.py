@@ -38,15 +38,15 @@ _JSON_KINDS = {type(None): "null", bool: "true or false", int: "a number", float
 class Origin(NamedTuple):
     """What a row needs to know of its file."""
 
-    place_name: str  # such as "prompts.jsonl line", to be followed by a number
+    place_name: str  # such as "prompts.jsonl line", to be followed by a number, or a document's name
     requests: bool = False  # whether it is an OpenAI batch file
     data_like: Sequence[str] = ()  # as InputLint.file_data_like has found
 
 
 class RowBatch(NamedTuple):
-    """Rows of one file, which are tokenized together."""
+    """Rows that are tokenized together. They may be of many files, since a file may have only one."""
 
-    origin: Origin
+    origins: dict[int, Origin]  # by index
     rows: list[tuple[int, tuple[int, ...], RawRow]]  # (index, the retries whose options apply to it, row)
     recoded: Mapping[int, Mapping[str, RawRow]] = {}  # by index: a row that is not UTF-8, in its retries' encodings
 

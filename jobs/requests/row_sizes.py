@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from infer.jobs.core import json_values
 from infer.jobs.core.column_names import Columns, folded
+from infer.jobs.formats.interface import where
 from infer.jobs.formats.sheet_cells import is_too_long
 from infer.jobs.formats.table import EXCEL
 
@@ -27,4 +28,4 @@ class RowSizes:
         for name in (name for name in columns if name not in self.long_cells) if size > EXCEL.cell else ():
             value = columns[name]
             if is_too_long(value if isinstance(value, str) else json_values.dumps(value).decode()):
-                self.long_cells[name] = f"{file} {place}"
+                self.long_cells[name] = where(file, place)

@@ -162,7 +162,7 @@ class RowTokenizer:
 
     def _draft(self, batch: RowBatch, index: int, stored: RawRow, retries: Numbers, mending: Numbers) -> _Draft:
         """`mending` is as in RowSetup."""
-        origin, setup, resolver = batch.origin, self._setup_for(retries, mending), self.resolver
+        origin, setup, resolver = batch.origins[index], self._setup_for(retries, mending), self.resolver
         raw = batch.recoded.get(index, {}).get(setup.encoding, stored) if setup.encoding else stored
         row = TokenizedRow(
             index, retries, origin.place_name, raw.place, len(raw.data), resolver.usual, resolver.tool_spec

@@ -234,8 +234,11 @@ class OpenJob:
         records = (with_source(inputs, index, as_shown(checkpoint.journal.record(index))) for index in indices)
         path = replaced.keep_records(checkpoint.folder, records)
         name = inputs.sources[inputs.locate(indices[0])[0]].label
+        what = f"the last line of {name}, which had no line end,"
+        if checkpoint.manifest.config.reads_documents:
+            what = name + (f", like {plural(len(indices) - 1, 'other document')}," if indices[1:] else "")
         observer.warning(
-            f"the last line of {name}, which had no line end, has changed since it was answered. That displaces "
+            f"{what} has changed since it was answered. That displaces "
             f"{plural(len(indices), 'record')}, kept for {replaced.KEPT_FOR_DAYS} days in {path}"
         )
 

@@ -29,7 +29,8 @@ def test_odd_values_put_a_whole_column_in_doubt_and_one_invalid_setting_only_its
     lint, model = InputLint(config), JobModel(config, ())
     lint.begin_file("line")
     lint.add(raws)
-    batch = RowBatch(Origin("line", data_like=lint.file_data_like), [(at, (), raw) for at, raw in enumerate(raws)])
+    origins = dict.fromkeys(range(len(raws)), Origin("line", data_like=lint.file_data_like))
+    batch = RowBatch(origins, [(at, (), raw) for at, raw in enumerate(raws)])
     rows = RowTokenizer(model, JobTokenizer(model)).tokenize(batch)
     assert [row.error is not None for row in rows] == errors
     lint.begin_file("another file's line")
