@@ -106,7 +106,7 @@ def test_rows_that_are_changed_as_their_errors_say_run(job, monkeypatch):
         ([FINE], "-o in.jsonl", "Choose another with -o", "", None),
         ([FINE], "-o folder.jsonl", "Name a file with -o", "", None),
         ([FINE], "-o memory://out.jsonl", "must be a local file", "", None),
-        ([FINE], "-o out.csv", "must be one of .jsonl", "", None),
+        ([FINE], "-o out.txt", "must be one of .jsonl", "", None),
         ([FINE], "--shard 1/1", "from 0/1 to 0/1", "--shard 0/1", None),
     ],
 )

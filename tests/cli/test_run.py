@@ -168,7 +168,7 @@ def test_the_triton_kernels_run_a_job_without_a_gpu(job):
         (["--device", "cuda:99"], "CUDA devices"),
         (["--model", "./nowhere"], "not a folder"),
         (["--prompt-field", "question"], "Its columns are: prompt, topic"),
-        (["-o", "out.csv"], ".jsonl, .parquet"),
+        (["-o", "out.txt"], ".jsonl, .parquet, .csv"),
         (["-o", "in.jsonl"], "own output"),
         (["nowhere.jsonl", "-o", "out.jsonl"], "no input file nowhere.jsonl"),
         (["in.jsonl"], "say where the results go"),
