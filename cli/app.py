@@ -16,7 +16,8 @@ class Caller(NamedTuple):
 
 class _App(typer.Typer):
     def command(self, *arguments: Any, **options: Any) -> Any:
-        return super().command(*arguments, **{"cls": Command} | options)
+        options.setdefault("cls", Command)
+        return super().command(*arguments, **options)
 
 
 def new_app() -> typer.Typer:

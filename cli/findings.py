@@ -45,8 +45,8 @@ def _lines(findings: Findings) -> Iterator[str]:
     yield f"Longest prompt: {plural(findings.longest_prompt, 'token')}, in a context of {findings.context:,}"
     yield f"Shared prefixes: {shared:.0%} of them, which leaves {findings.distinct_prompt_tokens:,} to compute"
     if findings.truncated_rows:
-        tokens = plural(findings.truncated_tokens, "token")
-        yield f"Truncated: {findings.truncated_rows:,} of the rows, by {tokens} in all"
+        cut = plural(findings.truncated_tokens, "token")
+        yield f"Truncated: {findings.truncated_rows:,} of the rows, by {cut} in all"
     yield f"Completion tokens: at most {findings.most_completion_tokens:,}"
     if findings.memory:
         yield from ("", *_memory(findings.memory))

@@ -257,9 +257,9 @@ class Inputs:
             return group + [_VANISHED._replace(place=extent.place)] * (extent.rows - len(group))
         if digest_of(group) != extent.digest:
             first, last = extent.first_row + 1, extent.first_row + extent.rows
-            rows = f"rows {first:,} to {last:,} of {source.label} are not those that were"
-            rows = rows if last > first else f"row {first:,} of {source.label} is not the one that was"
-            raise Refusal(f"the input has changed while the job ran: {rows} counted. Run the job again")
+            which = f"rows {first:,} to {last:,} of {source.label} are not those that were"
+            which = which if last > first else f"row {first:,} of {source.label} is not the one that was"
+            raise Refusal(f"the input has changed while the job ran: {which} counted. Run the job again")
         return group
 
 

@@ -155,10 +155,10 @@ class EditFinder:
             with suppress(Mismatch):
                 return Alignment(states, old, new)
         first, last = self._start + 1, self._start + self._extents[0].rows
-        rows = f"rows {first:,} to {last:,} of {source.label} are not those"
-        rows = rows if last > first else f"row {first:,} of {source.label} is not the one"
+        which = f"rows {first:,} to {last:,} of {source.label} are not those"
+        which = which if last > first else f"row {first:,} of {source.label} is not the one"
         raise Conflict(
-            f"the input has changed: {rows} that the job had, and the records do not say which rows they answer",
+            f"the input has changed: {which} that the job had, and the records do not say which rows they answer",
             "Put the file back as it was and run the command once, without --shard, and its failed rows can then be "
             "changed",
         )

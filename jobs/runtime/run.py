@@ -184,7 +184,8 @@ class Run:
             self._observer.warning(str(error))
         status = with_input(self._stored_status(), self._checkpoint.manifest.inputs)
         if self._pace:
-            self._pace.note(replace(self._status(), state="stalled" if isinstance(error, Stalled) else "running"))
+            if isinstance(error, Stopped) and not isinstance(error, Stalled):  # a fault leaves nothing sound to measure
+                self._pace.note(self._status())
             self._pace.save(status)
         status = replace(
             status,
