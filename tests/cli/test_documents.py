@@ -259,8 +259,8 @@ def test_markdown_beside_rows_is_told_of_unless_it_is_their_readme(job):
 @pytest.mark.parametrize(("format", "rows"), [("document", 3), ("text", LINES)])
 def test_a_new_job_on_plain_documents_is_refused_until_it_says_which_it_means(job, format, rows):
     shutil.copytree(INVOICES, job.folder / "d")
-    checked = job.infer_inline("check", "d", "--model", job.model, expect=2).stderr
-    for said in (checked, job.quick(inputs=["d"], expect=2), job.quick(inputs=["d/00731.txt"], expect=2)):
+    checked = [job.infer_inline(command, "d", "--model", job.model, expect=2).stderr for command in ("check", "try")]
+    for said in (*checked, job.quick(inputs=["d"], expect=2), job.quick(inputs=["d/00731.txt"], expect=2)):
         assert "d/00731.txt looks like a document" in said
         assert f"add --input-format {format}" in said
     assert "looks like" not in job.quick("--input-format", format, inputs=["d"])

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -62,6 +63,9 @@ def test_the_recipes(job, smollm):
     rows |= {"facts": 8, "extraction": 3, "moods": 8, "labelling": 3, "scoring": 3, "reasoning": 2, "tools": 2}
     assert {path.name.split(".")[0]: len(job.records(path.name)) for path in job.folder.glob("*.results.jsonl")} == rows
     assert pq.read_metadata(job.folder / "inbox.results.parquet").num_rows == 8
+    invoices = pd.read_excel(job.folder / "invoices.xlsx", engine="openpyxl", dtype={"invoice_number": str})
+    totals = {"00731": 115, "2024-0117": 242.5, "A-5521": 195}
+    assert dict(zip(invoices["invoice_number"], invoices["total"], strict=True)) == totals
     assert any(record["truncated_tokens"] for record in job.records("verdicts.results.jsonl"))
     assert all(record["reasoning"] and record["text"][0].isdigit() for record in job.records("reasoning.results.jsonl"))
     assert job.records("tools.results.jsonl")[1]["tool_calls"][0]["function"]["name"] == "get_weather"
