@@ -170,6 +170,8 @@ def fits(values: list[Any], type_: pa.DataType) -> bool:
     # Python takes True for 1, so the round trip alone would let a boolean into a column of numbers.
     if any(type(value) is bool for value in values) and (pa.types.is_integer(type_) or pa.types.is_floating(type_)):
         return False
+    if pa.types.is_timestamp(type_):  # a workbook's midnight is a bare date
+        values = [f"{value}T00:00:00" if type(value) is str and "T" not in value else value for value in values]
     try:
         return to_json(from_json(values, type_)) == values
     except (pa.ArrowException, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
@@ -238,8 +240,8 @@ def _iso_ticks(text: str, type_: pa.DataType) -> int:
         return _time_ticks(text, digits)
     if pa.types.is_duration(type_):
         return (-1 if text.startswith("-") else 1) * _second_ticks(text.strip("-PTS"), digits)
-    day, time = text.removesuffix("Z").split("T")
-    return _days(day) * _ticks_a_day(type_) + _time_ticks(time, digits)
+    day, _, time = text.removesuffix("Z").partition("T")
+    return _days(day) * _ticks_a_day(type_) + _time_ticks(time or "0:0:0", digits)
 
 
 def _ticks_a_day(type_: pa.DataType) -> int:

@@ -217,21 +217,21 @@ class _DeclaredTypes:
         # Ids may come from another column, and a string can pass for base64 by chance.
         if self.id is not None and (self.id.num_fields or any(map(is_bytes, nested_types(self.id)))):
             self.id = None
-        self._all_parquet = None not in column_types
+        self._all_have_types = None not in column_types
 
     def observe(self, records: list[Record]) -> None:
         if self.id is not None and not fits(members_of(records, "id"), self.id):
             self.id = None
         with_input = [record for record in records if isinstance(record.get("input"), dict)]
         rows = members_of(with_input, "input")
-        untyped = [record["input"] for record in with_input if not self._from_parquet(record)]
+        untyped = [record["input"] for record in with_input if not self._has_types(record)]
         for name, type_ in list(self.columns.items()):
             if any(row.get(name) is not None for row in untyped) or not fits(members_of(rows, name), type_):
                 del self.columns[name]
 
-    def _from_parquet(self, record: Record) -> bool:
+    def _has_types(self, record: Record) -> bool:
         file = str((record.get("source") or {}).get("file"))
-        return self._all_parquet or EXTENSIONS.get(extension_of(file)) in ("parquet", *WORKBOOKS)
+        return self._all_have_types or EXTENSIONS.get(extension_of(file)) in ("parquet", *WORKBOOKS)
 
 
 def _drain(buffer: io.BytesIO, sink: Sink) -> None:

@@ -224,6 +224,7 @@ class EditFinder:
         row_id = json.loads(self._journal.record(index))["id"]
         which = f"index {index}" + ("" if row_id is None else f", id {str(row_id)[:60]}")
         if mismatch.new_row < len(seen.places):
+            place = f"sheet {self._source.sheet!r} {place}" if self._source.sheet else place
             problem = f"{name} {place} {seen.places[mismatch.new_row]} is not the row that was answered there"
         else:
             problem = f"{name} now ends before its row {row + 1}, which was answered"

@@ -33,6 +33,7 @@ def value_of(cell: Any, mark: Mark) -> Any:
     """What python-calamine gives, less the accidents of how it was stored."""
     if text := mark.uncomputed or mark.shown:
         return text
+    cell = mark.early_date or cell
     if type(cell) is str:
         if mark.is_duration and (parts := _DURATION.fullmatch(cell)):
             length = timedelta(hours=int(parts[2]), minutes=int(parts[3]), seconds=float(parts[4]))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import NamedTuple
 
 Corner = tuple[int, int]  # a row and a column
@@ -9,6 +10,7 @@ Corner = tuple[int, int]  # a row and a column
 
 class Mark(NamedTuple):
     shown: str | None = None  # the text of a number that its format makes a code of, such as 007
+    early_date: datetime | None = None  # one before 1900, which python-calamine takes for a time of day
     is_percentage: bool = False
     is_duration: bool = False  # which python-calamine may give as ISO 8601 text
     uncomputed: str | None = None  # a formula that was saved without its result

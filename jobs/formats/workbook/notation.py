@@ -24,6 +24,11 @@ def is_percentage(format: str) -> bool:
     return "%" in _tokens(format)
 
 
+@lru_cache(256)
+def is_date(format: str) -> bool:
+    return not {"y", "d"}.isdisjoint(_tokens(format.lower()))
+
+
 def is_code(format: str) -> bool:
     """Whether it pads a whole number with zeros, as 000, 00000-0000 and "INV-"0000 do."""
     tokens = _tokens(format)

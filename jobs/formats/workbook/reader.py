@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterator
 from itertools import islice
 
+from infer.engine.core.machine import release_freed_memory
 from infer.jobs.formats import locations
 from infer.jobs.formats.interface import InputFile, RawRow, Reader
 from infer.jobs.formats.workbook.rows import SheetTable
@@ -68,6 +69,7 @@ def _copy_of(file: InputFile) -> _Copy:
     if (copy := _latest.get((*key, file.known_sheet))) is None:
         _latest.clear()
         copy = _Copy(file)
+        release_freed_memory()
         _latest.update({(*key, known): copy for known in (file.known_sheet, copy.sheet)})
     return copy
 

@@ -86,7 +86,7 @@ class SheetTable:
         for column, mark in row.marks.items():
             if mark.uncomputed:
                 faults[name_of(column)] = f"is a formula that was saved without its result. {_COMPUTE}"
-                self._tell_once(row, "has a formula that was saved without its result, and is kept as text")
+                self._tell_once(row, f"has a formula with no result, which is kept as text. {_COMPUTE}")
         shown = (column for column, mark in row.marks.items() if mark.is_percentage)
         percentages = tuple(name_of(column) for column in shown if type(row.values.get(column)) in (int, float))
         return RawRow(row.number, data, untyped=True, faults=faults or None, percentages=percentages)

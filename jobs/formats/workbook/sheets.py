@@ -22,7 +22,8 @@ from infer.jobs.formats.workbook.xlsx_markup import XlsxMarkup
 # python-calamine takes 32 bytes for each cell of the rectangle around a sheet's values, be it empty or not.
 MOST_EMPTY_CELLS = 2**25
 
-_DAMAGE = (CalamineError, BadZipFile, zlib.error, EOFError, ParseError, LookupError, ValueError, StopIteration)
+_DAMAGE = (CalamineError, BadZipFile, zlib.error, ParseError, EOFError, RuntimeError)
+_NONSENSE = (LookupError, ValueError, OverflowError, StopIteration)  # from XML that is well formed
 _ENCRYPTED = "EncryptedPackage".encode("utf-16-le")  # a stream of the file that Excel wraps a locked workbook in
 
 
@@ -129,7 +130,9 @@ def opened(file: InputFile) -> Iterator[Workbook]:
     with streams.seekable(file) as source:
         try:
             yield Workbook(file.name, source)
-        except _DAMAGE as error:
+        except BaseException as error:  # which a panic in Rust is, and its class cannot be imported
+            if not isinstance(error, _DAMAGE + _NONSENSE) and type(error).__name__ != "PanicException":
+                raise
             raise Refusal(
                 f"cannot read {file.name}: it is not a workbook, or is cut short or damaged ({error}). "
                 "If it is still being written, wait; otherwise copy or save it again"

@@ -242,6 +242,7 @@ VALUES = [
     (datetime(2024, 2, 29), "2024-02-29", "date32[day]"),
     (datetime(2024, 2, 29, 13, 30), "2024-02-29T13:30:00", "timestamp[us]"),
     (datetime(2024, 2, 29, 13, 30, 10, 250_000), "2024-02-29T13:30:10.25", "timestamp[us]"),
+    (date(1850, 6, 1), "1850-06-01", "date32[day]"),
     (time(9, 10), "09:10:00", "time64[us]"),
     (timedelta(hours=30), "PT108000S", "duration[us]"),
     ("#N/A", "#N/A", "string"),
@@ -282,7 +283,7 @@ def test_a_number_that_is_padded_with_zeros_is_text_as_shown(shelf, format, numb
 def test_a_formula_with_no_result_and_an_error_are_faults(shelf, write):
     content = write([["review", "length"], ["Hi", "=LEN(A2)"], ['="a"&A2'], ["Fine", 0]])
     assert [row["length"] for row in shelf.rows(content)] == ["=LEN(A2)", None, 0]
-    assert "row 2 has a formula that was saved without its result" in shelf.told[0]
+    assert "row 2 has a formula with no result" in shelf.told[0]
     assert [list(raw.faults or ()) for raw in shelf.raw(content)] == [["length"], ["review"], []]
 
 
