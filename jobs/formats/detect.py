@@ -90,7 +90,7 @@ def _workbook_format(file: InputFile, raw: bytes, declared: str | None) -> str |
         return "ods"
     if declared in WORKBOOKS:
         return declared
-    with streams.seekable(file) as source, suppress(BadZipFile):
+    with streams.seekable(file) as source, suppress(BadZipFile, NotImplementedError, ValueError):
         source.seek(0)
         if raw.startswith(b"PK"):
             parts = {name.lower() for name in ZipFile(source).namelist()}

@@ -1,6 +1,7 @@
 """Jobs whose input is a workbook: its cells in prompts, messages and outputs, and its life over several runs."""
 
 import json
+import os
 from datetime import date, datetime
 
 import openpyxl
@@ -8,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from infer.jobs.formats.workbook import sheets
+from support.web import serving
 from support.workbooks import by_openpyxl, by_xlsxwriter
 
 TABLE = [["id", "prompt"], [1, "One"], [2, "Two"]]
@@ -78,8 +80,18 @@ def test_the_sheet_is_chosen_as_advised_and_pinned(job):
 def test_a_run_parses_it_once(job, monkeypatch):
     opened, begin = [], sheets.Workbook.__init__
     monkeypatch.setattr(sheets.Workbook, "__init__", lambda *arguments: (opened.append(1), begin(*arguments))[1])
-    job.quick(inputs=["-"], input=by_openpyxl(TABLE))
+    run(job, by_openpyxl(TABLE))
     assert (len(job.records()), len(opened)) == (2, 1)
+
+
+def test_it_may_come_from_a_url_or_a_pipe(job):
+    content = by_openpyxl(TABLE)
+    reader, writer = os.pipe()
+    os.write(writer, content)
+    os.close(writer)
+    with serving({"export": content}) as server, open(reader):
+        job.quick(inputs=[f"{server.url}/export?format=xlsx", f"/dev/fd/{reader}"])
+    assert [record["input"]["prompt"] for record in job.records()] == ["One", "Two"] * 2
 
 
 @pytest.mark.parametrize("output", ["out.parquet", "flat.parquet", "out.xlsx"])

@@ -30,9 +30,8 @@ class Markup:
     rightmost: Corner = (0, 0)
 
     def add_filled(self, count: int, last: Corner) -> None:
-        """Cells are added in the order of their rows."""
         self.filled += count
-        self.lowest = last
+        self.lowest = max(self.lowest, last)
         if last[1] > self.rightmost[1]:
             self.rightmost = last
 

@@ -42,21 +42,25 @@ class SheetTable:
                 f"{self._name} has rows that are hidden or filtered out, {sum(map(len, hidden)):,} in all, and the "
                 f"first is row {hidden[0].start + 1}. They run like the others"
             )
+        last = header.row
         for row in self._sheet.rows():
-            if row.number > header.row and not self._is_skipped(row):
+            if row.number > header.row and not self._is_skipped(row, is_set_apart=row.number > last + 1):
                 yield self._raw_row(row)
+                last = row.number
 
     def column_types(self) -> str:
         """Of the rows so far."""
         types = {self._names.at(column): column_type(kinds) for column, kinds in sorted(self._kinds.items())}
         return parquet_types.serialize(pa.schema([each for each in types.items() if each[1]]), frozenset())
 
-    def _is_skipped(self, row: SheetRow) -> bool:
+    def _is_skipped(self, row: SheetRow, *, is_set_apart: bool) -> bool:
         first = self._named[0]
         if row.values.keys().isdisjoint(self._named):
             self._tell_once(row, "has nothing in the table's columns, and is passed over")
         elif self._is_total(row):
             self._tell_once(row, "holds totals, and is passed over")
+        elif is_set_apart and self._is_note(row):
+            self._tell_once(row, "is taken for a note, and is passed over")
         elif str(row.values.get(first)).strip() in self._names.given and self._repeats_header(row):
             self._tell_once(row, "repeats the header, and is passed over")
         else:
@@ -65,6 +69,12 @@ class SheetTable:
 
     def _repeats_header(self, row: SheetRow) -> bool:
         return len(self._named) > 1 and self._names.are_repeated_by(row.texts(), row.number)
+
+    def _is_note(self, row: SheetRow) -> bool:
+        """Some words alone in their row, of which no prompt would be made."""
+        (column, value), *others = row.values.items()
+        has_no_prompt = bool(self._prompt_columns) and column not in self._prompt_columns
+        return has_no_prompt and not others and type(value) is str and " " in value.strip()
 
     def _is_total(self, row: SheetRow) -> bool:
         """A row that has text for a prompt, beyond a word such as Total, is never taken for one."""

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile, ZipFile
 
-from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetTypeEnum, SheetVisibleEnum
+from python_calamine import CalamineError, CalamineWorkbook, CellError, PasswordError, SheetTypeEnum, SheetVisibleEnum
 
 from infer.engine.core.errors import Refusal
 from infer.jobs.formats import streams
@@ -91,7 +91,7 @@ class Workbook:
         self._archive = ZipFile(source) if is_zip else None
         self._parts = {part.lower() for part in self._archive.namelist()} if self._archive else set()
         if self._is_locked():
-            raise Refusal(f"{name} is locked with a password. Save a copy without one")
+            raise PasswordError
         self._ods = ods_markup(self._archive) if self._archive and "content.xml" in self._parts else {}
         for sheet, markup in self._ods.items():  # python-calamine reads all the sheets of an .ods as it opens it
             self._require_compact(sheet, markup)
@@ -130,6 +130,8 @@ def opened(file: InputFile) -> Iterator[Workbook]:
     with streams.seekable(file) as source:
         try:
             yield Workbook(file.name, source)
+        except PasswordError:
+            raise Refusal(f"{file.name} is locked with a password. Save a copy without one") from None
         except BaseException as error:  # which a panic in Rust is, and its class cannot be imported
             if not isinstance(error, _DAMAGE + _NONSENSE) and type(error).__name__ != "PanicException":
                 raise

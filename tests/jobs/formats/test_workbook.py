@@ -169,6 +169,7 @@ VARIANTS = {
     "total by formula": lambda: by_openpyxl([*TABLE, [], ["All", None, "=SUM(C2:C4)", "Total:"]]),
     "total by value": lambda: by_openpyxl([*TABLE, ["Grand Total", None, 11.5]]),
     "table with totals": lambda: by_xlsxwriter(TABLE, with_totals),
+    "notes below it": lambda: by_openpyxl([*TABLE, [], ["Source: the shop"], ["As of March"]]),
     "a note beside it": lambda: changed(setting(H9="checked")),
     "gzip": lambda: gzip.compress(by_openpyxl(TABLE)),
 }
@@ -224,6 +225,7 @@ def test_csv_that_is_named_as_a_workbook_is_read_as_csv(shelf, text):
         ("hidden row", [2, 3, 4], "hidden or filtered out, 1 in all, and the first is row 3. They run"),
         ("total by formula", [2, 3, 4], "row 6 holds totals"),
         ("a note beside it", [2, 3, 4], "row 9 has nothing in the table's columns"),
+        ("notes below it", [2, 3, 4], "row 6 is taken for a note"),
         ("other sheets", [2, 3, 4], "those of sheet 'Data'"),
     ],
 )
@@ -290,6 +292,11 @@ def test_a_formula_with_no_result_and_an_error_are_faults(shelf, write):
 def test_a_result_of_zero_stands_where_the_program_computed_it(shelf):
     content = edited(by_xlsxwriter([["review", "n"], ["Hi", "=1-1"]]), (' fullCalcOnLoad="1"', ""))
     assert shelf.rows(content) == [{"review": "Hi", "n": 0}]
+
+
+def test_a_row_that_only_lacks_its_prompt_is_no_note(shelf):
+    rows = [["name", "review"], ["Big kettle"], [], ["001"], [], [None, "Only a prompt"]]
+    assert [raw.place for raw in shelf.raw(by_openpyxl(rows))] == [2, 4, 6]
 
 
 def test_a_row_with_a_prompt_is_no_total(shelf):
