@@ -42,12 +42,14 @@ class JobConfig:
     dtype: str | None = None  # known once it is loaded
     deterministic: bool = False  # whether it began with --deterministic, which then holds for all its runs
     began_in_format_3: bool = False  # if so, its rows' columns and its products stay as they were then
+    gathers_workbooks: bool = False  # whether a folder's are input. Earlier releases passed them over
 
     @classmethod
     def of(cls, spec: JobSpec) -> Self:
         folders = _folder_named(spec.model), _folder_named(spec.options.get("lora"))
         seed = spec.options.get("seed", secrets.randbelow(2**31))
-        return cls(spec.model, *folders, as_stored(spec.options), seed, datetime.now().isoformat(timespec="seconds"))
+        began = datetime.now().isoformat(timespec="seconds")
+        return cls(spec.model, *folders, as_stored(spec.options), seed, began, gathers_workbooks=True)
 
     @property
     def is_draft(self) -> bool:

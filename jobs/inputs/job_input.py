@@ -55,6 +55,8 @@ class Inputs:
         """`typed` are the command's inputs, and `finished` is whether the job's last run left nothing to do."""
         if self._config.reads_documents:
             listing = replace(listing, inputs=respelt(listing.inputs, self._index.sources))
+        if not self._config.gathers_workbooks:
+            listing = listing.without_new_workbooks({source.path for source in self._index.sources})
         matcher = Matcher(self._index, listing, typed, self._opener.rows, finished=finished)
         matcher.match(is_draft=self._config.is_draft)
         self._about_folders, self._about_files = listing.notes(), matcher.notes[:_MOST_NOTES]

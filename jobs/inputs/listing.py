@@ -5,11 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 from urllib.parse import unquote
 
 from infer.engine.core.errors import Refusal
@@ -17,7 +17,7 @@ from infer.jobs.checkpoint.checkpoint import RunSummary
 from infer.jobs.checkpoint.folder import JobFolder
 from infer.jobs.checkpoint.manifest import Manifest
 from infer.jobs.core.options import JobSpec, in_a_new_job
-from infer.jobs.formats import AS_DOCUMENTS, DOCUMENT, EXTENSIONS, MARKDOWN, OUTPUT_EXTENSIONS, extension_of
+from infer.jobs.formats import AS_DOCUMENTS, DOCUMENT, EXTENSIONS, MARKDOWN, OUTPUT_EXTENSIONS, WORKBOOKS, extension_of
 from infer.jobs.formats.locations import base_name, is_url, numbered, shown_name
 from infer.jobs.inputs import local_files
 from infer.jobs.inputs.local_files import CHECKPOINT, UNSEEN, UNSEEN_DOCUMENTS, File, Gathered, Unreadable
@@ -32,6 +32,7 @@ class Found(NamedTuple):
     name: str
     location: str
     missing: str | None = None  # why, if it is not there. That is no fault in a file whose rows are finished
+    is_gathered_workbook: bool = False  # which a folder gave for its extension
 
 
 @dataclass
@@ -52,6 +53,19 @@ class Listing:
     @property
     def pipes(self) -> list[Pipe]:
         return [each for each in self.inputs if isinstance(each, Pipe)]
+
+    def without_new_workbooks(self, known: set[str]) -> Self:
+        """For a job that began when a folder's workbooks were passed over. They may be what its rows were made from."""
+        found = [each for each in self.inputs if isinstance(each, Found)]
+        kept = known | {each.location for each in found if not each.is_gathered_workbook}
+        names = [each.name for each in found if each.location not in kept]
+        mixed = {folder: [name for name in examples if name not in names] for folder, examples in self.mixed.items()}
+        return replace(
+            self,
+            inputs=[each for each in self.inputs if isinstance(each, Pipe) or each.location in kept],
+            passed_over=self.passed_over + names,
+            mixed={folder: examples for folder, examples in mixed.items() if len(examples) > 1},
+        )
 
     def why_empty(self) -> str:
         others = f" (passed over: {_some(self.passed_over)})" if self.passed_over else ""
@@ -82,7 +96,7 @@ def list_inputs(spec: JobSpec, own: JobFolder | None) -> Listing:
         if name == "-" or _is_pipe(name):
             listing.inputs.append(Pipe(STANDARD_INPUT, None) if name == "-" else Pipe(shown_name(name), name))
             continue
-        missing = None
+        missing = folder = None
         try:
             gathered, folder = _gather(name, unseen)
         except FileNotFoundError as error:
@@ -105,12 +119,13 @@ def list_inputs(spec: JobSpec, own: JobFolder | None) -> Listing:
             if is_output(file):  # a shell pattern matches it from the job's second run on
                 outputs += 1
                 continue
-            if format == DOCUMENT and own and _is_export(file, [own]):
+            if (gathered or len(spec.inputs) > 1) and (_is_lock(file) or (own and _is_export(file, [own], own))):
                 listing.passed_over.append(shown_name(file.name))
                 continue
             if file.has_checkpoint:
                 _require_finished(file)
-            listing.inputs.append(Found(shown_name(file.name), file.location, missing))
+            is_workbook = folder is not None and not format and _is_workbook(file)
+            listing.inputs.append(Found(shown_name(file.name), file.location, missing, is_workbook))
     if own and outputs and not (listing.inputs and own.holds_a_job()):
         raise Refusal(f"{own.name} is the job's own output, and cannot be its input too. Choose another with -o")
     _number_namesakes(listing.inputs, own)
@@ -182,21 +197,36 @@ def _seen(files: list[File], folder: str, unseen: tuple[str, ...]) -> list[File]
 def _data_files(files: list[File], format: str | None, own: JobFolder | None, passed_over: list[str]) -> list[File]:
     """Of those in a folder. `format` is --input-format."""
     jobs = [JobFolder(Path(file.location)) for file in files if file.has_checkpoint] + ([own] if own else [])
-    exporters, taken = [job for job in jobs if job.exports.is_dir()] if format == DOCUMENT else [], []
+    exporters, taken = [job for job in jobs if job.exports.is_dir()], []
     is_beside_the_data = (_BESIDE_DOCUMENTS if format == DOCUMENT else _ABOUT_THE_DATA).fullmatch
     for file in files:
         base = base_name(file.name)
         is_data = (format or _kind(base)[0] in EXTENSIONS) and not file.is_special and not is_beside_the_data(base)
-        if is_data and not file.has_checkpoint and not _is_export(file, exporters):
+        if is_data and not file.has_checkpoint and not _is_export(file, exporters, own):
             taken.append(file)
         else:
             passed_over.append(shown_name(file.name))
     return taken
 
 
-def _is_export(file: File, jobs: list[JobFolder]) -> bool:
+def _is_workbook(file: File) -> bool:
+    return EXTENSIONS.get(_kind(base_name(file.name))[0]) in WORKBOOKS
+
+
+def _is_lock(file: File) -> bool:
+    """Excel keeps one beside each workbook that is open."""
+    return base_name(file.name).startswith("~$") and _is_workbook(file)
+
+
+def _is_export(file: File, jobs: list[JobFolder], own: JobFolder | None) -> bool:
+    """Of one of those jobs. One that the `own` job has taken for input stays so."""
     may_be = file.location.lower().endswith(OUTPUT_EXTENSIONS) and not is_url(file.location)
-    return may_be and any(job.export_note(Path(file.location)).exists() for job in jobs)
+    if not (may_be and any(job.export_note(Path(file.location)).exists() for job in jobs)):
+        return False
+    with suppress(Refusal):  # it is left for the run to explain
+        if own and (manifest := Manifest.load(own)):
+            return all(source.path != file.location for source in manifest.inputs.sources)
+    return True
 
 
 def _is_a_markdown_document(name: str) -> bool:

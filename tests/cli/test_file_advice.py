@@ -10,9 +10,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from infer.jobs.formats import csv_rows
+from support.workbooks import by_openpyxl
 
 TABLE, LINE = "id,prompt\n1,Hi\n", '{"prompt": "Hi"}\n'
 ACCENT = "clé,prompt\n1,Hi\n"
+SHEET = [["prompt"], ["Hi"]]
+ONE_HIDDEN = by_openpyxl({"A": SHEET, "B": SHEET}, lambda workbook: setattr(workbook["B"], "sheet_state", "hidden"))
 BY_COLUMN = '{"notes": {"0": "a"}, "prompt": {"0": "Hi"}}'
 
 
@@ -50,6 +53,10 @@ MENDS = [
     Case("b.parquet", parquet("prompt", "a", "a"), "a name of its own", {"b.parquet": parquet("prompt", "a", "b")}),
     Case("b.zip", b"PK\3\4" + bytes(50), "save it as CSV", {"b.csv": TABLE}),
     Case("b.doc", b"\xd0\xcf\x11\xe0", "Save it as CSV", {"b.csv": TABLE}),
+    Case("b.xlsx", by_openpyxl(SHEET)[:-5], "save it again", {"b.xlsx": by_openpyxl(SHEET)}),
+    Case("b.xlsx", by_openpyxl([["question"], ["Hi"]]), "Rename the prompt's", {"b.xlsx": by_openpyxl(SHEET)}),
+    Case("b.xlsx", by_openpyxl({"A": SHEET, "B": SHEET}), "Hide all but one", {"b.xlsx": ONE_HIDDEN}),
+    Case("b.xlsx", by_openpyxl(SHEET), "Rename the sheet", {"b.xlsx": by_openpyxl({"A": SHEET})}, ("--sheet", "A")),
     Case("b.pdf", "%PDF-1.7", "in a file of rows", {"b.txt": "Hi\n"}),
     Case("b.arrow", "ARROW1", "Save it as Parquet", {"b.parquet": parquet("prompt")}),
     Case("b.tar", bytes(257) + b"ustar\0", "Unpack it", {"b.jsonl": LINE}),

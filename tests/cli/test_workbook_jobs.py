@@ -138,6 +138,17 @@ def test_an_export_beside_the_input_is_no_input(job, inputs, export):
     assert len(job.records()) == 3
 
 
+def test_an_export_that_a_job_has_taken_for_input_stays_so(job):
+    job.put("d/a.csv", "prompt\nOne\n")
+    job.quick(inputs=["d"])
+    job.infer_inline("export", job.output.name, "d/out.csv")
+    (notes := job.checkpoint / "exports").rename(aside := job.folder / "aside")
+    job.quick(inputs=["d"])
+    aside.rename(notes)
+    job.quick(inputs=["d"])
+    assert len(job.records()) == 2
+
+
 def test_a_job_from_before_workbooks_were_read_takes_only_those_that_are_named(job):
     job.put("d/a.csv", "prompt\nOne\n")
     job.quick(inputs=["d"])

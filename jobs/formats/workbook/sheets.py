@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import zip_longest
+from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile, ZipFile
@@ -68,9 +68,9 @@ class Sheet:
 
     def _own_rows(self) -> Iterator[SheetRow]:
         left = self._cells.start[1] if self._cells.start else 0  # python-calamine leaves out the columns before it
-        height = max(self._cells.end[0] if self._cells.end else -1, self.markup.lowest[0]) + 1
         lists = self._cells.iter_rows(preserve_errors=True, empty_as_none=True)
-        for at, cells in zip_longest(range(height), lists, fillvalue=()):
+        only_marked = range(self._cells.end[0] + 1 if self._cells.end else 0, self.markup.lowest[0] + 1)
+        for at, cells in enumerate(chain(lists, ([] for _ in only_marked))):
             marks = dict(self.markup.marks.get(at, ()))
             stored = dict.fromkeys(marks)
             stored |= {column: cell for column, cell in enumerate(cells, left) if cell is not None}
