@@ -14,7 +14,7 @@ from infer.engine.core import backoff
 from infer.engine.core.errors import Refusal
 from infer.jobs.core.errors import Stopped
 from infer.jobs.core.options import JobSpec
-from infer.jobs.inputs.listing import list_inputs
+from infer.jobs.inputs.listing import Found, list_inputs
 
 
 @pytest.fixture
@@ -131,4 +131,4 @@ def test_a_folder_on_a_host_keeps_its_login_and_outlasts_a_hang_up(monkeypatch):
     monkeypatch.setitem(_registry, "ftp", Ftp)
     monkeypatch.setattr(backoff, "FIRST_PAUSE", 0)
     listing, _ = listed("ftp://me:PASS@127.0.0.1:1/d")
-    assert listing.inputs == [("ftp://127.0.0.1:1/d/a.jsonl", "ftp://me:PASS@127.0.0.1:1/d/a.jsonl", None)]
+    assert listing.inputs == [Found("ftp://127.0.0.1:1/d/a.jsonl", "ftp://me:PASS@127.0.0.1:1/d/a.jsonl", None)]
