@@ -2,9 +2,7 @@
 
 import difflib
 import re
-from array import array
-from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
 
@@ -12,7 +10,7 @@ from infer.engine.core.errors import BadRow, Refusal
 from infer.engine.core.sampling_params import overlaid
 from infer.engine.core.wording import plural
 from infer.jobs.checkpoint.config import JobConfig
-from infer.jobs.core.column_names import Columns, folded
+from infer.jobs.core.column_names import folded
 from infer.jobs.core.options import in_a_new_job
 from infer.jobs.core.status import Observer
 from infer.jobs.formats.interface import RawRow, where
@@ -20,19 +18,17 @@ from infer.jobs.requests import (
     ambiguous_settings,
     choices,
     last_turn,
-    openai_fields,
-    openai_requests,
     placeholders,
     sharegpt,
 )
 from infer.jobs.requests.parsed_row import Chat, Filled
+from infer.jobs.requests.repeated_ids import RepeatedIds
+from infer.jobs.requests.request_lint import RequestLint
 from infer.jobs.requests.row_parser import Row, RowParser
 from infer.jobs.requests.row_sizes import RowSizes
 
 _MOST_COLUMNS = 1000
-_MOST_IDS = 20_000_000  # 17 bytes each
 _MOST_NOTES = 10
-_MOST_NAMES = 20
 _PROMPTS_TRIED = 1000  # the first rows, whose prompts are built as well
 _OTHER_NAMES = {"stop_sequences": ["stop"], "max_output_tokens": ["max_tokens"], "max_length": ["max_tokens"]}
 _OTHER_NAMES |= {"json_schema": ["response_format"], "regex": ["guided_regex"]}
@@ -70,13 +66,12 @@ class InputLint:
         self._no_list: str | None = None  # the first row that does not, and why
         self._found_paths: set[str] = set()
         self._notes: list[str] = []
-        self._id_hashes = array("q")
-        self._id_places = array("q")
-        self._id_is_new = bytearray()
-        self._files: list[tuple[int, str]] = []  # where each file's ids begin, and how its places are named
+        self._ids = RepeatedIds()
+        self._file = ""  # how the present file's places are named
 
     def begin_file(self, place_name: str, format: str = "") -> None:
-        self._files.append((len(self._id_hashes), place_name))
+        self._file = place_name
+        self._ids.begin_file(place_name)
         self.file_has_requests = None
         self._odd_values = ambiguous_settings.OddValues(is_table=format in _TABLES)
 
@@ -91,7 +86,7 @@ class InputLint:
             self._notes.append(message if len(self._notes) < _MOST_NOTES else "and so on, in more of the files")
 
     def add(self, raws: Iterable[RawRow]) -> None:
-        file = self._files[-1][1]
+        file = self._file
         for raw in raws:
             self.rows += 1
             try:
@@ -161,15 +156,13 @@ class InputLint:
         if self._continued:
             advice = in_a_new_job("If that turn is the reference answer, add --last-turn answer")
             remark(f"a chat that ends with the assistant's turn is continued from there: {self._continued}. {advice}")
-        if repeated := self._repeated_ids():
+        if repeated := self._ids.warning():
             observer.warning(repeated)
 
     def _note_id(self, row: Row, place: int, *, is_new: bool) -> None:
-        if (row_id := self._parser.id_of(row)) is not None and len(self._id_hashes) < _MOST_IDS:
+        if (row_id := self._parser.id_of(row)) is not None:
             sample = row.columns.get("sample") if "finish_reason" in row.columns else None  # of another job's results
-            self._id_hashes.append(hash(repr(row_id if sample is None else (row_id, sample))))
-            self._id_places.append(place)
-            self._id_is_new.append(is_new)
+            self._ids.add(row_id if sample is None else (row_id, sample), place, is_new=is_new)
 
     def _weigh_settings(self, row: Row, file: str, place: int) -> None:
         odd = self._odd_values.add(settings := self._parser.settings_of(row))
@@ -293,74 +286,3 @@ class InputLint:
             remark(f"no row has the column `{wanted}`")
         for wanted, option in self._absent_named_columns().items():
             observer.warning(f"no new row has the column `{wanted}`, which {option} names")
-
-    def _repeated_ids(self) -> str | None:
-        if len(self._id_hashes) < 2:
-            return None
-        import numpy as np
-
-        hashes = np.frombuffer(self._id_hashes, np.int64)
-        ordered = np.sort(hashes)
-        repeats = ordered[1:][ordered[1:] == ordered[:-1]]
-        if len(repeats):
-            repeats = repeats[np.isin(repeats, hashes[np.frombuffer(self._id_is_new, bool)])]
-        if not len(repeats):
-            return None
-        first, second = (self._place(int(at)) for at in np.flatnonzero(hashes == repeats[0])[:2])
-        others = (
-            f", and {plural(len(repeats) - 1, 'more row repeats', 'more rows repeat')} an id"
-            if len(repeats) > 1
-            else ""
-        )
-        return f"{first} and {second} have the same id{others}. All of them run, and their records are in input order"
-
-    def _place(self, at: int) -> str:
-        _, name = self._files[bisect_right(self._files, at, key=lambda file: file[0]) - 1]
-        return where(name, self._id_places[at])
-
-
-class RequestLint:
-    """For OpenAI requests: the models that they name, and the fields that have no effect or are refused."""
-
-    def __init__(self, model_names: list[str], ignored: Collection[str]) -> None:
-        """The first of `model_names` is --model."""
-        self._model_names = model_names
-        self._ignored = ignored
-        self._other_models: dict[str, None] = {}
-        self._foreign_bias: str | None = None  # the first request with one
-        self._no_effect: dict[str, None] = {}
-        self._refused: dict[str, str] = {}
-
-    def add(self, columns: Columns, file: str, place: int) -> None:
-        with suppress(BadRow):
-            url, body = openai_requests.opened(columns)
-            if (model := body.get("model")) not in (None, *self._model_names):
-                if len(self._other_models) < _MOST_NAMES:
-                    self._other_models[str(model)[:100]] = None
-                if body.get("logit_bias") and "logit_bias" not in self._ignored:
-                    self._foreign_bias = self._foreign_bias or f"{file} {place}"
-            names = openai_fields.unhonoured(url, body)
-            refused = openai_fields.refused(names, self._ignored)
-            for name in refused:
-                if name not in self._refused and len(self._refused) < _MOST_NAMES:
-                    self._refused[name] = f"{file} {place}, and any request like it, will be an error: "
-                    self._refused[name] += openai_fields.why_refused(url, name)
-            beside = [name for name in columns if name not in openai_requests.ENVELOPE and columns[name] is not None]
-            for name in (*names, *beside, *(name for name in self._ignored if name in body)):
-                if name not in refused and len(self._no_effect) < 2 * _MOST_NAMES:
-                    self._no_effect[name[:60]] = None
-
-    def tell(self, observer: Observer) -> None:
-        if self._other_models:
-            observer.notice(
-                f"requests name the model {', '.join(self._other_models)}. All are answered by {self._model_names[0]}"
-            )
-        if self._foreign_bias:
-            observer.warning(
-                f"{self._foreign_bias} has a `logit_bias` for another model, whose token ids may be other words here. "
-                + in_a_new_job("To run without it, add --ignore-field logit_bias")
-            )
-        if self._no_effect:
-            observer.notice(f"these fields of the requests have no effect: {', '.join(self._no_effect)}")
-        for warning in self._refused.values():
-            observer.warning(warning)

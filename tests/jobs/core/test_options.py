@@ -2,7 +2,7 @@
 
 import pytest
 
-from infer.jobs.core.options import duration
+from infer.jobs.core.option_kinds import duration
 
 
 @pytest.mark.parametrize(
