@@ -187,6 +187,15 @@ def test_the_data_jobs_benchmark_checks_a_real_models_answers(load, smollm, tmp_
     assert "4 rows; 4 drew a label" in labels
 
 
+def test_the_multiple_choice_benchmark_finds_another_pick_and_the_largest_difference(load):
+    records = [{"index": 0, "choice_logprobs": [-1.0, -2.0]}, {"index": 1, "choice_logprobs": [-3.0, -3.5]}]
+    samples = [
+        {"acc": 1.0, "filtered_resps": [["-1.0", "False"], ["-2.25", "False"]]},
+        {"acc": 0.0, "filtered_resps": [["-3.0", "False"], ["-2.5", "False"]]},
+    ]
+    assert load("multiple_choice").differences(records, samples, "acc") == ([1], 1.0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("command", "lines"), [("admission.py 50 500 --prefix 40", 6), ("tokenizing.py --rows 40", 7)])
 def test_the_admission_and_tokenizing_benchmarks_run(smollm, command, lines):

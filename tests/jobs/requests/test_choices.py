@@ -286,6 +286,12 @@ def test_a_retry_that_gives_labels_of_its_own_leaves_the_choices_out(job):
     assert (choices_of(record), "label_index" in record) == (["x", "y"], False)
 
 
+def test_a_trial_rehearses_the_jobs_own_continuations(job):
+    job.write([{"prompt": "A:", "choices": ["the", ""]}])
+    options = "--raw", "--labels-field", "choices", "--label-scoring", "likelihood"
+    assert "The whole job" in job.infer_inline("try", job.input.name, "--model", job.model, *options).stdout
+
+
 def test_check_shows_the_first_rows_continuations(job):
     job.write([{"prompt": "A:\n", "choices": ["the", "x"]}, {"prompt": "B", "choices": ["other"]}])
     options = "--raw", "--labels-field", "choices", "--label-scoring", "likelihood"
