@@ -10,7 +10,7 @@ from enum import Enum, auto
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from infer.jobs.api.logged import log
+from infer.jobs.api.logged import Say, log
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core import lazy_lists
 from infer.jobs.inputs.python_rows import PythonRows
@@ -43,14 +43,15 @@ Reply = Finished | Note | Signal | BaseException
 
 
 class Call:
-    def __init__(self, config: JobConfig | None, wake: Callable[["Call"], None]) -> None:
-        """With no `config` it only waits for the model. `wake` has the service look at it, or raises if none will."""
+    def __init__(self, config: JobConfig, wake: Callable[["Call"], None], say: Say = log) -> None:
+        """`wake` has the service look at it, or raises if none will."""
         self.config = config
         self.batches: SimpleQueue[tuple[RowBatch, bool]] = SimpleQueue()  # each with whether it is the last
         self.replies: SimpleQueue[Reply] = SimpleQueue()
         self.away_since: float | None = None  # while its caller has been given records, and has not come back for more
         self.is_over = False
         self._wake = wake
+        self._say = say
 
     def records(self, rows: PythonRows) -> IndexedRecords:
         """Rows are drawn here, as a database cursor needs. They are asked for in turn with the records, so a slow
@@ -59,7 +60,7 @@ class Call:
         if (first := rows.draw()).rows:  # so that a wrong column is refused before any model loads
             try:
                 self.batches.put((first, rows.ended))
-                while (reply := self.next_reply()) is not Signal.DONE:
+                while (reply := self._next_reply()) is not Signal.DONE:
                     if isinstance(reply, Finished):
                         self.away_since = time.monotonic()
                         for index, made, is_lazy in reply.records:
@@ -73,7 +74,7 @@ class Call:
         if rows.error:
             raise rows.error
 
-    def next_reply(self) -> Finished | Signal:
+    def _next_reply(self) -> Finished | Signal:
         while True:
             if self.replies.empty():
                 self.away_since = None
@@ -86,7 +87,7 @@ class Call:
                 raise reply
             if not isinstance(reply, Note):
                 return reply
-            log(*reply)
+            self._say(*reply)
 
     def end(self, reply: Signal | BaseException) -> None:
         """For the service."""

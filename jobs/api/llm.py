@@ -35,9 +35,13 @@ class LLM:
 
     def generate(self, rows: Rows, **options: Unpack[CallOptions]) -> list[dict[str, Any]]:
         """A record for each row, in the rows' order. Nothing is saved."""
-        config = self._config_with("LLM.generate", options)
-        with closing(self._service.records(source_of("LLM.generate", rows, config, at_once=True), config)) as records:
-            return [record for _, record in sorted(records, key=itemgetter(0))]
+        try:
+            config = self._config_with("LLM.generate", options)
+            source = source_of("LLM.generate", rows, config, at_once=True)
+            with closing(self._service.records(source, config)) as records:
+                return [record for _, record in sorted(records, key=itemgetter(0))]
+        finally:
+            del self  # or a notebook's traceback of Ctrl-C would keep the model loaded after `del llm`
 
     def stream(self, rows: Rows, **options: Unpack[CallOptions]) -> Records:
         """A record for each row, as it finishes. Closing the generator withdraws the rest.
@@ -66,7 +70,10 @@ class LLM:
 
     def _streamed(self, rows: PythonRows, config: JobConfig) -> Records:
         """As a method, it keeps this LLM from being freed while only the generator is held."""
-        yield from streamed(self._service, rows, config)
+        try:
+            yield from streamed(self._service, rows, config)
+        finally:
+            del self
 
 
 def streamed(service: Service, rows: PythonRows, config: JobConfig) -> Records:

@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from infer.engine.core.options import EngineOptions
-from infer.jobs.api.call import Call, IndexedRecords, Signal
+from infer.jobs.api.call import Call, IndexedRecords
 from infer.jobs.api.logged import Logged
 from infer.jobs.api.task import Shared, Task
 from infer.jobs.checkpoint.config import JobConfig
@@ -29,6 +29,7 @@ from infer.jobs.workers.supervisor import Outputs
 
 _IDLE_TICK = 0.5  # seconds
 _TIME_TO_CLOSE = 10.0
+_WARM_UP = {"prompt": "Hello", "guided_regex": "a+", "max_tokens": 0}
 _CLOSED = "this LLM is closed. Make a new one"
 
 
@@ -53,7 +54,13 @@ class Service:
         self._calls: dict[Call, Task | None] = {}  # only that thread's
 
     def load(self) -> None:
-        Call(None, self._wake).next_reply()
+        """With a call that needs no step, but all that is set up at its first use. So no later call waits for that."""
+
+        def say_nothing(level: int, message: str) -> None:
+            pass
+
+        rows = PythonRows([_WARM_UP], self._config, Logged(say_nothing))
+        list(Call(self._config, self._wake, say_nothing).records(rows))
 
     def records(self, rows: PythonRows, config: JobConfig) -> IndexedRecords:
         return Call(config, self._wake).records(rows)
@@ -121,8 +128,6 @@ class Service:
                 del self._calls[call]
                 if task:
                     task.withdraw()
-            elif not call.config:
-                call.end(Signal.DONE)
             elif not task:
                 try:
                     self._calls[call] = Task(call, model.for_job(call.config), shared)

@@ -70,7 +70,7 @@ def to_json(array: pa.Array, text: Texts = False) -> list[Any]:
     if pa.types.is_decimal(type_):
         return _each(lambda number: f"{number:f}", array.to_pylist())
     if pa.types.is_floating(type_):
-        return [_shortest(number) if math.isfinite(number) else None for number in array.to_numpy(False)]
+        return _floats(array)
     return list(array.to_pylist())  # nulls, booleans and integers
 
 
@@ -107,6 +107,16 @@ def _parsed(data: bytes) -> Any:
     except BadRow as bad:
         return BadCell(bad.code, bad.message, data)
     return json.loads(data)  # which keeps a long integer even where it is the whole value
+
+
+def _floats(array: pa.Array) -> list[float | None]:
+    """From its buffer, since `to_numpy` would import pandas."""
+    size = array.type.bit_width // 8
+    numbers = np.frombuffer(array.buffers()[1], f"f{size}", len(array), array.offset * size) if len(array) else []
+    present = array.is_valid().to_pylist() if array.null_count else [True] * len(array)
+    return [
+        _shortest(n) if is_there and math.isfinite(n) else None for n, is_there in zip(numbers, present, strict=True)
+    ]
 
 
 def _shortest(number: np.floating[Any]) -> float:

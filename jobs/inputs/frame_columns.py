@@ -1,6 +1,7 @@
 """Gives a data frame's column an Arrow type that changes none of its cells."""
 
 from contextlib import suppress
+from datetime import datetime, tzinfo
 from typing import Any
 
 import pyarrow as pa
@@ -28,6 +29,8 @@ def from_pandas(name: str, column: Any) -> pa.Array:
 def from_objects(name: str, cells: list[Any]) -> pa.Array:
     """Where Arrow's own type would pad an object, reorder its keys or turn 1 into 1.0, each cell is kept as JSON."""
     array, kinds = None, set(map(type, cells)) - {type(None)}
+    if len({cell.tzinfo is None for cell in cells if isinstance(cell, datetime)}) > 1:
+        kinds.add(tzinfo)  # Arrow would take the times that have no zone for UTC
     with suppress(*_UNCONVERTED):
         array = pa.array(cells)
     if array is not None and len(kinds) <= 1 and not kinds & {dict, list} and not array.type.num_fields:

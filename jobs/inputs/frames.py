@@ -74,11 +74,15 @@ def _of_polars(frame: Any) -> pa.Table:
         else column.to_arrow()
         for column in frame.get_columns()
     ]
-    return pa.table(columns, frame.columns)
+    return pa.Table.from_arrays(columns, frame.columns)
+
+
+def _of_arrow(table: Any) -> pa.Table:
+    return table if isinstance(table, pa.Table) else pa.Table.from_batches([table])
 
 
 def _of_transformed_dataset(dataset: Any) -> pa.Table:
     return pa.table({name: from_objects(name, list(cells)) for name, cells in dataset[:].items()})
 
 
-_TO_TABLE = {"pandas": _of_pandas, "polars": _of_polars, "pyarrow": pa.table, "datasets": _of_transformed_dataset}
+_TO_TABLE = {"pandas": _of_pandas, "polars": _of_polars, "pyarrow": _of_arrow, "datasets": _of_transformed_dataset}

@@ -100,7 +100,8 @@ def test_a_vote_and_its_judging(job, smollm):
 
 
 def test_the_python_examples(job, model):
-    summary, records, check = run_page(job, "python.md", model)
+    calls, records, summary, check = run_page(job, "python.md", model)
+    assert re.search(r"(?s)0 Lima.*1 Oslo.*2 Hanoi.*\n(Yes|No) {'Yes'", calls)
     assert summary == "8 rows with 0 errors are in summaries.parquet\n"
     assert all(line in records for line in ("0 Lima", "1 Oslo", "2 Hanoi"))
     assert check.endswith("\n0\n")

@@ -68,6 +68,7 @@ def test_the_oddities_of_pandas_come_back_as_they_were(llm, job):
             "matrix": [np.eye(2, dtype=int), None],
             "object": [{"b": 1, "a": None}, {"c": "x"}],
             "empty": [{}, {}],
+            "zones": [datetime.datetime(2030, 1, 2), datetime.datetime.fromisoformat("2030-01-02T00:00+02:00")],
             "band": pd.cut([1, 9], [0, 5]),
             "month": pd.period_range("2030-01", periods=2, freq="M"),
             ("x", "y"): [True, None],
@@ -87,6 +88,7 @@ def test_the_oddities_of_pandas_come_back_as_they_were(llm, job):
         "matrix": [[[1, 0], [0, 1]], None],
         "object": [{"b": 1, "a": None}, {"c": "x"}],
         "empty": [{}, {}],
+        "zones": ["2030-01-02T00:00:00", "2030-01-02T00:00:00+02:00"],
         "band": ["(0, 5]", None],
         "month": ["2030-01", "2030-02"],
         "x_y": [True, None],
@@ -135,6 +137,23 @@ def test_a_frames_job_is_resumed_retried_and_added_to_as_a_files_is(job):
     assert (job.answered(), job.status()["finished"]) == ([*prompts, "New"], 6)
     assert run(["Another"], overwrite=True).rows == 1
     assert len(list(job.checkpoint.glob("piped-*"))) == 1
+
+
+def test_a_frames_mended_row_runs_and_a_changed_answered_one_is_treated_as_in_a_file(job):
+    def outcomes(as_input, output):
+        for prompts in (["a", None, "c", "d"], ["a", "b", "c", "d"], ["a", "b", "Other", "d"], ["b", "c", "d"]):
+            try:
+                api.run(
+                    as_input(pd.DataFrame({"prompt": prompts})), model=job.model, output=job.folder / output, **OPTIONS
+                )
+                yield [record["text"] for record in job.records(output)]
+            except api.Refusal:
+                yield "refused"
+
+    file = job.folder / "in.parquet"
+    of_a_frame = list(outcomes(lambda frame: frame, "a.jsonl"))
+    assert of_a_frame == list(outcomes(lambda frame: frame.to_parquet(file) or file, "b.jsonl"))
+    assert (of_a_frame[0][1], len(of_a_frame[1][1])) == (None, 4)
 
 
 def test_a_frames_types_come_back_in_parquet(job, monkeypatch):

@@ -117,13 +117,13 @@ def test_a_suspended_stream_makes_way_and_can_be_read_on(llm, seen, job, monkeyp
     monkeypatch.setattr(serve, "REPORT_EVERY", 0)
     rows = [QUICK, *({"prompt": f"Row {n}", "max_tokens": 60, "n": 2, "logprobs": 1} for n in range(6))]
     expected, other = on_a_file(job, rows, **OPTIONS), on_a_file(job, ROWS, **OPTIONS)
-    engine, seen.on_step = seen.engines[0], lambda: time.sleep(0.004)
+    engine, abort, aborted = seen.engines[0], seen.engines[0].abort, threading.Event()
+    engine.abort, seen.on_step = lambda ids: aborted.set() or abort(ids), lambda: aborted.wait(0.05)
     stream = llm.stream(rows, **OPTIONS)
     records = [next(stream)]
     assert llm.generate(ROWS, **OPTIONS) == other
     wait_for(lambda: not engine.busy)
     assert engine.scheduler.counters.drawn_tokens < 12 * 60
-    seen.on_step = lambda: None
     assert sorted([*records, *stream], key=lambda record: record["index"]) == expected
 
 
@@ -242,6 +242,9 @@ def test_it_is_freed_once_neither_it_nor_a_stream_is_held(seen, tiny):
     assert next(stream)["error"] is None
     del stream
     assert not is_loaded()
+    with pytest.raises(api.Refusal) as kept:
+        api.LLM(tiny).generate([{"question": "a"}])
+    assert (bool(kept.tb), is_loaded()) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import random
 import threading
 import time
 from collections import Counter, defaultdict
+from contextlib import closing
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -375,3 +376,32 @@ def test_suspects_do_not_wait_for_a_worker_that_has_no_machine(monkeypatch):
     crew = Crew(2, crash, lambda number, _: time.sleep(0.3 * (lives[str(number)] > 1)), start=start)
     assert crew.run(rows([[1], [2]])) == answers_to(rows([[1], [2]]))
     assert [worker.state for worker in crew.coordinator.workers] == ["working", "waiting"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_aborted_requests_are_never_heard_of_again_whatever_crashes_and_moves_meanwhile(seed):
+    rng, crashes = random.Random(seed), iter([False] * 3 + [True] + [False] * 5 + [True])
+
+    def on_step(worker, step):
+        if next(crashes, False):
+            raise Crash("out of the blue")
+
+    crew = Crew(1 + seed % 3, on_step, max_sequences=4)
+    requests = rows([[10 + n % 20, 11] for n in range(40)], temperature=0, max_tokens=20)  # in pairs of duplicates
+    expected, wanted, answers = answers_to(requests), set(range(40)), {}
+    with closing(crew.coordinator) as coordinator:
+        coordinator.submit(requests)
+        for step in count():
+            assert step < PATIENCE / 0.005, "it never happened"
+            outputs = coordinator.poll(0.005)
+            assert {each[0] for each in (*outputs.new_tokens, *outputs.completions)} <= wanted
+            answers |= {(each.request_id, each.sample): list(each.tokens) for each in outputs.completions}
+            if not (wanted := wanted - {request_id for request_id, _ in answers}):
+                break
+            if outputs.new_tokens and len(wanted) + len(answers) > 20:
+                coordinator.abort(aborted := frozenset(rng.sample(sorted(wanted), min(len(wanted) - 1, 4))))
+                wanted -= aborted
+    assert 20 <= len(answers) < 40
+    assert answers == {key: expected[key] for key in answers}
+    assert not coordinator.backlog
+    assert not any(worker.load for worker in coordinator.workers)
