@@ -288,14 +288,15 @@ def test_each_entry_point_checks_its_keywords_and_its_rows(llm):
 
 SCRIPT = """
 import os, signal, sys, threading
+from pathlib import Path
 from infer.jobs.api import LLM
-from support.command import children_of
 
+children = lambda: [pid for each in Path("/proc/self/task").glob("*/children") for pid in each.read_text().split()]
 os.setsid()
 signal.signal(signal.SIGINT, signal.default_int_handler)
 llm = LLM(sys.argv[1], device="cpu")
 ask = lambda: llm.generate(["a", "b"], max_tokens=5, seed=1)
-expected, (engine,) = ask(), children_of(os.getpid())
+expected, (engine,) = ask(), children()
 assert not {"torch", "pandas", "polars", "pyarrow", "datasets"} & sys.modules.keys()
 try:
     threading.Timer(0.5, os.killpg, [0, signal.SIGINT]).start()
@@ -308,7 +309,7 @@ if not (child := os.fork()):
     except RuntimeError as error:
         sys.exit("forked child" not in str(error))
 assert os.waitpid(child, 0)[1] == 0
-assert ask() == expected and children_of(os.getpid()) == [engine] and os.listdir(os.environ["TMPDIR"])
+assert ask() == expected and children() == [engine] and list(Path(os.environ["TMPDIR"]).glob("infer-*"))
 print(engine)
 """
 
@@ -319,6 +320,6 @@ def test_a_real_engine_outlives_ctrl_c_and_a_fork_and_not_the_script(tiny, tmp_p
     environment = os.environ | {"PYTHONPATH": paths, "TMPDIR": str(tmp_path)}
     command = [sys.executable, "-P", "-W", "ignore", "-c", SCRIPT, tiny]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=PATIENCE)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     assert not os.path.exists(f"/proc/{int(done.stdout)}")
     assert not list(tmp_path.glob("infer-*"))
