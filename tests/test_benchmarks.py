@@ -202,6 +202,14 @@ def test_the_admission_and_tokenizing_benchmarks_run(smollm, command, lines):
     assert subprocess.check_output([sys.executable, *command.split()], cwd=BENCHMARKS, text=True).count("\n") == lines
 
 
+@pytest.mark.slow
+def test_the_second_call_benchmark_counts_the_engines_steps_apart(tiny):
+    command = [sys.executable, "second_call.py", tiny, "--calls", "2"]
+    rows = [line.split(" | ") for line in subprocess.check_output(command, cwd=BENCHMARKS, text=True).splitlines()[2:]]
+    assert len(rows) == 7
+    assert sum(int(row[1]) for row in rows) > 0
+
+
 def test_each_configuration_in_a_folder_gets_its_path_and_memory_or_a_reason(load, tmp_path, monkeypatch, capsys):
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
     sizes |= {"vocab_size": 32000, "num_key_value_heads": 8, "max_position_embeddings": 32768, "sliding_window": 4096}

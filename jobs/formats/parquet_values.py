@@ -111,8 +111,10 @@ def _parsed(data: bytes) -> Any:
 
 def _floats(array: pa.Array) -> list[float | None]:
     """From its buffer, since `to_numpy` would import pandas."""
+    if not len(array):  # and it may have no buffer
+        return []
     size = array.type.bit_width // 8
-    numbers = np.frombuffer(array.buffers()[1], f"f{size}", len(array), array.offset * size) if len(array) else []
+    numbers = np.frombuffer(array.buffers()[1], f"f{size}", len(array), array.offset * size)
     present = array.is_valid().to_pylist() if array.null_count else [True] * len(array)
     return [
         _shortest(n) if is_there and math.isfinite(n) else None for n, is_there in zip(numbers, present, strict=True)

@@ -63,7 +63,8 @@ def test_each_call_gives_a_jobs_records_in_order_and_loads_nothing(llm, seen, jo
         {"system": "Be brief.", "n": 2, "token_ids": True, "logprobs": 1, "keep": "prompt"},
         {"chat_template": template, "chat_template_kwargs": {"mark": "!"}, "seed": 2},
         {"chat_template": template, "chat_template_kwargs": {"mark": "?"}, "seed": 2},
-        {"template": "Say {{ prompt }}", "raw": True},
+        {"template": "Say {{ prompt }}", "raw": True, "n": 3, "vote": "text"},
+        {"messages": [{"role": "user", "content": "Shot {{ prompt }}"}]},
         {},
     ]
     rows = [*ROWS, chat()]
