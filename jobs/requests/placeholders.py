@@ -54,8 +54,8 @@ def may_be_latex(column: str, source: str) -> bool:
     return bool(re.search(r"(?:\\[a-zA-Z]+|[\^_}]){{" + re.escape(column) + "}}", source))
 
 
-def likely_mistakes(config: JobConfig, templates: Mapping[str, str], columns: Collection[str]) -> Iterator[str]:
-    """`templates` has the source of each of the job's templates, by its name. `columns` are those of its rows."""
+def mistakes_in(templates: Mapping[str, str], columns: Collection[str]) -> Iterator[str]:
+    """`templates` has each one's source, by its name. `columns` are those that the rows are known to have."""
     found = [(name, each) for name, source in templates.items() if (each := first_in_braces(source, columns))]
     if found:
         name, first = max(found, key=lambda pair: _names_one_of(pair[1], columns))
@@ -65,6 +65,11 @@ def likely_mistakes(config: JobConfig, templates: Mapping[str, str], columns: Co
         if number := next(filter(_NUMBER_IN_BRACES.fullmatch, _JINJA.findall(source)), None):
             yield f"{name} has {number}, which reaches the model without its braces. {AS_TYPED}"
             break
+
+
+def likely_mistakes(config: JobConfig, templates: Mapping[str, str], columns: Collection[str]) -> Iterator[str]:
+    """In the job's templates, and in its options that are none."""
+    yield from mistakes_in(templates, columns)
     system = config.prompt_options.system or ""
     if slip := _JINJA_VALUE.search(system) or first_in_braces(system, columns):
         wanted = slip[0] if slip.re is _JINJA_VALUE else in_jinja(slip)

@@ -10,9 +10,9 @@ from infer.engine.core.sampling_params import SamplingParams
 from infer.engine.core.settings import option_name
 from infer.engine.parsers.turn_probe import USUAL_TAGS
 from infer.jobs.checkpoint.config import JobConfig
-from infer.jobs.core.options import in_a_new_job
+from infer.jobs.core.options import Retry, in_a_new_job
 from infer.jobs.core.status import Observer
-from infer.jobs.requests import last_turn
+from infer.jobs.requests import last_turn, placeholders
 from infer.jobs.requests.job_model import JobModel, JobTokenizer
 from infer.jobs.requests.messages_template import MessagesTemplate
 from infer.jobs.requests.resolve_params import IDLE_IF_GREEDY, ParamResolver
@@ -48,6 +48,15 @@ def describe_settings(observer: Observer, model: JobModel, tokenizer: JobTokeniz
     say = observer.warning if config.is_draft else observer.notice  # once a job has begun, its options are as meant
     for mistake in likely_mistakes(model, tokenizer, resolver):
         say(mistake)
+    for retry in model.retries[-1:]:
+        for mistake in placeholders.mistakes_in(_templates_of(retry), columns=()):
+            observer.warning(mistake)
+
+
+def _templates_of(retry: Retry) -> dict[str, str]:
+    if items := retry.options.get("messages"):
+        return {part.name: part.source for part in MessagesTemplate(items, retry.options.get("last_turn")).parts}
+    return {"--template": retry.options.get("template", "")}
 
 
 def _in_short(value: object) -> str:

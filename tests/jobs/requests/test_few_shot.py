@@ -90,6 +90,16 @@ def test_a_retrys_messages_and_a_template_take_each_others_place(job, prompts, o
     assert prompts[::order] == ["<s><|user|>a<|end|><|assistant|>", seen("b")]
 
 
+@pytest.mark.parametrize("option", ["--template", "--messages"])
+def test_a_retry_warns_of_its_own_placeholders(job, option):
+    job.write([{"q": "a"}, {"question": "b", "hint": "c"}])
+    job.quick("--template", "{{ q }}", expect=3)
+    source = "{{ question }} {hint}"
+    typed = source if option == "--template" else json.dumps(turns(user=source))
+    log = job.infer_inline("retry", job.output.name, option, typed, machinery=FAKE_MACHINERY).stderr
+    assert re.search(f"warning: .*{option} has {{hint}}, which reaches the model as typed", log)
+
+
 def test_check_shows_the_chat_and_counts_the_shots_once(job):
     job.write([{"question": letter} for letter in "abcd"])
     chat = [*turns(system="s" * 1000), *CHAT]
