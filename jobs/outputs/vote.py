@@ -17,6 +17,12 @@ _NUMBER = re.compile(
     r"(?P<minus>(?<![\w)\]])[-\u2212]\$?)?(?=\.?[0-9])(?<![0-9])(?!(?<=[\w.)])\.)"
     r"(?P<whole>[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]*)(?:\.(?P<decimals>[0-9]+))?(?P<over>/[0-9]+)?"
 )
+# LaTeX, in which many models do sums: a fraction, what parts thousands, and the power of a unit such as cm^2.
+_PLAINER = (
+    (re.compile(r"\\[dt]?frac{(-?[0-9]+)}{([0-9]+)}"), r"\1/\2"),
+    (re.compile(r"(?<=[0-9])(?:{,}|,\\!|\\,)(?=[0-9]{3})"), ","),
+    (re.compile(r"(?<=[a-zA-Z}])\^(?:[0-9]|{[0-9]})"), ""),
+)
 
 
 class Vote:
@@ -35,7 +41,8 @@ class Vote:
             self._has_warned = True
             problem = f"no sample has an answer for --vote {self._how}, so `majority` is null"
             if record["finish_reason"] == "length":
-                problem += ". For answers that were cut off: infer retry OUT --finish-reason length --max-tokens N"
+                retry = "infer retry OUT --finish-reason length --max-tokens N"
+                problem += f". For answers that were cut off, raise --max-tokens (once a job has begun: {retry})"
             self._warn(f"{where}, and perhaps other rows: {problem}")
         winner = {name: samples[first].get(name) for name in samples[0] | samples[first] if name not in _OF_THE_ROW}
         return record | winner | {"majority": majority, "votes": votes}
@@ -56,6 +63,8 @@ def _final_answer(sample: Sample, how: str) -> str:
     text: str = sample["text"] or ""
     kind, _, argument = how.partition(":")
     if kind == "number":  # the last number of an answer that was cut off is only a step on the way
+        for pattern, plainer in _PLAINER:
+            text = pattern.sub(plainer, text)
         numbers = list(_NUMBER.finditer(text)) if sample["finish_reason"] == "stop" else []
         return _plain(numbers[-1]) if numbers else ""
     if kind == "regex":

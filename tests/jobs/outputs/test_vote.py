@@ -88,3 +88,18 @@ def test_a_vote_with_no_answers_is_warned_of_once_and_is_typed_in_parquet(job):
     table = pq.read_table(job.folder / "out.parquet", columns=["majority", "votes"])
     assert table.schema.types == [pa.string(), pa.int64()]
     assert table.to_pylist() == [{"majority": None, "votes": 0}] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        (r"\boxed{\frac{3}{4}}", "3/4"),
+        (r"$-\dfrac{1}{2}$", "-1/2"),
+        (r"\boxed{1{,}250}", "1250"),
+        (r"\boxed{10,\!000}", "10000"),
+        (r"\(70\,000\)", "70000"),
+        (r"It is 72 m^2, or $72 \text{ m}^{2}$.", "72"),
+    ],
+)
+def test_a_number_in_latex_is_taken_whole(text, number):
+    assert majority_of([{"text": text, "finish_reason": "stop"}], "number") == (number, 1, 0)
