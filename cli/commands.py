@@ -89,7 +89,7 @@ def try_rows(
     from infer.cli.trial import Printer
     from infer.jobs.trial import try_job
 
-    with reporting(values) as shown:
+    with reporting(values, has_job=False) as shown:
         plan = invocations.for_preview(inputs, model, output, values)
         printer = Printer(shown, as_json=values.get("log_format") == "json", whole=whole)
         estimate = try_job(plan, rows, shown, context.obj.interrupts, printer.answers)

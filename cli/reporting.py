@@ -14,9 +14,7 @@ from infer.cli import display, exit_codes
 from infer.engine.core.errors import Refusal
 from infer.engine.core.settings import FLAG, one_of, setting
 from infer.jobs.core.errors import Busy, Failure, Interrupted, Stalled, Stopped, Unreachable
-from infer.jobs.core.options import (
-    given,
-)
+from infer.jobs.core.options import given, without_a_job
 
 
 @dataclass(frozen=True)
@@ -28,10 +26,11 @@ class LogOptions:
 
 
 @contextmanager
-def reporting(values: dict[str, Any]) -> Iterator[display.Display]:
+def reporting(values: dict[str, Any], *, has_job: bool = True) -> Iterator[display.Display]:
     """Opens the command's display, and turns whatever the command raises into a message and an exit code."""
     log_format: display.LogFormat = "json" if values.get("log_format") == "json" else "text"
     with display.open_display(log_format, bool(values.get("quiet"))) as shown:
+        shown.reword = str if has_job else without_a_job
         try:
             given(values, LogOptions)
             yield shown

@@ -1,6 +1,7 @@
 """Formats what `infer try` prints: prompts and answers, and then what to know before submitting the job."""
 
 import json
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -9,7 +10,7 @@ from infer.cli.display.page import Line, print_lines
 from infer.cli.display.phrases import duration
 from infer.cli.display.records import record_lines, titled_text
 from infer.engine.core.wording import plural
-from infer.jobs.core.options import Shard
+from infer.jobs.core.options import Shard, without_a_job
 from infer.jobs.outputs.records import Record, outcome_of, samples_in
 from infer.jobs.trial import Answers, Estimate
 
@@ -30,7 +31,8 @@ class Printer:
 
     def answers(self, answers: Answers) -> None:
         self._records = answers.records
-        objects = (record | {"prompt": prompt} for record, prompt in zip(answers.records, answers.prompts, strict=True))
+        pairs = zip(answers.records, answers.prompts, strict=True)
+        objects = (record | {"prompt": own[0] if len(own) == 1 else own or None} for record, own in pairs)
         self._print(_answer_lines(answers, whole=self._whole), objects)
 
     def summary(self, job: Estimate, shard: Shard | None) -> None:
@@ -39,17 +41,20 @@ class Printer:
         self._print(_summary_lines(self._records, job, shard), [figures])
 
     def _print(self, lines: Iterable[Line], objects: Iterable[object]) -> None:
-        self._display.step_aside()
+        # A pipe's reader, such as `tee` or `less`, writes to the terminal at a time of its own.
+        self._display.step_aside(for_good=not sys.stdout.isatty())
         print_lines((Line(0, json.dumps(each)) for each in objects) if self._as_json else lines)
 
 
 def _answer_lines(answers: Answers, *, whole: bool) -> Iterator[Line]:
     """What all the prompts have around their own text is shown once, unless `whole`."""
-    opening, ending = ("", "") if whole else _frame([each for each in answers.prompts if each], answers.markers)
+    opening, ending = ("", "") if whole else _frame([each for own in answers.prompts for each in own], answers.markers)
     for title, text in (("Every prompt begins with", opening), ("Every prompt ends with", ending)):
         yield from [*titled_text(title, text, whole=whole), Line(0)] if text else ()
-    for record, prompt in zip(answers.records, answers.prompts, strict=True):
-        yield from record_lines(record, prompt and prompt[len(opening) : len(prompt) - len(ending)], whole=whole)
+    for record, own in zip(answers.records, answers.prompts, strict=True):
+        if error := record["error"]:
+            record = record | {"error": error | {"message": without_a_job(error["message"])}}
+        yield from record_lines(record, [each[len(opening) : len(each) - len(ending)] for each in own], whole=whole)
 
 
 def _frame(prompts: list[str], markers: list[str]) -> tuple[str, str]:
@@ -76,9 +81,8 @@ def _common_start(texts: list[str]) -> str:
 def _counts_in(records: list[Record]) -> dict[str, int]:
     """Of answers, of which a row may have several. A row that failed counts as one."""
     samples = [sample for record in records for sample in samples_in(record)]
-    reasons = Counter(
-        each["finish_reason"] for each in samples if each["completion_tokens"]
-    )  # a scored prompt has none
+    # A prompt that is only scored ends in `length` too, with no tokens.
+    reasons = Counter(each["finish_reason"] for each in samples if each["completion_tokens"])
     return {
         "answers": len(samples),
         "cut_off": reasons["length"] + reasons["repetition"],
@@ -101,9 +105,10 @@ def _summary_lines(records: list[Record], job: Estimate, shard: Shard | None) ->
         yield Line(0, "The job's time is not known: the engine failed while it was being timed.", "bold")
         return
     what = f"Each of {plural(shard.of, 'shard')}" if shard else "The whole job"
-    yield Line(0, f"{what} should take {' to '.join(map(_roughly, job.seconds))} on this machine.", "bold")
+    low, high = map(_roughly, job.seconds)
+    yield Line(0, f"{what} should take {'about' if low == high else f'{low} to'} {high} on this machine.", "bold")
     prompts, answers = plural(job.prompt_tokens, "prompt token"), plural(job.answer_tokens, "output token")
-    yield Line(1, f"The job computes {about}{prompts} and about {answers}.")
+    yield Line(1, f"The job computes {about}{prompts} and {'about ' * bool(job.answer_tokens)}{answers}.")
     if job.lengths_matter:
         yield Line(1, "The answers' lengths are judged by these few. More --rows would narrow the range.")
 

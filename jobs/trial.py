@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 from infer.engine.core.errors import Refusal
@@ -14,6 +15,7 @@ from infer.engine.core.report import Progress
 from infer.jobs.checkpoint.journal_index import JournalIndex
 from infer.jobs.checkpoint.row_set import RowSet
 from infer.jobs.core import json_values, lazy_lists
+from infer.jobs.core.errors import Stopped
 from infer.jobs.core.monitor import TICK, Monitor
 from infer.jobs.core.options import Plan
 from infer.jobs.core.signals import Interrupts
@@ -32,16 +34,16 @@ from infer.jobs.workers.coordinator import Coordinator
 from infer.jobs.workers.messages import Timed
 
 # A larger input's tokens are counted on so many stretches of it, that together have so much.
-_STRETCHES, _MOST_ROWS, _MOST_TOKENS = 8, 65_536, 32_000_000
+_STRETCHES, _MOST_ROWS, _MOST_ANSWERS, _MOST_TOKENS = 8, 65_536, 262_144, 32_000_000
 _AROUND_THE_ENGINE = 1.0  # seconds, for Python to start and for the results to be put in order
-_JOB_LAYER = 3  # times what it takes to read and tokenize a row, is what the job's process spends on one
+_JOB_LAYER = 3  # times what it takes to parse and tokenize a row, is what the job's process spends on one
 
 Tried = list[tuple[TokenizedRow, Record]]
 
 
 class Answers(NamedTuple):
     records: list[Record]  # in the input's order
-    prompts: list[str | None]  # as the model saw them. None for a row that did not get so far
+    prompts: list[list[str]]  # each row's, as the model saw them. A row that did not get so far has none
     markers: list[str]  # the tokenizer's control tokens
 
 
@@ -73,18 +75,25 @@ def try_job(
         began, engines = time.monotonic(), launch.start(model)
         loading = time.monotonic() - began
 
-        tried = _answer(job, spread_rows(job.rows, rows), engines, monitor, screen)
+        tried = Tried()
+        try:
+            _answer(job, spread_rows(job.rows, rows), engines, monitor, screen, tried)
+        except Stopped:  # perhaps because one answer would not end
+            show(_answers(tried, job, engines))
+            raise
         show(_answers(tried, job, engines))
 
-        workload, began = Workload(AnswerLengths(tried), model.context), time.monotonic()
+        # Only tokenizing is scaled up. Some formats are read from end to end, however few of their rows are wanted.
+        workload, job.tokenizing_seconds = Workload(AnswerLengths(tried), model.context), 0.0
         monitor.run("counting tokens", "rows", partial(_count_tokens, job, tried, engines, workload))
-        scale, tokenizing = job.rows / workload.rows, time.monotonic() - began
+        scale = job.rows / workload.rows
         timed = _dry_run(workload, engines.coordinator, monitor)
 
     seconds = None
     if timed:
         share = scale / (run.shard.of if run.shard else 1)
-        running = max(workload.seconds([each.timing for each in timed], share), _JOB_LAYER * tokenizing * share)
+        feeding = _JOB_LAYER * job.tokenizing_seconds * share
+        running = max(workload.seconds([each.timing for each in timed], share), feeding)
         starting = _AROUND_THE_ENGINE + job.inputs.counting_seconds + min(loading, timed[0].load_seconds)
         seconds = as_a_range(starting + running, workload.doubt * running / (starting + running))
     counts = (round(scale * count) for count in (workload.bad_rows, workload.prompt_tokens, workload.answer_tokens))
@@ -113,9 +122,10 @@ class _Screen:
         return replace(self.meter.add_to(self.counts), eta_seconds=None) if self.meter else self.counts
 
 
-def _answer(job: Preview, chosen: RowSet, engines: Engines, monitor: Monitor, screen: _Screen) -> Tried:
+def _answer(job: Preview, chosen: RowSet, engines: Engines, monitor: Monitor, screen: _Screen, tried: Tried) -> None:
+    """Adds each row to `tried` as it finishes."""
     coordinator, loaded, total = engines.coordinator, engines.loaded, len(chosen)
-    window, tried = Window(engines.samples, len(coordinator.workers)), Tried()
+    window = Window(engines.samples, len(coordinator.workers))
     screen.counts = replace(
         screen.counts, total=total, device=loaded.device, kernels=loaded.kernels, dtype=loaded.dtype
     )
@@ -125,22 +135,22 @@ def _answer(job: Preview, chosen: RowSet, engines: Engines, monitor: Monitor, sc
             tried += [(entry.row, lazy_lists.expanded(record)) for entry, record in finished]
             screen.counts = replace(screen.counts, finished=len(tried), queued=total - len(tried))
     screen.meter = None
-    return sorted(tried, key=lambda each: each[0].index)
 
 
 def _answers(tried: Tried, job: Preview, engines: Engines) -> Answers:
-    tokenizer = engines.samples.tokenizer
+    tokenizer, tried = engines.samples.tokenizer, sorted(tried, key=lambda each: each[0].index)
     records = (with_source(job.manifest.inputs, row.index, json_values.dumps(record)) for row, record in tried)
     return Answers(
         list(map(json_values.loads, records)),
-        [tokenizer.decode(row.prompts[0].tolist(), False) if row.prompts else None for row, _ in tried],
+        [[tokenizer.decode(prompt.tolist(), False) for prompt in row.prompts] for row, _ in tried],
         [added.content for added in tokenizer.get_added_tokens_decoder().values() if added.special],
     )
 
 
 def _count_tokens(job: Preview, tried: Tried, engines: Engines, workload: Workload, progress: Progress) -> None:
-    usual = sum(row.prompt_tokens + row.sample_count for row, _ in tried) // len(tried)
-    stretch = max(1, min(_MOST_ROWS, _MOST_TOKENS // max(1, usual)) // _STRETCHES)
+    tokens = fmean(max(1, row.prompt_tokens) for row, _ in tried)
+    answers = fmean(max(1, row.sample_count) for row, _ in tried)
+    stretch = max(1, int(min(_MOST_ROWS, _MOST_ANSWERS / answers, _MOST_TOKENS / tokens)) // _STRETCHES)
     for window in job.windows(engines.rows, progress, RowSet(_stretches(job.rows, stretch))):
         workload.add(window)
 
@@ -148,8 +158,7 @@ def _count_tokens(job: Preview, tried: Tried, engines: Engines, workload: Worklo
 def _stretches(rows: int, length: int) -> Iterator[range]:
     """In the middle of each equal part of the input, or else the whole of it."""
     for start, stop in pairwise(rows * part // _STRETCHES for part in range(_STRETCHES + 1)):
-        margin = max(0, stop - start - length) // 2
-        yield range(start + margin, stop - margin)
+        yield range(start, stop)[max(0, stop - start - length) // 2 :][:length]
 
 
 def _dry_run(workload: Workload, coordinator: Coordinator, monitor: Monitor) -> list[Timed]:

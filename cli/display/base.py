@@ -2,6 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Literal
 
 from infer.cli.display.phrases import printable, shorten
@@ -24,12 +25,13 @@ class Display(ABC):
         self._writer = writer
         self._lock = threading.RLock()  # Re-entrant, because a signal handler may give a notice.
         self._row_errors = 0
+        self.reword: Callable[[str], str] = str
 
     def notice(self, message: str) -> None:
-        self._write_message("notice", shorten(message, LONGEST_MESSAGE))
+        self._write_message("notice", shorten(self.reword(message), LONGEST_MESSAGE))
 
     def warning(self, message: str) -> None:
-        self._write_message("warning", shorten(message, LONGEST_MESSAGE))
+        self._write_message("warning", shorten(self.reword(message), LONGEST_MESSAGE))
 
     def row_error(self, index: int, code: str, message: str) -> None:
         with self._lock:
@@ -40,15 +42,15 @@ class Display(ABC):
     def failure(self, message: str) -> None:
         """Reports an error that ended the command before there was a status to summarise, such as a refusal."""
         self._count_unshown_errors()
-        self._write_message("failure", shorten(message, LONGEST_MESSAGE))
+        self._write_message("failure", shorten(self.reword(message), LONGEST_MESSAGE))
 
     def summary(self, status: Status, resume_command: str) -> None:
         """Called once, when the job has finished, stopped or failed."""
         self._count_unshown_errors()
         self._write_summary(status, resume_command)
 
-    def step_aside(self) -> None:
-        """Clears the way for printing to standard output, which may be the same terminal. The next status ends that."""
+    def step_aside(self, *, for_good: bool) -> None:
+        """Clears the way for standard output, which may be the same terminal: until the next status, or for good."""
         self._writer.flush()
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ Headings and remarks are at depth 0 or 1. The text of rows and models is always 
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from infer.cli.display.page import Line, print_lines
@@ -27,16 +27,16 @@ _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"|\{\s*\}|\[\s*\]|[][{},:]|[^][{},:"
 
 def print_record(record: Record, prompt: str | None = None, *, whole: bool = False) -> None:
     """Without `prompt` it shows the row's columns. Long ones lose their middle unless `whole`, and answers never do."""
-    print_lines(record_lines(record, prompt, whole=whole))
+    print_lines(record_lines(record, [] if prompt is None else [prompt], whole=whole))
 
 
-def record_lines(record: Record, prompt: str | None = None, *, whole: bool = False) -> Iterator[Line]:
+def record_lines(record: Record, prompts: Sequence[str], *, whole: bool) -> Iterator[Line]:
     if "response" in record:  # an OpenAI reply, as the output has it
         record = from_reply(record)
     yield _heading(record)
-    if prompt is not None:
-        yield from titled_text("Prompt", prompt, whole=whole)
-    elif columns := record.get("input"):
+    for number, prompt in enumerate(prompts, 1):
+        yield from titled_text("Prompt" + f" {number} of {len(prompts)}" * (len(prompts) > 1), prompt, whole=whole)
+    if not prompts and (columns := record.get("input")):
         yield from (_title("Input"), *_columns(columns, whole))
     if cut := record.get("truncated_tokens"):
         yield _remark(f"the prompt was truncated by {plural(cut, 'token')}")

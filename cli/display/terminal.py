@@ -33,9 +33,10 @@ class TerminalDisplay(Display):
                 self._has_dashboard = True
                 self._writer.set_footer(lambda: self._frame(status))
 
-    def step_aside(self) -> None:
+    def step_aside(self, *, for_good: bool) -> None:
         self._erase_dashboard()
-        super().step_aside()
+        self._has_ended |= for_good
+        super().step_aside(for_good=for_good)
 
     def close(self) -> None:
         self._end_dashboard()

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from infer.jobs.core.options import in_a_new_job
+from infer.jobs.core.options import without_a_job
 from infer.jobs.core.status import Status
 
 Say = Callable[[int, str], None]
@@ -33,4 +33,4 @@ class Logged:
     def _once(self, level: int, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            self._say(level, message if self._has_checkpoint else message.replace(in_a_new_job(""), ""))
+            self._say(level, message if self._has_checkpoint else without_a_job(message))

@@ -143,6 +143,12 @@ def in_a_new_job(advice: str) -> str:
     return f"{advice} (once a job has begun: with another -o, or --overwrite)"
 
 
+def without_a_job(message: str) -> str:
+    """Less what it says of a checkpoint, for work that has none."""
+    message = re.sub(r" \(once a job has begun: [^()]*\)", "", message)
+    return re.sub(r" Finished rows are kept(?:\.|: (\w))", lambda found: f" {found[1] or ''}".upper().rstrip(), message)
+
+
 @dataclass(frozen=True)
 class RecordOptions:
     keep: tuple[str, ...] = setting(

@@ -144,7 +144,8 @@ class Workload:
             own = row.request(0, at, 0, {0: tokens_of()})
             for sample in range(at * sampling.n, at * sampling.n + (1 if sampling.greedy else sampling.n)):
                 key = derive(row.key, sample)
-                same = (prompt.tobytes(), sampling) if sampling.greedy or sampling.labels else (row.index, sample)
+                is_drawn = is_sampled(own) and not sampling.greedy
+                same = (row.index, sample) if is_drawn else (prompt.tobytes(), sampling)
                 if not is_sampled(own):
                     yield same, _StandIn(own, row.params.sequences, False)
                     continue

@@ -1,6 +1,7 @@
 """Reads a job's rows with no checkpoint, for `infer check` and `infer try`."""
 
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -29,11 +30,15 @@ class Preview:
         self.manifest = manifest
         self.inputs = inputs
         self.rows = manifest.inputs.rows_within(limit)
+        self.tokenizing_seconds = 0.0  # so far, without the reading
         self._limit = limit
 
     def tokenized(self, tokenizer: RowTokenizer, chosen: RowSet = ALL_ROWS) -> Iterator[list[TokenizedRow]]:
         todo = Todo(JournalIndex(chosen), self.manifest.inputs, self._limit)
-        return map(tokenizer.tokenize, self.inputs.batches(todo))
+        for batch in self.inputs.batches(todo):
+            began, rows = time.monotonic(), tokenizer.tokenize(batch)
+            self.tokenizing_seconds += time.monotonic() - began
+            yield rows
 
     def windows(
         self, tokenizer: RowTokenizer, progress: Progress, chosen: RowSet = ALL_ROWS

@@ -3,17 +3,21 @@
 import json
 import re
 import shutil
+import signal
+import time
 
 import pytest
 
 from infer.cli.trial import _roughly
 from infer.engine import dry_run
 from infer.jobs import trial
+from infer.jobs.inputs.job_input import Inputs
+from infer.jobs.runtime.estimate import Workload
 from infer.jobs.workers import serve
 from support import families
 from support.fakes import FAKE_MACHINERY, Crash
 
-RANGE = re.compile(r"The whole job should take \w+ to \w+ on this machine")
+RANGE = re.compile(r"The whole job should take (about|\w+ to) \w+ on this machine")
 SHORT = "--max-tokens", 4, "--ignore-eos"
 
 
@@ -90,6 +94,67 @@ def test_a_large_input_is_counted_on_stretches_from_all_over_it(job, monkeypatch
     _, summary = as_json(job, *SHORT, machinery=FAKE_MACHINERY)
     assert summary["job"]["answer_tokens"] == 6400
     assert summary["job"]["prompt_tokens"] == pytest.approx(80 + 1600 + 12000, rel=0.1)
+
+
+def test_fewer_rows_are_counted_if_each_has_many_answers(job, monkeypatch):
+    counted, add = [], Workload.add
+    monkeypatch.setattr(trial, "_MOST_ANSWERS", 160)
+    monkeypatch.setattr(Workload, "add", lambda own, window: counted.extend(window) or add(own, window))
+    job.write([{"prompt": f"{number}"} for number in range(100)])
+    _, summary = as_json(job, *SHORT, "--n", 10, "--temperature", 1, "--rows", 1, machinery=FAKE_MACHINERY)
+    assert (len(counted), summary["job"]["answer_tokens"]) == (16, 4000)
+
+
+def test_the_time_to_read_past_the_other_rows_is_not_scaled_up(job, monkeypatch):
+    """As a compressed file or a workbook takes. The clock jumps by far more than a busy machine could add."""
+    skew, batches, clock = [0.0], Inputs.batches, time.monotonic
+
+    def slow_batches(*arguments):
+        skew[0] += 100_000
+        yield from batches(*arguments)
+
+    monkeypatch.setattr(trial, "_MOST_ROWS", 8)
+    monkeypatch.setattr(Inputs, "batches", slow_batches)
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + skew[0])
+    job.write([{"prompt": f"{number}"} for number in range(80)])
+    _, summary = as_json(job, *SHORT, "--stall-timeout", "9d", machinery=FAKE_MACHINERY)
+    assert summary["job"]["seconds"][0] < 300_000
+
+
+def test_every_prompt_of_a_request_is_shown(job):
+    body = {"prompt": ["first", "second"], "max_tokens": 2}
+    job.write([{"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}])
+    shown = attempt(job, machinery=FAKE_MACHINERY).stdout
+    assert "Prompt 1 of 2:\n    first\n  Prompt 2 of 2:\n    second\n" in shown
+    assert as_json(job, machinery=FAKE_MACHINERY)[0][0]["prompt"] == ["<s>first", "<s>second"]
+
+
+def test_its_advice_does_not_speak_of_a_job(job, monkeypatch):
+    job.write([{"q": "x" * 3000}, {"q": "short"}])
+    options = *SHORT, "--template", "{{ q }} {q}", "--vote", "number"
+    ended = attempt(job, *options, expect=3, machinery=FAKE_MACHINERY)
+    assert "add --truncate left\n" in ended.stdout
+    assert "write {{ q }}\n" in ended.stderr
+    assert "raise --max-tokens\n" in ended.stderr
+
+    monkeypatch.setattr(Inputs, "batches", lambda *arguments: iter(()))
+    failed = attempt(job, *options, expect=1, machinery=FAKE_MACHINERY)
+    assert "before all its rows were read. Run the job again" in failed.stderr
+
+
+def test_ctrl_c_shows_the_answers_that_have_finished(job, monkeypatch):
+    job_loop = trial.job_loop
+
+    def until_one_has_finished(*arguments):
+        for finished in map(list, job_loop(*arguments)):
+            yield finished[:1]
+            if finished:
+                signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(trial, "job_loop", until_one_has_finished)
+    job.write([{"prompt": "a", "max_tokens": 2}, {"prompt": "b", "max_tokens": 2000}])
+    shown = attempt(job, "--ignore-eos", expect=130, machinery=FAKE_MACHINERY).stdout
+    assert re.findall(r"== index (\d+)", shown) == ["0"]
 
 
 def test_it_takes_a_pipe_a_limit_and_a_shard(job):

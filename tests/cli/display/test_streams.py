@@ -8,7 +8,9 @@ from contextlib import suppress
 
 import pytest
 
+from infer.cli.display.terminal import TerminalDisplay
 from infer.cli.display.writer import BACKLOG, BackgroundWriter
+from infer.jobs.core.status import Status
 
 JOB = """
 import os, sys
@@ -91,3 +93,19 @@ def test_a_reader_that_returns_gets_the_newest_lines_and_a_count_of_the_lost():
     assert len(kept) < 3 * BACKLOG
     assert kept[-1] == 10 * BACKLOG - 1
     assert len(kept) + sum(int(line.split()[1]) for line in lines if line.startswith("lost")) == 10 * BACKLOG
+
+
+@pytest.mark.parametrize("for_good", [False, True])
+def test_a_dashboard_that_has_stepped_aside_comes_back_unless_that_was_for_good(for_good):
+    reader, writer = pty.openpty()
+    with open(reader, "rb", buffering=0) as screen, open(writer, "w") as terminal:
+        display = TerminalDisplay(BackgroundWriter(terminal))
+        display.step_aside(for_good=for_good)
+        display.progress(Status("out.jsonl", "org/model", phase="generating"))
+        display._writer.flush()
+        display.close()
+        print("end", file=terminal, flush=True)
+        shown = b""
+        while not shown.endswith(b"end\r\n"):
+            shown += screen.read(4096)
+    assert (b"org/model" in shown) != for_good

@@ -9,6 +9,7 @@ from infer.engine.api import Engine, dry_run
 from infer.engine.core.report import Loaded, Timing
 from infer.engine.core.request import Request, tokens_of
 from infer.engine.core.sampling_params import SamplingParams
+from infer.engine.core.turn_format import TurnFormat
 from infer.engine.tokenizer.detokenizer import Detokenizer
 from infer.jobs.requests.resolve_params import ResolvedParams
 from infer.jobs.requests.tokenized_row import TokenizedRow
@@ -69,6 +70,15 @@ def test_shared_prefixes_and_duplicates_count_once_and_samples_each():
     assert (workload.prompt_tokens, workload.answer_tokens, workload.doubt) == (4, 60, 0)
     low, high = as_a_range(100, workload.doubt)
     assert low < 100 < high < 2 * low
+
+
+def test_equal_rows_that_think_at_random_before_their_labels_count_each():
+    rows = [row(index, labels=("a", "b"), thinking_token_budget=50, temperature=1) for index in range(5)]
+    for each in rows:
+        each.params = each.params._replace(turn=TurnFormat("<think>", "</think>"))
+    workload = Workload(AnswerLengths([tried(9, 30)]), 4096)
+    workload.add(rows)
+    assert workload.answer_tokens == 5 * 30
 
 
 def test_workers_share_the_steady_part_and_not_the_tail():
