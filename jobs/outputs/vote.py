@@ -20,7 +20,7 @@ _NUMBER = re.compile(
 # LaTeX, in which many models do sums: a fraction, what parts thousands, and the power of a unit such as cm^2.
 _PLAINER = (
     (re.compile(r"\\[dt]?frac{(-?[0-9]+)}{([0-9]+)}"), r"\1/\2"),
-    (re.compile(r"(?<=[0-9])(?:{,}|,\\!|\\,)(?=[0-9]{3})"), ","),
+    (re.compile(r"(?<=[0-9])(?:\{,}|,\\!|\\,)(?=[0-9]{3})"), ","),
     (re.compile(r"(?<=[a-zA-Z}])\^(?:[0-9]|{[0-9]})"), ""),
 )
 
