@@ -3,10 +3,8 @@
 The row's `data`, and so its digest, is the text alone, so that a document is still the same under another name.
 """
 
-import codecs
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from infer.engine.core.errors import BadRow
 from infer.jobs.core.json_values import as_row, not_utf8
@@ -26,7 +24,10 @@ _EMPTY = BadRow("empty_prompt", "it is empty. Fill it in, or remove the file")
 def read(file: InputFile, skip: int) -> Iterator[RawRow]:
     """The row is unterminated, since whatever is added to the file changes it."""
     if not skip:
-        content, text = _read(file)
+        # A folder's documents come from many places, and text in another encoding is hardly ever UTF-8 by chance.
+        content, text = _read(file._replace(encoding=None))
+        if file.encoding and (isinstance(text, BadRow) or text.isascii()):
+            content, text = _read(file)
         if isinstance(text, BadRow):
             yield bad_row(WHOLE_FILE, content, text, True)._replace(value=columns(file.name))
         else:
@@ -44,7 +45,7 @@ def _read(file: InputFile) -> tuple[bytes, str | BadRow]:
         for mark, what in _NOT_TEXT.items():
             if re.match(mark, head, re.DOTALL):
                 return head, _not_text(what)
-        text = streams.as_utf8(stream, file._replace(encoding=None) if _is_utf8(head, file) else file)
+        text = streams.as_utf8(stream, file)
         if streams.is_binary(content := text.read(_HEAD)):
             return head, _not_text("not text")
         if len(content) == _HEAD:
@@ -58,13 +59,6 @@ def _decoded(content: bytes) -> str | BadRow:
     except UnicodeDecodeError as error:
         return not_utf8(error)
     return text.replace("\r\n", "\n").replace("\r", "\n") if text.strip() else _EMPTY
-
-
-def _is_utf8(head: bytes, file: InputFile) -> bool:
-    """In spite of --encoding, since a folder's documents come from many places. No other text is UTF-8 by chance."""
-    with suppress(UnicodeDecodeError):
-        return bool(file.encoding) and not codecs.getincrementaldecoder("utf-8")().decode(head).isascii()
-    return False
 
 
 def _not_text(what: str) -> BadRow:

@@ -13,6 +13,7 @@ import pytest
 
 from infer.engine.core.errors import Refusal
 from infer.jobs.formats import document
+from infer.jobs.formats.interface import InputFile
 from infer.jobs.inputs.job_input import Inputs
 from infer.jobs.requests.tokenized_row import RowTokenizer
 from support.fakes import FAKE_MACHINERY
@@ -136,6 +137,17 @@ def test_retries_mend_a_long_document_and_one_in_another_encoding(job):
     assert long["truncated_tokens"]
     assert other["input"] == {"path": "d/b.txt", "text": "Café\n"}
     assert [text for _, text in run(job, "d/[bc]*", output="new.jsonl", encoding="cp1252")] == ["Café\n", "Thé"]
+
+
+def test_an_encoding_is_for_the_documents_that_are_not_utf8(tmp_path):
+    def text_of(content, encoding):
+        (tmp_path / "a").write_bytes(content)
+        return next(document.read(InputFile("a", str(tmp_path / "a"), encoding=encoding), 0)).value["text"]
+
+    late = "a " * 50_000 + "é"
+    assert text_of(late.encode(), "cp1252") == text_of(late.encode("cp1252"), "cp1252") == late
+    for encoding in ("iso2022_jp", "shift_jis", "utf-16-le"):
+        assert text_of("日本語\n".encode(encoding), encoding) == "日本語\n"
 
 
 def test_documents_that_change_between_runs(job, prompts):
