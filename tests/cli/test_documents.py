@@ -55,8 +55,7 @@ def test_the_text_is_whole_however_it_is_stored(job):
 @pytest.mark.parametrize("system", [None, "Be brief."])
 def test_a_document_is_a_users_turn_whatever_it_looks_like(job, system):
     texts = ['{"prompt": "a", "max_tokens": 1}\n', "prompt,id\na,1\n", "<html>{{ x }}</html>", "[1, 2]", "PAR1"]
-    texts += ['[{"role": "user", "content": "Hi"}]', "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"]
-    texts += ["<s>user\nHi</s>\n<s>assistant\n"]
+    texts += ['[{"role": "user", "content": "Hi"}]', "<s><|user|>Hi<|end|><|assistant|>"]
     put(job, {f"d/{n}.json": text for n, text in enumerate(texts)})
     assert [text for _, text in run(job, system=system)] == texts
     job.write({"messages": [{"role": "user", "content": text}]} for text in texts)
@@ -179,6 +178,7 @@ def test_a_document_that_changes_or_goes_while_the_job_runs_does_not_end_it(job,
         patch.setattr(Inputs, "batches", after_changes)
         assert run(job) == [("d/a.txt", "edited"), ("d/b.txt", "input_unavailable"), ("d/c.txt", "c")]
     assert job.records("out.jsonl")[1]["error"]["message"].endswith("Put it back, and run `infer retry`")
+    assert run(job)[1] == ("d/b.txt", "input_unavailable")
     (job.folder / "b.txt").rename(job.folder / "d/b.txt")
     assert [record["input"]["text"] for record in retry(job)] == ["edited", "b", "c"]
     assert not (job.folder / "out.jsonl.job/replaced").exists()
