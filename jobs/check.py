@@ -1,4 +1,4 @@
-"""`infer check`, a dry run: everything that `run` does to the rows, with no weights and nothing written."""
+"""`infer check`: everything that `run` does to the rows, with no weights and nothing written."""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -70,6 +71,19 @@ def test_the_recipes(job, smollm):
     assert all(record["reasoning"] and record["text"][0].isdigit() for record in job.records("reasoning.results.jsonl"))
     assert job.records("tools.results.jsonl")[1]["tool_calls"][0]["function"]["name"] == "get_weather"
     assert job.records("gsm8k.results.jsonl")[0]["source"]["file"].endswith("gsm8k/main/test-00000-of-00001.parquet")
+
+
+@pytest.mark.slow
+def test_the_jobs_on_the_first_screen(job, smollm):
+    reviews, invoices = run_page(job, "../README.md", smollm)
+    assert "Tried 8 of 8 rows: 0 cut off, 0 empty, 0 failed." in reviews
+    header, *rows = openpyxl.load_workbook(job.folder / "reviews.results.xlsx").active.values
+    seventh = dict(zip(header, rows[6], strict=True))
+    assert (len(rows), seventh["id"], seventh["stars"], seventh["sentiment"]) == (8, "007", 4, "positive")
+    assert isinstance(seventh["would_buy_again"], bool)
+    header, *rows = openpyxl.load_workbook(job.folder / "invoices.results.xlsx").active.values
+    table = [dict(zip(header, row, strict=True)) for row in rows]
+    assert [row["invoice_number"] in row["text"] and row["path"] in invoices for row in table] == [True] * 3
 
 
 @pytest.mark.slow
