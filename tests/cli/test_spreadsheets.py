@@ -7,7 +7,8 @@ import openpyxl
 import pytest
 from openpyxl.utils.escape import unescape
 
-from support.sheets import FORMULAS, needs_libreoffice, opened_in_libreoffice
+from infer.jobs.formats.csv_writer import CSV, TSV
+from support.sheets import FORMULAS, HARMFUL_PIECES, needs_libreoffice, opened_in_libreoffice, written
 
 HARMLESS = ["Zoë, 中文 😀", 'a "b"; c\td', "two\nlines", "a,=1+1", "a;=1+1", "a\t=1+1", "a\n=1+1", "{=1+1}", "<r>a</r>"]
 
@@ -49,6 +50,20 @@ def test_libreoffice_shows_the_right_cells_and_evaluates_none(job):
         assert evaluated(sheet) == []
         assert shown(sheet, "change") == [-row / 2 for row in range(len(texts))]
         assert shown(sheet, "finish_reason") == ["length"] * len(texts)
+
+
+@pytest.mark.slow
+@needs_libreoffice
+def test_libreoffice_calls_no_function_even_if_it_splits_on_semicolons(tmp_path):
+    calls = [piece for piece in HARMFUL_PIECES if "SUM" in piece]
+    rows = [[1, f"a{lead}{call};", "b"] for lead in (";", "; ", ';"', "\n") for call in calls]
+    rows.append([1, "a;=", "&SUM(1);"])
+    (tmp_path / "commas.csv").write_bytes(data := written(CSV, "abc", rows)[0])
+    (tmp_path / "tabs.tsv").write_bytes(written(TSV, "abc", rows)[0])
+    (tmp_path / "unguarded.csv").write_bytes(data.replace(b"'", b""))
+    unguarded, *tables = opened_in_libreoffice(tmp_path, ["unguarded.csv", "commas.csv", "tabs.tsv"], separators=";")
+    assert {"=SUM(1)", '=","&SUM(1)'} <= set(evaluated(unguarded))
+    assert list(map(evaluated, tables)) == [[], []]
 
 
 def test_what_one_format_warns_of_another_keeps(job):

@@ -32,6 +32,10 @@ FORMULAS = [
     "- milk\n- eggs",
     "=",
 ]
+HARMFUL_PIECES = [
+    *("=SUM(1)", "+SUM(1)", "-SUM(1)", "@SUM(1)", "= SUM (1)", "=1+(SUM (1))", "-a b&SUM(1)", "\uff1dSUM(1)"),
+    *("=app|'topic'!A1", "-2+3+app|topic!A1", "='other.ods'#$a.A1", "=", "=1&"),
+]
 _PIECES = [*"=+-@'\",;|\t\r\n _<>&\\0159aé中😀\0\x01\x0b\x1f\x7f\x85\u2028\ufeff\ufffe\uffff", "\r\n", "<r>", "</r>"]
 _PIECES += ["_x000D_", "_x0041", "x005F_", "&amp;", "]]>", "{=1}", "true", "sep="]
 

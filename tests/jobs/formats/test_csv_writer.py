@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import unicodedata
 from random import Random
 
@@ -12,7 +13,7 @@ from infer.jobs.formats import csv_tsv, csv_writer
 from infer.jobs.formats.csv_writer import CSV, TSV
 from infer.jobs.formats.interface import InputFile
 from infer.jobs.formats.table import EXCEL
-from support.sheets import FORMULAS, random_text, written
+from support.sheets import FORMULAS, HARMFUL_PIECES, random_text, written
 
 both = pytest.mark.parametrize(("writer", "separator"), [(CSV, ","), (TSV, "\t")], ids=["csv", "tsv"])
 
@@ -37,7 +38,7 @@ def test_the_bytes(writer, separator):
 def test_a_formula_gets_an_apostrophe_in_a_header_too_and_that_is_said_once():
     data, (told,) = written(CSV, ["n", "=a"], [[1, text] for text in FORMULAS[:7]])
     assert read(data)[0] == ["n", "'=a"]
-    assert "apostrophe was put before the text of 8 cells of column '=a' (first in row 1 of the sheet)" in told
+    assert "for a formula, in 8 cells of column '=a' (first in row 1 of the sheet)" in told
     assert one_column(FORMULAS)[0] == [f"'{text}" for text in FORMULAS]
 
 
@@ -54,11 +55,21 @@ def test_an_id_is_exact_and_its_column_is_named(id_):
     assert "1 cell of column 'sku' (row 3 of the sheet). To keep them, `infer export` to .xlsx" in told
 
 
-@pytest.mark.parametrize("text", ["a;=1+1", "a\n=1+1", "a;@SUM(1)"])
-def test_a_formula_that_another_separator_would_lay_bare_is_told_of(text):
-    cells, (told,) = one_column([text])
-    assert cells == [text]
-    assert "splits this file on semicolons" in told
+@both
+@pytest.mark.parametrize("piece", HARMFUL_PIECES)
+def test_a_piece_that_another_separator_would_make_a_harmful_formula_gets_an_apostrophe(writer, separator, piece):
+    leads = [";", "\n", "\r", "; ", ';"', ";\n", "\t" if separator == "," else ","]
+    data, (told,) = written(writer, ["a"], [[f"a{lead}{piece}"] for lead in [*leads, separator]])
+    assert read(data, separator)[1:] == [*([f"a{lead}'{piece}"] for lead in leads), [f"a{separator}{piece}"]]
+    assert "apostrophe was put before what a spreadsheet would take for a formula, in 7 cells" in told
+
+
+@both
+def test_ordinary_text_after_a_separator_is_exact(writer, separator):
+    texts = ["a\n- item (two)", "a;=b", "a\n- Use print(x)\n+ more!", "x\n= 3 * (4 + 5)\n= 27 eggs (all)", "a\n---"]
+    texts += ["a,-5,\t-3(2)", "hi\n@ann (she)", "| a | b |\n|---|---|\nYes!", "a;=\nb", "a\n" + "-(" * 9000]
+    data, told = written(writer, ["a"], [[text] for text in texts])
+    assert (read(data, separator)[1:], told) == ([[text] for text in texts], [])
 
 
 def test_a_first_cell_cannot_choose_the_separator():
@@ -109,7 +120,8 @@ def test_any_text_comes_back_and_is_no_formula(writer, separator):
     rows = [[random_text(random) for _ in range(3)] for _ in range(1000)]
     for row, cells in zip(rows, read(written(writer, "abc", rows)[0], separator)[1:], strict=True):
         for text, cell in zip(row, cells, strict=True):
-            assert cell == text or (cell == f"'{text}" and set(text) & set("=+-@"))
+            may_gain = "".join("'?" * (each in "=+-@") + re.escape(each) for each in text)
+            assert re.fullmatch("'?" * bool(set(text) & set("=+-@")) + may_gain, cell)
             assert not could_be_evaluated(cell)
 
 
@@ -120,4 +132,6 @@ def test_it_can_be_the_next_jobs_input(tmp_path, writer, separator, names):
     rows = [[f"x{random_text(random)}".replace("\r", "") for _ in names] for _ in range(300)]
     (path := tmp_path / "table").write_bytes(written(writer, names, rows)[0])
     file = InputFile("table", str(path), "csv" if separator == "," else "tsv", prompt_columns=("prompt",))
-    assert [json.loads(row.data) for row in csv_tsv.read(file, 0)] == [dict(zip(names, r, strict=True)) for r in rows]
+    cells = read(path.read_bytes(), separator)[1:]
+    assert len(cells) == len(rows)
+    assert [json.loads(row.data) for row in csv_tsv.read(file, 0)] == [dict(zip(names, r, strict=True)) for r in cells]
