@@ -19,6 +19,7 @@ from infer.jobs.formats.parquet_writer import GROUP_BYTES, GROUP_ROWS, allocatin
 from infer.jobs.formats.table import Column, SheetWriter, Table
 
 _BATCH_BYTES = 2**20  # of JSON, which take many times that as Python's objects
+_LONG_INTEGER = re.compile(rb"[\[:,](-?[0-9]{19,400})(?=[,\]}])")  # in compact JSON
 _UNWRITABLE = re.compile(r"[\x00\ud800-\udfff]")
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "date": date.fromisoformat,
@@ -45,6 +46,8 @@ def write(sink: Sink, table: Table, tell: Callable[[str], None]) -> None:
     for name, column in zip(names, columns, strict=True):
         if column.misfit is not None:
             tell(f"the column {name!r} is left as text, since {column.misfit[:40]!r} is no {column.temporal}")
+        elif column.is_too_wide:
+            tell(f"the column {name!r} is left as text, since it has an integer of over 64 bits")
 
     def groups() -> Iterator[pa.Table]:
         parts: list[pa.Table] = []
@@ -67,13 +70,24 @@ class _TypedColumn:
         self.temporal = None if column.declared is not None else column.temporal
         self.misfit: str | None = None  # a string that is not the date or the time that it should be
         self._declared = column.declared
+        self._is_floating = type(column.example) is float
+        self._has_wide_integer = False
         self._zoned: set[bool] = set()
         is_open = column.example == {}  # an object whose keys are data
         self._inferred = TypeInference(JSON_TEXT if is_open else pa.null())
         self._inferred.observe([column.example])
 
+    @property
+    def is_too_wide(self) -> bool:
+        """Only JSON holds an integer of over 64 bits, and `datasets` fails as it reads one from a JSON column."""
+        is_open = self._has_wide_integer and self._declared is None and not self._inferred.has_surrogates
+        return is_open and JSON_TEXT in nested_types(_portable(self._inferred.arrow_type()))
+
     def observe(self, values: list[Any]) -> None:
-        self._inferred.observe(values)
+        self._inferred.observe(values := self._as_meant(values))
+        if not self._inferred.kinds.isdisjoint([int, list, dict]):
+            integers = map(int, _LONG_INTEGER.findall(json_values.dumps(values)))
+            self._has_wide_integer |= any(not -(2**63) <= each < 2**63 for each in integers)
         if self._declared is not None and not fits(values, self._declared):
             self._declared = None
         for value in values if self.temporal and self.misfit is None else ():
@@ -90,16 +104,20 @@ class _TypedColumn:
             return _TEMPORAL_TYPES.get((self.temporal, any(self._zoned)), pa.string())
         inferred = self._inferred
         is_mixed = inferred.needs_json and str in inferred.kinds and not inferred.has_surrogates
-        return pa.string() if is_mixed or not inferred.kinds else _portable(inferred.arrow_type())
+        return pa.string() if is_mixed or self.is_too_wide or not inferred.kinds else _portable(inferred.arrow_type())
 
     def array(self, values: list[Any], type_: pa.DataType) -> pa.Array:
         if self.temporal and pa.types.is_temporal(type_):
             return pa.array([value and _PARSERS[self.temporal](value) for value in values], type_)
-        if self._inferred.needs_json and pa.types.is_string(type_):  # such as numbers, and "n/a" among them
+        if pa.types.is_string(type_) and self._inferred.kinds != {str}:  # such as numbers, and "n/a" among them
             values = [
                 each if each is None or type(each) is str else json_values.dumps(each).decode() for each in values
             ]
-        return from_json(values, type_)
+        return from_json(self._as_meant(values), type_)
+
+    def _as_meant(self, values: list[Any]) -> list[Any]:
+        """A schema's number is a float, even if it is written as a long integer."""
+        return [float(each) if type(each) is int else each for each in values] if self._is_floating else values
 
 
 def _portable(type_: pa.DataType) -> pa.DataType:
