@@ -170,7 +170,9 @@ class RunOptions:
     """These shape one run and not the results, so they may change from run to run."""
 
     limit: int | None = setting(None, whole(0, 2**62), "Run only the first N rows.", unset="all")
-    flat: bool = setting(False, FLAG, "Make a JSONL or Parquet OUT one flat table, as CSV, TSV and .xlsx always are.")
+    flat: bool = setting(
+        False, FLAG, "Make a JSONL or Parquet OUT one flat table, as CSV, TSV and .xlsx are. It is written at the end."
+    )
     overwrite: bool = setting(False, FLAG, "Replace an output or checkpoint that would be refused. It is kept 14 days.")
     time_limit: float | None = setting(
         None,

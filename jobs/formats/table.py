@@ -13,6 +13,7 @@ class Column(NamedTuple):
     temporal: Temporal | None = None  # what its ISO 8601 strings stand for, since JSON has no such types
     example: Any = None  # a value of the type that it is meant to have, for when its own values leave that open
     declared: Any = None  # the Arrow type that the input gives it
+    is_untyped: bool = False  # whether its file had nothing but text, so that its strings may be meant as numbers
 
 
 class Table(NamedTuple):

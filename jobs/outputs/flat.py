@@ -100,11 +100,18 @@ class Flattener:
         self._rows_may_ask = config.prompt_options.takes_row_settings
         self._labels = [_probability(label) for each in asked for label in each.get("labels") or ()]
         self._keep = tuple(config.record_options.keep)
+        id_field = config.prompt_options.id_field
+        self._id_names = frozenset(map(folded, [id_field] if id_field else ["id", "custom_id"]))
         self._are_documents = config.input_options.input_format == "document"
         self._per_sample = per_sample
 
-    def table(self, records: Callable[[], Iterable[Record]], declared: Mapping[str, Column] = {}) -> tuple[Table, int]:
-        """The table, and how many rows it has. `declared` has the columns whose types the input's files give."""
+    def table(
+        self, records: Callable[[], Iterable[Record]], declared: Mapping[str, Column] = {}, *, is_untyped: bool = False
+    ) -> tuple[Table, int]:
+        """The table, and how many rows it has.
+
+        `declared` has the columns whose types the input's files give. `is_untyped` says that they have only text.
+        """
         sections = self._sections()
         count = 0
         for record in records():
@@ -115,7 +122,7 @@ class Flattener:
         if not self._keep and not sections["input"].columns(Column):
             sections["input"].observe(declared)
         usual: dict[str, Callable[[str], Column]] = {
-            "input": lambda name: declared.get(name) or Column(name),
+            "input": lambda name: declared.get(name) or Column(name, is_untyped=is_untyped and not self._is_id(name)),
             "fields": Column,
             **dict.fromkeys(["label_probs", "choice_probs", "choice_logprobs"], _probability),
         }
@@ -181,7 +188,11 @@ class Flattener:
         if not self._keep:
             return _NONE
         identity = {"index": record["index"]} if self._keep == ("none",) else {}
-        return identity if record["id"] is None or record["id"] in own.values() else identity | {"id": record["id"]}
+        is_kept = any(self._is_id(name) and value == record["id"] for name, value in own.items())
+        return identity if is_kept or record["id"] is None else identity | {"id": record["id"]}
+
+    def _is_id(self, name: str) -> bool:
+        return folded(name) in self._id_names
 
     def _fields_of(self, record: Record, own: Cells) -> tuple[Cells, str | None]:
         """The members of an answer in JSON, or why it has none."""

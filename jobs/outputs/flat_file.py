@@ -6,9 +6,7 @@ So the job notes a checksum of each table that it writes, and keeps a copy of an
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import Any
 
 from infer.engine.core.report import Progress
 from infer.jobs.checkpoint import replaced
@@ -23,8 +21,8 @@ from infer.jobs.core.monitor import Monitor
 from infer.jobs.core.status import Observer
 from infer.jobs.formats import is_sheet, table_writer_for
 from infer.jobs.formats.interface import Sink
-from infer.jobs.formats.table import Column, Table
-from infer.jobs.outputs import flat, sheet_limits
+from infer.jobs.formats.table import Column
+from infer.jobs.outputs import flat, sheet_limits, sheet_numbers
 from infer.jobs.outputs.exports import checksum
 from infer.jobs.outputs.output import Output
 from infer.jobs.outputs.output_file import RecordFile, with_source
@@ -136,9 +134,11 @@ def write_table(
             yield flat.parsed(with_source(manifest.inputs, index, stored))
 
     flattener = flat.Flattener(manifest.config, manifest.runs.retries, per_sample=per_sample)
-    table, rows = flattener.table(records, _declared_columns(manifest.inputs))
+    are_csv = {source.format for source in manifest.inputs.sources if source.format} <= {"csv", "tsv"}
+    table, rows = flattener.table(records, _declared_columns(manifest.inputs), is_untyped=are_csv)
     sheet_limits.require_room(name, rows, len(table.columns), checkpoint.folder)
-    table = _with_decimals_as_numbers(table) if is_sheet(name) else table
+    table = sheet_numbers.with_decimals(table) if is_sheet(name) else table
+    table = sheet_numbers.with_plain_numbers(table) if name.suffix.lower() == ".xlsx" else table
     table_writer_for(name).write(sink, table, lambda message: observer.warning(f"{name}: {message}"))
     return rows
 
@@ -151,18 +151,3 @@ def _declared_columns(inputs: InputIndex) -> dict[str, Column]:
     from infer.jobs.formats.parquet_types import declared_columns
 
     return declared_columns(schemas)
-
-
-def _with_decimals_as_numbers(table: Table) -> Table:
-    """JSON has a Parquet file's decimals as text. One with more digits than a spreadsheet keeps stays so."""
-    places = [at for at, column in enumerate(table.columns) if str(column.declared).startswith("decimal")]
-
-    def converted(row: list[Any]) -> list[Any]:
-        for at in places:
-            with suppress(TypeError, InvalidOperation):
-                row[at] = (
-                    float(number) if len((number := Decimal(row[at])).normalize().as_tuple()[1]) <= 15 else row[at]
-                )
-        return row
-
-    return table._replace(rows=lambda: map(converted, table.rows())) if places else table

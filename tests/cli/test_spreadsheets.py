@@ -1,9 +1,13 @@
 """A job's tables, as a spreadsheet opens them."""
 
 import csv
+import io
 import re
+from decimal import Decimal
 
 import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from openpyxl.utils.escape import unescape
 
@@ -64,6 +68,29 @@ def test_libreoffice_calls_no_function_even_if_it_splits_on_semicolons(tmp_path)
     unguarded, *tables = opened_in_libreoffice(tmp_path, ["unguarded.csv", "commas.csv", "tabs.tsv"], separators=";")
     assert {"=SUM(1)", '=","&SUM(1)'} <= set(evaluated(unguarded))
     assert list(map(evaluated, tables)) == [[], []]
+
+
+@pytest.mark.parametrize("id_", ["ID", "key"])
+def test_a_csv_files_plain_numbers_are_numbers_in_a_workbook_only(job, id_):
+    odd = ["007", "1.10", "+3", "1" * 16, "5.0", "-0", "1e3", " 5", "0.00001", "\u0665", "n/a"]
+    header = [id_, "prompt", "stars", "change", *(f"odd{at}" for at in range(len(odd)))]
+    rows = [header, ["1", "a", "0", "-0.5", *["5"] * len(odd)], ["2", "b", "", "9" * 15, *odd]]
+    job.put("in.csv", "".join(",".join(row) + "\n" for row in rows))
+    job.output = job.folder / "out.xlsx"
+    job.quick(*["--id-field", "key"] * (id_ == "key"), inputs=["in.csv"])
+    _, first, second = (list(row[: len(header)]) for row in openpyxl.load_workbook(job.output).active.values)
+    assert (first, second) == (["1", "a", 0, -0.5, *["5"] * len(odd)], ["2", "b", None, 10**15 - 1, *odd])
+    job.infer_inline("export", "out.xlsx", "out.jsonl", "--flat")
+    assert job.records("out.jsonl")[0]["stars"] == "0"
+
+
+def test_a_parquet_files_decimals_lose_no_digit_and_gain_none(job):
+    whole, cents = [Decimal(123), Decimal(10**30 + 1)], [Decimal("-1.50"), Decimal("1234567890123456.78")]
+    pq.write_table(pa.table({"prompt": ["a", "b"], "whole": whole, "cents": cents}), job.folder / "in.parquet")
+    job.output = job.folder / "out.csv"
+    job.quick(inputs=["in.parquet"])
+    rows = csv.DictReader(io.StringIO(job.output.read_bytes().decode("utf-8-sig"), newline=""))
+    assert [(row["whole"], row["cents"]) for row in rows] == [("123", "-1.5"), (str(whole[1]), str(cents[1]))]
 
 
 def test_what_one_format_warns_of_another_keeps(job):

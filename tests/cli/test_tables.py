@@ -18,7 +18,7 @@ from infer.jobs.outputs import sheet_limits
 from support.fakes import FAKE_MACHINERY
 from support.inline import NO_ENGINE
 
-PROMPTS = [f"Row {i}" for i in range(6)]
+PROMPTS = [f"Row {i}." for i in range(6)]  # whose fake answers look like no formula, and so bring no warning
 COLUMNS = ["prompt", "text", "finish_reason", "error"]
 
 

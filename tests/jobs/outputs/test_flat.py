@@ -105,7 +105,8 @@ def test_a_row_can_be_told_from_the_others_whatever_is_kept():
         *(("source_file", "a.jsonl"), ("source_row", 4)),
     ]
     assert list(rows_of([record(id="x")], keep=["q"])[0])[:2] == ["id", "q"]
-    assert list(rows_of([record(id="a")], keep=["q"])[0])[:2] == ["q", "text"]
+    assert list(rows_of([record(id="a")], keep=["q"], id_field="Q")[0])[:2] == ["q", "text"]
+    assert [row["id"] for row in rows_of([record(id="x"), record(id="a")], keep=["q"])] == ["x", "a"]
 
 
 class Mood(enum.Enum):
@@ -188,6 +189,18 @@ def test_a_date_that_is_none_leaves_its_column_as_text_and_is_told_of():
     assert (table["due"].to_pylist(), "'2023-02-31' is no date" in told[0]) == (["2023-01-31", "2023-02-31"], True)
 
 
+def test_an_integer_of_over_64_bits_is_exact_text_and_a_schemas_number_stays_a_float():
+    integer = {"type": "integer"}
+    schema = object_of(n=integer, fits=integer, x={"type": "number"}, inner=object_of(n=integer), free={})
+    wide = {"n": 2**70, "fits": -(2**63), "x": 2**70, "inner": {"n": -(2**64)}, "free": [2**64, "a"]}
+    usual = {"n": 1, "fits": 1, "x": 0.5, "inner": {"n": 1}, "free": None}
+    table = parquet_of([record(wide), record(usual)], told := [], json_schema=schema).select(list(wide))
+    assert table.schema.types == [pa.string(), pa.int64(), pa.float64(), pa.string(), pa.string()]
+    for row, answer in zip(table.to_pylist(), (wide, usual), strict=True):
+        assert {name: json.loads(cell) if isinstance(cell, str) else cell for name, cell in row.items()} == answer
+    assert [each.split("'")[1] for each in told] == ["n", "inner", "free"]
+
+
 def test_a_retry_or_a_row_may_bring_another_schema():
     first, second = object_of(a={"type": "integer"}), object_of(a={"type": "string"}, b={"type": "number"})
     retries = [Retry(["error"], {"json_schema": json.dumps(second)})]
@@ -256,7 +269,11 @@ def test_flat_parquet_opens_in_pandas_duckdb_and_datasets(job, rows):
 
     pq.write_table(pa.table(AWKWARD).slice(0, rows), job.folder / "in.parquet")
     job.write(
-        [{"prompt": "a", "mixed": 1, "empty": {}, "": [1, "a"]}, {"prompt": "b", "mixed": "x"}, "oops"][: 2 * rows]
+        [
+            {"prompt": "a", "mixed": 1, "empty": {}, "": [1, "a"], "wide": [2**70]},
+            {"prompt": "b", "mixed": "x"},
+            "oops",
+        ][: 2 * rows]
     )
     common = ("--flat", "--max-errors", "100%", "--max-tokens", 3)
     job.put("order.json", json.dumps(Order.model_json_schema()))
