@@ -59,7 +59,8 @@ def _heading(record: Record) -> Line:
     if record.get("id") is not None:
         parts.append(f"id {shorten(_json(record['id']), _LONGEST_ID)}")
     if source := record.get("source"):
-        parts.append(f"row {source['row']} of {_json(source['file'])}")
+        is_a_document = isinstance(columns := record.get("input"), dict) and columns.get("path") == source["file"]
+        parts.append(("" if is_a_document else f"row {source['row']} of ") + _json(source["file"]))
     endings = dict.fromkeys(sample["finish_reason"] for sample in samples_in(record))
     parts.append(", ".join(endings))
     if not record.get("error"):

@@ -138,7 +138,8 @@ class Inputs:
         if lint.rows and not self._config.input_options.input_format:
             known = set[str]() if first_look else {source.path for source in self._index.sources if source.format}
             new = [self._opener.file(each) for each in scanned.inputs.sources if each.format and each.path not in known]
-            tell_of_documents(new, observer, may_refuse=first_look and self._config.is_draft)
+            is_new = first_look and self._config.is_draft  # a file that is named alone may well be meant by the line
+            tell_of_documents(new, observer, may_refuse=is_new and scanned.inputs.has_several_files)
         if lint.rows or scanned.fate or first_look:
             for note in self._about_folders:  # a job that is run every hour need not hear of them every time
                 observer.warning(note) if first_look else observer.notice(note)

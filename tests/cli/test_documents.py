@@ -63,6 +63,12 @@ def test_a_document_is_a_users_turn_whatever_it_looks_like(job, system):
     assert [record["text"] for record in job.records("out.jsonl")] == [record["text"] for record in chats]
 
 
+def test_a_document_is_shown_under_its_name(job):
+    job.put("d/a.txt", "One")
+    run(job)
+    assert '== index 0 | "d/a.txt" | ' in job.infer_inline("show", "out.jsonl").stdout
+
+
 def test_a_template_has_the_path_and_the_text(job):
     job.put("d/a.md", "One\ntwo")
     job.write([{"prompt": "d/a.md: One\ntwo"}])
@@ -272,11 +278,17 @@ def test_markdown_beside_rows_is_told_of_unless_it_is_their_readme(job):
 def test_a_new_job_on_plain_documents_is_refused_until_it_says_which_it_means(job, format, rows):
     shutil.copytree(INVOICES, job.folder / "d")
     checked = [job.infer_inline(command, "d", "--model", job.model, expect=2).stderr for command in ("check", "try")]
-    for said in (*checked, job.quick(inputs=["d"], expect=2), job.quick(inputs=["d/00731.txt"], expect=2)):
+    for said in (*checked, job.quick(inputs=["d"], expect=2), job.quick(inputs=["d/*.txt"], expect=2)):
         assert "d/00731.txt looks like a document" in said
         assert f"add --input-format {format}" in said
     assert "looks like" not in job.quick("--input-format", format, inputs=["d"])
     assert len(job.records()) == rows
+
+
+def test_a_single_file_runs_by_the_line_with_a_warning(job):
+    job.put("a.txt", "Invoice 17\nExample Ltd\nTotal: 300 EUR\n")
+    assert "a.txt looks like a document" in job.quick(inputs=["a.txt"])
+    assert len(job.records()) == 3
 
 
 def test_a_job_that_has_begun_is_only_warned_of_documents_and_only_once(job):
