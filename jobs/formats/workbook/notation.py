@@ -7,6 +7,7 @@ from infer.jobs.formats.workbook.markup import column_letters
 
 # Quoted text, an escaped character, a colour or a locale, padding, or any one character.
 _TOKEN = re.compile(r'"[^"]*"|\\.|\[[^]]*]|[_*].|.', re.DOTALL)
+_ARITHMETIC = re.compile(r"[\w)\]] *[-+*/&]")
 _AGGREGATE = re.compile(
     r"\b(?:SUM|SUBTOTAL|AGGREGATE|AVERAGE|MEDIAN|MIN|MAX|COUNTA?)\((?:\d+[,;])*"
     r"(?:\[?\.?\$?(?P<column>[A-Z]+)\$?\d+:|\w*\[(?![.@]|\[#This))"  # a range, or a table's whole column
@@ -52,5 +53,7 @@ def as_code(number: float, format: str) -> str | None:
 
 
 def is_total(formula: str, column: int) -> bool:
-    """Whether it sums up cells of the column that it stands in."""
+    """Whether it sums up cells of the column that it stands in, and no more, as MAX(A$1:A4)+1 does to number a row."""
+    if _ARITHMETIC.search(formula):
+        return False
     return any(found["column"] in (None, column_letters(column)) for found in _AGGREGATE.finditer(formula))

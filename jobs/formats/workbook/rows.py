@@ -1,10 +1,8 @@
 """Makes the job's rows of those below a sheet's header."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
 
@@ -15,8 +13,9 @@ from infer.jobs.formats.interface import LONGEST_ROW, TOO_LONG, InputFile, RawRo
 from infer.jobs.formats.workbook.cells import as_json, column_type
 from infer.jobs.formats.workbook.sheets import Sheet, SheetRow
 from infer.jobs.formats.workbook.tables import Header
+from infer.jobs.formats.workbook.totals import Totals
 
-_TOTAL = re.compile(r"\s*((grand |sub-?)?totals?|sum|summe|gesamt|average|mean|count)\s*:?\s*", re.IGNORECASE)
+_HOLDS_TOTALS = "holds totals, and is passed over"
 _COMPUTE = "Open the workbook in a spreadsheet program, have it recalculate, and save it"
 # The standard library's, because orjson's spelling of floats differs between its releases.
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=as_json).encode
@@ -30,6 +29,7 @@ class SheetTable:
         wanted = set(map(folded, file.prompt_columns))
         self._named = [column for column, name in enumerate(header.cells) if name]
         self._prompt_columns = [column for column in self._named if folded(header.cells[column]) in wanted]
+        self._totals = Totals(self._prompt_columns)
         self._kinds: defaultdict[int, set[type]] = defaultdict(set)  # of each column's values
         self._told: set[str] = set()
 
@@ -42,25 +42,41 @@ class SheetTable:
                 f"{self._name} has rows that are hidden or filtered out, {sum(map(len, hidden)):,} in all, and the "
                 f"first is row {hidden[0].start + 1}. They run like the others"
             )
-        last = header.row
+        last = self._end_of_header()
+        footer: list[tuple[SheetRow, str]] = []  # rows after all, if the table goes on below them
         for row in self._sheet.rows():
-            if row.number > header.row and not self._is_skipped(row, is_set_apart=row.number > last + 1):
+            if row.number <= last or self._is_skipped(row):
+                continue
+            if self._totals.looks_like_total(row):
+                footer.append((row, _HOLDS_TOTALS))
+            elif row.number > last + 1 and self._totals.looks_like_note(row):
+                footer.append((row, "is taken for a note, and is passed over"))
+            else:
+                yield from (self._raw_row(each) for each, _ in footer)
                 yield self._raw_row(row)
-                last = row.number
+                self._totals.add(row)
+                footer, last = [], row.number
+        for row, what in footer:
+            self._tell_once(row, what)
 
     def column_types(self) -> str:
         """Of the rows so far."""
         types = {self._names.at(column): column_type(kinds) for column, kinds in sorted(self._kinds.items())}
         return parquet_types.serialize(pa.schema([each for each in types.items() if each[1]]), frozenset())
 
-    def _is_skipped(self, row: SheetRow, *, is_set_apart: bool) -> bool:
+    def _end_of_header(self) -> int:
+        """Its last row, which is a later one where the name of the prompt's column is merged with cells below it."""
+        names = [(self._header.row - 1, column) for column in self._prompt_columns]
+        return max(
+            (last[0] + 1 for first, last in self._sheet.markup.merged if first in names), default=self._header.row
+        )
+
+    def _is_skipped(self, row: SheetRow) -> bool:
         first = self._named[0]
         if row.values.keys().isdisjoint(self._named):
             self._tell_once(row, "has nothing in the table's columns, and is passed over")
-        elif self._is_total(row):
-            self._tell_once(row, "holds totals, and is passed over")
-        elif is_set_apart and self._is_note(row):
-            self._tell_once(row, "is taken for a note, and is passed over")
+        elif self._totals.is_total(row):
+            self._tell_once(row, _HOLDS_TOTALS)
         elif str(row.values.get(first)).strip() in self._names.given and self._repeats_header(row):
             self._tell_once(row, "repeats the header, and is passed over")
         else:
@@ -69,19 +85,6 @@ class SheetTable:
 
     def _repeats_header(self, row: SheetRow) -> bool:
         return len(self._named) > 1 and self._names.are_repeated_by(row.texts(), row.number)
-
-    def _is_note(self, row: SheetRow) -> bool:
-        """Some words alone in their row, of which no prompt would be made."""
-        (column, value), *others = row.values.items()
-        has_no_prompt = bool(self._prompt_columns) and column not in self._prompt_columns
-        return has_no_prompt and not others and type(value) is str and " " in value.strip()
-
-    def _is_total(self, row: SheetRow) -> bool:
-        """A row that has text for a prompt, beyond a word such as Total, is never taken for one."""
-        sums = [column for column, mark in row.marks.items() if mark.is_total]
-        cells = [row.values.get(column) for column in self._prompt_columns if column not in sums]
-        has_sign = bool(sums) or (None in cells and _is_label(row.values[min(row.values)]))
-        return has_sign and all(type(cell) is not str or _is_label(cell) for cell in cells)
 
     def _raw_row(self, row: SheetRow) -> RawRow:
         width, name_of = len(self._header.cells), self._names.at
@@ -105,7 +108,3 @@ class SheetTable:
         if what not in self._told:
             self._told.add(what)
             self._file.tell(f"{self._name} row {row.number} {what}. Later such rows are not listed")
-
-
-def _is_label(value: Any) -> bool:
-    return type(value) is str and bool(_TOTAL.fullmatch(value))

@@ -1,10 +1,12 @@
 """Opens a workbook, and gives a sheet's rows as its user sees them."""
 
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
+from lzma import LZMAError
 from typing import Any, BinaryIO, NamedTuple
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile, ZipFile
@@ -22,9 +24,10 @@ from infer.jobs.formats.workbook.xlsx_markup import XlsxMarkup
 # python-calamine takes 32 bytes for each cell of the rectangle around a sheet's values, be it empty or not.
 MOST_EMPTY_CELLS = 2**25
 
-_DAMAGE = (CalamineError, BadZipFile, zlib.error, ParseError, EOFError, RuntimeError)
+_DAMAGE = (CalamineError, BadZipFile, zlib.error, LZMAError, ParseError, EOFError, RuntimeError)
 _NONSENSE = (LookupError, ValueError, OverflowError, StopIteration)  # from XML that is well formed
-_ENCRYPTED = "EncryptedPackage".encode("utf-16-le")  # a stream of the file that Excel wraps a locked workbook in
+# A stream of the file that Excel wraps a locked workbook in, or the FILEPASS record after an .xls file's first.
+_ENCRYPTED = re.compile("EncryptedPackage".encode("utf-16-le") + rb"|\x09\x08\x10\0\0\x06\x05\0.{12}\x2f\0", re.DOTALL)
 
 
 class SheetRow(NamedTuple):
@@ -112,7 +115,7 @@ class Workbook:
 
     def _is_locked(self) -> bool:
         if self._archive is None:
-            return _ENCRYPTED in self._source.read()
+            return bool(_ENCRYPTED.search(self._source.read()))
         has_manifest = "meta-inf/manifest.xml" in self._parts
         return has_manifest and b"encryption-data" in self._archive.read("META-INF/manifest.xml")
 
@@ -132,10 +135,16 @@ def opened(file: InputFile) -> Iterator[Workbook]:
             yield Workbook(file.name, source)
         except PasswordError:
             raise Refusal(f"{file.name} is locked with a password. Save a copy without one") from None
-        except BaseException as error:  # which a panic in Rust is, and its class cannot be imported
-            if not isinstance(error, _DAMAGE + _NONSENSE) and type(error).__name__ != "PanicException":
+        except BaseException as error:
+            if not _is_damage(error):
                 raise
             raise Refusal(
                 f"cannot read {file.name}: it is not a workbook, or is cut short or damaged ({error}). "
                 "If it is still being written, wait; otherwise copy or save it again"
             ) from None
+
+
+def _is_damage(error: BaseException) -> bool:
+    if type(error) is OSError:  # the system's own have a number, and python-calamine's for a broken part have none
+        return error.errno is None
+    return isinstance(error, _DAMAGE + _NONSENSE) or type(error).__name__ == "PanicException"  # it cannot be imported

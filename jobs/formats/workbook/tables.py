@@ -21,6 +21,7 @@ class Header(NamedTuple):
     named: int  # how many of the wanted columns it has
     titles: int  # the rows above it that are not blank
     has_rows: bool
+    opens_with_text: bool
 
     @property
     def names(self) -> set[str]:
@@ -109,7 +110,14 @@ def find_header(sheet: Sheet, wanted: tuple[str, ...]) -> Header | None:
     """The likeliest header, even if it names no `wanted` column."""
     rows = list(islice(sheet.rows(), headers.ROWS_SEARCHED + 1))
     candidates = [
-        Header(row.number, cells, headers.count_named(wanted, cells), titles=at, has_rows=at + 1 < len(rows))
+        Header(
+            row.number,
+            cells,
+            headers.count_named(wanted, cells),
+            titles=at,
+            has_rows=at + 1 < len(rows),
+            opens_with_text=type(row.values[min(row.values)]) is str,
+        )
         for at, row in enumerate(rows[: headers.ROWS_SEARCHED])
         if _may_be_header(row, rows[:at]) and (cells := row.texts())
     ]
@@ -137,7 +145,7 @@ def _may_be_header(row: SheetRow, above: list[SheetRow]) -> bool:
 def _takes_the_place_of(first: Header, later: Header) -> bool:
     """Whether the first is only a title, a note or the upper half of a header, which happens to name the column."""
     between = later.titles - first.titles - 1
-    if first.names == later.names or between > _MOST_NOTES:
+    if first.names == later.names or between > _MOST_NOTES or not later.opens_with_text:
         return False
     if between and len(first.names) > 1 and first.names < later.names:  # they are two tables
         return False

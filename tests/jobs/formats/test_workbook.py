@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import subprocess
+import zipfile
 from datetime import date, datetime, time, timedelta
 from pathlib import Path
 
@@ -102,6 +103,11 @@ def two_tiers(sheet):
         sheet.merge_cells(cells)
 
 
+def tall_names(sheet):
+    for column in "ABDE":
+        sheet.merge_cells(f"{column}1:{column}2")
+
+
 def among_other_sheets(workbook):
     workbook["Old"].sheet_state = "hidden"
     workbook.create_chartsheet("Chart", 0).add_chart(BarChart())
@@ -149,6 +155,7 @@ VARIANTS = {
     "two tiers": lambda: changed(
         two_tiers, [["id", "Item", None, "review", "date"], [None, "product", "stars"], *ROWS]
     ),
+    "units below the names": lambda: changed(tall_names, [HEADER, [None, None, "1 to 5"], *ROWS]),
     "at C4": lambda: by_openpyxl([[]] * 3 + [[None, None, *row] for row in TABLE]),
     "blanks": lambda: by_openpyxl([each for row in TABLE for each in ([*row[:2], None, *row[2:]], [], [" "])]),
     "formatted to the end": lambda: changed(formatted_to_the_end),
@@ -304,6 +311,38 @@ def test_a_row_with_a_prompt_is_no_total(shelf):
     assert [raw.place for raw in shelf.raw(by_openpyxl(rows))] == [2, 3, 4, 5]
 
 
+LIKE_TOTALS = {
+    "numbered by a formula": [["id", "a"], [1, "Good"], ["=MAX(A$2:A2)+1", "Average"], ["=MAX(A$2:A3)+1"]],
+    "a running sum": [["a", "b"], [1, "=SUM(B$1:B1)+A2"], [2, "=SUM(B$1:B2)+A3"]],
+    "the sum on every row": [["a", "all"], ["Sum", "=SUM(T[n])"], ["Mean", "=SUM(T[n])"]],
+    "a gap filled with the mean": [["id", "a"], [1, 4], [2, 6], [3, "=AVERAGE(B2:B3)"]],
+    "terms": [["a", "b"], ["Mean"], ["Median", "of a list"], ["Count"], ["Total"]],
+    "firms": [["a", "revenue", "b"], ["Shell", 5, "x"], ["BP", 6, "y"], ["Total", 7]],
+    "a rating": [["rating", "a"], ["Good", "x"], ["Average"], ["Poor", "y"]],
+    "names below a gap": [["name", "a"], ["Ann Lee", "x"], [], ["Bo Ray"], ["Cy Day"], ["Di", "y"]],
+    "a kind beside an index": [[None, "a", "kind"], [0, "x", "a"], [1, "y", "b"]],
+}
+
+
+@pytest.mark.parametrize("name", LIKE_TOTALS)
+def test_a_row_that_only_resembles_a_total_a_note_or_a_header_is_kept(shelf, name):
+    rows = LIKE_TOTALS[name]
+    places = [raw.place for raw in shelf.raw(by_openpyxl(rows), wanted=("a", "b"))]
+    assert places == [number for number, row in enumerate(rows, 1) if row][1:]
+
+
+@pytest.mark.parametrize("total", [["Total", 11], ["Average", 5.5], ["Count", 2], ["Total", "=SUM(B2:B3)"]])
+def test_a_total_in_a_templates_column_is_known_by_its_figure(shelf, total):
+    rows = [["a", "n", "b"], ["x", 5, "x"], ["y", 6, "y"], total]
+    assert [raw.place for raw in shelf.raw(by_openpyxl(rows), wanted=("a", "b"))] == [2, 3]
+
+
+def test_subtotals_are_passed_over_among_the_rows(shelf):
+    rows = [["shop", "n", "review"], ["N", 1, "x"], ["N Total", "=SUBTOTAL(9,B2:B2)"], ["S", 2, "y"]]
+    rows += [["S Total", "=SUBTOTAL(9,B4:B4)"], ["Grand Total", "=SUBTOTAL(9,B2:B4)"]]
+    assert [raw.place for raw in shelf.raw(by_openpyxl(rows))] == [2, 4]
+
+
 @pytest.mark.parametrize(
     "formula", ["SUM(C$2:C9)", "of:=SUM([.C2:.C9])", "ROUND(AVERAGE(C2:C9),1)", "SUBTOTAL(109,T[n])"]
 )
@@ -408,6 +447,7 @@ REFUSED = {
     "is not a workbook": lambda: zipped({"word/document.xml": "<a/>"}),
     "cut short": lambda: b"",
     "locked with a password": lambda: b"\xd0\xcf\x11\xe0" + bytes(1020) + "EncryptedPackage".encode("utf-16-le"),
+    "with a password": lambda: bytes.fromhex("d0cf11e0" + "00" * 508 + "0908100000060500" + "00" * 12 + "2f003600"),
     "password. Save a copy": lambda: ods([], manifest="<manifest:encryption-data/>"),
     "a web page": lambda: b"<html><table><tr><td>review",
     "XML. Save it as .xlsx": lambda: (
@@ -443,3 +483,10 @@ def test_a_damaged_workbook_is_read_or_refused(shelf):
         except Refusal:
             refused += 1
     assert 0 < refused < 60
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_so_is_one_whose_parts_do_not_decompress(shelf, method):
+    with zipfile.ZipFile(sink := io.BytesIO(), "w", method) as archive:
+        archive.writestr("content.xml", str(list(range(300))))
+    assert "damaged" in shelf.refusal(sink.getvalue()[:55] + b"\xff" * 9 + sink.getvalue()[64:], "in.ods")
