@@ -7,6 +7,11 @@ from itertools import groupby, pairwise
 
 _WRAP_WIDTHS = range(40, 133)
 _ENDS_A_SENTENCE = re.compile(r"""[.!?:]["')\]\u201d\u2019\u00bb*_`]*$""")
+_BETWEEN_SENTENCES = re.compile(r"[a-z][.!?] +[A-Z]")
+_REQUEST = re.compile(
+    r"\W*\d*\W*(Write|Explain|Describe|Summari[sz]e|Translate|List|Give|Create|Generate|Compare|Suggest|Tell|Draft"
+    r"|Rewrite|Classify|Provide|Compose|Design|Act as|You are)\b"
+)
 
 _FIELD = re.compile(r"\s*([^\W\d][^\s:?!,]*(?: [^\s:?!,]+){0,2}) ?: +(?:[^\s?]+ +){0,3}[^\s?]*[^\s.?!]")
 _RULE = re.compile(r"\s*([-=_*~#+|^.]\s?){4,}")
@@ -59,7 +64,8 @@ def _broken_lines(lines: list[str]) -> set[str]:
         unfinished = [pair for pair in pairwise(block) if not _ENDS_A_SENTENCE.search(pair[0])]
         full = [(line, below) for line, below in unfinished if len(line) + len(below.split()[0]) >= 0.85 * width]
         # A list of prompts may lack capitals and full stops too, but its lines are seldom of one length.
-        has_sentences = not block[0][0].islower() and any(map(_ENDS_A_SENTENCE.search, block))
+        is_punctuated = _ENDS_A_SENTENCE.search(block[-1]) or any(map(_BETWEEN_SENTENCES.search, block))
+        has_sentences = not block[0][0].islower() and is_punctuated
         if has_sentences and width in _WRAP_WIDTHS and len(full) >= 0.7 * len(unfinished):
             broken.update(line for line, below in full if below.lstrip()[0].islower() or line.isupper())
     return broken
@@ -84,16 +90,23 @@ def _is_an_invoice(lines: list[str]) -> bool:
 
 
 def _is_a_letter(lines: list[str]) -> bool:
-    """It has an e-mail's headers, or else a greeting near its top and a farewell above its last few lines."""
+    """It has an e-mail's headers, or else a greeting near its top and a farewell and a name near its end."""
     headers = {found[1] for line in lines[:30] if (found := _HEADER.fullmatch(line))}
     if len(headers) >= 2 and not headers.isdisjoint(["subject", "message-id"]):
         return True
     top = next((at for at, line in enumerate(lines[:12]) if _GREETING.fullmatch(line)), len(lines))
     is_a_list = sum(line.endswith(",") for line in lines) >= max(4, len(lines) / 2)
-    return not is_a_list and any(map(_FAREWELL.fullmatch, lines[top + 2 : -1][-5:]))
+    endings = pairwise(lines[top + 2 :][-6:])
+    return not is_a_list and any(_FAREWELL.fullmatch(line) and _may_be_a_name(below) for line, below in endings)
+
+
+def _may_be_a_name(line: str) -> bool:
+    """A title or a firm may follow it."""
+    return len(re.split(r"[,|(]| - ", line)[0].split()) <= 5
 
 
 def _has_paragraphs(lines: list[str]) -> bool:
-    """Of a line each. Those of prose mostly end in a full stop, and a list of prompts has more questions."""
+    """Of a line each. Those of prose mostly end in a full stop, and a list of prompts has more requests."""
     paragraphs = sum(len(line) > 100 and line.endswith((".", '"', "\u201d")) for line in lines)
-    return paragraphs >= max(2, len(lines) / 3) and sum(line.endswith("?") for line in lines) <= len(lines) / 10
+    requests = sum(bool(line.endswith("?") or _REQUEST.match(line)) for line in lines)
+    return paragraphs >= max(2, len(lines) / 3) and requests <= len(lines) / 10

@@ -37,6 +37,14 @@ TEXTS = {
     **{path.name: (path.read_text(), "silent", "silent") for path in SAMPLES.glob("*.txt")},
     "long prompts": ("\n".join(QUESTIONS), "silent", "silent"),
     "blank lines between": ("\n\n".join(QUESTIONS), "silent", "silent"),
+    "requests under a title": ("Rivers\n\n" + f"Explain this: {PARAGRAPHS[1]}\n" * 4, "silent", "silent"),
+    "posts": (
+        "Best coffee of my life at the new place!\n"
+        + "".join(f"the train is late again, {n} times this month\n" for n in range(5)),
+        "silent",
+        "silent",
+    ),
+    "openings": ("Dear diary,\nParis is\nMy dog is\nYesterday,\nThe best way to learn is", "silent", "silent"),
     "queries": (
         "".join(f"how do i say number {n} in french and in german\n" for n in range(9)),
         "silent",
