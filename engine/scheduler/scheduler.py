@@ -32,6 +32,7 @@ class Scheduler:
         self.short_of_blocks = False
         self.step_tokens = limits.step_tokens
         self._max_sequences = limits.max_sequences
+        self._scorer_forks = 0  # that the step being scheduled has kept places for
         self._block_size, self._groups = limits.block_size, len(limits.cache_groups)
 
     def __bool__(self) -> bool:
@@ -74,7 +75,7 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """None only if all that could run is waiting for the tokens of the step before."""
         counts: dict[Sequence, int] = {}  # tokens to compute, for the sequences that are not plain decodes
-        self.short_of_blocks = False
+        self.short_of_blocks, self._scorer_forks = False, 0
         self.waiting.refresh()
         budget = self.step_tokens if self.preempted else min(self.step_tokens, self.waiting.pace(self.running))
         decodes, budget = self._continue_running(counts, budget)
@@ -109,7 +110,7 @@ class Scheduler:
                     decodes.append(sequence)
                     budget -= 1
                 else:
-                    counts[sequence] = count = _chunk_size(sequence, budget)
+                    counts[sequence] = count = self._next_chunk(sequence, budget)
                     budget -= count
         return decodes, budget
 
@@ -137,7 +138,7 @@ class Scheduler:
         passed_over, reserved = 0, None
         scoring: set[int] = set()  # requests that have a scorer passed over
         for sequence in self._next_to_start():
-            if not budget or len(self.running) >= self._max_sequences or passed_over == _MOST_PASSED_OVER:
+            if not budget or self._free_places <= 0 or passed_over == _MOST_PASSED_OVER:
                 return
             if sequence.request_id in scoring:
                 continue  # there is a scorer for each token of the labels, so one row could use up all the passes
@@ -157,8 +158,28 @@ class Scheduler:
             reserved += self._reserve_for(sequence)
             if sequence.capacity < sequence.length:  # its windows have blocks only for the start of a long prompt
                 self.block_manager.grow(sequence, min(sequence.length, sequence.num_computed_tokens + budget))
-            counts[sequence] = count = _chunk_size(sequence, budget)
+            counts[sequence] = count = self._next_chunk(sequence, budget)
             budget -= count
+
+    @property
+    def _free_places(self) -> int:
+        return self._max_sequences - len(self.running) - self._scorer_forks
+
+    def _next_chunk(self, sequence: Sequence, budget: int) -> int:
+        """How many tokens it is to compute in this step.
+
+        A scorer has a fork at each token of its label, and one that finds no place computes that token again. So the
+        chunk keeps places for them, and ends where those run out.
+        """
+        start = sequence.num_computed_tokens
+        end = min(start + budget, sequence.length, sequence.capacity)
+        if sequence.candidates and self._free_places > 0:
+            for node in reversed(self.block_manager.tree.path(sequence, beyond=start)):
+                if node.end <= end:
+                    self._scorer_forks += len(node.unstarted)
+                    if self._free_places <= 0:
+                        return node.end - start
+        return end - start
 
     def _reserve_for(self, sequence: Sequence) -> float:
         """The blocks that admission leaves for an answer to grow into.
@@ -225,7 +246,3 @@ class Scheduler:
                     del node.unstarted[fork]
                 most -= len(forks)
                 yield node.end, forks
-
-
-def _chunk_size(sequence: Sequence, budget: int) -> int:
-    return min(budget, min(sequence.length, sequence.capacity) - sequence.num_computed_tokens)

@@ -11,6 +11,7 @@ from infer.engine.core.request import tokens_of
 from infer.engine.kv_cache.radix_tree import distinct_tokens
 from support import gpus, oracle
 from support.engines import complete, make_engine, request
+from support.fake_runner import engine_for, engine_limits
 from support.models import TOKENIZER, VOCABULARY, scripted_model, token
 
 PROMPT = [40, 41, 42, 40, 7] * 5
@@ -151,16 +152,28 @@ def test_labels_of_one_token_take_the_steps_and_the_tokens_of_one_sampled_token(
     assert counters[0] == counters[1]
 
 
-def test_long_labels_fill_their_steps(tiny):
-    rng, engine = random.Random(0), make_engine(tiny, max_num_batched_tokens=256, max_num_seqs=256)
-    requests = [
+def questions(rng, count, tokens):
+    return [
         request(n, [n, *PROMPT], labels=tuple("abcd"), label_scoring="likelihood")._replace(
-            continuations=tuple(tuple(rng.choices(range(VOCABULARY), k=30)) for _ in range(4))
+            continuations=tuple(tuple(rng.choices(range(VOCABULARY), k=tokens)) for _ in range(4))
         )
-        for n in range(16)
+        for n in range(count)
     ]
-    complete(engine, requests)
+
+
+def test_long_labels_fill_their_steps(tiny):
+    engine = make_engine(tiny, max_num_batched_tokens=256, max_num_seqs=256)
+    complete(engine, questions(random.Random(0), 16, 30))
     assert engine.scheduler.counters.computed_prompt_tokens / engine.scheduler.counters.steps > 160
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_long_labels_are_computed_once_where_a_step_has_more_tokens_than_sequences(overlap):
+    """As on a GPU."""
+    engine, _ = engine_for(engine_limits(max_sequences=64, step_tokens=1024, cheap_step_tokens=256), overlap=overlap)
+    complete(engine, requests := questions(random.Random(0), 8, 30))
+    prompts = [each.prompt + tokens_of(path[:-1]) for each in requests for path in each.continuations]
+    assert engine.scheduler.counters.computed_prompt_tokens < 1.05 * distinct_tokens(prompts)
 
 
 def test_labels_fail_as_a_row_where_sampling_would(tmp_path):
