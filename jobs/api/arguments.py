@@ -8,11 +8,11 @@ from infer.jobs.api.logged import Logged
 from infer.jobs.checkpoint.config import PINNED_GROUPS, JobConfig
 from infer.jobs.core.options import JobSpec, given
 from infer.jobs.inputs.python_rows import PythonRows, library_of, raw_rows
-from infer.jobs.requests.native import PROMPT_FIELDS
 from infer.jobs.requests.row_parser import RowParser
 
 _FIRST = {"LazyFrame": "Call its .collect() first", "DatasetDict": 'Choose a split, such as data["train"]'}
 _FIRST["IterableDatasetDict"] = _FIRST["DatasetDict"]
+_OF_A_MESSAGE = {"role", "content", "name", "tool_calls", "tool_call_id"}
 
 
 class Frame(Protocol):
@@ -63,4 +63,5 @@ def _advice_for(rows: object, config: JobConfig) -> str | None:
 
 
 def _is_a_message(row: object) -> bool:
-    return isinstance(row, Mapping) and "role" in row and row.keys().isdisjoint(PROMPT_FIELDS)
+    """A row may have a column `role` too, beside its prompt."""
+    return isinstance(row, Mapping) and "role" in row and row.keys() <= _OF_A_MESSAGE

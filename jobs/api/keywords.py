@@ -67,12 +67,19 @@ _PLACES = {
 
 
 def checked_keywords(function: str, options: Mapping[str, Any], known: type) -> dict[str, Any]:
-    """With numpy's numbers and arrays as Python's. `known` is the function's TypedDict."""
+    """With numpy's numbers, and any library's arrays, as Python's. `known` is the function's TypedDict."""
     own = {*known.__annotations__, *_NAMED_PARAMETERS.get(function, ())}
     for name in options:
         if name not in own:
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}. {_advice(name, own)}")
-    return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in options.items()}
+    return {name: _plain(value) for name, value in options.items()}
+
+
+def _plain(value: Any) -> Any:
+    for method in ("tolist", "to_list", "to_pylist"):  # of numpy and pandas, of polars, and of Arrow
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return value
 
 
 def _advice(name: str, own: set[str]) -> str:

@@ -106,7 +106,7 @@ class Options(LLMOptions, CallOptions, total=False):
 class RunOptions(Options, total=False):
     """Those, and the options for files."""
 
-    input_format: Literal["jsonl", "json", "parquet", "csv", "tsv", "xlsx", "ods", "text"]
+    input_format: Literal["jsonl", "json", "parquet", "csv", "tsv", "xlsx", "ods", "text", "document"]
     encoding: str
     sheet: str
     limit: int

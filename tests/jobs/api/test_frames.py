@@ -54,6 +54,12 @@ def test_a_frames_chats_are_answered_as_a_lists_are_without_their_padding(llm, j
     assert job.records() == llm.generate(frame, **options)
 
 
+@pytest.mark.parametrize("library", LIBRARIES[:3])
+def test_a_frames_column_may_be_an_option(llm, library):
+    labels = frame_of(library, {"kind": ["x", "y"]})["kind"]
+    assert llm.generate(["a"], labels=labels) == llm.generate(["a"], labels=["x", "y"])
+
+
 def test_the_oddities_of_pandas_come_back_as_they_were(llm, job):
     frame = pd.DataFrame(
         {

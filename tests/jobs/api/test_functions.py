@@ -10,6 +10,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import typing
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -45,6 +46,10 @@ def test_the_typed_options_are_those_of_the_command():
     assert api.RunOptions.__annotations__.keys() == declared - only_for_commands
     of_loading = {field.name for group in (options.ModelOptions, EngineOptions) for field in dataclasses.fields(group)}
     assert api.LLMOptions.__annotations__.keys() == of_loading | {"workers", "ray", "stall_timeout", "chat_template"}
+    metavars = {field.name: field.metadata["kind"].metavar for group in groups for field in dataclasses.fields(group)}
+    for name, annotation in api.RunOptions.__annotations__.items():
+        if typing.get_origin(annotation) is typing.Literal:
+            assert set(typing.get_args(annotation)) == set(metavars[name].split("|")), name
 
 
 def test_run_generate_and_the_command_give_the_same_records(job):

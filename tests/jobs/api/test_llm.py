@@ -287,6 +287,11 @@ def test_each_entry_point_checks_its_keywords_and_its_rows(llm):
     assert (chats[0]["input"], chats[0]["text"]) == ({"messages": messages}, texts[0]["text"])
 
 
+def test_a_row_with_a_column_named_role_is_no_message(llm):
+    for prompt in ({"Prompt": "Hi"}, {"conversations": [{"from": "human", "value": "Hi"}]}):
+        assert llm.generate([{"role": "nurse"} | prompt], **OPTIONS)[0]["error"] is None
+
+
 SCRIPT = """
 import os, signal, sys, threading
 from pathlib import Path
