@@ -29,7 +29,7 @@ from infer.jobs.workers.supervisor import Outputs
 
 _IDLE_TICK = 0.5  # seconds
 _TIME_TO_CLOSE = 10.0
-_WARM_UP = {"prompt": "Hello", "guided_regex": "a+", "max_tokens": 0}
+_WARM_UP = {"prompt": "Hello", "guided_regex": "a+", "max_tokens": 1}
 _CLOSED = "this LLM is closed. Make a new one"
 
 
@@ -54,7 +54,7 @@ class Service:
         self._calls: dict[Call, Task | None] = {}  # only that thread's
 
     def load(self) -> None:
-        """With a call that needs no step, but all that is set up at its first use. So no later call waits for that."""
+        """With a call for one token under a grammar, so that no later call waits for what is set up at first use."""
 
         def say_nothing(level: int, message: str) -> None:
             pass

@@ -79,6 +79,10 @@ def test_each_call_gives_a_jobs_records_in_order_and_loads_nothing(llm, seen, jo
     assert not seen.engines
 
 
+def test_the_first_call_with_a_schema_does_not_wait_for_the_grammars_vocabulary(llm, seen):
+    assert "matchers" in vars(seen.engines[0]._structured)
+
+
 def test_a_calls_chat_template_decides_which_tokens_end_an_answer(llm, job):
     closer = TOKENIZER.token_to_id("<|end|>")
     plain = {"chat_template": job.put("plain.jinja", "{% for m in messages %}{{ m.content }}\n{% endfor %}")}
@@ -93,8 +97,10 @@ def test_a_calls_chat_template_decides_which_tokens_end_an_answer(llm, job):
 
 def test_a_prefix_is_not_computed_again_in_the_next_call(llm, seen):
     first, *_ = llm.generate(["a"], system="Some long instructions. " * 9, **OPTIONS)
+    counters = seen.engines[0].scheduler.counters
+    before = counters.computed_prompt_tokens
     llm.generate(["b"], system="Some long instructions. " * 9, **OPTIONS)
-    again = seen.engines[0].scheduler.counters.computed_prompt_tokens - first["prompt_tokens"]
+    again = counters.computed_prompt_tokens - before
     assert 0 < again < 10 < first["prompt_tokens"] / 5
 
 
