@@ -57,6 +57,7 @@ def main() -> None:
     with tempfile.NamedTemporaryFile("r") as steps, mock.patch.object(launch, "Machinery", return_value=machinery):
         os.environ["STEP_SECONDS"] = steps.name
         with LLM(options.model, workers=1) as llm:
+            steps.read()  # those of loading
             print("| options | own work, ms | the first call adds | a later one adds |\n|---|---|---|---|")
             for name, own in CALLS.items():
                 work, added = [], []
