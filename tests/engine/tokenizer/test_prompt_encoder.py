@@ -192,7 +192,7 @@ def test_a_real_tokenizers_prompt_is_cut_to_nearly_its_budget(smollm, side):
 
     whole = len(encoder.encode([build([text])])[0])
     for budget in range(45, 300, 7):
-        tokens, dropped = shorten(encoder, [text], build, [budget], side)
+        tokens, dropped, _ = shorten(encoder, [text], build, [budget], side)
         decoded = vocabulary.tokenizer.decode(list(tokens), skip_special_tokens=False)
         assert budget - 4 <= len(tokens) == whole - dropped <= budget
         assert "\ufffd" not in decoded
