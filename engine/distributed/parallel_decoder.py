@@ -45,7 +45,9 @@ class Group:
         os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
         # Otherwise a capture registers its buffers with the other ranks, which has made replays hang.
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
-        store = distributed.FileStore(meeting_file)  # type: ignore[attr-defined]
+        # A store locks and writes its file when it is freed, by when the leader's descriptor may be another file's.
+        own = os.open(meeting_file, os.O_RDWR)  # so this one is never closed
+        store = distributed.FileStore(f"/proc/self/fd/{own}")  # type: ignore[attr-defined]
         store.set_timeout(_PATIENCE)  # which does not follow the group's
         if distributed.is_initialized():  # by a leader that has since been closed
             gc.collect()  # NCCL waits for ever for any graph that still holds its calls
