@@ -10,7 +10,7 @@ import pytest
 
 from infer.engine.api import ModelLoader
 from infer.jobs.runtime import launch
-from support.fakes import ThreadWorker
+from support.fakes import FAKE_MACHINERY, ThreadWorker
 from support.faults import sitecustomize
 
 
@@ -23,8 +23,9 @@ def _forbidden_worker(*arguments):
     raise AssertionError("an engine must not be started")
 
 
-REAL_ENGINE = launch.Machinery(_thread_worker, ModelLoader)
-NO_ENGINE = launch.Machinery(_forbidden_worker, ModelLoader)
+# Not by `launch.Machinery`, which a test may have patched by the time that a fixture first imports this module.
+REAL_ENGINE = FAKE_MACHINERY._replace(worker=_thread_worker, loader=ModelLoader)
+NO_ENGINE = REAL_ENGINE._replace(worker=_forbidden_worker)
 
 
 @contextlib.contextmanager
