@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -106,7 +105,7 @@ class Workload:
         self._guessed_tokens += sum(each.tokens for each in stand_ins if each.is_guessed)
         for run in _runs_of(stand_ins):
             if not self._runs_seen % self._stride:
-                self._runs.append((run, _work_of(run)))
+                self._runs.append(run)
             self._runs_seen += 1
             while len(self._runs) > 1 and self._is_too_large():
                 self._runs, self._stride = self._runs[::2], 2 * self._stride
@@ -142,30 +141,30 @@ class Workload:
         sampling = row.sampling
         for at, prompt in enumerate(row.prompts):
             own = row.request(0, at, 0, {0: tokens_of()})
+            if not is_sampled(own):  # its labels are scored
+                yield (prompt.tobytes(), sampling), _StandIn(own, row.params.sequences, False)
+                continue
             for sample in range(at * sampling.n, at * sampling.n + (1 if sampling.greedy else sampling.n)):
                 key = derive(row.key, sample)
-                is_drawn = is_sampled(own) and not sampling.greedy
-                same = (row.index, sample) if is_drawn else (prompt.tobytes(), sampling)
-                if not is_sampled(own):
-                    yield same, _StandIn(own, row.params.sequences, False)
-                    continue
+                same = (prompt.tobytes(), sampling) if sampling.greedy else (row.index, sample)
                 length, is_guessed = self._lengths.of(row, sample, key)
                 length = min(length, self._context - len(prompt))
                 request = own._replace(sampling=_of_length(sampling, length), key=key, turn=None)
                 yield same, _StandIn(request, length, is_guessed)
 
 
-def _runs_of(stand_ins: list[_StandIn]) -> Iterator[list[_StandIn]]:
+def _runs_of(stand_ins: list[_StandIn]) -> Iterator[tuple[list[_StandIn], int]]:
+    """Each with its work. They are in sorted order, so a prompt shares most with the one before it."""
     run, work = list[_StandIn](), 0
     for each in stand_ins:
         shared = _work_of(run[-1:])
         run.append(each)
         work += _work_of(run[-2:]) - shared
         if len(run) == _RUN_REQUESTS or work >= _RUN_WORK:
-            yield run
+            yield run, work
             run, work = [], 0
     if run:
-        yield run
+        yield run, work
 
 
 @lru_cache(4096)
@@ -173,7 +172,7 @@ def _of_length(sampling: SamplingParams, length: int) -> SamplingParams:
     """With only what bears on a step's cost, so that nothing ends the answer early."""
     kept = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
     own = {name: getattr(sampling, name) for name in (*kept, "logprobs", "prompt_logprobs")}
-    return replace(SamplingParams(max_tokens=length, ignore_eos=True), **own)
+    return SamplingParams(max_tokens=length, ignore_eos=True, **own)
 
 
 def as_a_range(seconds: float, doubt: float) -> tuple[float, float]:
