@@ -23,7 +23,7 @@ def for_run(
 
 
 def for_preview(inputs: Sequence[str], model: str, output: str | None, values: Mapping[str, Any]) -> Plan:
-    run, engine = RunOptions(**given(values, RunOptions)), EngineOptions(**given(values, EngineOptions))
+    run, engine = unpinned_options(values)
     spec = JobSpec(inputs, model, given(values, *PINNED_GROUPS))
     return Plan(spec, checked_output(output) if output else None, run, engine)
 
@@ -61,5 +61,8 @@ def _default_output(inputs: Sequence[str | Path]) -> Path:
 
 
 def _invocation(output: Path, spec: JobSpec | None, values: Mapping[str, Any], retry: Retry | None) -> Invocation:
-    run, engine = RunOptions(**given(values, RunOptions)), EngineOptions(**given(values, EngineOptions))
-    return Invocation(output, spec, run, engine, retry)
+    return Invocation(output, spec, *unpinned_options(values), retry)
+
+
+def unpinned_options(values: Mapping[str, Any]) -> tuple[RunOptions, EngineOptions]:
+    return RunOptions(**given(values, RunOptions)), EngineOptions(**given(values, EngineOptions))

@@ -13,16 +13,15 @@ from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from infer.engine.core.options import EngineOptions
 from infer.jobs.api.call import Call, IndexedRecords
 from infer.jobs.api.logged import Logged
 from infer.jobs.api.task import Shared, Task
 from infer.jobs.checkpoint.config import JobConfig
 from infer.jobs.core.errors import Stopped
 from infer.jobs.core.monitor import Monitor
-from infer.jobs.core.options import RunOptions, given
 from infer.jobs.core.signals import Interrupts
 from infer.jobs.inputs.python_rows import PythonRows
+from infer.jobs.invocations import unpinned_options
 from infer.jobs.requests.job_model import JobModel
 from infer.jobs.runtime.unsaved import launch_without_checkpoint
 from infer.jobs.workers.supervisor import Outputs
@@ -46,7 +45,7 @@ class Service:
 
     def __init__(self, config: JobConfig, values: Mapping[str, Any]) -> None:
         self._config = config
-        self._run, self._engine = RunOptions(**given(values, RunOptions)), EngineOptions(**given(values, EngineOptions))
+        self._run, self._engine = unpinned_options(values)
         self._pid = os.getpid()
         self._closing = _Closing()
         self._woken: SimpleQueue[Call | None] = SimpleQueue()
